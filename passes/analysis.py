@@ -1,0 +1,35 @@
+"""What the first four passes learn about a graph. It holds for every `pad_rows`."""
+
+import dataclasses
+
+from torch import fx
+
+from ragged_compile._compat import aten
+from ragged_compile._remarks import Remark
+from ragged_compile.passes import rules
+from ragged_compile.passes.attention import Attention
+from ragged_compile.passes.axes import Axes
+from ragged_compile.passes.masks import Mask
+from ragged_compile.passes.nodes import descendants, is_tensor, packet
+
+_LAYERS = (*rules.MATRIX_PRODUCTS, aten.embedding, aten.scaled_dot_product_attention)
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    module: fx.GraphModule
+    attentions: dict[fx.Node, Attention | Remark]
+    masks: dict[fx.Node, Mask]
+    axes: Axes
+    data: set[fx.Node]  # see input_values
+    computed: set[fx.Node]  # see activations
+
+
+def input_values(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that depend on the call's tensors, not only on weights and sizes."""
+    return descendants(graph, lambda n: n.op == "placeholder" and is_tensor(n) and not n.meta["is_state"])
+
+
+def activations(graph: fx.Graph, data: set[fx.Node]) -> set[fx.Node]:
+    """The nodes that come from passing input values through a layer: the ones worth packing."""
+    return descendants(graph, lambda node: node in data and packet(node) in _LAYERS)

@@ -1,0 +1,41 @@
+"""The verdict on each attention and each linear layer over tokens, as plain data."""
+
+import dataclasses
+
+from ragged_compile._remarks import Reason, Remark
+from ragged_compile.ops.rowsets import NONE
+from ragged_compile.passes.needs import Needs
+from ragged_compile.passes.nodes import module_path, source_line
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    name: str  # of the node
+    what: str
+    module: str
+    source: str
+    remark: Remark | None  # why it stays padded; None if it is packed
+    wasteful: bool  # it stays padded though only some of its rows are needed
+
+    @property
+    def all_rows_needed(self) -> bool:
+        return self.remark is not None and self.remark.reason is Reason.ALL_ROWS_NEEDED
+
+    def blaming(self, remark: Remark) -> "Finding":
+        return dataclasses.replace(self, remark=remark)
+
+
+def findings_of(needs: Needs) -> tuple[Finding, ...]:
+    analysis, findings = needs.analysis, []
+    for node in analysis.module.graph.nodes:
+        if node in analysis.attentions and needs.of[node] != NONE:
+            what = f"attention ({analysis.masks[node].describe()})" if node in analysis.masks else "attention"
+            remark = None if node in needs.packed else needs.why_padded(node)
+        elif node in needs.refused:
+            what, remark = "linear layer", needs.refused[node]
+        else:
+            continue
+        findings.append(
+            Finding(node.name, what, module_path(node), source_line(node), remark, node in needs.refused)
+        )
+    return tuple(findings)

@@ -1,0 +1,263 @@
+"""Reads each mask by meaning, as a conjunction of small terms.
+
+    where(keep[:, None, None, :] & (k <= q), 0, -inf)   ->   Mask(terms={keep}, band=(None, 0))
+
+Terms over keys alone or queries alone cost O(B*S), and comparisons of positions become a band, so the dense
+mask is never built. Whatever else depends on both query and key is kept, and read by value on each call.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile._compat import aten
+from ragged_compile._remarks import Reason, Remark
+from ragged_compile.passes import rules
+from ragged_compile.passes.attention import Attention
+from ragged_compile.passes.mask_axes import HEAD, KEY, QUERY, MaskAxes
+from ragged_compile.passes.nodes import (
+    Builder,
+    ancestors,
+    is_tensor,
+    operand,
+    packet,
+    shape,
+    source_line,
+    value,
+)
+
+HIDES = -9000  # bf16 rounds the customary -10000 to -9984
+_AND = (aten.__and__, aten.logical_and, aten.bitwise_and, aten.mul)
+_OR = (aten.__or__, aten.logical_or, aten.bitwise_or)
+# `a op b`, as bounds on a - b
+_COMPARISONS = {aten.le: (None, 0), aten.lt: (None, -1), aten.ge: (0, None), aten.gt: (1, None)}
+
+Band = tuple[int | None, int | None]  # bounds on key - query
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """A pair is visible only where `node` equals `visible`."""
+
+    node: fx.Node
+    visible: bool
+    makes_padding: bool  # it depends on input values, and positions alone hide nothing through it
+
+    @property
+    def axis(self) -> int | None:
+        """KEY or QUERY if the term marks tokens of that side alone; None if it must be read pair by pair."""
+        _, heads, queries, keys = shape(self.node)
+        if heads != 1 or (queries != 1 and keys != 1):
+            return None
+        return QUERY if keys == 1 else KEY
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    terms: frozenset[Term] = frozenset()
+    band: Band = (None, None)
+    finite: bool = False  # a query that sees no key may attend to all of them
+    unless: frozenset[fx.Node] = frozenset()  # true on calls where an additive term is also a bias
+    bias: bool = False  # scores are changed on every call
+    pairs: fx.Node | None = None  # the terms that are read pair by pair, together; set last
+
+    def __and__(self, other: "Mask") -> "Mask":
+        lows, highs = (
+            [edge for edge in edges if edge is not None] for edges in zip(self.band, other.band, strict=True)
+        )
+        band = max(lows, default=None), min(highs, default=None)
+        return Mask(
+            self.terms | other.terms,
+            band,
+            self.finite or other.finite,
+            self.unless | other.unless,
+            self.bias or other.bias,
+        )
+
+    def describe(self) -> str:
+        parts = ["key padding"] * any(term.axis == KEY for term in self.terms)
+        if self.band != (None, None):
+            parts.append("causal" if self.band == (None, 0) else "window")
+        parts += ["read by value"] * (self.pairs is not None)
+        return " + ".join(parts + ["bias"] * self.bias) or "no mask"
+
+
+def _constant(item: Any) -> Any:
+    """The one value of a constant, or None."""
+    cases = _cases(item) if isinstance(item, fx.Node) else None
+    if cases is None:
+        return None if isinstance(item, fx.Node) else item
+    return cases[1].flatten()[0].item() if cases[0] is None else None
+
+
+def _cases(node: fx.Node, depth: int = 12) -> tuple[fx.Node | None, Tensor] | None:
+    """The node as a function of at most one boolean node: that node, and the values for false and true."""
+    if not is_tensor(node):
+        return None
+    if node.target is aten.full.default and not node.all_input_nodes:
+        return None, torch.full([2] * bool(node.args[0]), node.args[1], dtype=value(node).dtype, device="cpu")  # type: ignore[arg-type]
+    if depth and rules.rule_of(node) is rules.pointwise and packet(node) is not aten.expand:
+        known: dict[fx.Node, Any] = {source: _cases(source, depth - 1) for source in node.all_input_nodes}
+        if all(known.values()) and len(conditions := {cases[0] for cases in known.values()} - {None}) <= 1:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: known[source][1])
+            return next(iter(conditions), None), node.target(*args, **kwargs)  # type: ignore[operator]
+    if value(node).dtype == torch.bool and value(node).ndim == 4:
+        return node, torch.tensor([False, True], device="cpu")
+    return None
+
+
+class MaskReader:
+    def __init__(self, build: Builder, from_inputs: set[fx.Node], computed: set[fx.Node]) -> None:
+        self._build, self._axes = build, MaskAxes(build)
+        self._from_inputs, self._computed = from_inputs, computed
+        self._known: dict[fx.Node, Mask] = {}
+        self._joined: dict[Any, fx.Node] = {}
+
+    def read(self, attention: Attention) -> Mask | Remark:
+        mask = Mask(band=(None, 0) if attention.is_causal else (None, None))
+        if attention.mask is None:
+            return mask
+        if not self._build.can_compute(*shape(attention.mask)):
+            detail = "the mask's size depends on a tensor's values"
+            return Remark(Reason.UNSUPPORTED_ATTENTION, detail, source_line(attention.node))
+        if attention.mask not in self._known:
+            self._build.before(attention.node)
+            root = self._axes.of(attention.mask)
+            is_boolean = value(root).dtype == torch.bool
+            self._known[attention.mask] = self._where(root, True) if is_boolean else self._additive(root)
+        mask &= self._known[attention.mask]
+        return dataclasses.replace(mask, pairs=self._pairs(mask, attention))
+
+    def _pairs(self, mask: Mask, attention: Attention) -> fx.Node | None:
+        terms = tuple(sorted((term for term in mask.terms if term.axis is None), key=lambda term: term.node))
+        sizes = shape(attention.query)[2], shape(attention.key)[2]
+        if terms and (terms, sizes) not in self._joined:
+            call = self._build.before(attention.node).call
+            shown = [
+                term.node if term.visible else call(aten.logical_not.default, term.node) for term in terms
+            ]
+            joined = functools.reduce(functools.partial(call, aten.logical_and.default), shown)
+            self._joined[terms, sizes] = call(
+                aten.expand.default, joined, [-1, -1, *self._build.sizes(sizes)]
+            )
+        return self._joined.get((terms, sizes))
+
+    def _where(self, node: fx.Node, visible: bool) -> Mask:
+        """The mask that shows the pairs where the boolean `node` equals `visible`."""
+        condition, values = _cases(node) or (node, None)
+        if condition is not node and values is not None:
+            shown = (values == visible).expand(2).tolist()
+            if all(shown):
+                return Mask()
+            if condition is not None and any(shown):
+                return self._where(condition, shown[1])
+        operands = [
+            item for item in node.args if is_tensor(item) and shape(item) and value(item).dtype == torch.bool
+        ]
+        if packet(node) in _AND + _OR and len(operands) == 2:
+            first, second = (self._where(item, visible) for item in operands)  # type: ignore[arg-type]
+            if (packet(node) in _AND) == visible:
+                return first & second
+            # Either side shows a pair. Only what both sides demand is known to make padding.
+            positional = any(
+                s.band != (None, None) or not all(t.makes_padding for t in s.terms) for s in (first, second)
+            )
+            return Mask(first.terms & second.terms) & self._term(node, visible, not positional)
+        if packet(node) is aten.where and len(operands) == 3 and _constant(node.args[2]) is (not visible):
+            return self._where(operand(node), True) & self._where(operand(node, 1), visible)
+        band = self._band(node, visible)
+        return Mask(band=band) if band else self._term(node, visible)
+
+    def _term(self, node: fx.Node, visible: bool, may_pad: bool = True) -> Mask:
+        from_inputs = not self._from_inputs.isdisjoint(ancestors([node]))
+        return Mask(frozenset([Term(node, visible, may_pad and from_inputs)]))
+
+    def _affine(self, item: Any) -> tuple[int, int, int] | None:
+        """(a, b, c) such that the item is a * key + b * query + c."""
+        if type(constant := _constant(item)) is int:
+            return 0, 0, constant
+        if not is_tensor(item) or value(item).dtype not in (torch.int32, torch.int64):
+            return None
+        if item in self._axes.positions:
+            return {KEY: (1, 0, 0), QUERY: (0, 1, 0)}.get(self._axes.positions[item])
+        if packet(item) is aten.to:
+            return self._affine(item.args[0])
+        if packet(item) in (aten.add, aten.sub) and len(item.args) == 2 and not item.kwargs:
+            return self._sum(*item.args, sign=1 if packet(item) is aten.add else -1)
+        return None
+
+    def _sum(self, left: Any, right: Any, sign: int) -> tuple[int, int, int] | None:
+        a, b = self._affine(left), self._affine(right)
+        return (a[0] + sign * b[0], a[1] + sign * b[1], a[2] + sign * b[2]) if a and b else None
+
+    def _band(self, node: fx.Node, visible: bool) -> Band | None:
+        if packet(node) not in _COMPARISONS:
+            return None
+        low, high = _COMPARISONS[packet(node)]
+        if not visible:
+            low, high = (None if high is None else high + 1), (None if low is None else low - 1)
+        left, right = node.args
+        if packet(operand(node)) is aten.abs and type(limit := _constant(right)) is int and high is not None:
+            difference, low, high = self._affine(operand(node).args[0]), -limit - high, limit + high
+        else:
+            difference = self._sum(left, right, sign=-1)
+        if difference is None or difference[:2] not in ((1, -1), (-1, 1)):
+            return None
+        sign, _, offset = difference
+        first, second = (None if edge is None else sign * (edge - offset) for edge in (low, high))
+        return (first, second) if sign == 1 else (second, first)
+
+    def _additive(self, node: fx.Node) -> Mask:
+        if cases := _cases(node):
+            condition, values = cases
+            if not values.any():
+                return Mask()
+            for shown in (False, True):
+                if condition is not None and values[int(shown)] == 0 and values[int(not shown)] <= HIDES:
+                    return self._hiding(condition, shown, values[int(not shown)].item())
+            return Mask(bias=True)
+        op, args = packet(node), node.args
+        if op is aten.to and value(operand(node)).is_floating_point():
+            return self._additive(operand(node))
+        if (
+            op in (aten.add, aten.sub)
+            and len(args) == 2
+            and not node.kwargs
+            and all(map(self._is_full_rank, args))
+        ):
+            if op is aten.add:
+                return self._additive(operand(node)) & self._additive(operand(node, 1))
+            if self._is_bias(operand(node, 1)):
+                return self._additive(operand(node)) & Mask(bias=True)
+        if op in (aten.where, aten.masked_fill) and len(args) == 3:
+            condition, if_true, if_false = args if op is aten.where else (args[1], args[2], args[0])
+            for shown, kept, fill in (
+                (True, if_true, _constant(if_false)),
+                (False, if_false, _constant(if_true)),
+            ):
+                if fill is not None and fill <= HIDES and self._is_full_rank(condition):
+                    if _constant(kept) == 0:
+                        return self._hiding(condition, shown, fill)
+                    if self._is_full_rank(kept):
+                        return self._hiding(condition, shown, fill) & self._additive(kept)
+        return Mask(bias=True) if self._is_bias(node) else self._by_value(node)
+
+    @staticmethod
+    def _is_full_rank(item: Any) -> bool:
+        return is_tensor(item) and value(item).ndim == 4
+
+    def _is_bias(self, node: fx.Node) -> bool:
+        """Reading these by value would cost too much, or need packed rows, and they are rarely masks."""
+        return shape(node)[HEAD] != 1 or not self._computed.isdisjoint(ancestors([node]))
+
+    def _hiding(self, condition: Any, shown: bool, fill: float) -> Mask:
+        return self._where(condition, shown) & Mask(finite=fill != float("-inf"))
+
+    def _by_value(self, node: fx.Node) -> Mask:
+        call = self._build.call
+        hidden = call(aten.le.Scalar, node, HIDES)
+        shifted = call(aten.any.default, call(aten.masked_fill.Scalar, node, hidden, 0))
+        return self._term(hidden, False) & Mask(finite=True, unless=frozenset([shifted]))

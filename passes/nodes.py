@@ -1,0 +1,187 @@
+"""Reading and inserting nodes."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten, expression
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_PROVENANCE = ("stack_trace", "nn_module_stack")
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, fx.Node) and isinstance(value(item), Tensor)
+
+
+def tensor_of(node: fx.Node) -> Any:
+    """The node's tensor. Ops with several results of one shape, such as `topk`, give their first."""
+    result = value(node)
+    return result[0] if isinstance(result, list | tuple) and result else result
+
+
+def shape(node: fx.Node) -> tuple[Any, ...]:
+    """Sizes as ints and sympy expressions, so that comparing them adds no guard."""
+    return tuple(map(expression, tensor_of(node).shape))
+
+
+def packet(node: fx.Node) -> Any:
+    return node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+
+
+def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
+    """An ATen node's argument, however it was passed. `absent` is for overloads that lack it."""
+    for position, declared in enumerate(_compat.schema(node.target).arguments):
+        if declared.name == name:
+            if position < len(node.args):
+                return node.args[position]
+            return node.kwargs.get(name, declared.default_value)
+    return absent
+
+
+def operand(node: fx.Node, position: int = 0) -> fx.Node:
+    result = node.args[position]
+    assert isinstance(result, fx.Node)
+    return result
+
+
+def outputs(graph: fx.Graph) -> list[fx.Node]:
+    return graph.output_node().all_input_nodes
+
+
+def is_random(node: fx.Node) -> bool:
+    if node.target is aten.scaled_dot_product_attention.default:
+        return argument(node, "dropout_p") != 0
+    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def has_effects(node: fx.Node) -> bool:
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    if isinstance(node.target, OpOverload):
+        declared = _compat.schema(node.target)
+        return declared.is_mutable or not declared.returns or is_random(node)
+    return node.is_impure()
+
+
+def ancestors(
+    nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda node: True
+) -> set[fx.Node]:
+    """`nodes` and all that they depend on, by way of nodes that satisfy `through`."""
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and through(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if is_root(node) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost line outside torch itself."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return ":".join(users[-1]) if users else ""
+
+
+def module_path(node: fx.Node) -> str:
+    """Such as `encoder.layer.0.attention`, or empty."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = re.sub(r"\._modules\['([^']+)'\]", r".\1", stack[-1][0]) if stack else ""
+    return re.sub(r"^[LG]\['[^']+'\](\[\d+\])?\.?", "", path)
+
+
+def provenance(node: fx.Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+
+
+class Builder:
+    """Inserts nodes into a lowered graph, each with its fake value."""
+
+    def __init__(self, graph: fx.Graph, mode: _compat.FakeTensorMode) -> None:
+        self.graph, self.mode = graph, mode
+        self._cursor = graph.output_node()
+        self._symbols: dict[Any, fx.Node] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            if isinstance(value(node), torch.SymInt):
+                self._symbols.setdefault(expression(value(node)), node)
+
+    def before(self, node: fx.Node) -> "Builder":
+        self._cursor = node
+        return self
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.graph.inserting_before(self._cursor):
+            node = self.graph.call_function(op, args, kwargs)
+        node.meta.update(provenance(self._cursor))
+        self._evaluate(node)
+        return node
+
+    def _evaluate(self, node: fx.Node) -> None:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+        with _compat.without_guards(self.mode), torch.no_grad():
+            node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def can_compute(self, *sizes: Any) -> bool:
+        """False for sizes that depend on a tensor's values."""
+        return all(sympy.sympify(size).free_symbols <= self._symbols.keys() for size in sizes)
+
+    def size(self, size: Any) -> fx.Node | int:
+        """A size computed from the graph's integer inputs alone, so it depends on no tensor."""
+        if not sympy.sympify(size).free_symbols:
+            return int(size)
+        last = self._cursor.prev
+        with self.graph.inserting_before(self._cursor):
+            result = _compat.build_expression(size, self._symbols, self.graph)
+        while (last := last.next) is not self._cursor:
+            self._evaluate(last)
+        return result
+
+    def sizes(self, sizes: Sequence[Any]) -> list[fx.Node | int]:
+        return [self.size(size) for size in sizes]
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
+
+    def reshape(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
+        return (
+            node if shape(node) == tuple(sizes) else self.call(aten.reshape.default, node, self.sizes(sizes))
+        )
+
+
+def redirect(node: fx.Node, replacement: Any) -> None:
+    """The users of `node` take `replacement`, a node or a constant."""
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg(  # type: ignore[assignment]
+            (user.args, user.kwargs), lambda used: replacement if used is node else used
+        )
+
+
+def replace(node: fx.Node, replacement: Any) -> None:
+    redirect(node, replacement)
+    node.graph.erase_node(node)
+
+
+def remove_dead_nodes(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effects(node):
+            graph.erase_node(node)

@@ -1,0 +1,88 @@
+"""The passes in order. The first four run once per graph, the last three once per set of needed outputs."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._remarks import Refusal, Remark
+from ragged_compile.passes import verify
+from ragged_compile.passes.analysis import Analysis, activations, input_values
+from ragged_compile.passes.attention import Attention, find_attention
+from ragged_compile.passes.autocast import autocast_state, make_casts_explicit
+from ragged_compile.passes.axes import Axes
+from ragged_compile.passes.canonicalize import canonicalize
+from ragged_compile.passes.lower import lower
+from ragged_compile.passes.masks import MaskReader
+from ragged_compile.passes.mutation import make_mutation_explicit
+from ragged_compile.passes.needs import Needs
+from ragged_compile.passes.nodes import Builder, is_tensor, value
+from ragged_compile.passes.pack import pack
+from ragged_compile.passes.simplify import simplify
+from ragged_compile.passes.split import split
+
+
+class PassError(RuntimeError):
+    """A fault of ours, naming the pass that it arose in."""
+
+
+@contextlib.contextmanager
+def _stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        raise PassError(f"the {name} pass failed ({type(error).__name__}: {error})") from error
+
+
+def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
+    mode = _compat.tracing_fake_mode()
+    with _stage("lower"):
+        module = lower(dynamo_graph, inputs, mode)
+        graph, build = module.graph, Builder(module.graph, mode)
+        contiguous = [
+            is_tensor(node) and _compat.is_contiguous(value(node)) for node in graph.output_node().args[0]
+        ]
+        make_casts_explicit(build)
+    with autocast_state({}):
+        with _stage("simplify"):
+            canonicalize(build)
+            make_mutation_explicit(build)
+            simplify(build)
+            for node, promised in zip(graph.output_node().args[0], contiguous, strict=True):
+                if promised:
+                    node.meta["contiguous_output"] = True
+            verify.pure(module)
+        with _stage("find attention"):
+            attentions = find_attention(build)
+        with _stage("read masks"):
+            data = input_values(graph)
+            reader = MaskReader(build, data, activations(graph, data))
+            read = {
+                node: reader.read(found) for node, found in attentions.items() if isinstance(found, Attention)
+            }
+            attentions |= {node: mask for node, mask in read.items() if isinstance(mask, Remark)}
+            masks = {node: mask for node, mask in read.items() if not isinstance(mask, Remark)}
+            verify.well_formed(module)
+        with _stage("track axes"):
+            data = input_values(graph)
+            axes = Axes(build, [found for found in attentions.values() if isinstance(found, Attention)], data)
+    return Analysis(module, attentions, masks, axes, data, activations(graph, data))
+
+
+def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
+    with _stage("find needs"):
+        return Needs(analysis, zero_outputs)
+
+
+def rewrite(needs: Needs, kernel: str) -> fx.GraphModule:
+    with _stage("pack"):
+        packed = pack(needs, kernel)
+        verify.pure(packed)
+    with _stage("split"):
+        parts = split(packed)
+        verify.capturable(parts)
+    return parts

@@ -1,0 +1,289 @@
+"""The rule table: all that the passes know about an op.
+
+A rule says which axis of each operand lines up with each axis of the result. The op is per-token for a layout
+if the row and the column both lie in such axes. An op with no rule runs padded and needs all its rows.
+"""
+
+import dataclasses
+import enum
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten
+from ragged_compile.ops.layout import Place
+from ragged_compile.passes.nodes import (
+    argument,
+    has_effects,
+    is_tensor,
+    operand,
+    packet,
+    shape,
+    tensor_of,
+    value,
+)
+
+
+class Apart(enum.Enum):
+    """A result axis that lines up with no axis of the operand."""
+
+    BROADCAST = "the same elements serve every position"
+    MIXED = "the op reads across this axis"
+
+
+BROADCAST, MIXED = Apart.BROADCAST, Apart.MIXED
+
+
+@dataclasses.dataclass(frozen=True)
+class Aligned:
+    """For each axis of the result, the operand's axis."""
+
+    axes: tuple[int | Apart, ...]
+
+    def to_operand(self, place: Place, size: Any) -> Place | Apart:
+        axis = self.axes[place.dim]
+        return axis if isinstance(axis, Apart) else Place(axis, place.inner)
+
+    def to_result(self, place: Place, size: Any) -> Place | Apart:
+        return Place(self.axes.index(place.dim), place.inner) if place.dim in self.axes else MIXED
+
+
+@dataclasses.dataclass(frozen=True)
+class Reshaped:
+    """The elements keep their order. A factor survives if one axis holds it whole."""
+
+    operand: tuple[Any, ...]
+    result: tuple[Any, ...]
+
+    def to_operand(self, place: Place, size: Any) -> Place | Apart:
+        return _relocate(place, size, self.result, self.operand)
+
+    def to_result(self, place: Place, size: Any) -> Place | Apart:
+        return _relocate(place, size, self.operand, self.result)
+
+
+@functools.lru_cache(maxsize=4096)
+def quotient(dividend: Any, divisor: Any) -> Any:
+    """The exact quotient of two sizes, or None."""
+    if divisor == 0:
+        return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
+    result = sympy.cancel(sympy.sympify(dividend) / divisor)
+    if result.as_numer_denom()[1] != 1:
+        return None
+    return result if result.free_symbols else int(result)
+
+
+def _relocate(place: Place, size: Any, source: tuple[Any, ...], target: tuple[Any, ...]) -> Place | Apart:
+    stride = place.inner * math.prod(source[place.dim + 1 :])
+    for dim, extent in enumerate(target):
+        inner = quotient(stride, math.prod(target[dim + 1 :]))
+        if inner is not None and quotient(extent, inner * size) is not None:
+            return Place(dim, inner)
+    return MIXED
+
+
+Link = Aligned | Reshaped
+Links = list[tuple[fx.Node, Link]]
+Rule = Callable[[fx.Node], Links | None]
+
+
+def _rank(node: fx.Node) -> int:
+    return tensor_of(node).ndim
+
+
+def _tensors(node: fx.Node) -> list[fx.Node]:
+    return list(filter(is_tensor, node.all_input_nodes))
+
+
+def _broadcast(source: tuple[Any, ...], result: tuple[Any, ...]) -> tuple[int | Apart, ...]:
+    missing = len(result) - len(source)
+    return tuple(
+        BROADCAST if axis < 0 or (source[axis] == 1 and size != 1) else axis
+        for axis, size in enumerate(result, start=-missing)
+    )
+
+
+def _except(node: fx.Node, mixed: Iterable[int]) -> Aligned:
+    rank = _rank(node)
+    mixed = {dim % max(rank, 1) for dim in mixed}
+    return Aligned(tuple(MIXED if dim in mixed else dim for dim in range(rank)))
+
+
+def _dims(node: fx.Node, name: str) -> list[int]:
+    """No axis named means every axis."""
+    dims = argument(node, name)
+    return [dims] if isinstance(dims, int) else list(dims or range(_rank(_tensors(node)[0])))
+
+
+def _with_weights(node: fx.Node, source: fx.Node, mixed: int) -> Links:
+    """`source` lines up with all but the result's last `mixed` axes; the other operands are weights."""
+    weight = Aligned((BROADCAST,) * (_rank(node) - mixed) + (MIXED,) * mixed)
+    others = [leaf for leaf in _compat.tree_leaves((node.args, node.kwargs)) if is_tensor(leaf)]
+    others.remove(source)
+    return [(source, _except(node, range(-mixed, 0))), *((other, weight) for other in others)]
+
+
+def pointwise(node: fx.Node) -> Links:
+    return [(source, Aligned(_broadcast(shape(source), shape(node)))) for source in _tensors(node)]
+
+
+def reshape(node: fx.Node) -> Links:
+    return [(operand(node), Reshaped(shape(operand(node)), shape(node)))]
+
+
+def permute(node: fx.Node) -> Links:
+    return [(operand(node), Aligned(tuple(dim % _rank(node) for dim in argument(node, "dims"))))]
+
+
+def along(name: str) -> Rule:
+    """Ops that keep their rank, and work along the axes that argument `name` gives."""
+    return lambda node: [(source, _except(node, _dims(node, name))) for source in _tensors(node)]
+
+
+def reduction(node: fx.Node) -> Links | None:
+    if len(_tensors(node)) > 1:  # max(a, b)
+        return pointwise(node)
+    rank = _rank(operand(node))
+    if _rank(node) == rank:
+        return along("dim")(node)
+    reduced = {dim % rank for dim in _dims(node, "dim")}
+    return [(operand(node), Aligned(tuple(dim for dim in range(rank) if dim not in reduced)))]
+
+
+def stack(node: fx.Node) -> Links:
+    axes: list[int | Apart] = list(range(_rank(node) - 1))
+    axes.insert(argument(node, "dim") % _rank(node), MIXED)
+    return [(source, Aligned(tuple(axes))) for source in _tensors(node)]
+
+
+def repeat(node: fx.Node) -> Links | None:
+    repeats = argument(node, "repeats")
+    if len(repeats) != _rank(operand(node)):
+        return None
+    return [(operand(node), _except(node, [dim for dim, times in enumerate(repeats) if times != 1]))]
+
+
+def pad(node: fx.Node) -> Links | None:
+    if argument(node, "mode") != "constant":
+        return None
+    padded = [-1 - side // 2 for side, width in enumerate(argument(node, "pad")) if width != 0]
+    return [(operand(node), _except(node, padded))]
+
+
+def norm(node: fx.Node) -> Links:
+    return _with_weights(node, operand(node), len(argument(node, "normalized_shape")))
+
+
+def linear(node: fx.Node) -> Links | None:
+    return _with_weights(node, operand(node), 1) if _rank(operand(node, 1)) == 2 else None
+
+
+def embedding(node: fx.Node) -> Links:
+    return _with_weights(node, operand(node, 1), 1)
+
+
+def matmul(node: fx.Node) -> Links | None:
+    *bias, left, right = (operand(node, position) for position in range(len(node.args)))
+    if _rank(left) > 1 and _rank(right) == 1:
+        return _with_weights(node, left, 0)
+    if min(_rank(left), _rank(right)) < 2:
+        return None
+    batch = shape(node)[:-2]
+    return [
+        (left, Aligned((*_broadcast(shape(left)[:-2], batch), _rank(left) - 2, BROADCAST))),
+        (right, Aligned((*_broadcast(shape(right)[:-2], batch), BROADCAST, _rank(right) - 1))),
+        *((term, Aligned(_broadcast(shape(term), shape(node)))) for term in bias),
+    ]
+
+
+def einsum(node: fx.Node) -> Links | None:
+    equation: Any = node.args[0]
+    sources: Any = node.args[1]
+    if "->" not in equation:
+        return None
+
+    def letters(text: str, rank: int) -> list[Any]:
+        before, dots, after = text.partition("...")
+        return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+
+    operands, result = equation.replace(" ", "").split("->")
+    links: Links = []
+    for text, source in zip(operands.split(","), sources, strict=True):
+        own = letters(text, _rank(source))
+        if len(set(own)) < len(own):
+            return None
+        axes = [
+            own.index(letter) if letter in own and shape(source)[own.index(letter)] == size else BROADCAST
+            for letter, size in zip(letters(result, _rank(node)), shape(node), strict=True)
+        ]
+        links.append((source, Aligned(tuple(axes))))
+    return links
+
+
+def one_of_several(node: fx.Node) -> Links | None:
+    """A result of `topk`, `sort` or `max`, whose results all have one shape."""
+    return [(operand(node), _except(node, []))] if links_of(operand(node)) else None
+
+
+# Composite ops, which torch doesn't tag as pointwise.
+_UNTAGGED = (
+    *(aten.to.dtype, aten.contiguous, aten.expand, aten.__and__, aten.__or__, aten.__xor__, aten.where),
+    *(aten.masked_fill, aten.rsub, aten.gelu, aten.leaky_relu, aten.hardswish, aten.log_sigmoid, aten.relu6),
+    *(aten.softplus, aten.elu, aten.mish, aten.hardtanh, aten.hardsigmoid, aten.floor_divide, aten.fill),
+)
+_FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
+    (pointwise, _UNTAGGED),
+    (reshape, (aten.reshape, aten.unsqueeze, aten.squeeze)),
+    (permute, (aten.permute,)),
+    (along("dim"), (aten.slice, aten.slice_scatter, aten.cat, aten.glu, aten.topk, aten.sort)),
+    (along("dim"), (aten.softmax, aten.log_softmax, aten.cumsum, aten.repeat_interleave.self_int)),
+    (along("dims"), (aten.flip, aten.roll)),
+    (
+        reduction,
+        (aten.select, aten.sum, aten.mean, aten.var, aten.std, aten.logsumexp, aten.linalg_vector_norm),
+    ),
+    (reduction, (aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.any, aten.all)),
+    (stack, (aten.stack,)),
+    (repeat, (aten.repeat,)),
+    (pad, (aten.pad,)),
+    (norm, (aten.layer_norm, aten.rms_norm)),
+    (linear, (aten.linear,)),
+    (embedding, (aten.embedding,)),
+    (matmul, (aten.matmul, aten.mm, aten.bmm, aten.addmm)),
+    (einsum, (aten.einsum,)),
+    (one_of_several, (operator.getitem,)),
+]
+RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}
+MATRIX_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum)
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
+
+
+def rule_of(node: fx.Node) -> Rule | None:
+    if node.op != "call_function" or has_effects(node) or not isinstance(tensor_of(node), torch.Tensor):
+        return None
+    rule = RULES.get(node.target) or RULES.get(packet(node))
+    tagged = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+    return rule or (pointwise if tagged else None)
+
+
+def links_of(node: fx.Node) -> dict[fx.Node, Link] | None:
+    """How each tensor operand lines up with the node's result, or None if that is unknown."""
+    rule = rule_of(node)
+    if rule is None or 0 in shape(node):
+        return None
+    if packet(node) in _DIVISIONS and not value(node).is_floating_point() and is_tensor(node.args[1]):
+        return None  # a zero in a row that nothing needs would raise
+    links: dict[fx.Node, Link] = {}
+    for source, link in rule(node) or ():
+        if links.setdefault(source, link) != link:
+            return None
+    return links or None

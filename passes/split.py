@@ -1,0 +1,96 @@
+"""Splits a packed graph at select, run, pack and unpack, into pieces that vary only in their token count.
+
+    eager -> select -> eager (plan, pack) -> piece -> run -> piece -> ... -> eager (unpack, heads, writes)
+
+Padded work moves before the first piece or after the last wherever it can, so that the pieces between
+attentions are whole layers, and equal layers give equal pieces.
+"""
+
+import enum
+import operator
+
+from torch import fx
+from torch.fx.passes.split_module import split_module
+
+from ragged_compile.ops import layout, library
+from ragged_compile.passes.nodes import ancestors, descendants, operand
+
+
+class Kind(enum.Enum):
+    EAGER = enum.auto()
+    SELECT = enum.auto()
+    PIECE = enum.auto()
+    RUN = enum.auto()
+
+
+def _is_packed(node: fx.Node) -> bool:
+    return "row_set" in node.meta
+
+
+def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Work on weights alone that only pieces use, such as autocast's casts. It stays with its layer."""
+    candidates: set[fx.Node] = set()
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        on_weights = sources and all(
+            source.meta.get("is_state") or source in candidates for source in sources
+        )
+        if on_weights and node.meta.get("has_rule") and all(n.meta.get("spec") for n in (node, *sources)):
+            candidates.add(node)
+    for node in reversed(graph.nodes):
+        if not all(_is_packed(user) or user in candidates for user in node.users):
+            candidates.discard(node)
+    return candidates
+
+
+def _schedule(graph: fx.Graph) -> list[fx.Node]:
+    """The graph is pure up to its final writes, so any order that respects data flow is right."""
+    nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
+    weights = _weight_nodes(graph)
+    wanted = ancestors(filter(_is_packed, nodes))
+    late = descendants(graph, _is_packed)
+    selecting = ancestors(node for node in nodes if "selector" in node.meta)
+    order = dict.fromkeys(node for node in nodes if node in selecting)
+    order |= dict.fromkeys(
+        node for node in nodes if node in wanted and node not in late and node not in weights
+    )
+    for node in nodes:
+        if node in wanted and node in late:
+            own = ancestors(node.all_input_nodes, lambda source: source in weights and source not in order)
+            for weight in sorted(own):
+                weight.meta["row_set"] = node.meta["row_set"]
+                order[weight] = None
+            order[node] = None
+    return list(order | dict.fromkeys(nodes))
+
+
+def _kind(node: fx.Node) -> Kind:
+    if node.target is library.run or (
+        node.target is operator.getitem and operand(node).target is library.run
+    ):
+        return Kind.RUN
+    if "selector" in node.meta:
+        return Kind.SELECT
+    return Kind.PIECE if _is_packed(node) else Kind.EAGER
+
+
+def split(module: fx.GraphModule) -> fx.GraphModule:
+    """Each submodule of the result has its `Kind` in `meta["kind"]`."""
+    graph = module.graph
+    order = _schedule(graph)
+    kinds: list[Kind] = []
+    parts: dict[fx.Node, int] = {}
+    previous = None
+    for node in order:
+        graph.output_node().prepend(node)
+        if node.op == "get_attr":
+            continue
+        current = _kind(node), node.meta.get("row_set")
+        # An unpack starts a part, so that the previous one's packed input is freed.
+        if current != previous or node.target in (library.run, layout.unpack):
+            kinds.append(current[0])
+        parts[node], previous = len(kinds) - 1, current
+    result = split_module(module, module, parts.__getitem__, keep_original_order=True)
+    for index, kind in enumerate(kinds):
+        result.get_submodule(f"submod_{index}").meta["kind"] = kind  # type: ignore[index, operator]
+    return result

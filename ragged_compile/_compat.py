@@ -1,0 +1,328 @@
+"""Every private torch API that the package uses. Checked on torch 2.11 and 2.13."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo
+import torch.fx.experimental._config as shape_config
+import torch.fx.traceback
+from torch import Tensor, fx
+from torch._dynamo import convert_frame, eval_frame, external_utils
+from torch._dynamo.backends.registry import register_backend
+from torch._dynamo.source import ConstantSource
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "register_backend", "tree_leaves", "tree_map_only"]
+
+aten = torch.ops.aten
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+INFERENCE_MODE_SWITCHES = (
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+UNSAFE_VIEW = aten._unsafe_view.default
+TO_COPY = aten._to_copy.default
+cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+# Operators and symbolic values
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overload_name(op: Any) -> str:
+    return op._overloadname
+
+
+def expression(value: Any) -> Any:
+    """A size or scalar as a Python number, or as a sympy expression if it can vary. Adds no guard."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    expr = value.node.expr
+    if expr.free_symbols:
+        return expr
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](expr)
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The size in the example inputs; 0 if it depends on a tensor's values."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def is_contiguous(fake: Tensor) -> bool:
+    """Adds no guard."""
+    return torch._prims_common.is_contiguous_or_false(fake)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], graph: fx.Graph) -> fx.Node:
+    """Inserts nodes that compute `expr`."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
+    return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
+
+
+@contextlib.contextmanager
+def without_guards(mode: FakeTensorMode) -> Iterator[None]:
+    assert mode.shape_env is not None
+    with mode, mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():
+        yield
+
+
+# Dynamo's graphs
+
+
+def tracing_fake_mode() -> FakeTensorMode:
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def trace_pre_dispatch(
+    run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode
+) -> fx.GraphModule:
+    fakes = [mode.from_tensor(value) if isinstance(value, Tensor) else value for value in inputs]
+    assert mode.shape_env is not None
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
+        return make_fx(run, pre_dispatch=True)(*fakes)
+
+
+def is_model_state(placeholder: fx.Node, example: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", "")
+    return isinstance(example, torch.nn.Parameter) or "._buffers[" in (name() if callable(name) else name)
+
+
+def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
+    """The cause and source line of the break that ended this graph, if one did."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None:
+        return "an unknown cause", ""
+    if not reason.graph_break:
+        return None
+    frame = reason.user_stack[-1] if reason.user_stack else None
+    return reason.reason.strip().splitlines()[0], f"{frame.filename}:{frame.lineno}" if frame else ""
+
+
+# Dynamo's frames
+
+_RESUME = "torch_dynamo_resume_in_"
+_WRAPPER_FILE = eval_frame.__file__
+_PASS_THROUGH = {
+    torch.nn.Module._wrapped_call_impl.__code__,
+    torch.nn.Module._call_impl.__code__,
+}
+
+
+def tail_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function around any callable. Its frame reads no result, and `find_caller` knows that."""
+
+    def ragged_tail_call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return ragged_tail_call
+
+
+def _passes_result_through(code: types.CodeType) -> bool:
+    if code.co_filename == external_utils.__file__:
+        return code.co_name == "inner"
+    return code in _PASS_THROUGH or "ragged_tail_call" in code.co_name
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    context: Any  # identifies one torch.compile(...) call
+    reader: str | None  # where code that may read the graph's results is waiting; None if there is none
+    resumed: bool  # whether a graph break came before
+
+
+def find_caller() -> Caller:
+    """Reads the stack between the function that calls this, a backend's result, and torch.compile's wrapper."""
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_filename == _WRAPPER_FILE:
+        frame = frame.f_back
+    frames = []
+    while frame and not (
+        frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE
+    ):
+        frames.append(frame)
+        frame = frame.f_back
+    if frame is None:
+        return Caller(None, "an unknown caller", False)
+    resumes = 0
+    while resumes < len(frames) - 1 and frames[resumes].f_code.co_name.startswith(_RESUME):
+        resumes += 1
+    own_resume = f"{_RESUME}{frames[resumes].f_code.co_name}_at"
+    waiting = [f for f in frames[resumes + 1 :] if not _passes_result_through(f.f_code)]
+    if not all(f.f_code.co_name.startswith(own_resume) for f in frames[:resumes]):
+        waiting.append(frames[resumes])
+    reader = f"{waiting[0].f_code.co_filename}:{waiting[0].f_lineno}" if waiting else None
+    return Caller(frame.f_locals.get("self"), reader, resumes > 0)
+
+
+def compile_context(compiled: Any) -> Any:
+    """The `Caller.context` of something that torch.compile returned or changed, else None."""
+    if isinstance(compiled, eval_frame.OptimizedModule):
+        return compiled.dynamo_ctx
+    if isinstance(compiled, torch.nn.Module):
+        return compile_context(compiled._compiled_call_impl or compiled.forward)
+    code = getattr(compiled, "__code__", None)
+    if code is None or code.co_name != "compile_wrapper":
+        return None
+    return compiled.__closure__[code.co_freevars.index("self")].cell_contents
+
+
+def backend_settings(context: Any, backend: Any) -> tuple[dict[str, Any], str | None]:
+    """The `options` and `mode` that a torch.compile call gives `backend`; empty if it uses another."""
+    wrapper = getattr(context, "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    settings = wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else {}  # type: ignore[union-attr]
+    return settings.get("options", {}), settings.get("mode")
+
+
+def before_torch_compile(function: Any) -> Any:
+    if inspect.ismethod(function):
+        return types.MethodType(eval_frame.innermost_fn(function.__func__), function.__self__)
+    return eval_frame.innermost_fn(function)
+
+
+def original_module(module: Any) -> Any:
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
+
+
+# Dynamo's settings
+
+RECOMPILE_LIMIT = 128
+
+
+class _ConfiguredCallback:
+    """Applies our settings while Dynamo converts a frame, so other threads and later calls never see them."""
+
+    def __init__(self, convert: Any, on_recompile_limit: Callable[[], None]) -> None:
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
+        self._on_recompile_limit = on_recompile_limit
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = torch._dynamo.config
+        with (
+            convert_frame.compile_lock,
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            config.patch(
+                assume_static_by_default=False,
+                specialize_float=True,
+                recompile_limit=RECOMPILE_LIMIT,
+                accumulated_recompile_limit=max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
+            ),
+        ):
+            result = self._torchdynamo_orig_backend(*args, **kwargs)
+        if result.frame_exec_strategy.cur_action == convert_frame.FrameAction.RUN_ONLY:
+            self._on_recompile_limit()
+        return result
+
+
+def optimize(
+    function: Callable[..., Any], backend: Any, on_recompile_limit: Callable[[], None]
+) -> Callable[..., Any]:
+    """torch.compile with every size dynamic and a high recompile limit."""
+    context: Any = torch._dynamo.optimize(backend)
+    if hasattr(context, "callback"):  # absent when Dynamo is disabled
+        context.callback = _ConfiguredCallback(context.callback, on_recompile_limit)
+    return context(function)
+
+
+def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
+    """Calls `on_hit` with the `Caller.context` at fault. Dynamo tells a backend nothing, but it logs."""
+
+    def watch(record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("torch._dynamo hit config."):
+            on_hit(find_caller().context)
+        return True
+
+    convert_frame.log.addFilter(watch)
+
+
+# Inductor
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Tracing sets process-wide flags; other threads' compiled calls tolerate them only in this state."""
+    with convert_frame.compile_lock:
+        before = torch.compiler._is_compiling_flag
+        torch.compiler._is_compiling_flag = True
+        try:
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = before
+
+
+def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
+    """A fake mode of its own, with one size that may be anything from 2 up."""
+    shape_env, source = ShapeEnv(), ConstantSource("tokens")
+    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    size = shape_env.create_symintnode(symbol, hint=hint, source=source)
+    assert isinstance(size, torch.SymInt)
+    return FakeTensorMode(shape_env=shape_env), size
+
+
+def require_cpp_compiler() -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    get_cpp_compiler()
+
+
+def inductor_compile(
+    module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any]
+) -> tuple[Callable[..., Any], Callable[[int], bool]]:
+    """Compiles a graph whose first input is its one size. Also returns the test of sizes that the code serves."""
+    import torch._inductor
+
+    with tracing(TracingContext(mode)):
+        compiled = torch._inductor.compile(module, inputs, {"triton.cudagraphs": False})
+    shape_env = mode.shape_env
+    assert shape_env is not None
+    guards = shape_env.produce_guards_expression(inputs[:1])
+    assert callable(compiled)
+    if guards is None:
+        return compiled, lambda size: size > 1
+    code: Any = compile(guards, "<piece guards>", "eval")
+    return compiled, lambda size: size > 1 and shape_env.evaluate_guards_expression(code, [size])
+
+
+# Memory
+
+
+def borrow_memory(tensor: Tensor) -> Tensor:
+    """A view of `tensor`'s memory that doesn't keep it allocated."""
+    storage = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,136 @@
+"""What `ragged_compile.compile` puts in place of a function or a module's `forward`."""
+
+import copy
+import functools
+import inspect
+import operator
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ragged_compile import _backend, _compat, _ledger
+from ragged_compile._ledger import Call, Ledger
+from ragged_compile._options import Options
+
+
+def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo caches, and counts recompiles, per code object. With its own, a model can't use up another's."""
+    if inspect.ismethod(function) and inspect.isfunction(function.__func__):
+        return types.MethodType(_private_copy(function.__func__), function.__self__)
+    if not inspect.isfunction(function):
+        function = _compat.tail_call(function)
+    code = function.__code__.replace()
+    clone = types.FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+class Entry:
+    """Runs `original` under Dynamo with our backend, and keeps the books of each call."""
+
+    def __init__(self, original: Callable[..., Any], options: Options) -> None:
+        self.original, self.options = original, options
+        self.ledger = Ledger(_ledger.PROCESS)
+        self._hit_recompile_limit = False
+        self._compiled = _compat.optimize(
+            _private_copy(original), _backend.Backend(options), self._on_recompile_limit
+        )
+        self.context = _compat.compile_context(self._compiled)
+        self._first_call: threading.RLock | None = threading.RLock()
+
+    def _on_recompile_limit(self) -> None:
+        self._hit_recompile_limit = True
+        _ledger.report(_backend.RECOMPILE_LIMIT)
+
+    def run(self, call: Call, args: Any, kwargs: Any) -> Any:
+        with call:
+            if lock := self._first_call:  # or each waiting thread would compile a graph of its own
+                with lock:
+                    result = self._compiled(*args, **kwargs)
+                self._first_call = None
+            else:
+                result = self._compiled(*args, **kwargs)
+            cause = _backend.RECOMPILE_LIMIT if self._hit_recompile_limit else _backend.NO_ATTENTION
+            _backend.note_missing_attention(call, self.options, cause)
+            return result
+
+
+class CompiledForward:
+    """Stands in a module's `__dict__`, over the class's `forward`."""
+
+    def __init__(
+        self, module: nn.Module, original: Callable[..., Any], shadowed: bool, options: Options
+    ) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.module = module
+        self.original = original
+        self.shadowed = shadowed  # `original` was itself set on the instance
+        self.entry = Entry(uncompiled(original), options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
+            return self.original(*args, **kwargs)
+        return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
+        module, original = copy.deepcopy((self.module, self.original), memo)
+        return CompiledForward(module, original, self.shadowed, self.entry.options)
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the plain model, so that it loads where this package is absent."""
+        return operator.getitem, ((self.original,), 0)
+
+
+class Decorated:
+    """The state behind a decorated function. A decorated method keeps separate books for each module."""
+
+    def __init__(self, original: Callable[..., Any], options: Options) -> None:
+        self.entry = Entry(original, options)
+        self.enabled = True
+        self.restored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._ledgers: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()
+
+    def ledger_for(self, owner: Any) -> Ledger:
+        if not isinstance(owner, nn.Module):
+            return self.entry.ledger
+        return self._ledgers.get(owner) or self._ledgers.setdefault(owner, Ledger(self.entry.ledger))
+
+
+def decorate(original: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    state = Decorated(original, options)
+
+    @functools.wraps(original)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
+        owner = args[0] if args else None
+        if not state.enabled or (isinstance(owner, nn.Module) and owner in state.restored):
+            return original(*args, **kwargs)
+        return state.entry.run(Call(state.ledger_for(owner), state.entry.context), args, kwargs)
+
+    compiled._ragged = weakref.ref(compiled), state  # type: ignore[attr-defined]
+    return compiled
+
+
+def decorated_state(function: Any) -> Decorated | None:
+    """The state of a decorated function or method. Another decorator may have copied the attribute."""
+    function = getattr(function, "__func__", function)
+    owner, state = getattr(function, "__dict__", {}).get("_ragged", (None, None))
+    return state if owner and owner() is function else None
+
+
+def uncompiled(function: Any) -> Callable[..., Any]:
+    """What a compiled function or `forward` was before."""
+    if isinstance(function, CompiledForward):
+        return function.entry.original
+    if state := decorated_state(function):
+        original = state.entry.original
+        return types.MethodType(original, function.__self__) if inspect.ismethod(function) else original
+    return _compat.before_torch_compile(function)

@@ -1,0 +1,147 @@
+"""One of Dynamo's graphs, with its packed variants and the ways back to running it padded."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._ledger import Call
+from ragged_compile._options import Options
+from ragged_compile._remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
+from ragged_compile.passes import pipeline
+from ragged_compile.passes.analysis import Analysis
+from ragged_compile.passes.autocast import ambient_state, autocast_state
+from ragged_compile.passes.findings import Finding, findings_of
+from ragged_compile.passes.mutation import written_inputs
+from ragged_compile.runtime.program import Program
+from ragged_compile.runtime.runner import Runner
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The graph, rewritten for one answer to whether its outputs' pad rows may be zero."""
+
+    findings: tuple[Finding, ...] = ()
+    runner: Runner | None = None  # None: nothing packs
+    refusal: Remark | None = None  # why the graph as a whole runs padded
+    error: Exception | None = None
+
+    @property
+    def packs(self) -> int:
+        return sum(finding.remark is None for finding in self.findings)
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphRun:
+    """What one call did with one graph, for `explain`."""
+
+    findings: tuple[Finding, ...]
+    refusal: Remark | None
+
+
+def _failed(error: Exception) -> Variant:
+    if isinstance(error, Refusal):
+        return Variant(refusal=error.remark)
+    return Variant(refusal=Remark(Reason.INTERNAL_ERROR, str(error).strip()[:400]), error=error)
+
+
+class CompiledGraph:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
+        self._padded, self._options = module, options
+        self._break = _compat.graph_break_of(module)
+        self._under_autocast = bool(ambient_state())
+        self._variants: dict[bool, Variant] = {}
+        self._stopped_by_break: bool | None = None
+        self._analysis: Analysis | None = None
+        try:
+            self._analysis = pipeline.analyse(module, inputs)
+            self._written = written_inputs(self._analysis.module.graph)
+        except (Refusal, pipeline.PassError) as error:
+            self._variants = dict.fromkeys((False, True), _failed(error))
+
+    @property
+    def ends_at_break(self) -> bool:
+        return self._break is not None
+
+    def _variant(self, zero_outputs: bool) -> Variant:
+        if zero_outputs not in self._variants:
+            with _compat.compiling():
+                if zero_outputs not in self._variants:
+                    self._variants[zero_outputs] = self._build(zero_outputs)
+        return self._variants[zero_outputs]
+
+    def _build(self, zero_outputs: bool) -> Variant:
+        assert self._analysis
+        try:
+            needs = pipeline.find_needs(self._analysis, zero_outputs)
+            variant = Variant(findings_of(needs))
+            if not zero_outputs and self._options.pad_rows == "auto":
+                relaxed = Variant(findings_of(pipeline.find_needs(self._analysis, True)))
+                self._stopped_by_break = relaxed.packs > variant.packs
+            if not variant.packs:
+                return variant
+            program = Program(pipeline.rewrite(needs, self._options.kernel), self._options.compiler)
+            return dataclasses.replace(variant, runner=Runner(program, self._options))
+        except Exception as error:
+            return _failed(error)
+
+    def _break_remark(self, caller: _compat.Caller) -> Remark:
+        cause, where = self._break or ("a frame further out runs eagerly", caller.reader or "")
+        return Remark(Reason.GRAPH_BREAK, f"code after a graph break ({cause}) may read pad rows", where)
+
+    def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
+        is_last = self._break is None and caller.reader is None
+        pad_rows = self._options.pad_rows
+        zero_outputs = pad_rows == "zero" or (pad_rows == "auto" and is_last)
+        variant = self._variant(zero_outputs)
+        call.graphs.append(self)
+        call.saw_attention |= bool(variant.findings or variant.refusal)
+
+        findings = variant.findings
+        if not zero_outputs and self._stopped_by_break:
+            remark = self._break_remark(caller)
+            findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in findings)
+        for finding in findings:
+            if finding.remark:
+                self._fall_back(call, finding.remark, finding.wasteful)
+        refusal, error, result = variant.refusal, variant.error, None
+        if variant.runner:
+            try:
+                result = self._run_packed(variant.runner, arguments)
+                call.packed = True
+            except UnavailableError:
+                raise
+            except Refusal as declined:
+                refusal = declined.remark
+            except Exception as failure:
+                # If the inputs are at fault, the padded graph raises the error that the user expects.
+                result, error = self._padded(*arguments), failure
+                refusal = Remark(
+                    Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})"
+                )
+        if refusal:
+            self._fall_back(call, refusal, True, error)
+        if call.explaining:
+            call.events.append(GraphRun(findings, refusal))
+        return self._padded(*arguments) if result is None else result
+
+    def _fall_back(self, call: Call, remark: Remark, wasteful: bool, error: Exception | None = None) -> None:
+        if wasteful and self._options.strict:
+            raise NotPackedError(str(remark)) from error
+        call.remark(remark)
+
+    def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> Any:
+        if self._written:
+            storages = [_compat.storage_id(value) for value in arguments if isinstance(value, Tensor)]
+            if any(storages.count(_compat.storage_id(arguments[position])) > 1 for position in self._written):
+                raise Refusal(
+                    Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another"
+                )
+        with torch.no_grad():
+            if not self._under_autocast:
+                return runner(arguments)
+            with autocast_state({}):
+                return runner(arguments)

@@ -1,0 +1,61 @@
+"""Why something ran padded, or on a slower path. Every refusal is one of these records."""
+
+import dataclasses
+import enum
+
+
+class FallbackWarning(UserWarning):
+    """A call ran correctly, but padded or on a slower path."""
+
+
+class NotPackedError(RuntimeError):
+    """Under `strict=True`, work that could be skipped would have run padded."""
+
+
+class UnavailableError(RuntimeError):
+    """An option names a kernel or a compiler that can't serve the call."""
+
+
+class Reason(enum.Enum):
+    """The code is the stable key in `stats().fallbacks`. Quiet reasons are expected, so they never warn."""
+
+    def __init__(self, code: str, remedy: str, quiet: bool = False) -> None:
+        self.code, self.remedy, self.quiet = code, remedy, quiet
+
+    NO_ATTENTION = "no-attention", "Use F.scaled_dot_product_attention (attn_implementation='sdpa')."
+    NO_PADDING_MASK = "no-padding-mask", "Pass the batch's attention mask.", True
+    ONE_COLUMN = "one-column", "None needed: a batch one token wide has nothing to drop.", True
+    ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
+    GRADIENTS = "gradients", "Call the model under torch.no_grad() or torch.inference_mode()."
+    GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
+    ATTENTION_BIAS = "attention-bias", "Only masks that hide keys, without shifting scores, are packed."
+    IRREGULAR_MASK = "irregular-mask", "Only masks that give each query one run of keys are packed."
+    HIDDEN_ROW = "hidden-row", "Use a boolean mask, or don't read rows that see no key."
+    UNSUPPORTED_ATTENTION = "unsupported-attention", "Use [batch, heads, tokens, size] inputs, in eval()."
+    UNSUPPORTED_GRAPH = "unsupported-graph", "Move that operation out of the compiled function."
+    NO_RULE = "no-rule", "Keep the batch and token axes apart from the feature axes."
+    RECOMPILE_LIMIT = "recompile-limit", "Run with TORCH_LOGS=recompiles to see what keeps changing."
+    INTERNAL_ERROR = "internal-error", "Please report this; strict=True shows the traceback."
+    EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
+    KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
+    NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
+    OVERSIZE_BATCH = "oversize-batch", "Raise token_buckets or max_segments to capture it.", True
+
+
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    reason: Reason
+    detail: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        where = f" at {self.source}" if self.source else ""
+        return f"[{self.reason.code}] {self.detail}{where}. {self.reason.remedy}"
+
+
+class Refusal(Exception):
+    """Unwinds to the nearest place that can carry on padded."""
+
+    def __init__(self, reason: Reason, detail: str, source: str = "") -> None:
+        self.remark = Remark(reason, detail, source)
+        super().__init__(str(self.remark))

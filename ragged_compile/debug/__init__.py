@@ -1,0 +1,1 @@
+"""Private. The tools that show what the compiler did."""

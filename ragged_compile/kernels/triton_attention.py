@@ -1,0 +1,109 @@
+"""Flash attention over a plan's intervals. Importing this module imports Triton."""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads annotations as part of a kernel's signature, so only constants have them.
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _accumulate(
+    state, query, keys, start, stop, end, lo, hi, scale,
+    MASKED: tl.constexpr, INDEXED: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, UPCAST: tl.constexpr,
+):  # fmt: skip
+    """Folds the key tiles from `start` to `stop` into the online softmax, in base 2."""
+    total, peak, weight = state
+    k_base, v_base, key_index, k_stride, v_stride = keys
+    key_dims, value_dims = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
+    for tile in range(start, stop, BLOCK_N):
+        position = tile + tl.arange(0, BLOCK_N)
+        # Rows past `end` belong to another sequence, and a NaN there would survive a zero weight.
+        inside = position < end if MASKED else tl.full([BLOCK_N], True, tl.int1)
+        row = (tl.load(key_index + position, inside, 0) if INDEXED else position).to(tl.int64)
+        k = tl.load(k_base + row[:, None] * k_stride + key_dims, inside[:, None] & (key_dims < HEAD_DIM), 0.0)
+        v = tl.load(
+            v_base + row[:, None] * v_stride + value_dims, inside[:, None] & (value_dims < VALUE_DIM), 0.0
+        )
+        if UPCAST:
+            k, v = k.to(tl.float32), v.to(tl.float32)
+        scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
+        if MASKED:
+            scores = tl.where((position >= lo[:, None]) & (position < hi[:, None]), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+        probabilities = tl.exp2(scores - shift[:, None])
+        decay = tl.exp2(peak - shift)
+        weight = weight * decay + tl.sum(probabilities, 1)
+        total = tl.dot(probabilities.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return total, peak, weight
+
+
+@triton.jit(do_not_specialize=["segments", "size"])
+def attention(
+    q, k, v, out, lse, lo_table, hi_table, offsets, key_index, segments, size, scale,
+    q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
+    INDEXED: tl.constexpr, WITH_LSE: tl.constexpr, UPCAST: tl.constexpr,
+):  # fmt: skip
+    """One program serves one head of one tile of queries, and no tile spans two segments.
+
+    Segment s owns the programs from offsets[s] // BLOCK_M + s on, which is always enough. So the grid depends
+    only on the bounds on tokens and segments, and a captured launch serves every layout. The filler rows
+    are one more segment.
+    """
+    program, head = tl.program_id(0), tl.program_id(1)
+    segment = -1
+    for chunk in range(0, segments + 1, 128):
+        index = chunk + tl.arange(0, 128)
+        first_program = tl.load(offsets + index, index <= segments, 0) // BLOCK_M + index
+        segment += tl.sum(((first_program <= program) & (index <= segments)).to(tl.int32))
+    segment_start = tl.load(offsets + segment)
+    segment_end = tl.load(offsets + segment + 1, segment < segments, size)
+    tile_start = segment_start + (program - segment_start // BLOCK_M - segment) * BLOCK_M
+    if tile_start >= segment_end:
+        return
+
+    row = tile_start + tl.arange(0, BLOCK_M)
+    live = row < segment_end
+    lo, hi = tl.load(lo_table + row, live, 0), tl.load(hi_table + row, live, 0)
+    end = tl.max(tl.where(lo < hi, hi, 0))
+    start = tl.min(tl.where(lo < hi, lo, end))
+    # Whole tiles that every query sees need no mask.
+    inner_start = tl.minimum(start + tl.cdiv(tl.maximum(tl.max(lo) - start, 0), BLOCK_N) * BLOCK_N, end)
+    inner_end = (
+        inner_start + tl.maximum(tl.min(tl.where(live, hi, end)) - inner_start, 0) // BLOCK_N * BLOCK_N
+    )
+
+    row = row.to(tl.int64)
+    key_dims, value_dims = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
+    query_at = q + head.to(tl.int64) * q_head_stride + row[:, None] * q_stride + key_dims
+    query = tl.load(query_at, live[:, None] & (key_dims < HEAD_DIM), 0.0)
+    if UPCAST:
+        query = query.to(tl.float32)
+    kv_head = (head // GROUP).to(tl.int64)
+    keys = k + kv_head * k_head_stride, v + kv_head * v_head_stride, key_index, k_stride, v_stride
+    state = (
+        tl.zeros([BLOCK_M, BLOCK_V], tl.float32),
+        tl.full([BLOCK_M], float("-inf"), tl.float32),
+        tl.zeros([BLOCK_M], tl.float32),
+    )
+    scale *= 1.4426950408889634  # log2(e)
+    edges = start, inner_start, inner_end, end
+    for part in tl.static_range(3):
+        state = _accumulate(
+            state, query, keys, edges[part], edges[part + 1], end, lo, hi, scale,
+            part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST,
+        )  # fmt: skip
+
+    total, peak, weight = state
+    blind = lo >= hi
+    weight = tl.where(blind, 1.0, weight)
+    result = tl.where(blind[:, None], 0.0, total / weight[:, None])
+    out_at = out + (row[:, None] * HEADS + head) * VALUE_DIM + value_dims
+    tl.store(out_at, result.to(out.dtype.element_ty), live[:, None] & (value_dims < VALUE_DIM))
+    if WITH_LSE:
+        tl.store(lse + row * HEADS + head, (peak + tl.log2(weight)) * 0.6931471805599453, live)  # ln(2)

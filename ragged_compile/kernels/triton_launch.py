@@ -1,0 +1,93 @@
+"""Sizes and launches the Triton kernel."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile.kernels.base import Kernel
+from ragged_compile.kernels.plan import Config, Plan
+
+_MAX_HEAD_DIM = 256
+
+
+@functools.cache
+def _installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def settings(config: Config, indexed: bool, with_lse: bool) -> dict[str, Any]:
+    """The kernel's constants. Tiles shrink as rows widen, to fit the 99 KiB of shared memory of any sm_80+ GPU."""
+    block_d, block_v = (max(16, 1 << (size - 1).bit_length()) for size in (config.head_dim, config.value_dim))
+    width = max(block_d, block_v)
+    if config.dtype == torch.float32:
+        block_m, block_n, warps, stages = (32, 32, 4, 2) if width <= 64 else (16, 16, 4, 2)
+    else:
+        block_m, block_n, warps, stages = (
+            (64, 64, 4, 3) if width <= 64 else (64, 32, 4, 3) if width <= 128 else (64, 16, 8, 2)
+        )
+    return {
+        "HEADS": config.heads,
+        "GROUP": config.heads // config.kv_heads,
+        "HEAD_DIM": config.head_dim,
+        "VALUE_DIM": config.value_dim,
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
+        "BLOCK_D": block_d,
+        "BLOCK_V": block_v,
+        "INDEXED": indexed,
+        "WITH_LSE": with_lse,
+        "UPCAST": interpreting() and config.dtype == torch.bfloat16,  # the interpreter's bf16 dot is garbage
+        "num_warps": warps,
+        "num_stages": stages,
+    }
+
+
+class TritonKernel(Kernel):
+    name = "triton"
+
+    def refusal(self, config: Config, plan: Plan) -> str | None:
+        if config.device.type != "cuda" and not interpreting():
+            return "it needs a CUDA device, or TRITON_INTERPRET=1"
+        if not _installed():
+            return "Triton isn't installed (pip install triton)"
+        if config.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return f"it takes fp32, fp16 and bf16, not {config.dtype}"
+        if max(config.head_dim, config.value_dim) > _MAX_HEAD_DIM:
+            return f"it takes head sizes up to {_MAX_HEAD_DIM}"
+        return None
+
+    def reluctance(self, config: Config, plan: Plan) -> str | None:
+        return None if config.device.type == "cuda" else "its interpreter is for tests"
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
+    ) -> None:
+        from ragged_compile.kernels.triton_attention import attention
+
+        constants = settings(config, plan.indexed, lse is not None)
+        segments = len(plan.q_offsets) - 1
+        grid = plan.size // constants["BLOCK_M"] + segments + 1, config.heads
+        key_index = plan.table if plan.key_index is None else plan.key_index  # unread, but a pointer is due
+        tensors = (
+            q,
+            k,
+            v,
+            out,
+            out if lse is None else lse,
+            *plan.intervals,
+            plan.device_offsets[0],
+            key_index,
+        )
+        strides = *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]
+        with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
+            attention[grid](*tensors, segments, plan.size, config.scale, *strides, **constants)

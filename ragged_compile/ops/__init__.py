@@ -1,0 +1,1 @@
+"""Private. What a rewritten graph calls: select, plan, pack, run and unpack."""

@@ -1,0 +1,103 @@
+"""Where a tensor keeps its tokens, and moving them between padded and packed form."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Place(NamedTuple):
+    """Where one factor lies: in axis `dim`, with `inner` the product of the factors after it there."""
+
+    dim: int
+    inner: Any = 1
+
+
+class Layout(NamedTuple):
+    """The places of the batch row and the column. None: the tensor is the same along that factor."""
+
+    row: Place | None
+    column: Place | None
+
+
+Places = Sequence[tuple[int, Any] | None]  # a layout as plain tuples, the form that an FX graph can hold
+
+
+def _layout(places: Places) -> Layout:
+    return Layout(*(place and Place(*place) for place in places))
+
+
+def factor_axes(shape: Sequence[Any], layout: Layout, rows: Any, columns: Any) -> tuple[list[Any], list[int]]:
+    """Splits axes until row and column stand alone. Returns that shape, and the axes of those that exist."""
+    factors = [(place, size) for place, size in zip(layout, (rows, columns), strict=True) if place]
+    sizes: list[Any] = []
+    axes: dict[Place, int] = {}
+    for dim, remaining in enumerate(shape):
+        here = sorted((f for f in factors if f[0].dim == dim), key=lambda f: (f[0].inner, f[1]), reverse=True)
+        for place, size in here:
+            if (outer := remaining // (size * place.inner)) != 1:
+                sizes.append(outer)
+            axes[place] = len(sizes)
+            sizes.append(size)
+            remaining = place.inner
+        if remaining != 1:
+            sizes.append(remaining)
+    return sizes, [axes[place] for place, _ in factors]
+
+
+def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
+    """`tensor` as [rows or 1, columns or 1, *features], without axes of size 1 among the features."""
+    sizes, axes = factor_axes(tensor.shape, layout, rows, columns)
+    tensor = tensor.reshape(sizes)
+    if axes != list(range(len(axes))):
+        tensor = tensor.movedim(axes, list(range(len(axes))))
+    if layout.row is None:
+        tensor = tensor.unsqueeze(0)
+    return tensor if layout.column else tensor.unsqueeze(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """One call's row set: which tokens of a [rows, columns] batch are packed, in order."""
+
+    rows: int
+    columns: int
+    count: int  # rows past this are a bucket's filler, and copy a real row
+    row: Tensor
+    column: Tensor
+    flat: Tensor  # row * columns + column
+
+
+def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
+    """Gathers the row set into a contiguous [tokens, *features]."""
+    layout = _layout(places)
+    source = tokens_first(padded, layout, rows.rows, rows.columns)
+    if layout.row is None:
+        packed = source[0].index_select(0, rows.column)
+    elif layout.column is None:
+        packed = source[:, 0].index_select(0, rows.row)
+    elif source.is_contiguous():
+        packed = source.flatten(0, 1).index_select(0, rows.flat)
+    else:
+        packed = source[rows.row, rows.column]
+    return packed.contiguous()
+
+
+def unpack(
+    packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
+) -> Tensor:
+    """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
+    padded = torch.empty_permuted(shape, order, dtype=packed.dtype, device=packed.device).zero_()
+    target = tokens_first(
+        padded, _layout(places), rows.rows, rows.columns
+    )  # a view: axes are only split and moved
+    real = slice(rows.count)
+    if target.is_contiguous():
+        target.flatten(0, 1).index_copy_(0, rows.flat[real], packed[real])
+    else:
+        target[rows.row[real], rows.column[real]] = packed[real]
+    if unneeded is not None:
+        target[unneeded[0], unneeded[1]] = packed.new_zeros(())
+    return padded

@@ -1,0 +1,178 @@
+"""Sets of rows, as expressions over values that no packed node computes.
+
+A `Need` is a union of intersections of atoms. The passes build it; `select` evaluates it on each call.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile.ops.layout import Layout, Place, tokens_first
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """A value of the graph, by its position among `select`'s inputs."""
+
+    index: int
+
+
+def resolve(item: Any, values: Sequence[Any]) -> Any:
+    return values[item.index] if isinstance(item, Ref) else item
+
+
+def concrete(layout: Layout, values: Sequence[Any]) -> Layout:
+    return Layout(*(place and Place(place.dim, resolve(place.inner, values)) for place in layout))
+
+
+@dataclasses.dataclass(frozen=True)
+class Marked:
+    """The tokens at which some element of `value` differs from `mark`, or equals it."""
+
+    space: int
+    value: Ref
+    layout: Layout
+    mark: int = 0
+    equal: bool = False
+
+    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+        marks = values[self.value.index]
+        if self.equal or self.mark or marks.dtype != torch.bool:
+            marks = marks == self.mark if self.equal else marks != self.mark
+        height, width = rows if self.layout.row else 1, columns if self.layout.column else 1
+        in_order = (
+            not (self.layout.row and self.layout.column) or self.layout.row.dim < self.layout.column.dim
+        )
+        if in_order and marks.numel() == height * width:
+            return marks.reshape(height, width)
+        marks = tokens_first(marks, concrete(self.layout, values), rows, columns)
+        return marks.flatten(2).any(2) if marks.ndim > 2 else marks
+
+
+@dataclasses.dataclass(frozen=True)
+class Picked:
+    """The tokens that `x[row, column]` reads. With no `row`, the columns are read in every row."""
+
+    space: int
+    row: Ref | None
+    column: Ref
+
+    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+        column = values[self.column.index]
+        picked = torch.zeros(rows if self.row else 1, columns, dtype=torch.bool, device=column.device)
+        picked[values[self.row.index] if self.row else 0, column.long()] = picked.new_ones(())
+        return picked
+
+
+@dataclasses.dataclass(frozen=True)
+class Gathered:
+    """The tokens that `gather` along the columns reads. The index has its batch rows in `row_dim`."""
+
+    space: int
+    index: Ref
+    row_dim: int | None
+
+    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+        index = values[self.index.index].long()
+        index = index[None] if self.row_dim is None else index.movedim(self.row_dim, 0)
+        picked = torch.zeros(rows, columns, dtype=torch.bool, device=index.device)
+        return picked.scatter_(1, index.flatten(1), True)
+
+
+Bounds = tuple[Ref | int | None, Ref | int | None, Ref | int | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Embedded:
+    """The rows that `inner` needs of `x[:, start:stop:step]`, as rows of `x`."""
+
+    space: int
+    bounds: Bounds
+    inner: "Need"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sliced:
+    """The rows that `outer` needs of `x`, as rows of `x[:, start:stop:step]`."""
+
+    bounds: Bounds
+    outer_space: int
+    outer: "Need"
+
+
+Read = Marked | Picked | Gathered  # the atoms that are computed on the device
+Atom = Read | Embedded | Sliced
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    terms: frozenset[frozenset[Atom]]
+
+    @staticmethod
+    def of(*atoms: Atom) -> "Need":
+        """The rows that are in all of `atoms`."""
+        return Need(frozenset([frozenset(atoms)]))
+
+    @staticmethod
+    def _reduced(terms: Iterable[frozenset[Atom]]) -> "Need":
+        terms = set(terms)
+        return Need(frozenset(term for term in terms if not any(other < term for other in terms)))
+
+    def __or__(self, other: "Need") -> "Need":
+        return self if self == other else Need._reduced(self.terms | other.terms)
+
+    def __and__(self, other: "Need") -> "Need":
+        return Need._reduced(a | b for a in self.terms for b in other.terms)
+
+    def reads(self) -> Iterator[Read]:
+        for atom in frozenset().union(*self.terms):
+            if isinstance(atom, Embedded):
+                yield from atom.inner.reads()
+            elif isinstance(atom, Sliced):
+                yield from atom.outer.reads()
+            else:
+                yield atom
+
+
+ALL = Need.of()
+NONE = Need(frozenset())
+
+
+class Evaluator:
+    """Turns needs into [rows, columns] boolean tensors on the host. Equal needs give the same tensor."""
+
+    def __init__(
+        self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor]
+    ) -> None:
+        self._values, self._shapes, self._reads = values, shapes, reads
+        self._known: dict[tuple[Need, int], Tensor] = {}
+
+    def __call__(self, need: Need, space: int) -> Tensor:
+        rows = self._known.get((need, space))
+        if rows is None:
+            rows = self._rows(need)
+            if rows.shape != self._shapes[space]:
+                rows = rows.expand(self._shapes[space])
+            self._known[need, space] = rows
+        return rows
+
+    def _rows(self, need: Need) -> Tensor:
+        if need in (ALL, NONE):
+            return torch.tensor(need == ALL, device="cpu")
+        terms = (functools.reduce(operator.and_, map(self._atom, term)) for term in need.terms)
+        return functools.reduce(operator.or_, terms)
+
+    def _atom(self, atom: Atom) -> Tensor:
+        if not isinstance(atom, Embedded | Sliced):
+            return self._reads[atom]
+        columns = slice(*(resolve(bound, self._values) for bound in atom.bounds))
+        if isinstance(atom, Sliced):
+            return self(atom.outer, atom.outer_space)[:, columns]
+        rows = torch.zeros(self._shapes[atom.space], dtype=torch.bool, device="cpu")
+        rows[:, columns] = self._rows(atom.inner)
+        return rows

@@ -1,0 +1,33 @@
+"""The only two places where planning crosses between host and device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def download(tensor: Tensor) -> Tensor:
+    return tensor.cpu()
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Boolean and int32 tensors on the host, at the cost of one read."""
+    remote = [tensor for tensor in tensors if not on_host(tensor)]
+    if len(remote) < 2:
+        return [tensor if on_host(tensor) else download(tensor) for tensor in tensors]
+    joined = download(torch.cat([tensor.flatten().to(remote[0].device) for tensor in remote]))
+    parts = iter(joined.split([tensor.numel() for tensor in remote]))
+    return [
+        tensor if on_host(tensor) else next(parts).view(tensor.shape).to(tensor.dtype) for tensor in tensors
+    ]
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Doesn't wait for the device. torch reuses a pinned block only after its copy is done."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,1 @@
+"""Private. Runs a split graph: compiled pieces, token buckets and CUDA graphs."""

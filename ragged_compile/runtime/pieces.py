@@ -1,0 +1,125 @@
+"""A piece is the per-token work between two attentions. It is compiled once, for every token count."""
+
+import copy
+import functools
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat, _ledger
+from ragged_compile._compat import aten
+from ragged_compile._remarks import Reason, Remark, UnavailableError
+from ragged_compile.ops import library
+from ragged_compile.passes.pack import Spec
+
+log = logging.getLogger("ragged_compile")
+
+# Inductor picks loop orders and threading for this count. A fixed one also keeps its cache keys stable.
+_TYPICAL_TOKENS = 2056
+_pieces: weakref.WeakValueDictionary[Any, "Piece"] = weakref.WeakValueDictionary()
+
+
+def _anonymous(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that takes the token count first and returns a tuple. Its code is the same for equal layers."""
+    graph = fx.Graph()
+    graph.placeholder("tokens")
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "placeholder":
+            copies[node] = graph.placeholder(f"arg{len(copies)}")
+        elif node.op == "output":
+            graph.output(args[0] if isinstance(args[0], tuple) else (args[0],))
+        else:
+            copies[node] = graph.call_function(node.target, args, kwargs)
+    return fx.GraphModule({}, graph)
+
+
+def _with_checked_indices(module: fx.GraphModule) -> fx.GraphModule:
+    graph = copy.deepcopy(module.graph)
+    for node in graph.find_nodes(op="call_function", target=aten.embedding.default):
+        with graph.inserting_before(node):
+            size = graph.call_function(aten.sym_size.int, (node.args[0], 0))
+            node.update_arg(1, graph.call_function(library.check_index, (node.args[1], size)))
+    return fx.GraphModule({}, graph)
+
+
+class Piece:
+    """Call it with the token count and its tensors, weights included."""
+
+    def __init__(self, module: fx.GraphModule, specs: tuple[Spec, ...], compiler: str) -> None:
+        self.module, self.specs, self._compiler = module, specs, compiler
+        self._loose = [position for position, spec in enumerate(specs) if spec.stride is None]
+        self._variants: list[tuple[Callable[..., Any], Callable[[int], bool]]] = []
+        self._failure: Remark | None = None
+        self._for_size = functools.lru_cache(maxsize=4096)(self._find)
+        # Compiling a piece that only reshapes would gain nothing.
+        calls = [node for node in module.graph.nodes if node.op == "call_function"]
+        self.computes = not all(getattr(node.target, "is_view", True) for node in calls)
+
+    @staticmethod
+    def of(part: fx.GraphModule, compiler: str) -> "Piece":
+        module = _anonymous(part)
+        specs = tuple(node.meta["spec"] for node in part.graph.find_nodes(op="placeholder"))
+        settings = (
+            torch.get_num_threads(),
+            torch.are_deterministic_algorithms_enabled(),
+            torch.get_default_dtype(),
+        )
+        return _pieces.setdefault((module.code, specs, compiler, settings), Piece(module, specs, compiler))
+
+    def __call__(self, size: int, *tensors: Tensor) -> Any:
+        compiled = self._for_size(size) if self._compiler != "eager" and self.computes and size > 1 else None
+        if compiled is None:
+            if self._failure:
+                _ledger.report(self._failure)
+            return self.module.forward(size, *tensors)
+        arguments = list(tensors)
+        for position in self._loose:
+            arguments[position] = arguments[position].contiguous()
+        return compiled(size, *arguments)
+
+    def _find(self, size: int) -> Callable[..., Any] | None:
+        """Dynamo never sees a piece's guards, so they are checked here."""
+        with _compat.compiling():
+            hints = iter((_TYPICAL_TOKENS, size) if not self._variants else (size,))
+            while not self._failure:
+                for compiled, serves in self._variants:
+                    if serves(size):
+                        return compiled
+                self._add_variant(next(hints))
+        return None
+
+    def _add_variant(self, hint: int) -> None:
+        try:
+            self._variants.append(self._compile(hint))
+        except Exception as error:
+            cause = f"Inductor couldn't compile a piece ({type(error).__name__}: {str(error).strip()[:300]})"
+            if self._compiler == "inductor":
+                raise UnavailableError(f"{cause}. compiler='auto' or 'eager' runs without it.") from error
+            self._failure = Remark(Reason.EAGER_PIECES, f"{cause}, so it runs packed but uncompiled")
+
+    def _compile(self, hint: int) -> tuple[Callable[..., Any], Callable[[int], bool]]:
+        start, module = time.perf_counter(), self.module
+        log.info("compiling a piece of %d ops", len(module.graph.nodes) - len(self.specs) - 2)
+        if self.specs[0].device.type == "cpu":
+            _compat.require_cpp_compiler()
+            module = _with_checked_indices(module)
+        mode, tokens = _compat.symbolic_size(hint)
+        with torch.inference_mode(False), torch.no_grad():
+            with mode:
+                inputs = [tokens, *(_example(spec, tokens) for spec in self.specs)]
+            variant = _compat.inductor_compile(copy.deepcopy(module), mode, inputs)
+        log.info("compiled it in %.1f s", time.perf_counter() - start)
+        return variant
+
+
+def _example(spec: Spec, tokens: Any) -> Tensor:
+    if spec.stride is None:
+        return torch.empty(spec.sizes(tokens), dtype=spec.dtype, device=spec.device)
+    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)

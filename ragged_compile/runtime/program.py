@@ -1,0 +1,126 @@
+"""A split graph as a flat list of steps over numbered slots, and the plain way to run them."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from ragged_compile.ops import library
+from ragged_compile.ops.select import Selection
+from ragged_compile.passes.pack import Spec
+from ragged_compile.passes.split import Kind
+from ragged_compile.runtime.pieces import Piece
+
+
+@dataclasses.dataclass(frozen=True)
+class Attend:
+    """One `ragged::run`. Nothing reads its log-sum-exp, so it goes through `run_into`."""
+
+    scale: float
+    kernel: str
+    name: str
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor) -> tuple[Tensor]:
+        out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
+        library.run_into(q, k, v, table, header, self.scale, self.kernel, out)
+        return (out,)
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    kind: Kind
+    function: Callable[..., Any]  # returns a tuple
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    row_set: int = 0  # of a piece
+    frees: tuple[int, ...] = ()  # the slots that no later step reads
+
+    def compute(self, values: list[Any], sizes: Sequence[int]) -> Sequence[Any]:
+        arguments = [values[slot] for slot in self.inputs]
+        if self.kind is Kind.PIECE:
+            return self.function(sizes[self.row_set], *arguments)
+        return self.function(*arguments)
+
+    def finish(self, values: list[Any], results: Sequence[Any]) -> None:
+        for slot, result in zip(self.outputs, results, strict=True):
+            values[slot] = result
+        for slot in self.frees:
+            values[slot] = None
+
+
+def run_steps(steps: Sequence[Step], values: list[Any], sizes: Sequence[int]) -> None:
+    for step in steps:
+        step.finish(values, step.compute(values, sizes))
+
+
+def _returning_a_tuple(part: fx.GraphModule) -> int:
+    output = part.graph.output_node()
+    results = output.args[0] if output.args else None
+    results = results if isinstance(results, tuple) else () if results is None else (results,)
+    output.args = (results,)
+    part.recompile()
+    return len(results)
+
+
+class Program:
+    """`head` runs up to select, and `body` after the dispatcher has chosen sizes. Slots start with the inputs."""
+
+    def __init__(self, split: fx.GraphModule, compiler: str) -> None:
+        self._slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
+        self.inputs = len(self._slots)
+        self._initial: list[Any] = [None] * self.inputs
+        self.specs: dict[int, Spec] = {}  # of the slots that pieces read
+        self.weights = {slot for node, slot in self._slots.items() if node.meta.get("is_state")}
+        steps: list[Step] = []
+        results: dict[fx.Node, tuple[int, ...]] = {}
+        for node in split.graph.nodes:
+            if node.op == "get_attr":
+                self._slots[node] = self._new_slot(operator.attrgetter(node.target)(split))
+            elif node.op == "call_module":
+                steps.append(self._step(node, split.get_submodule(node.target), compiler))
+                results[node] = steps[-1].outputs
+                if len(results[node]) == 1:
+                    self._slots[node] = results[node][0]
+            elif node.target is operator.getitem:
+                self._slots[node] = results[node.args[0]][node.args[1]]
+        self._outputs = [
+            self._slots[item] if isinstance(item, fx.Node) else self._new_slot(item)
+            for item in split.graph.output_node().args[0]  # type: ignore[union-attr]
+        ]
+        read_later = set(self._outputs) | set(range(self.inputs))
+        for step in reversed(steps):
+            step.frees = tuple({*step.inputs, *step.outputs} - read_later)
+            read_later.update(step.inputs)
+        cut = next(index for index, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
+        self.head, self.body = steps[:cut], steps[cut:]
+        del self._slots
+
+    def _new_slot(self, initial: Any = None) -> int:
+        self._initial.append(initial)
+        return len(self._initial) - 1
+
+    def _step(self, node: fx.Node, part: Any, compiler: str) -> Step:
+        kind, inputs = part.meta["kind"], tuple(self._slots[source] for source in node.args)  # type: ignore[index]
+        outputs = tuple(self._new_slot() for _ in range(_returning_a_tuple(part)))
+        placeholders = part.graph.find_nodes(op="placeholder")
+        if kind is Kind.PIECE:
+            piece = Piece.of(part, compiler)
+            self.specs.update(zip(inputs, piece.specs, strict=True))
+            return Step(kind, piece, inputs, outputs, part.graph.output_node().prev.meta["row_set"])
+        if kind is Kind.RUN:
+            (run,) = part.graph.find_nodes(op="call_function", target=library.run)
+            *tensors, scale, kernel = run.args
+            inputs = tuple(inputs[placeholders.index(tensor)] for tensor in tensors)
+            return Step(kind, Attend(scale, kernel, run.meta["attention"]), inputs, outputs)
+        return Step(kind, part.forward, inputs, outputs)
+
+    def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:
+        """Nothing has been written yet, so the call may still run padded instead."""
+        values = [*arguments, *self._initial[self.inputs :]]
+        run_steps(self.head, values, ())
+        return values, values[self.head[-1].outputs[0]]
+
+    def outputs(self, values: list[Any]) -> tuple[Any, ...]:
+        return tuple(values[slot] for slot in self._outputs)
