@@ -14,6 +14,7 @@ from ragged_compile._graph import CompiledGraph
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile._options import Options, parse_options
 from ragged_compile._remarks import NotPackedError, Reason, Remark
+from ragged_compile.integrations.transformers import passes_result_through
 
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
 RECOMPILE_LIMIT = Remark(
@@ -47,7 +48,7 @@ class Backend:
         graph = CompiledGraph(module, inputs, self.options)
 
         def run_ragged_graph(*arguments: Any) -> Any:
-            caller, call = _compat.find_caller(), _ledger.active_call()
+            caller, call = _compat.find_caller(passes_result_through), _ledger.active_call()
             if call is not None and call.context is caller.context:
                 return graph.run(arguments, caller, call)
             # Under plain torch.compile we see graphs, not calls, so each graph's run counts as one.

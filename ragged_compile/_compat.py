@@ -162,7 +162,7 @@ class Caller:
     resumed: bool  # whether a graph break came before
 
 
-def find_caller() -> Caller:
+def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: False) -> Caller:
     """Reads the stack between the function that calls this, a backend's result, and torch.compile's wrapper."""
     frame: types.FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_filename == _WRAPPER_FILE:
@@ -179,7 +179,7 @@ def find_caller() -> Caller:
     while resumes < len(frames) - 1 and frames[resumes].f_code.co_name.startswith(_RESUME):
         resumes += 1
     own_resume = f"{_RESUME}{frames[resumes].f_code.co_name}_at"
-    waiting = [f for f in frames[resumes + 1 :] if not _passes_result_through(f.f_code)]
+    waiting = [f for f in frames[resumes + 1 :] if not (_passes_result_through(f.f_code) or is_harmless(f))]
     if not all(f.f_code.co_name.startswith(own_resume) for f in frames[:resumes]):
         waiting.append(frames[resumes])
     reader = f"{waiting[0].f_code.co_filename}:{waiting[0].f_lineno}" if waiting else None

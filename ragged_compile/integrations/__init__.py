@@ -1,0 +1,1 @@
+"""Private. The little that we know about particular libraries. The passes use none of it."""
