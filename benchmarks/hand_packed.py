@@ -38,7 +38,8 @@ class HandPacked:
     def __init__(self, bert: Any, inductor: bool = False) -> None:
         self.bert = bert
         self.embed, self.before, self.after = (
-            torch.compile(part, dynamic=True) if inductor else part for part in (embed, before_attention, after_attention)
+            torch.compile(part, dynamic=True) if inductor else part
+            for part in (embed, before_attention, after_attention)
         )
 
     def encode(self, ids: Tensor, types: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
@@ -47,7 +48,9 @@ class HandPacked:
             x = self.after(layer, x, attend(*self.before(layer.attention.self, x)))
         return x
 
-    def __call__(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor
+    ) -> tuple[Tensor, Tensor]:
         rows, columns = attention_mask.nonzero(as_tuple=True)
         offsets = [0, *attention_mask.sum(1).cumsum(0).tolist()]
         ids, types = input_ids[rows, columns], token_type_ids[rows, columns]

@@ -141,7 +141,7 @@ class Needs:
             unused = Layout(None, None)
             self._pack(node, [(n, Tokens(space, layouts.get(n, unused)), need) for n in node.all_input_nodes])
         else:
-            if need != ALL and packet(node) in rules.MATRIX_PRODUCTS:
+            if need != ALL and self._is_linear_layer(node):
                 self.refused[node] = Remark(
                     Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node)
                 )
@@ -156,6 +156,10 @@ class Needs:
                     source,
                     Reader(node, source, self.analysis, self.inputs).rows_read(passed) if narrows else ALL,
                 )
+
+    def _is_linear_layer(self, node: fx.Node) -> bool:
+        weights = [source for source in node.all_input_nodes if source not in self.analysis.data]
+        return packet(node) in rules.MATRIX_PRODUCTS and bool(weights)
 
     def _can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""

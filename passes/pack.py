@@ -75,7 +75,7 @@ def _static_spec(node: fx.Node) -> Spec | None:
         return None
     tensor = value(node)
     stride = tuple(map(expression, tensor.stride()))
-    keeps_stride = node.op == "placeholder" and all(isinstance(step, int) for step in stride)
+    keeps_stride = node.meta.get("is_state") and all(isinstance(step, int) for step in stride)
     return Spec(shape(node), None, tensor.dtype, tensor.device, stride if keeps_stride else None)
 
 
@@ -340,7 +340,7 @@ class _Packer:
             self._heads(attention.value, keys),
         )
         run = self._call(library.run, q, k, v, table, header, attention.scale, self.kernel)
-        run.meta["attention"] = attention.node.name
+        run.meta.update(attention=attention.node.name, queries=self.axes.spaces.index(queries))
         spec = self._form(attention.node, self.axes.tokens[attention.node]).packed
         out = self._call(operator.getitem, run, 0)
         out.meta["spec"] = Spec((1, spec.shape[1], spec.shape[3]), 0, spec.dtype, spec.device)

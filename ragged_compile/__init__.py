@@ -1,7 +1,18 @@
 """Runs padded models on packed tokens. Only the names listed here are public."""
 
 from ragged_compile._api import compile, restore, stats
+from ragged_compile._attention_state import AttentionState
 from ragged_compile._remarks import FallbackWarning, NotPackedError
+from ragged_compile._warmup import warmup
 from ragged_compile.debug.explain import explain
 
-__all__ = ["FallbackWarning", "NotPackedError", "compile", "explain", "restore", "stats"]
+__all__ = [
+    "AttentionState",
+    "FallbackWarning",
+    "NotPackedError",
+    "compile",
+    "explain",
+    "restore",
+    "stats",
+    "warmup",
+]

@@ -326,3 +326,37 @@ def borrow_memory(tensor: Tensor) -> Tensor:
         storage.data_ptr(), tensor.device, storage.nbytes()
     )
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+# Odds and ends
+
+
+def varlen_flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    max_q: int,
+    max_k: int,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as [heads, tokens]. The public `varlen_attn` differs between releases."""
+    arguments = q, k, v, q_offsets, k_offsets, max_q, max_k, 0.0, causal, False
+    return aten._flash_attention_forward.default(*arguments, scale=scale)[:2]
+
+
+def may_vary(tensor: Tensor) -> Tensor:
+    """Tells Dynamo not to specialise on this vector's length."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
+def progress(items: Sequence[Any], title: str) -> Iterator[Any]:
+    """A progress bar on stderr: tqdm's if that is installed, else torch's plain stand-in for it."""
+    with torch.hub.tqdm(total=len(items)) as bar:
+        bar.set_description(title)
+        for item in items:
+            yield item
+            bar.update(1)

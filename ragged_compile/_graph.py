@@ -1,5 +1,6 @@
 """One of Dynamo's graphs, with its packed variants and the ways back to running it padded."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ragged_compile import _compat
+from ragged_compile import _compat, _ledger
 from ragged_compile._ledger import Call
 from ragged_compile._options import Options
 from ragged_compile._remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
+from ragged_compile.kernels.choice import Choice
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.autocast import ambient_state, autocast_state
@@ -40,6 +42,7 @@ class GraphRun:
 
     findings: tuple[Finding, ...]
     refusal: Remark | None
+    kernels: dict[str, Choice]
 
 
 def _failed(error: Exception) -> Variant:
@@ -123,9 +126,10 @@ class CompiledGraph:
                     Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})"
                 )
         if refusal:
-            self._fall_back(call, refusal, True, error)
+            self._fall_back(call, refusal, not refusal.reason.quiet, error)
         if call.explaining:
-            call.events.append(GraphRun(findings, refusal))
+            call.runs.append(GraphRun(findings, refusal, call.kernels))
+            call.kernels = {}
         return self._padded(*arguments) if result is None else result
 
     def _fall_back(self, call: Call, remark: Remark, wasteful: bool, error: Exception | None = None) -> None:
@@ -140,8 +144,7 @@ class CompiledGraph:
                 raise Refusal(
                     Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another"
                 )
-        with torch.no_grad():
-            if not self._under_autocast:
-                return runner(arguments)
-            with autocast_state({}):
-                return runner(arguments)
+        with torch.no_grad(), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
+            if _ledger.is_warming_up():
+                runner.warm_up(arguments)
+            return runner(arguments)

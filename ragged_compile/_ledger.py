@@ -1,11 +1,13 @@
 """Counts what each call did, for `stats`, and warns once about each kind of fallback."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from ragged_compile._remarks import FallbackWarning, Reason, Remark
@@ -67,7 +69,8 @@ class Call:
         self.counts: dict[str, int] = collections.defaultdict(int)
         self.remarks: dict[Reason, Remark] = {}
         self.graphs: list[Any] = []
-        self.events: list[Any] = []  # what `explain` tells, in order
+        self.runs: list[Any] = []  # for `explain`: what each graph did, in order
+        self.kernels: dict[str, Any] = {}  # and the choice made for each attention of the current one
         self.packed = False
         self.saw_attention = False
 
@@ -84,6 +87,17 @@ class Call:
 
 
 active_call = _ACTIVE.get
+_WARMING = contextvars.ContextVar("ragged_warming", default=False)
+is_warming_up = _WARMING.get
+
+
+@contextlib.contextmanager
+def warming_up() -> Iterator[None]:
+    token = _WARMING.set(True)
+    try:
+        yield
+    finally:
+        _WARMING.reset(token)
 
 
 def count(name: str, amount: int = 1) -> None:

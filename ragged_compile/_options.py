@@ -7,8 +7,8 @@ from typing import Any
 _CHOICES = {
     "pad_rows": ("auto", "zero", "exact"),
     "compiler": ("auto", "inductor", "eager"),
-    "kernel": ("auto", "torch", "triton"),
-    "cudagraphs": ("auto", "off", "piecewise"),
+    "kernel": ("auto", "torch", "triton", "flash", "flashinfer", "flashinfer-fa3"),
+    "cudagraphs": ("auto", "off", "piecewise", "full"),
 }
 _CUDAGRAPHS_BY_MODE = {
     "default": "auto",

@@ -39,6 +39,8 @@ class Reason(enum.Enum):
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
     NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
+    NO_SEGMENT_BOUND = "no-segment-bound", "Pass max_segments."
+    ALREADY_PACKED = "already-packed", "None needed.", True
     OVERSIZE_BATCH = "oversize-batch", "Raise token_buckets or max_segments to capture it.", True
 
 

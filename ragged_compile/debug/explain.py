@@ -2,58 +2,65 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ragged_compile import _compat
 from ragged_compile._api import options_of
 from ragged_compile._entry import Entry, uncompiled
-from ragged_compile._graph import GraphRun
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile._remarks import Remark
-from ragged_compile.passes.findings import Finding
+from ragged_compile.kernels.choice import Choice
+
+
+class _Verdict(NamedTuple):
+    """Neighbouring layers with equal verdicts are told once."""
+
+    what: str
+    source: str
+    remark: Remark | None
+    choice: Choice | None
+
+    def lines(self, modules: list[str]) -> list[str]:
+        names = modules if len(modules) < 3 else [modules[0], "...", modules[-1]]
+        details = [("in", ", ".join(filter(None, names))), ("at", self.source), ("why", self.remark)]
+        if self.choice:
+            details.append(("kernel", self.choice.kernel.name))
+            details += [("", f"not {name}: {why}") for name, why in self.choice.passed_over.items()]
+        title = f"{'padded' if self.remark else 'packed'}: {self.what}" + f" x{len(modules)}" * (
+            len(modules) > 1
+        )
+        return [title, *(f"  {label and label + ':':8}{detail}" for label, detail in details if detail)]
 
 
 class Report:
     """What one call did. Print it."""
 
     def __init__(self, call: Call) -> None:
-        runs = [event for event in call.events if isinstance(event, GraphRun)]
-        self._findings = [
-            finding.blaming(run.refusal) if run.refusal and not finding.remark else finding
-            for run in runs
-            for finding in run.findings
+        self._verdicts = [
+            (_Verdict(f.what, f.source, f.remark or run.refusal, run.kernels.get(f.name)), f.module)
+            for run in call.runs
+            for f in run.findings
         ]
-        self._kernels = dict(event for event in call.events if isinstance(event, tuple))
-        told = {finding.remark.reason for finding in self._findings if finding.remark}
+        told = {verdict.remark.reason for verdict, _ in self._verdicts if verdict.remark}
         self._remarks = [remark for reason, remark in call.remarks.items() if reason not in told]
         self._tokens = call.counts["packed_tokens"], call.counts["padded_tokens"]
-        self._graphs = len(runs)
+        self._graphs = len(call.runs)
 
     def _summary(self) -> str:
-        attentions = [finding for finding in self._findings if finding.what.startswith("attention")]
-        packed = sum(finding.remark is None for finding in attentions)
-        text = f"{packed} of {len(attentions)} attentions packed, in {self._graphs} graph{'s' * (self._graphs != 1)}."
+        remarks = [verdict.remark for verdict, _ in self._verdicts if verdict.what.startswith("attention")]
+        graphs = f"{self._graphs} graph{'s' * (self._graphs != 1)}"
+        text = f"{remarks.count(None)} of {len(remarks)} attentions packed, in {graphs}."
         kept, padded = self._tokens
         return (
             f"{text} {kept} of {padded} tokens computed: {1 - kept / padded:.0%} saved." if padded else text
         )
 
-    def _verdict(self, finding: Finding) -> tuple[str, str, Remark | None, str | None]:
-        return finding.what, finding.source, finding.remark, self._kernels.get(finding.name)
-
     def __str__(self) -> str:
         lines = [self._summary()]
-        for (what, source, remark, kernel), group in itertools.groupby(self._findings, self._verdict):
-            modules = [finding.module for finding in group]
-            lines += [
-                "",
-                f"{'padded' if remark else 'packed'}: {what}" + f" x{len(modules)}" * (len(modules) > 1),
-            ]
-            names = modules if len(modules) < 3 else [modules[0], "...", modules[-1]]
-            details = {"in": ", ".join(filter(None, names)), "at": source, "kernel": kernel, "why": remark}
-            lines += [f"  {label + ':':8}{detail}" for label, detail in details.items() if detail]
+        for verdict, group in itertools.groupby(self._verdicts, lambda entry: entry[0]):
+            lines += ["", *verdict.lines([module for _, module in group])]
         for remark in self._remarks:
             lines += ["", str(remark)]
         return "\n".join(lines)

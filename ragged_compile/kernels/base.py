@@ -2,13 +2,17 @@
 
 import abc
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile.kernels.plan import Config, Plan
+from ragged_compile.kernels import gpu
+from ragged_compile.kernels.plan import Config, Pattern, Plan
 
 
 class Kernel(abc.ABC):
     name: str
+    capturable = True  # a captured `run` serves every layout later loaded into its static plan
 
     @abc.abstractmethod
     def refusal(self, config: Config, plan: Plan) -> str | None:
@@ -18,6 +22,9 @@ class Kernel(abc.ABC):
         """Why `"auto"` should pass it over even so."""
         return None
 
+    def prepare(self, config: Config, plan: Plan) -> None:  # noqa: B027
+        """Called outside any graph when a static plan takes a new layout."""
+
     @abc.abstractmethod
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
@@ -26,3 +33,43 @@ class Kernel(abc.ABC):
 
         Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous.
         """
+
+
+# For the library kernels, which take segment offsets rather than intervals.
+
+MAX_HEAD_DIM = 256
+
+
+def library_refusal(config: Config, plan: Plan) -> str | None:
+    device = gpu.of(config.device)
+    if device is None or device.capability < (8, 0):
+        return "it needs a CUDA device, sm_80 or later"
+    if config.dtype not in (torch.float16, torch.bfloat16):
+        return f"it takes fp16 and bf16, not {config.dtype} (cast the model, or use autocast)"
+    if max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
+        return f"it takes head sizes up to {MAX_HEAD_DIM}"
+    if plan.pattern is Pattern.INTERVALS:
+        return "it takes only whole or causal segments, and this mask has other intervals"
+    return None
+
+
+def widened(heads: Tensor, size: int) -> Tensor:
+    """Zero-padded to `size`, which changes no score, and with every row on a 16-byte boundary."""
+    if heads.shape[2] != size:
+        return F.pad(heads, (0, size - heads.shape[2]))
+    misaligned = heads.stride(0) % 8 or heads.stride(1) % 8 or heads.storage_offset() % 8
+    return heads.clone(memory_format=torch.contiguous_format) if misaligned else heads
+
+
+def clear_blind_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
+    """These kernels leave the rows outside their segments unwritten."""
+    if plan.static or plan.has_blind_segment:  # a captured graph can't know which they are
+        lo, hi = (bound[: out.shape[0]] for bound in plan.intervals)
+        blind = (lo >= hi)[:, None]
+        out.masked_fill_(blind[..., None], 0)
+        if lse is not None:
+            lse.masked_fill_(blind, float("-inf"))
+    elif plan.q_offsets[-1] < out.shape[0]:
+        out[plan.q_offsets[-1] :].zero_()
+        if lse is not None:
+            lse[plan.q_offsets[-1] :].fill_(float("-inf"))

@@ -8,17 +8,25 @@ from torch import Tensor
 
 from ragged_compile import _ledger
 from ragged_compile._remarks import Reason, Remark, UnavailableError
-from ragged_compile.kernels import oracle
+from ragged_compile.kernels import gpu, oracle
 from ragged_compile.kernels.base import Kernel
+from ragged_compile.kernels.flashinfer_prefill import FlashInferKernel
 from ragged_compile.kernels.plan import Config, Plan
 from ragged_compile.kernels.torch_ops import TorchKernel
 from ragged_compile.kernels.triton_launch import TritonKernel
+from ragged_compile.kernels.varlen_flash import VarlenFlashKernel
 
 SIMPLEST = TorchKernel()
-KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in (TritonKernel(), SIMPLEST)}  # fastest first
-_CHECKED_QUERIES = 64
+_PREFERRED_FIRST = (
+    FlashInferKernel("flashinfer-fa3", "fa3"),
+    VarlenFlashKernel(),
+    FlashInferKernel("flashinfer", "fa2"),
+    TritonKernel(),
+    SIMPLEST,
+)
+KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in _PREFERRED_FIRST}
 
-_failures: dict[Any, Remark | None] = {}  # by configuration; None once it has passed
+_verdicts: dict[Any, Remark | None] = {}  # by configuration: its fault, or None if it passed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +34,13 @@ class Choice:
     kernel: Kernel
     passed_over: dict[str, str]
 
-    def __str__(self) -> str:
-        others = "; ".join(f"not {name}: {why}" for name, why in self.passed_over.items())
-        return self.kernel.name + (f" ({others})" if others else "")
+    def require_capturable(self) -> None:
+        if not self.kernel.capturable:
+            raise UnavailableError(f"the {self.kernel.name} kernel can't be captured; kernel='triton' can")
 
 
 def _configuration(kernel: Kernel, config: Config, plan: Plan) -> Any:
-    return kernel.name, config, plan.pattern, plan.indexed
+    return kernel.name, config, plan.pattern, plan.indexed, plan.static
 
 
 def choose(name: str, config: Config, plan: Plan) -> Choice:
@@ -41,87 +49,69 @@ def choose(name: str, config: Config, plan: Plan) -> Choice:
             f"kernel={name!r} can't serve this call: {why}. kernel='auto' picks one that can."
         )
     passed_over = {}
-    for kernel in sorted(KERNELS.values(), key=lambda kernel: kernel.name != name):
-        why = (
-            kernel.refusal(config, plan) or (kernel.name != name and kernel.reluctance(config, plan)) or None
+    for kernel in sorted(_PREFERRED_FIRST, key=lambda kernel: kernel.name != name):
+        why = kernel.refusal(config, plan) or (
+            None if kernel.name == name else kernel.reluctance(config, plan)
         )
-        if not why and (failure := _failures.get(_configuration(kernel, config, plan))):
-            _ledger.report(failure)
-            why = failure.detail
+        if not why and (fault := _verdicts.get(_configuration(kernel, config, plan))):
+            _ledger.report(fault)
+            why = fault.detail
         if not why:
             return Choice(kernel, passed_over)
         passed_over[kernel.name] = why
-    raise UnavailableError(
-        "no kernel can serve this call: " + "; ".join(f"{n}: {why}" for n, why in passed_over.items())
-    )
+    raise AssertionError("the torch kernel serves every call")
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """Relative to the largest value. Wide enough for TF32 and rounding, narrow enough for any real fault."""
-    return 5e-2 if dtype.itemsize < 4 else 5e-3
-
-
-def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Compares where `expected` is finite."""
-    if not actual.is_floating_point():
-        return torch.equal(actual, expected)
-    finite = expected.isfinite()
-    error = torch.where(finite, actual.float() - expected.float(), 0).abs()
-    return not error.numel() or bool(
-        error.max() <= tolerance(actual.dtype) * expected.where(finite, 0).abs().max()
-    )
-
-
-def _matches_oracle(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, out: Tensor) -> bool:
-    """Samples both ends of the first, the longest and the last segment."""
-    k, v = plan.visible_rows(k), plan.visible_rows(v)
-    longest = max(plan.segments, key=lambda segment: segment.q_end - segment.q_start)
-    for whole in {plan.segments[0], longest, plan.segments[-1]}:
-        for start in {whole.q_start, max(whole.q_start, whole.q_end - _CHECKED_QUERIES)}:
-            part = whole._replace(q_start=start, q_end=min(whole.q_end, start + _CHECKED_QUERIES))
-            if not agree(
-                out[part.q_start : part.q_end], oracle.attend_segment(q, k, v, plan, scale, part)[0]
-            ):
-                return False
-    return True
-
-
-def _first_run(kernel: Kernel, arguments: tuple[Any, ...]) -> str | None:
-    """Runs a kernel that isn't trusted yet, and says what went wrong."""
+def _fault_of_first_run(kernel: Kernel, named: bool, arguments: tuple[Any, ...]) -> str | None:
     q, k, v, plan, config, out, _ = arguments
     try:
         kernel.run(*arguments)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, UnavailableError):
         raise
     except Exception as error:
-        return f"the {kernel.name} kernel failed ({type(error).__name__}: {error})"
+        fault = f"the {kernel.name} kernel failed ({type(error).__name__}: {error})"
+        if named:
+            raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
+        return fault
     return (
         None
-        if _matches_oracle(q, k, v, plan, config.scale, out)
+        if oracle.spot_check(q, k, v, plan, config.scale, out)
         else f"the {kernel.name} kernel disagrees with SDPA"
     )
+
+
+def _require_capturable(choice: Choice | None, plan: Plan) -> None:
+    if not plan.static:
+        raise UnavailableError("attention can be captured only with bounds: give max_tokens and max_segments")
+    if choice is None:
+        raise UnavailableError(
+            "run attention once before capturing it, so that its kernel is set up and checked"
+        )
+    choice.require_capturable()
 
 
 def attend(
     name: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, out: Tensor, lse: Tensor | None
 ) -> None:
-    if q.shape[0] != plan.size:
-        raise ValueError(f"the plan is for {plan.size} queries, but q has {q.shape[0]}")
-    if not plan.size:
+    config, device = Config.of(q, k, v, scale), gpu.of(q.device)
+    capturing = device is not None and device.is_capturing()
+    plan.check_rows(q.shape[0], k.shape[0], capturing)
+    if not q.shape[0]:
         return
-    config = Config.of(q, k, v, scale)
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     arguments = q, k, v, plan, config, out, lse
-    if (kernel := plan.cache.get((name, config))) is not None:
-        return kernel.run(*arguments)
-    while True:
-        kernel = choose(name, config, plan).kernel
-        key = _configuration(kernel, config, plan)
-        if kernel is SIMPLEST or key in _failures or not plan.segments:
-            kernel.run(*arguments)
-            break
-        fault = _first_run(kernel, arguments)
-        _failures[key] = Remark(Reason.KERNEL_FAILED, fault) if fault else None
-        if not fault:
-            break
-    plan.cache[name, config] = kernel
+    choice = plan.choices.get((name, config))
+    if capturing:
+        _require_capturable(choice, plan)
+    elif not plan.k_offsets[-1] and not plan.static:
+        return SIMPLEST.run(*arguments)
+    while choice is None:
+        candidate = choose(name, config, plan)
+        key = _configuration(candidate.kernel, config, plan)
+        if candidate.kernel is SIMPLEST or key in _verdicts or not plan.segments:
+            choice = candidate
+        else:
+            fault = _fault_of_first_run(candidate.kernel, candidate.kernel.name == name, arguments)
+            _verdicts[key] = Remark(Reason.KERNEL_FAILED, fault) if fault else None
+    plan.choices[name, config] = choice
+    choice.kernel.run(*arguments)

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from ragged_compile.kernels.plan import Plan, Segment
 
+_CHECKED_QUERIES = 64
+
 
 def allowed_pairs(plan: Plan, segment: Segment) -> Tensor:
     lo, hi = (bound[segment.q_start : segment.q_end, None] for bound in plan.intervals)
@@ -40,3 +42,25 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
         rows = slice(segment.q_start, segment.q_end)
         out[rows], lse[rows] = attend_segment(q, k, v, plan, scale, segment)
     return out, lse
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """Compares where `expected` is finite, with room for rounding and TF32 but not for a real fault."""
+    if not actual.is_floating_point() or not actual.numel():
+        return torch.equal(actual, expected)
+    finite = expected.isfinite()
+    error = torch.where(finite, actual.float() - expected.float(), 0).abs().max()
+    tolerance = 5e-2 if actual.dtype.itemsize < 4 else 5e-3
+    return bool(error <= tolerance * expected.where(finite, 0).abs().max())
+
+
+def spot_check(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, out: Tensor) -> bool:
+    """Checks a kernel's `out` at both ends of the first, the longest and the last segment."""
+    k, v = plan.visible_rows(k), plan.visible_rows(v)
+    longest = max(plan.segments, key=lambda segment: segment.q_end - segment.q_start)
+    for whole in {plan.segments[0], longest, plan.segments[-1]}:
+        for start in {whole.q_start, max(whole.q_start, whole.q_end - _CHECKED_QUERIES)}:
+            part = whole._replace(q_start=start, q_end=min(whole.q_end, start + _CHECKED_QUERIES))
+            if not agree(out[part.q_start : part.q_end], attend_segment(q, k, v, plan, scale, part)[0]):
+                return False
+    return True

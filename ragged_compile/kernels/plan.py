@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ class Pattern(enum.IntEnum):
     """What the intervals of every segment amount to."""
 
     FULL = 0
-    CAUSAL = 1  # aligned bottom-right
+    CAUSAL = 1  # and each segment has as many keys as queries
     INTERVALS = 2
 
 
@@ -44,6 +45,12 @@ def aligned(length: int) -> int:
     return -(-length // 4) * 4
 
 
+def _parse(header: Tensor) -> tuple[Pattern, int, bool, list[int], list[int]]:
+    pattern, size, indexed, *offsets = header.tolist()
+    half = len(offsets) // 2
+    return Pattern(pattern), size, bool(indexed), offsets[:half], offsets[half:]
+
+
 @dataclasses.dataclass(eq=False)
 class Plan:
     """Query i sees keys [lo[i], hi[i]), counted through `key_index` if there is one.
@@ -61,18 +68,35 @@ class Plan:
     indexed: bool
     q_offsets: list[int]
     k_offsets: list[int]
-    cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # kernels' own preparations
+    static: bool = False  # see StaticPlan
+    replayed_by_user: bool = False
+    choices: dict[Any, Any] = dataclasses.field(default_factory=dict)  # of kernel, by option and Config
+    resources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what kernels keep for this plan
+    derived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # and for its current layout
 
     @staticmethod
     def of(table: Tensor, header: Tensor) -> "Plan":
         """Parses the header once, for all the layers that share it."""
         plan = getattr(header, "_plan", None)
-        if plan is None or plan.table is not table:
-            pattern, size, indexed, *offsets = header.tolist()
-            half = len(offsets) // 2
-            plan = Plan(table, Pattern(pattern), size, bool(indexed), offsets[:half], offsets[half:])
-            header._plan = plan  # type: ignore[attr-defined]
+        if plan is None or (plan.table is not table and plan.table.data_ptr() != table.data_ptr()):
+            plan = header._plan = Plan(table, *_parse(header))  # type: ignore[attr-defined]
         return plan
+
+    def reread(self, header: Tensor) -> None:
+        *_, self.q_offsets, self.k_offsets = _parse(header)
+        self.derived.clear()
+
+    def transient(self) -> "Plan":
+        return dataclasses.replace(self, static=False, replayed_by_user=False)
+
+    def check_rows(self, queries: int, keys: int, capturing: bool) -> None:
+        fewest = self.q_offsets[-1] if self.static and not capturing else self.size
+        if not fewest <= queries <= self.size:
+            expected = self.size if fewest == self.size else f"{fewest} to {self.size}"
+            why = " (a capture needs max_tokens rows, to serve later layouts)" if capturing else ""
+            raise ValueError(f"the plan is for {expected} tokens{why}, but q has {queries}")
+        if keys < self.k_offsets[-1]:
+            raise ValueError(f"the plan is for {self.k_offsets[-1]} keys, but k has {keys}")
 
     @functools.cached_property
     def _parts(self) -> list[Tensor]:
@@ -92,10 +116,29 @@ class Plan:
     def key_index(self) -> Tensor | None:
         return self._parts[4] if self.indexed else None
 
-    @functools.cached_property
+    @property
     def segments(self) -> list[Segment]:
-        pairs = zip(itertools.pairwise(self.q_offsets), itertools.pairwise(self.k_offsets), strict=True)
-        return [Segment(*queries, *keys) for queries, keys in pairs if queries[0] < queries[1]]
+        """Those that have queries."""
+        if "segments" not in self.derived:
+            pairs = zip(itertools.pairwise(self.q_offsets), itertools.pairwise(self.k_offsets), strict=True)
+            self.derived["segments"] = [
+                Segment(*queries, *keys) for queries, keys in pairs if queries[0] < queries[1]
+            ]
+        return self.derived["segments"]
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        """The most queries and the most keys in any segment."""
+        if "longest" not in self.derived:
+            lengths = (
+                map(operator.sub, offsets[1:], offsets) for offsets in (self.q_offsets, self.k_offsets)
+            )
+            self.derived["longest"] = tuple(max(each, default=0) for each in lengths)
+        return self.derived["longest"]
+
+    @property
+    def has_blind_segment(self) -> bool:
+        return self.q_offsets != self.k_offsets and any(s.k_start == s.k_end for s in self.segments)
 
     def visible_rows(self, keys: Tensor) -> Tensor:
         """K or V in the order that intervals count them."""

@@ -54,8 +54,7 @@ def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
 
 
 def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None) -> list[_Block]:
-    square = segment.q_end - segment.q_start == segment.k_end - segment.k_start
-    if plan.pattern is Pattern.FULL or (plan.pattern is Pattern.CAUSAL and square):
+    if plan.pattern is not Pattern.INTERVALS:
         return [_Block(segment, causal=plan.pattern is Pattern.CAUSAL)]
     blocks = []
     for start in range(segment.q_start, segment.q_end, _QUERY_BLOCK):
@@ -100,6 +99,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, causal: bool
 
 class TorchKernel(Kernel):
     name = "torch"
+    capturable = False  # it reads the layout on the host
 
     def refusal(self, config: Config, plan: Plan) -> str | None:
         return None
@@ -107,9 +107,9 @@ class TorchKernel(Kernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
     ) -> None:
-        if self not in plan.cache:
-            plan.cache[self] = _schedule(plan)
-        blocks, batches = plan.cache[self]
+        if self not in plan.derived:
+            plan.derived[self] = _schedule(plan)
+        blocks, batches = plan.derived[self]
         k, v = plan.visible_rows(k), plan.visible_rows(v)
         queries, keys, values, results = (x.transpose(0, 1)[None] for x in (q, k, v, out))
         for block in blocks:
@@ -132,7 +132,7 @@ class TorchKernel(Kernel):
             )
             result = _dense(*gathered, batch.allowed, False, config.scale).transpose(1, 2).flatten(0, 1)
             out.index_copy_(0, batch.rows, result.index_select(0, batch.real))
-        if plan.q_offsets[-1] < plan.size:
+        if plan.q_offsets[-1] < q.shape[0]:
             out[plan.q_offsets[-1] :] = 0
         if lse is not None:  # SDPA doesn't return it
             lse.fill_(float("-inf"))

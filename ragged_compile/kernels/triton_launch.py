@@ -1,6 +1,5 @@
 """Sizes and launches the Triton kernel."""
 
-import contextlib
 import functools
 import importlib.util
 import os
@@ -9,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile.kernels.base import Kernel
+from ragged_compile.kernels import gpu
+from ragged_compile.kernels.base import MAX_HEAD_DIM, Kernel
 from ragged_compile.kernels.plan import Config, Plan
-
-_MAX_HEAD_DIM = 256
 
 
 @functools.cache
@@ -58,16 +56,18 @@ class TritonKernel(Kernel):
     def refusal(self, config: Config, plan: Plan) -> str | None:
         if config.device.type != "cuda" and not interpreting():
             return "it needs a CUDA device, or TRITON_INTERPRET=1"
+        if (device := gpu.of(config.device)) and device.capability < (8, 0):
+            return "it needs sm_80 or later"
         if not _installed():
             return "Triton isn't installed (pip install triton)"
         if config.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             return f"it takes fp32, fp16 and bf16, not {config.dtype}"
-        if max(config.head_dim, config.value_dim) > _MAX_HEAD_DIM:
-            return f"it takes head sizes up to {_MAX_HEAD_DIM}"
+        if max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
+            return f"it takes head sizes up to {MAX_HEAD_DIM}"
         return None
 
     def reluctance(self, config: Config, plan: Plan) -> str | None:
-        return None if config.device.type == "cuda" else "its interpreter is for tests"
+        return None if gpu.of(config.device) else "its interpreter is for tests"
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
@@ -76,7 +76,7 @@ class TritonKernel(Kernel):
 
         constants = settings(config, plan.indexed, lse is not None)
         segments = len(plan.q_offsets) - 1
-        grid = plan.size // constants["BLOCK_M"] + segments + 1, config.heads
+        grid = q.shape[0] // constants["BLOCK_M"] + segments + 1, config.heads
         key_index = plan.table if plan.key_index is None else plan.key_index  # unread, but a pointer is due
         tensors = (
             q,
@@ -89,5 +89,8 @@ class TritonKernel(Kernel):
             key_index,
         )
         strides = *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]
-        with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
-            attention[grid](*tensors, segments, plan.size, config.scale, *strides, **constants)
+        arguments = *tensors, segments, q.shape[0], config.scale, *strides
+        if device := gpu.of(q.device):
+            device.launch(attention[grid], *arguments, **constants)
+        else:
+            attention[grid](*arguments, **constants)

@@ -16,8 +16,8 @@ _library.define("check_index(Tensor index, int size) -> Tensor")
 
 
 def _plan(facts: list[Tensor], settings: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    causal, size = settings
-    table, header = planning.plan_batch(facts, bool(causal), size)
+    causal, size, segments = settings
+    table, header = planning.plan_batch(facts, bool(causal), size, segments)
     _ledger.count("plans")
     return transfer.to_device(table, device), header
 

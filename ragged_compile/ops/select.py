@@ -80,7 +80,7 @@ class Selection:
     """One call's row sets, on the host. The dispatcher may raise `sizes` to buckets before anything is planned."""
 
     def __init__(self, selector: Selector, values: tuple[Any, ...]) -> None:
-        self.selector = selector
+        self.selector, self._cut = selector, False
         self.shapes = [(resolve(s.rows, values), resolve(s.columns, values)) for s in selector.spaces]
         dense = [mask for mask in selector.masks if mask.pairs]
         facts = [atom.read(values, *self.shapes[atom.space]) for atom in selector.reads]
@@ -103,10 +103,26 @@ class Selection:
             if mask.must_see_a_key.terms:
                 self._refuse_blind_queries(mask)
 
-        self.members = [self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)]
-        self._flat = [members.flatten().nonzero()[:, 0] for members in self.members]
-        self.counts = [flat.shape[0] for flat in self._flat]
-        self.sizes = self.counts
+        self._set_members([self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)])
+        self.segments = 0  # if set, every plan has this many, so that it fits a static one
+
+    def _set_members(self, members: list[Tensor]) -> None:
+        self.members = members
+        self._flat = [each.flatten().nonzero()[:, 0] for each in members]
+        self.sizes = self.counts = [flat.shape[0] for flat in self._flat]
+
+    @property
+    def padded_tokens(self) -> int:
+        spaces = zip(self.selector.spaces, self.shapes, strict=True)
+        return sum(rows * columns for space, (rows, columns) in spaces if space.packed.terms)
+
+    def fit(self, size: int, segments: int) -> None:
+        """For warm-up: drops the tokens past `size` and the rows past `segments`. The results mean nothing."""
+        kept = [each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members]
+        for each in kept if segments else ():
+            each[segments:] = False
+        self._set_members(kept)
+        self.sizes, self.segments, self._cut = [size] * len(kept), segments, True
 
     def runs(self, mask: MaskSpec) -> Runs:
         (rows, queries), keys = self.shapes[mask.query_space], self.shapes[mask.key_space][1]
@@ -150,8 +166,9 @@ class Selection:
         """The arguments of `ragged::plan` for one mask."""
         mask = self.selector.masks[index]
         queries, keys = self.members[mask.query_space], self.members[mask.key_space]
-        facts = [queries, keys, self.evaluate(mask.keys, mask.key_space)]
+        visible = self.evaluate(mask.keys, mask.key_space)
+        facts = [queries, keys, visible & keys if self._cut else visible]
         causal = mask.band == (None, 0)
         if mask.pairs or mask.queries != Need.of() or not (causal or mask.band == (None, None)):
             facts += self.runs(mask)
-        return facts, [int(causal), self.sizes[mask.query_space]]
+        return facts, [int(causal), self.sizes[mask.query_space], self.segments]

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from ragged_compile import _ledger
+from ragged_compile.kernels.plan import Config, Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes.pack import Spec
@@ -22,9 +24,16 @@ class Attend:
     kernel: str
     name: str
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor) -> tuple[Tensor]:
-        out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, out: Tensor | None = None
+    ) -> tuple[Tensor]:
+        if out is None:
+            out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
         library.run_into(q, k, v, table, header, self.scale, self.kernel, out)
+        if (call := _ledger.active_call()) and call.explaining:
+            call.kernels[self.name] = Plan.of(table, header).choices.get(
+                (self.kernel, Config.of(q, k, v, self.scale))
+            )
         return (out,)
 
 
@@ -34,7 +43,7 @@ class Step:
     function: Callable[..., Any]  # returns a tuple
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    row_set: int = 0  # of a piece
+    row_set: int = 0  # of a piece, or of a run's queries
     frees: tuple[int, ...] = ()  # the slots that no later step reads
 
     def compute(self, values: list[Any], sizes: Sequence[int]) -> Sequence[Any]:
@@ -95,6 +104,7 @@ class Program:
             read_later.update(step.inputs)
         cut = next(index for index, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
         self.head, self.body = steps[:cut], steps[cut:]
+        self.devices = list({spec.device for spec in self.specs.values()})
         del self._slots
 
     def _new_slot(self, initial: Any = None) -> int:
@@ -113,7 +123,9 @@ class Program:
             (run,) = part.graph.find_nodes(op="call_function", target=library.run)
             *tensors, scale, kernel = run.args
             inputs = tuple(inputs[placeholders.index(tensor)] for tensor in tensors)
-            return Step(kind, Attend(scale, kernel, run.meta["attention"]), inputs, outputs)
+            return Step(
+                kind, Attend(scale, kernel, run.meta["attention"]), inputs, outputs, run.meta["queries"]
+            )
         return Step(kind, part.forward, inputs, outputs)
 
     def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:

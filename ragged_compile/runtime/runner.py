@@ -1,24 +1,101 @@
-"""Runs one call: select, dispatch, then the program's body."""
+"""Runs one call: select, dispatch, then the program's body, under CUDA graphs where it can."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ragged_compile import _ledger
+from ragged_compile import _compat, _ledger
 from ragged_compile._options import Options
-from ragged_compile.runtime.program import Program, run_steps
+from ragged_compile._remarks import Reason, Remark
+from ragged_compile.kernels import gpu
+from ragged_compile.ops.select import Selection
+from ragged_compile.passes.split import Kind
+from ragged_compile.runtime.program import Program, Step, run_steps
+from ragged_compile.runtime.stretch import Stretch
+
+
+def _with_stretches(program: Program, device: gpu.Gpu) -> list[list[Step] | Stretch]:
+    by_row_set = itertools.groupby(
+        program.body, lambda step: None if step.kind is Kind.EAGER else step.row_set
+    )
+    groups = [(row_set, list(steps)) for row_set, steps in by_row_set]
+    parts: list[list[Step] | Stretch] = []
+    read_later: set[int] = set()
+    read_after_next: set[int] = set()
+    for row_set, steps in reversed(groups):
+        parts.append(steps if row_set is None else Stretch(program, steps, device, read_after_next))
+        read_later |= {slot for step in steps for slot in step.inputs}
+        if row_set is not None:
+            read_after_next = set(read_later)
+    return parts[::-1]
 
 
 class Runner:
     def __init__(self, program: Program, options: Options) -> None:
-        self.program = program
+        self.program, self._buckets = program, options.token_buckets
+        devices = program.devices
+        self._gpu = gpu.of(devices[0]) if len(devices) == 1 and options.cudagraphs != "off" else None
+        self._parts = _with_stretches(program, self._gpu) if self._gpu else [program.body]
+        self._max_segments = options.max_segments if options.cudagraphs in ("auto", "full") else None
+        self._shortfall = None
+        if self._gpu is None and options.cudagraphs in ("piecewise", "full"):
+            self._shortfall = Remark(Reason.NO_CUDA_GRAPH, "CUDA graphs need all tokens on one CUDA device")
+        elif options.cudagraphs == "full" and options.max_segments is None:
+            self._shortfall = Remark(
+                Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise"
+            )
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         values, selection = self.program.select(arguments)
-        run_steps(self.program.body, values, selection.sizes)
-        for space, (rows, columns), count in zip(
-            selection.selector.spaces, selection.shapes, selection.counts, strict=True
-        ):
-            if space.packed.terms:
-                _ledger.count("padded_tokens", rows * columns)
-                _ledger.count("packed_tokens", count)
+        if self._shortfall:
+            _ledger.report(self._shortfall)
+        if self._gpu is None:
+            run_steps(self.program.body, values, selection.sizes)
+        else:
+            self.dispatch(selection)
+            with self._gpu.turn():  # until the last unpack has read the pool
+                for part in self._parts:
+                    if not isinstance(part, Stretch):
+                        run_steps(part, values, selection.sizes)
+                    elif 0 < selection.sizes[part.row_set] <= self._buckets[-1]:
+                        part.run(values, selection.sizes, full=bool(selection.segments))
+                    else:
+                        part.run_plainly(values, selection.sizes)
+        _ledger.count("padded_tokens", selection.padded_tokens)
+        _ledger.count("packed_tokens", sum(selection.counts))
         return self.program.outputs(values)
+
+    def dispatch(self, selection: Selection) -> None:
+        """Sizes are settled here, before any plan is built."""
+        buckets, largest = self._buckets, max(selection.counts)
+        selection.sizes = [
+            buckets[bisect.bisect_left(buckets, count)] if 0 < count <= buckets[-1] else count
+            for count in selection.counts
+        ]
+        rows = max(rows for rows, _ in selection.shapes)
+        if largest > buckets[-1]:
+            _ledger.report(
+                Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran")
+            )
+        elif self._max_segments and rows > self._max_segments:
+            _ledger.report(
+                Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise")
+            )
+        elif self._max_segments:
+            selection.segments = self._max_segments
+
+    def warm_up(self, arguments: Sequence[Any]) -> None:
+        """Captures every bucket on this batch, cut or filled to fit. The largest goes first, to size the pool."""
+        if self._gpu is None:
+            return
+        last = max(index for index, part in enumerate(self._parts) if isinstance(part, Stretch))
+        with self._gpu.turn():
+            for bucket in _compat.progress(self._buckets[::-1], "ragged_compile: capturing"):
+                values, selection = self.program.select(arguments)
+                selection.fit(bucket, self._max_segments or 0)
+                for part in self._parts[: last + 1]:  # what follows may write to the inputs
+                    if isinstance(part, Stretch):
+                        part.warm_up(values, selection.sizes, full=bool(selection.segments))
+                    else:
+                        run_steps(part, values, selection.sizes)

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+# The versions that CI tests. `make test-compat` tests the oldest that we support.
+TORCH ?= torch==2.13.0
+LIBRARIES = transformers==5.27.1 triton==3.7.1
+OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
+# Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
+FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
+FLASHINFER_NEEDS = requests ninja nvidia-ml-py
+
+.PHONY: demo test lint test-compat test-install bench gpu-check
+
+demo: .venv/.demo
+	.venv/bin/python -m examples.embed
+
+test: .venv/.dev
+	.venv/bin/python -m pytest -q -n 2
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-compat: .venv-compat/.dev
+	.venv-compat/bin/python -m pytest -q -n 2
+
+test-install: .venv/.dev
+	.venv/bin/python -m tests.install_check
+
+bench: .venv/.demo
+	.venv/bin/python -m benchmarks.speed
+	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 3
+	.venv/bin/python -m benchmarks.startup
+	.venv/bin/python -m benchmarks.planning
+
+# Installs nothing, so that it works offline: PYTHON must have torch, triton and transformers.
+gpu-check:
+	$(PYTHON) -m gpu_check $(PARTS)
+
+.venv/.demo: pyproject.toml Makefile
+	test -d .venv || $(PYTHON) -m venv .venv
+	.venv/bin/pip install -q $(TORCH) $(firstword $(LIBRARIES)) -e .
+	touch $@
+
+.venv/.dev: .venv/.demo
+	.venv/bin/pip install -q $(TORCH) $(LIBRARIES) $(FLASHINFER_NEEDS) -e '.[dev]'
+	.venv/bin/pip install -q --no-deps $(FLASHINFER)
+	touch $@
+
+.venv-compat/.dev: pyproject.toml Makefile
+	test -d .venv-compat || $(PYTHON) -m venv .venv-compat
+	.venv-compat/bin/pip install -q $(OLDEST) $(FLASHINFER_NEEDS) -e '.[dev]'
+	.venv-compat/bin/pip install -q --no-deps $(FLASHINFER)
+	touch $@

@@ -1,0 +1,56 @@
+"""Writes the one report, from the results that the parts have recorded so far."""
+
+import collections
+import importlib.metadata
+import json
+import platform
+import textwrap
+from pathlib import Path
+
+import torch
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _device(rehearsal: bool) -> str:
+    if rehearsal:
+        return "NONE. This is a rehearsal on the CPU's simulator, and its times mean nothing."
+    major, minor = torch.cuda.get_device_capability()
+    return f"{torch.cuda.get_device_name()}, sm_{major}{minor}, CUDA {torch.version.cuda}"
+
+
+def results_file(folder: Path, part: str) -> Path:
+    return folder / f"{part}.jsonl"
+
+
+def read_results(folder: Path, part: str) -> list[dict[str, str]]:
+    path = results_file(folder, part)
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]  # a killed part may leave half a line
+
+
+def write_report(folder: Path, parts: list[str], rehearsal: bool) -> collections.Counter[str]:
+    packages = "ragged-compile", "torch", "triton", "transformers", "flashinfer-python"
+    versions = ", ".join(
+        [f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in packages)]
+    )
+    totals: collections.Counter[str] = collections.Counter()
+    body = []
+    for part in parts:
+        body += ["", part]
+        for result in read_results(folder, part) or [{"status": "skipped", "name": "not run", "detail": ""}]:
+            totals[result["status"]] += 1
+            body.append(f"  {result['status']:8}{result['name']}")
+            body += [textwrap.indent(result["detail"].rstrip(), " " * 12)] * bool(result["detail"])
+    head = ["ragged_compile GPU check", f"Device: {_device(rehearsal)}", versions, summary(totals)]
+    (folder / "report.txt").write_text("\n".join(head + body) + "\n", encoding="utf-8")
+    return totals
+
+
+def summary(totals: collections.Counter[str]) -> str:
+    return ", ".join(f"{totals[status]} {status}" for status in ("passed", "failed", "skipped"))

@@ -1,0 +1,49 @@
+import os
+
+# Both must be set before torch is imported: it imports Triton, which reads the first once.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+
+from ragged_compile.kernels import choice
+from ragged_compile.passes import pipeline
+from tests.support import simulator, standins
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    choice._verdicts.clear()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def gpu():
+    """Makes the CPU count as a GPU, with simulated CUDA graphs."""
+    with simulator.installed() as simulated, standins.varlen_flash():
+        yield simulated
+
+
+@pytest.fixture
+def flashinfer(gpu):
+    pytest.importorskip("flashinfer")
+    with standins.flashinfer(gpu) as modules:
+        yield modules
+
+
+@pytest.fixture
+def rewrites(monkeypatch):
+    """The (needs, split graph) of each rewrite that the test causes."""
+    seen, rewrite = [], pipeline.rewrite
+
+    def spy(needs, kernel):
+        seen.append((needs, rewrite(needs, kernel)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(pipeline, "rewrite", spy)
+    return seen

@@ -1,0 +1,1 @@
+"""Shared by the tests and by gpu_check."""

@@ -1,0 +1,113 @@
+"""Compares a compiled model with eager, by the contract, and proves whether it packed."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ragged_compile
+
+aten = torch.ops.aten
+
+
+def leaves(value, path="out"):
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{path}.{key}")
+    elif hasattr(value, "layers"):  # a transformers cache
+        for index, layer in enumerate(value.layers):
+            yield from leaves({"keys": layer.keys, "values": layer.values}, f"{path}.{index}")
+
+
+def _may_be_zero(path, tensor, real):
+    if real is not None and path.endswith((".keys", ".values")):
+        return ~real[:, None, -tensor.shape[2] :, None]
+    if real is not None and tensor.shape[:2] == real.shape and tensor.is_floating_point():
+        return ~real.view(*real.shape, *[1] * (tensor.ndim - 2))
+    return tensor.new_zeros((), dtype=torch.bool)
+
+
+def assert_same(got, want, real=None, tolerance=1e-4):
+    """Rows outside `real` may be zero instead. With no `real`, every value must match."""
+    got, want = dict(leaves(got)), dict(leaves(want))
+    assert want and got.keys() == want.keys()
+    for path, expected in want.items():
+        actual = got[path]
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), path
+        assert actual.is_contiguous() or not expected.is_contiguous(), path
+        good = torch.isclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        good |= (actual == 0) & _may_be_zero(path, expected, real)
+        assert good.all(), f"{path} is off by {(actual - expected)[~good].abs().max():.3g}"
+
+
+def real_of(batch):
+    return batch["attention_mask"].bool()
+
+
+class Work(TorchDispatchMode):
+    """Counts linear layers' multiplications and the ragged ops, apart from the product's own counters."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = self.runs = self.plans = 0
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in (aten.mm, aten.addmm):
+            self.linear += args[-2].numel() * args[-1].shape[1]
+        self.runs += op.name().startswith("ragged::run")
+        self.plans += op.name().startswith("ragged::plan")
+        return op(*args, **(kwargs or {}))
+
+
+def work_of(function):
+    with Work() as work:
+        function()
+    return work
+
+
+def compiled_copy(model, entry="compile", **options):
+    options = {"compiler": "eager"} | options
+    model = copy.deepcopy(model)
+    if entry == "compile":
+        return ragged_compile.compile(model, **options)
+    model.forward = torch.compile(
+        model.forward, backend="ragged", options=options, dynamic=entry == "dynamic" or None
+    )
+    return model
+
+
+def run_both(model, compiled, batches, real=real_of, tolerance=1e-4):
+    """All calls come first, so a result that a later call overwrites is caught."""
+    results = [compiled(**batch) for batch in batches]
+    for got, batch in zip(results, batches, strict=True):
+        assert_same(got, model(**batch), real(batch) if real else None, tolerance)
+
+
+def check_packs(model, batches, real=real_of, share=None, tolerance=1e-4, **options):
+    """`share` bounds the last batch's linear work; by default, its real tokens and one more per row."""
+    compiled = compiled_copy(model, **options)
+    run_both(model, compiled, batches, real, tolerance)
+    assert ragged_compile.stats(compiled).packed_calls == len(batches), ragged_compile.stats(compiled)
+    last = batches[-1]
+    packed, padded = work_of(lambda: compiled(**last)), work_of(lambda: model(**last))
+    keep = (real or real_of)(last)
+    assert packed.runs
+    assert packed.linear / padded.linear <= (share or 1.02 * (keep.sum() + len(keep)) / keep.numel())
+    return compiled
+
+
+def check_padded(model, batches, reason, **options):
+    """Every row equals eager's, nothing ragged runs, and `stats` says why."""
+    compiled = compiled_copy(model, **options)
+    run_both(model, compiled, batches, real=None)
+    stats = ragged_compile.stats(compiled)
+    assert stats.packed_calls == 0 and stats.fallbacks.get(reason) == len(batches), stats
+    assert not work_of(lambda: compiled(**batches[-1])).runs
+    return compiled

@@ -1,0 +1,112 @@
+"""Small functions of (x [B, S, WIDTH], keep) that keep x's shape, for the rule and property tests."""
+
+import torch
+import torch.nn.functional as F
+
+from tests.support.models import WIDTH
+
+_generator = torch.Generator().manual_seed(0)
+MATRIX, VECTOR = (torch.randn(*sizes, generator=_generator) / 4 for sizes in ((WIDTH, WIDTH), (WIDTH,)))
+HALF = WIDTH // 2
+
+
+def in_place(x, keep):
+    y = x.clone()
+    y.mul_(0.5).add_(1)
+    return y
+
+
+def through_a_view(x, keep):
+    y = x * 1.5
+    y[..., :4] += y[..., 4:8]
+    return y
+
+
+def set_first_column(x, keep):
+    y = x.clone()
+    y[:, 0] = x[:, -1]
+    return y
+
+
+def heads_in_the_batch(x, keep):
+    rows, columns, _ = x.shape
+    y = x.view(rows, columns, 4, -1).transpose(1, 2).reshape(rows * 4, columns, -1).softmax(-1)
+    return y.view(rows, 4, columns, -1).transpose(1, 2).reshape(x.shape)
+
+
+def inner_autocast(x, keep):
+    with torch.autocast("cpu", torch.bfloat16):
+        return x + F.linear(x, MATRIX).float() * 1e-3
+
+
+PER_TOKEN = {
+    "tagged-pointwise": lambda x, keep: x.sin() * x.sigmoid() - x.clamp(-1, 1) / 3,
+    "casts": lambda x, keep: x.mT.double().type_as(x).contiguous().mT.contiguous(),
+    "logic": lambda x, keep: torch.where(((x > 0) & (x < 9)) | ((x < -1) ^ (x < -9)), x, 0.5 * x),
+    "fills": lambda x, keep: (1 - x).masked_fill(x > 9, 1.0) + torch.fill(x, 0.1) + (x + 90) // 50,
+    "activations": lambda x, keep: (
+        F.gelu(x) + F.leaky_relu(x) + F.hardswish(x) + F.logsigmoid(x) + F.relu6(x)
+    ),
+    "more-activations": lambda x, keep: (
+        F.softplus(x) + F.elu(x) + F.mish(x) + F.hardtanh(x) + F.hardsigmoid(x)
+    ),
+    "expand": lambda x, keep: x + x[..., :1].expand_as(x),
+    "squeeze": lambda x, keep: x.unsqueeze(2).exp().squeeze(2).log(),
+    "flattened": lambda x, keep: torch.addmm(VECTOR, x.reshape(-1, WIDTH), MATRIX).mm(MATRIX).view(x.shape),
+    "sequence-first": lambda x, keep: (
+        F.linear(x.transpose(0, 1).flatten(0, 1), MATRIX).view(-1, len(x), WIDTH).transpose(0, 1)
+    ),
+    "channels-first": lambda x, keep: (MATRIX @ x.mT).mT,
+    "heads-in-the-batch": heads_in_the_batch,
+    "bmm": lambda x, keep: (
+        torch.bmm(x.reshape(-1, 8, 4), x.reshape(-1, 4, 8))[..., :4].reshape(x.shape).tanh()
+    ),
+    "matrix-vector": lambda x, keep: x + (x @ VECTOR)[..., None],
+    "einsum": lambda x, keep: torch.einsum("...d,de->...e", x, MATRIX),
+    "rotate-half": lambda x, keep: torch.cat([-x[..., HALF:], x.narrow(-1, 0, HALF)], -1),
+    "chunks": lambda x, keep: torch.stack(x.chunk(2, -1)[::-1], -1).flatten(2),
+    "unbind": lambda x, keep: torch.cat(x.unflatten(-1, (2, -1)).unbind(2)[::-1], -1),
+    "glu": lambda x, keep: F.glu(x.repeat(1, 1, 2)) + x[..., :HALF].repeat_interleave(2, -1),
+    "pad": lambda x, keep: F.pad(x[..., 2:], (1, 1), value=0.3),
+    "sorting": lambda x, keep: x.sort(-1).values + x.topk(2).values[..., 1:],
+    "scans": lambda x, keep: x.log_softmax(-1) + x.softmax(-1).cumsum(-1),
+    "reorder": lambda x, keep: x.flip(-1) + x.roll(3, 2),
+    "statistics": lambda x, keep: (
+        (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + x.var(-1)[..., None] + 1)
+    ),
+    "sums": lambda x, keep: x / (x.norm(dim=-1) + x.logsumexp(-1).abs() + x.abs().sum(-1) / 9)[..., None] * 9,
+    "extremes": lambda x, keep: x + (x.amax(-1) + x.amin(-1) + x.max(-1).values + x.min(-1)[0])[..., None],
+    "tests": lambda x, keep: x + ((x > -9).all(-1) & (x > -9).any(-1))[..., None] + x[..., 3, None],
+    "lookup": lambda x, keep: x + F.embedding((x * 0 + VECTOR).argmax(-1), MATRIX),
+    "norms": lambda x, keep: F.layer_norm(x, [WIDTH], VECTOR) + F.rms_norm(x, [WIDTH]),
+    "per-row": lambda x, keep: x / keep.sum(1).add(1)[:, None, None],
+    "per-column": lambda x, keep: x + torch.arange(x.shape[1])[:, None].cos(),
+    "scalar-from-width": lambda x, keep: x / x.shape[1] ** 0.5 + len(x) / 8,
+    "in-place": in_place,
+    "through-a-view": through_a_view,
+    "inner-autocast": inner_autocast,
+}
+ACROSS_TOKENS = {
+    "mean": lambda x, keep: x - x.mean(1, keepdim=True),
+    "batch-mean": lambda x, keep: x - x.mean(0),
+    "masked-mean": lambda x, keep: x + (x * keep[..., None]).mean(1, keepdim=True),
+    "cumsum": lambda x, keep: x.cumsum(1) / 4,
+    "softmax": lambda x, keep: x.softmax(1),
+    "roll": lambda x, keep: x.roll(1, 1),
+    "roll-flat": lambda x, keep: x.roll(5),
+    "flip-batch": lambda x, keep: x.flip(0),
+    "shift": lambda x, keep: F.pad(x[:, :-1], (0, 0, 1, 0)),
+    "rotate": lambda x, keep: torch.cat([x[:, 1:], x[:, :1]], 1),
+    "add-first": lambda x, keep: x + x[:, :1],
+    "add-last": lambda x, keep: x + x[:, -1, None],
+    "add-row-zero": lambda x, keep: x + x[0],
+    "reinterpret": lambda x, keep: x.transpose(0, 1).reshape(x.shape),
+    "reinterpret-features": lambda x, keep: x.mT.reshape(x.shape),
+    "gram": lambda x, keep: (x @ x.mT / WIDTH).tanh() @ x / 4,
+    "einsum": lambda x, keep: torch.einsum("bsd,btd->bsd", x, x.tanh()) / 4,
+    "norm-over-time": lambda x, keep: F.layer_norm(x, x.shape[1:]),
+    "pool": lambda x, keep: F.avg_pool1d(x.mT, 3, 1, 1).mT,
+    "sort": lambda x, keep: x.sort(1).values,
+    "zero-pads": lambda x, keep: x.masked_fill(~keep[..., None], 0),
+    "set-first-column": set_first_column,
+}

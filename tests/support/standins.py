@@ -1,0 +1,150 @@
+"""CPU stand-ins for compiled GPU kernels. Each computes attention from the arguments that it is really given,
+and has the real kernel's known traps."""
+
+import contextlib
+import itertools
+import math
+import types
+import warnings
+from unittest import mock
+
+import torch
+
+from ragged_compile.kernels import choice, flashinfer_prefill
+
+NAN = float("nan")
+
+
+def attention(q, k, v, causal, scale):
+    """[tokens, heads, size] in, with causal aligned bottom-right. Returns the output and natural log-sum-exp."""
+    q, k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
+    scores = q @ k.mT * scale
+    if causal:
+        hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1)
+        scores = scores.masked_fill(hidden, -math.inf)
+    return (scores.softmax(-1) @ v).transpose(0, 1), scores.logsumexp(-1).t()
+
+
+def spans(q_offsets, k_offsets):
+    assert q_offsets.dtype == k_offsets.dtype == torch.int32
+    assert q_offsets.is_contiguous() and k_offsets.is_contiguous()
+    pairs = (itertools.pairwise(offsets.tolist()) for offsets in (q_offsets, k_offsets))
+    return [(slice(*queries), slice(*keys)) for queries, keys in zip(*pairs, strict=True)]
+
+
+def check_operands(*tensors):
+    for tensor in tensors:
+        assert tensor.dtype in (torch.float16, torch.bfloat16)
+        assert tensor.stride(2) == 1
+        assert not (tensor.stride(0) % 8 or tensor.stride(1) % 8 or tensor.data_ptr() % 16), "misaligned rows"
+
+
+def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, *, scale):
+    check_operands(q, k, v)
+    assert q.shape[2] == v.shape[2] <= 256 and q.shape[2] % 8 == 0 and len(q_offsets) > 1
+    assert max_q > 1 or q.shape[1] == k.shape[1], "with grouped heads, max_q=1 assumes one query per segment"
+    out, lse = torch.full(q.shape, NAN, dtype=q.dtype), torch.full((q.shape[1], q.shape[0]), NAN)
+    for queries, keys in spans(q_offsets, k_offsets):
+        if queries.stop - queries.start <= max_q and keys.stop - keys.start <= max_k:
+            out[queries], lse.t()[queries] = attention(q[queries], k[keys], v[keys], causal, scale)
+    return out, lse, torch.zeros(2), torch.zeros(2), torch.zeros(2)
+
+
+@contextlib.contextmanager
+def varlen_flash():
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        library.impl("_flash_attention_forward", _flash_forward, "CPU")
+        yield
+
+
+class FlashInferModule:
+    """Takes the place of the JIT-built module under FlashInfer's real Python wrapper."""
+
+    def __init__(self, gpu, backend, dtype, kv_dtype, out_dtype, index_dtype, head_dim, value_dim, *features):
+        assert index_dtype == torch.int32 and dtype == kv_dtype == out_dtype and not any(features)
+        self.gpu, self.backend, self.dtype, self.head_dim = gpu, backend, dtype, head_dim
+        self.plans, self.runs, self.workspaces = 0, 0, set()
+
+    def plan(
+        self, scratch, schedule, pinned, q_offsets, k_offsets, lengths, rows, batch, heads, kv_heads, *rest
+    ):
+        _, for_graph, *_ = rest
+        assert not self.gpu.is_capturing() and batch > 0 and rows > 0
+        assert q_offsets.dtype == k_offsets.dtype == torch.int32
+        assert pinned.data_ptr() not in self.gpu.in_flight, "the staging buffer was rewritten before its copy"
+        self.gpu.in_flight.add(pinned.data_ptr())
+        if for_graph:
+            blocks = max(
+                2 * self.gpu.multiprocessors // kv_heads, math.ceil(rows * heads / kv_heads / 128) + batch - 1
+            )
+            assert scratch.numel() >= heads * blocks * 128 * (self.head_dim + 1) * 4, (
+                "the workspace is too small"
+            )
+        schedule.view(torch.int32)[: 2 * batch + 2] = torch.cat([q_offsets, k_offsets])
+        self.plans += 1
+        self.workspaces.add(scratch.data_ptr())
+        return [batch, heads, rows if for_graph else None]
+
+    def ragged_run(
+        self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode, layout, window, *rest
+    ):
+        _, custom_mask, *_, cap, scale, _, _, _, _, _ = rest
+        assert custom_mask is None and window == -1 and not cap and layout == 0
+        assert info[2] is not None or not self.gpu.is_capturing(), "captured without use_cuda_graph"
+        self.runs += 1
+        self.gpu.launch(
+            self._kernel, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode == 1, scale
+        )
+
+    def _kernel(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, causal, scale):
+        batch, heads, _ = info
+        check_operands(q, k, v, out)
+        assert (
+            self.head_dim % 64 == 0
+            and {x.shape[2] for x in (q, k, v)} == {self.head_dim}
+            and q.shape[1] == heads
+        )
+        assert torch.equal(schedule.view(torch.int32)[: 2 * batch + 2], torch.cat([q_offsets, k_offsets]))
+
+        def rows(tensor, count):  # a kernel has a pointer and strides, not a length
+            return tensor.as_strided((int(count), *tensor.shape[1:]), tensor.stride())
+
+        k, v = rows(k, k_offsets[-1]), rows(v, k_offsets[-1])
+        for queries, keys in spans(q_offsets, k_offsets):
+            if keys.start == keys.stop:
+                continue
+            result, log_sums = attention(rows(q, queries.stop)[queries], k[keys], v[keys], causal, scale)
+            if self.backend == "fa3":  # whole tiles of V are loaded
+                result += 0 * v[keys.stop : keys.stop + 64].float().sum()
+            rows(out, queries.stop)[queries] = result
+            if lse is not None:
+                rows(lse, queries.stop)[queries] = log_sums / math.log(2)
+
+
+@contextlib.contextmanager
+def flashinfer(gpu):
+    """Yields the modules "built" so far, by their build arguments."""
+    import flashinfer.prefill
+
+    modules, empty, pinned = {}, torch.empty, []
+
+    def get_module(*build):
+        if build not in modules:
+            modules[build] = FlashInferModule(gpu, *build)
+        return modules[build]
+
+    def unpinned(*args, pin_memory=False, **kwargs):
+        tensor = empty(*args, **kwargs)
+        if pin_memory:
+            pinned.append(tensor)  # kept, so that no later buffer takes its address
+        return tensor
+
+    torch_without_pinning = types.SimpleNamespace(**vars(torch) | {"empty": unpinned})
+    with (
+        mock.patch.object(flashinfer.prefill, "get_batch_prefill_module", get_module),
+        mock.patch.object(flashinfer.prefill, "torch", torch_without_pinning),
+        mock.patch.object(flashinfer_prefill, "_workspaces", {}),
+        mock.patch.object(choice.KERNELS["flashinfer"], "_shared", {}),
+        mock.patch.object(choice.KERNELS["flashinfer-fa3"], "_shared", {}),
+    ):
+        yield modules
