@@ -48,9 +48,7 @@ class HandPacked:
             x = self.after(layer, x, attend(*self.before(layer.attention.self, x)))
         return x
 
-    def __call__(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> tuple[Tensor, Tensor]:
         rows, columns = attention_mask.nonzero(as_tuple=True)
         offsets = [0, *attention_mask.sum(1).cumsum(0).tolist()]
         ids, types = input_ids[rows, columns], token_type_ids[rows, columns]

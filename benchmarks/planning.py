@@ -17,9 +17,7 @@ SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "in
 def planner(rows: int, columns: int, device: torch.device) -> Callable[[], None]:
     """A function that does a BERT call's planning and nothing else: the mask's ops, select, dispatch, plan."""
     config = AutoConfig.for_model("bert", **SIZES, max_position_embeddings=columns)
-    model = ragged_compile.compile(
-        AutoModel.from_config(config).to(device).eval(), compiler="eager", strict=True
-    )
+    model = ragged_compile.compile(AutoModel.from_config(config).to(device).eval(), compiler="eager", strict=True)
     lengths = (torch.rand(rows, 1, generator=torch.Generator().manual_seed(0)) * 0.6 * columns).ceil()
     mask = (torch.arange(columns) < lengths).long().to(device)
     with (
@@ -51,14 +49,11 @@ def main() -> None:
         "320 x 2560": (320, 2560),
     }
     planners = {name: planner(*size, cpu) for name, size in sizes.items()}
-    times = interleave(
-        {name: lambda plan=plan: [plan() for _ in range(20)] for name, plan in planners.items()}, 21
-    )
+    times = interleave({name: lambda plan=plan: [plan() for _ in range(20)] for name, plan in planners.items()}, 21)
     for name, (rows, columns) in sizes.items():
         each = statistics.median(times[name]) / 20
-        print(
-            f"{name:12}{each * 1e6:8.0f} us{each * 1e9 / rows / columns:7.1f} ns per token{ratio(times, name, '32 x 256'):7.1f}x"
-        )
+        growth = ratio(times, name, "32 x 256")
+        print(f"{name:12}{each * 1e6:8.0f} us{each * 1e9 / rows / columns:7.1f} ns per token{growth:7.1f}x")
 
 
 if __name__ == "__main__":

@@ -49,15 +49,11 @@ def main() -> None:
     times = interleave(runs, args.rounds)
 
     print(f"{MODELS[args.model]}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    print(
-        f"real tokens: {workload.real_share(shuffled):.0%}, or {workload.real_share(by_length):.0%} when sorted"
-    )
+    print(f"real tokens: {workload.real_share(shuffled):.0%}, or {workload.real_share(by_length):.0%} when sorted")
     print(f"{'':34}{'speed-up':>9}{'seconds':>9}{'first pass':>12}{'largest difference':>20}")
     for name, (model, batches) in contenders.items():
         speed_up, error = ratio(times, "padded eager", name), largest_difference(model, eager, batches[0])
-        print(
-            f"{name:34}{speed_up:8.2f}x{statistics.median(times[name]):9.2f}{first[name]:12.1f}{error:20.1e}"
-        )
+        print(f"{name:34}{speed_up:8.2f}x{statistics.median(times[name]):9.2f}{first[name]:12.1f}{error:20.1e}")
     print(f"ragged_compile takes {ratio(times, 'ragged_compile', 'hand-packed'):.2f} of the hand-packed time")
 
 

@@ -29,9 +29,7 @@ def peak_bytes(run: Callable[[], object]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
         profile.export_chrome_trace(str(trace))
-        events = [
-            event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"
-        ]
+        events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event["ts"]):
         held += event["args"]["Bytes"]

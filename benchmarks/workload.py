@@ -12,9 +12,7 @@ Batch = dict[str, Any]
 
 
 def corpus() -> list[str]:
-    paragraphs = {
-        " ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")
-    }
+    paragraphs = {" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")}
     texts = sorted(text for text in paragraphs if len(text.split()) >= 8)
     random.Random(0).shuffle(texts)
     return texts
@@ -25,10 +23,7 @@ def batches(tokenizer: Any, sort_by_length: bool = False) -> list[Batch]:
     if sort_by_length:
         texts.sort(key=lambda text: len(tokenizer.tokenize(text)))
     settings = {"padding": True, "truncation": True, "max_length": MAX_TOKENS, "return_tensors": "pt"}
-    return [
-        dict(tokenizer(texts[start : start + BATCH_SIZE], **settings))
-        for start in range(0, TEXTS, BATCH_SIZE)
-    ]
+    return [dict(tokenizer(texts[start : start + BATCH_SIZE], **settings)) for start in range(0, TEXTS, BATCH_SIZE)]
 
 
 def real_share(padded: list[Batch]) -> float:

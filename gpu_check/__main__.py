@@ -45,9 +45,7 @@ def run_apart(part: str, args: argparse.Namespace) -> None:
         status = subprocess.run(command, timeout=args.limit).returncode
         problem = f"its process ended with status {status}" if status else ""
     except subprocess.TimeoutExpired:
-        problem = (
-            f"it was stopped after {args.limit:g} s; compiled code is cached, so a second run gets further"
-        )
+        problem = f"it was stopped after {args.limit:g} s; compiled code is cached, so a second run gets further"
     if problem:
         append_result(results_file(args.out, part), part, "the rest of the part", "failed", problem)
 
@@ -77,11 +75,7 @@ def main() -> int:
     if args.here:
         return 0  # failures are in the results; a status is for a crash
     print(f"Report: {args.out / 'report.txt'} ({summary(totals)})")
-    return any(
-        result["status"] == "failed"
-        for part in args.parts or PARTS
-        for result in read_results(args.out, part)
-    )
+    return any(result["status"] == "failed" for part in args.parts or PARTS for result in read_results(args.out, part))
 
 
 if __name__ == "__main__":

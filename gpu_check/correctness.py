@@ -55,9 +55,7 @@ def _compiled(context: Context, eager: torch.nn.Module, mode: str, kernel: str =
     )
 
 
-def _model(
-    context: Context, eager: torch.nn.Module, mode: str, kernel: str, tolerance: float = TOLERANCE
-) -> None:
+def _model(context: Context, eager: torch.nn.Module, mode: str, kernel: str, tolerance: float = TOLERANCE) -> None:
     model = _compiled(context, eager, mode, kernel)
     run_both(eager, model, _batches(context), tolerance=tolerance)
     stats, within_buckets = ragged_compile.stats(model), len(LAYOUTS) - 1
@@ -144,12 +142,8 @@ def _flashinfer(context: Context, kernel: str) -> None:
     """Everything is bf16 with heads that pad to 128, so that one module is built."""
     with context.flashinfer():
         for head_dim in (72, 128):
-            context.check(
-                f"head size {head_dim}", _layouts, context, kernel, torch.bfloat16, head_dim=head_dim
-            )
-        context.check(
-            "confines NaN", plans.check_nan_stays_in_its_sequence, kernel, torch.bfloat16, context.device
-        )
+            context.check(f"head size {head_dim}", _layouts, context, kernel, torch.bfloat16, head_dim=head_dim)
+        context.check("confines NaN", plans.check_nan_stays_in_its_sequence, kernel, torch.bfloat16, context.device)
         eager = Encoder(width=72, heads=1).to(context.device, torch.bfloat16)
         for mode in MODES if kernel == "flashinfer" else ("off", "piecewise"):
             context.check(f"a model, {mode}", _model, context, eager, mode, kernel, 0.15)

@@ -36,9 +36,7 @@ def read_results(folder: Path, part: str) -> list[dict[str, str]]:
 
 def write_report(folder: Path, parts: list[str], rehearsal: bool) -> collections.Counter[str]:
     packages = "ragged-compile", "torch", "triton", "transformers", "flashinfer-python"
-    versions = ", ".join(
-        [f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in packages)]
-    )
+    versions = ", ".join([f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in packages)])
     totals: collections.Counter[str] = collections.Counter()
     body = []
     for part in parts:

@@ -32,9 +32,7 @@ class HandPackedGraphs:
 
     def _capture(self, tokens: Tensor, offsets: Tensor, width: int) -> tuple[Any, ...]:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return _compat.varlen_flash_attention(
-                q, k, v, offsets, offsets, width, width, False, q.shape[2] ** -0.5
-            )[0]
+            return _compat.varlen_flash_attention(q, k, v, offsets, offsets, width, width, False, q.shape[2] ** -0.5)[0]
 
         def forward() -> Tensor:
             return self._model.encode(*tokens, attend)
@@ -42,9 +40,7 @@ class HandPackedGraphs:
         forward()
         return tokens, offsets, *self._context.capture_as_user(forward)
 
-    def __call__(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> tuple[Tensor, Tensor]:
         rows, columns = attention_mask.nonzero(as_tuple=True)
         tokens = F.pad(
             torch.stack([input_ids[rows, columns], token_type_ids[rows, columns], columns]),
@@ -106,17 +102,11 @@ def _model_speed(context: Context, name: str, contenders: dict[str, Any], rows: 
 
     milliseconds = {label: 1000 * statistics.median(each) / count for label, each in times.items()}
     best = min(PADDED, key=milliseconds.__getitem__)
-    lines = [
-        f"{label}: {time:.2f} ms, {ratio(times, best, label):.2f}x" for label, time in milliseconds.items()
-    ]
+    lines = [f"{label}: {time:.2f} ms, {ratio(times, best, label):.2f}x" for label, time in milliseconds.items()]
     if HAND_PACKED in times:
-        lines.append(
-            f"packed, full takes {ratio(times, 'packed, full', HAND_PACKED):.2f} of the hand-packed time"
-        )
+        lines.append(f"packed, full takes {ratio(times, 'packed, full', HAND_PACKED):.2f} of the hand-packed time")
     gains = ratio(times, "torch.compile", "packed"), ratio(times, "packed", "packed, piecewise")
-    return "\n".join(
-        [*lines, f"speed-ups are over {best}; packing gains {gains[0]:.2f}x, graphs {gains[1]:.2f}x more"]
-    )
+    return "\n".join([*lines, f"speed-ups are over {best}; packing gains {gains[0]:.2f}x, graphs {gains[1]:.2f}x more"])
 
 
 def model_speed(context: Context, name: str, batch_sizes: tuple[int, ...]) -> None:
@@ -139,7 +129,8 @@ def _kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> 
         for kernel in ("flash", "triton")
     }
     interleave(runs, 1)
-    return f"Triton runs at {ratio(interleave(runs, 1 if context.rehearsal else 9), 'flash', 'triton'):.2f}x of varlen flash"
+    times = interleave(runs, 1 if context.rehearsal else 9)
+    return f"Triton runs at {ratio(times, 'flash', 'triton'):.2f}x of varlen flash"
 
 
 def kernel_speed(context: Context) -> None:

@@ -34,9 +34,7 @@ def lengths(rows: int, width: int, seed: int) -> list[int]:
     """Long-tailed, as real texts are."""
     rng = random.Random(seed)
     weights = [rng.lognormvariate(0, 0.6) for _ in range(rows)]
-    return [
-        min(width, max(1, round(weight / sum(weights) * REAL_SHARE * rows * width))) for weight in weights
-    ]
+    return [min(width, max(1, round(weight / sum(weights) * REAL_SHARE * rows * width))) for weight in weights]
 
 
 def batch(name: str, rows: int, width: int, seed: int) -> dict[str, torch.Tensor]:
@@ -46,9 +44,7 @@ def batch(name: str, rows: int, width: int, seed: int) -> dict[str, torch.Tensor
             "input_ids": torch.randint(1000, 20000, (rows, width)),
             "attention_mask": keep_of(real, width).long(),
         }
-        return ids | (
-            {"token_type_ids": torch.zeros(rows, width, dtype=torch.long)} if name == "bert" else {}
-        )
+        return ids | ({"token_type_ids": torch.zeros(rows, width, dtype=torch.long)} if name == "bert" else {})
     grids = torch.tensor([(side := int(count**0.5), count // side) for count in real])
     return {
         "pixel_values": torch.randn(rows, width, PATCH_VALUES, dtype=torch.bfloat16),

@@ -16,16 +16,14 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile._remarks import Reason, Refusal
-from ragged_compile.passes.nodes import Builder, is_tensor, source_line, tensor_of, value
+from ragged_compile.passes.nodes import Builder, arguments, is_tensor, source_line, tensor_of, value
 
 State = dict[str, torch.dtype]  # the device types that autocast is on for
 
 
 def ambient_state() -> State:
     devices = ("cpu", "cuda", "xpu", "mps")
-    return {
-        device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)
-    }
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
 
 @contextlib.contextmanager
@@ -33,9 +31,7 @@ def autocast_state(state: State) -> Iterator[None]:
     """Exactly `state`, whatever was on before."""
     with contextlib.ExitStack() as stack:
         for device in ambient_state() | state:
-            stack.enter_context(
-                torch.autocast(device, state.get(device), device in state, cache_enabled=False)
-            )
+            stack.enter_context(torch.autocast(device, state.get(device), device in state, cache_enabled=False))
         yield
 
 
@@ -76,8 +72,8 @@ def _insert_casts(node: fx.Node, build: Builder, state: State) -> None:
     wanted = _observe(node, build, state, None)
     for cast in (None, tensor_of(node).dtype, *state.values(), torch.float32):
         if wanted is not None and _observe(node, build, {}, cast) == wanted:
-            for source in filter(_castable, node.all_input_nodes if cast else ()):
-                node.replace_input_with(source, build.before(node).cast(source, cast))
+            for source in filter(_castable, node.all_input_nodes):
+                node.replace_input_with(source, build.before(node).cast(source, cast or value(source).dtype))
             return
     raise Refusal(Reason.UNSUPPORTED_GRAPH, f"autocast mixes types inside {node.target}", source_line(node))
 
@@ -88,11 +84,9 @@ def make_casts_explicit(build: Builder) -> None:
     with autocast_state({}):
         for node in list(build.graph.nodes):
             if node.target is _compat.ENTER_AUTOCAST:
-                device, dtype, enabled = (*node.args, None, True)[:3] if len(node.args) < 3 else node.args[:3]
+                device, dtype, enabled, _ = arguments(node)
                 state = {other: kept for other, kept in states[-1].items() if other != device}
-                states.append(
-                    state | {device: dtype or torch.get_autocast_dtype(device)} if enabled else state
-                )
+                states.append(state | {device: dtype or torch.get_autocast_dtype(device)} if enabled else state)
                 switches.append(node)
             elif node.target is _compat.EXIT_AUTOCAST:
                 states.pop()

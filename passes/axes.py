@@ -110,10 +110,10 @@ class Axes:
             if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
         for user in node.users:
-            link = self._links.get(user, {}).get(node)
-            if link and (layout := carry(link.to_result, tokens)):
+            onward = self._links.get(user, {}).get(node)
+            if onward and (layout := carry(onward.to_result, tokens)):
                 self._label(user, Tokens(tokens.space, layout))
-            elif link and self._is_window(user, tokens) and user not in self.windows:
+            elif onward and self._is_window(user, tokens) and user not in self.windows:
                 self.windows.add(user)
                 assert tokens.layout.column
                 space = Space(tokens.space.rows, shape(user)[tokens.layout.column.dim], tokens.space.device)
@@ -142,23 +142,15 @@ class Axes:
             layouts[source] = layout
         if not any(any(layout) for layout in layouts.values()):
             return None
-        if not all(
-            self._fix_features(n, tokens.space, lay) for n, lay in [(node, tokens.layout), *layouts.items()]
-        ):
+        if not all(self._fix_features(n, tokens.space, lay) for n, lay in [(node, tokens.layout), *layouts.items()]):
             return None
-        scalars = (
-            [] if packet(node) in (aten.reshape, aten.expand) else set(node.all_input_nodes) - links.keys()
-        )
+        scalars = [] if packet(node) in (aten.reshape, aten.expand) else set(node.all_input_nodes) - links.keys()
         return layouts if all(self._fix_scalar(node, scalar) for scalar in scalars) else None
 
     def _check_attention(self, attention: Attention) -> bool:
-        features = [
-            shape(node)[dim] for node in (attention.query, attention.key, attention.value) for dim in (1, 3)
-        ]
+        features = [shape(node)[dim] for node in (attention.query, attention.key, attention.value) for dim in (1, 3)]
         queries = self.attention_spaces(attention)[0]
-        return self.tokens[attention.node] == (queries, queries.layout(0, 2)) and all(
-            map(self._specialise, features)
-        )
+        return self.tokens[attention.node] == (queries, queries.layout(0, 2)) and all(map(self._specialise, features))
 
     def _fix_features(self, node: fx.Node, space: Space, layout: Layout) -> bool:
         """Specialises the sizes that aren't the row or the column, as pieces vary only in their token count."""

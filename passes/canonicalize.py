@@ -16,7 +16,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression
-from ragged_compile.passes.nodes import Builder, argument, operand, packet, redirect, replace, shape, value
+from ragged_compile.passes.nodes import Builder, argument, arguments, operand, packet, redirect, replace, shape, value
 
 Rewrite = Callable[[fx.Node, Builder], fx.Node | None]
 
@@ -62,14 +62,14 @@ def _full(fill: Callable[[fx.Node], Any]) -> Rewrite:
 
 
 def _part(node: fx.Node, build: Builder) -> fx.Node | None:
-    whole, index = operand(node), node.args[1]
+    whole, index = arguments(node)
     if packet(whole) is aten.unbind:
         return build.call(aten.select.int, operand(whole), argument(whole, "dim"), index)
     if packet(whole) not in (aten.split, aten.split_with_sizes, aten.chunk, aten.unsafe_split):
         return None
     dim = argument(whole, "dim")
     edges = [0, *itertools.accumulate(expression(part.shape[dim]) for part in value(whole))]
-    bounds = edges[index : index + 2]  # type: ignore[misc, operator]
+    bounds = edges[index : index + 2]
     if not build.can_compute(*bounds):
         return None
     return build.call(aten.slice.Tensor, operand(whole), dim, *build.sizes(bounds))
@@ -93,11 +93,7 @@ def _attention(node: fx.Node, build: Builder) -> fx.Node | None:
         return None
 
     def with_heads(source: fx.Node) -> fx.Node:
-        return (
-            build.call(aten.unsqueeze.default, source, 1)
-            if getattr(value(source), "ndim", 0) == 3
-            else source
-        )
+        return build.call(aten.unsqueeze.default, source, 1) if getattr(value(source), "ndim", 0) == 3 else source
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), with_heads)
     return build.call(aten.squeeze.dim, build.call(node.target, *args, **kwargs), 1)

@@ -35,7 +35,5 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
             what, remark = "linear layer", needs.refused[node]
         else:
             continue
-        findings.append(
-            Finding(node.name, what, module_path(node), source_line(node), remark, node in needs.refused)
-        )
+        findings.append(Finding(node.name, what, module_path(node), source_line(node), remark, node in needs.refused))
     return tuple(findings)

@@ -65,9 +65,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode changed")
 
     originals = module.graph.find_nodes(op="placeholder")
-    for node, original, example in zip(
-        lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True
-    ):
+    for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
         node.meta["is_state"] = _compat.is_model_state(original, example)
     for node in list(lowered.graph.nodes):
         _refuse_hidden_state(node)

@@ -126,9 +126,7 @@ class MaskAxes:
                 return None
             size = 1 if role is None else shape(counted)[role]
             if size != shape(source)[dim]:
-                if role is None or size_hint(value(counted).shape[role]) > size_hint(
-                    value(source).shape[dim]
-                ):
+                if role is None or size_hint(value(counted).shape[role]) > size_hint(value(source).shape[dim]):
                     return None  # out of range: that raises when it runs, not here
                 source = self.build.call(aten.narrow.default, source, dim, 0, self.build.size(size))
             source_roles.append(role)

@@ -21,6 +21,7 @@ from ragged_compile.passes.mask_axes import HEAD, KEY, QUERY, MaskAxes
 from ragged_compile.passes.nodes import (
     Builder,
     ancestors,
+    arguments,
     is_tensor,
     operand,
     packet,
@@ -98,7 +99,7 @@ def _cases(node: fx.Node, depth: int = 12) -> tuple[fx.Node | None, Tensor] | No
     if not is_tensor(node):
         return None
     if node.target is aten.full.default and not node.all_input_nodes:
-        return None, torch.full([2] * bool(node.args[0]), node.args[1], dtype=value(node).dtype, device="cpu")  # type: ignore[arg-type]
+        return None, torch.full([2] * bool(node.args[0]), arguments(node)[1], dtype=value(node).dtype, device="cpu")
     if depth and rules.rule_of(node) is rules.pointwise and packet(node) is not aten.expand:
         known: dict[fx.Node, Any] = {source: _cases(source, depth - 1) for source in node.all_input_nodes}
         if all(known.values()) and len(conditions := {cases[0] for cases in known.values()} - {None}) <= 1:
@@ -136,13 +137,9 @@ class MaskReader:
         sizes = shape(attention.query)[2], shape(attention.key)[2]
         if terms and (terms, sizes) not in self._joined:
             call = self._build.before(attention.node).call
-            shown = [
-                term.node if term.visible else call(aten.logical_not.default, term.node) for term in terms
-            ]
+            shown = [term.node if term.visible else call(aten.logical_not.default, term.node) for term in terms]
             joined = functools.reduce(functools.partial(call, aten.logical_and.default), shown)
-            self._joined[terms, sizes] = call(
-                aten.expand.default, joined, [-1, -1, *self._build.sizes(sizes)]
-            )
+            self._joined[terms, sizes] = call(aten.expand.default, joined, [-1, -1, *self._build.sizes(sizes)])
         return self._joined.get((terms, sizes))
 
     def _where(self, node: fx.Node, visible: bool) -> Mask:
@@ -155,10 +152,10 @@ class MaskReader:
             if condition is not None and any(shown):
                 return self._where(condition, shown[1])
         operands = [
-            item for item in node.args if is_tensor(item) and shape(item) and value(item).dtype == torch.bool
+            item for item in arguments(node) if is_tensor(item) and shape(item) and value(item).dtype == torch.bool
         ]
         if packet(node) in _AND + _OR and len(operands) == 2:
-            first, second = (self._where(item, visible) for item in operands)  # type: ignore[arg-type]
+            first, second = (self._where(item, visible) for item in operands)
             if (packet(node) in _AND) == visible:
                 return first & second
             # Either side shows a pair. Only what both sides demand is known to make padding.
@@ -168,8 +165,7 @@ class MaskReader:
             return Mask(first.terms & second.terms) & self._term(node, visible, not positional)
         if packet(node) is aten.where and len(operands) == 3 and _constant(node.args[2]) is (not visible):
             return self._where(operand(node), True) & self._where(operand(node, 1), visible)
-        band = self._band(node, visible)
-        return Mask(band=band) if band else self._term(node, visible)
+        return self._positional(node, visible) or self._term(node, visible)
 
     def _term(self, node: fx.Node, visible: bool, may_pad: bool = True) -> Mask:
         from_inputs = not self._from_inputs.isdisjoint(ancestors([node]))
@@ -186,14 +182,15 @@ class MaskReader:
         if packet(item) is aten.to:
             return self._affine(item.args[0])
         if packet(item) in (aten.add, aten.sub) and len(item.args) == 2 and not item.kwargs:
-            return self._sum(*item.args, sign=1 if packet(item) is aten.add else -1)
+            return self._sum(item.args[0], item.args[1], sign=1 if packet(item) is aten.add else -1)
         return None
 
     def _sum(self, left: Any, right: Any, sign: int) -> tuple[int, int, int] | None:
         a, b = self._affine(left), self._affine(right)
         return (a[0] + sign * b[0], a[1] + sign * b[1], a[2] + sign * b[2]) if a and b else None
 
-    def _band(self, node: fx.Node, visible: bool) -> Band | None:
+    def _positional(self, node: fx.Node, visible: bool) -> Mask | None:
+        """A comparison of positions that is a band, or that always holds."""
         if packet(node) not in _COMPARISONS:
             return None
         low, high = _COMPARISONS[packet(node)]
@@ -204,11 +201,15 @@ class MaskReader:
             difference, low, high = self._affine(operand(node).args[0]), -limit - high, limit + high
         else:
             difference = self._sum(left, right, sign=-1)
-        if difference is None or difference[:2] not in ((1, -1), (-1, 1)):
+        if difference is None:
+            return None
+        if min(difference[:2]) >= 0 and high is None and low is not None and difference[2] >= low:
+            return Mask()  # transformers starts a bidirectional mask from `query >= 0`
+        if difference[:2] not in ((1, -1), (-1, 1)):
             return None
         sign, _, offset = difference
         first, second = (None if edge is None else sign * (edge - offset) for edge in (low, high))
-        return (first, second) if sign == 1 else (second, first)
+        return Mask(band=(first, second) if sign == 1 else (second, first))
 
     def _additive(self, node: fx.Node) -> Mask:
         if cases := _cases(node):
@@ -219,30 +220,25 @@ class MaskReader:
                 if condition is not None and values[int(shown)] == 0 and values[int(not shown)] <= HIDES:
                     return self._hiding(condition, shown, values[int(not shown)].item())
             return Mask(bias=True)
-        op, args = packet(node), node.args
+        op, args = packet(node), arguments(node)
         if op is aten.to and value(operand(node)).is_floating_point():
             return self._additive(operand(node))
-        if (
-            op in (aten.add, aten.sub)
-            and len(args) == 2
-            and not node.kwargs
-            and all(map(self._is_full_rank, args))
-        ):
+        if op in (aten.add, aten.sub) and len(args) == 2 and not node.kwargs and all(map(self._is_full_rank, args)):
             if op is aten.add:
                 return self._additive(operand(node)) & self._additive(operand(node, 1))
             if self._is_bias(operand(node, 1)):
                 return self._additive(operand(node)) & Mask(bias=True)
         if op in (aten.where, aten.masked_fill) and len(args) == 3:
-            condition, if_true, if_false = args if op is aten.where else (args[1], args[2], args[0])
+            test, if_true, if_false = args if op is aten.where else (args[1], args[2], args[0])
             for shown, kept, fill in (
                 (True, if_true, _constant(if_false)),
                 (False, if_false, _constant(if_true)),
             ):
-                if fill is not None and fill <= HIDES and self._is_full_rank(condition):
+                if fill is not None and fill <= HIDES and self._is_full_rank(test):
                     if _constant(kept) == 0:
-                        return self._hiding(condition, shown, fill)
+                        return self._hiding(test, shown, fill)
                     if self._is_full_rank(kept):
-                        return self._hiding(condition, shown, fill) & self._additive(kept)
+                        return self._hiding(test, shown, fill) & self._additive(kept)
         return Mask(bias=True) if self._is_bias(node) else self._by_value(node)
 
     @staticmethod

@@ -16,6 +16,7 @@ from ragged_compile._compat import OpOverload, aten
 from ragged_compile._remarks import Reason, Refusal
 from ragged_compile.passes.nodes import (
     Builder,
+    arguments,
     is_tensor,
     operand,
     packet,
@@ -90,10 +91,8 @@ class _Versions:
         if view.target is aten.select.int:
             return build.call(aten.select_scatter.default, self.read(parent), contents, *view.args[1:])
         if view.target is aten.permute.default:
-            order: Any = [axis % value(view).ndim for axis in view.args[1]]  # type: ignore[union-attr, operator]
-            return build.call(
-                aten.permute.default, contents, [order.index(axis) for axis in range(len(order))]
-            )
+            order = [axis % value(view).ndim for axis in arguments(view)[1]]
+            return build.call(aten.permute.default, contents, [order.index(axis) for axis in range(len(order))])
         if packet(view) in _RESHAPES and build.can_compute(*shape(parent)):
             return build.reshape(contents, shape(parent))
         raise _refuse(view, "makes a view that is written to")
@@ -133,7 +132,7 @@ def make_mutation_explicit(build: Builder) -> None:
             for base in [base for base in versions.latest if base.op != "call_function"]:
                 versions.latest[base] = build.call(aten.copy_.default, base, versions.latest[base])
         if versions.latest:
-            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), versions.read)  # type: ignore[assignment]
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), versions.read)
         if _writes(node):
             versions.write(target, _result(node, op, build))
             replace(node, target)

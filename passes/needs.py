@@ -51,9 +51,7 @@ class Needs:
             if node.op == "output":
                 for result in node.all_input_nodes:
                     relaxed = zero_outputs and self._may_hold_zeros(result)
-                    self._read(
-                        node, result, self.real_rows(self._axes.tokens[result].space) if relaxed else ALL
-                    )
+                    self._read(node, result, self.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
             elif node in self.inputs.pinned or has_effects(node):
                 self.of[node] = ALL
                 self._read_whole(node)
@@ -85,9 +83,7 @@ class Needs:
             keys = self._axes.tokens.get(operand(node, 1))
             if node in self.analysis.masks and isinstance(attention, Attention):
                 if self._axes.attention_spaces(attention)[1] is space:
-                    terms = [
-                        t for t in self.analysis.masks[node].terms if t.makes_padding and t.axis != QUERY
-                    ]
+                    terms = [t for t in self.analysis.masks[node].terms if t.makes_padding and t.axis != QUERY]
                     need |= self._shown_by(terms, space, KEY)
             elif keys and keys.space is space:
                 return ALL
@@ -96,9 +92,7 @@ class Needs:
         for window in self._axes.windows:
             if self._axes.tokens[window].space is space:
                 whole = self._axes.tokens[operand(window)].space
-                if (outer := self.real_rows(whole)) != ALL and self.analysis.computed.isdisjoint(
-                    window.args[1:]
-                ):
+                if (outer := self.real_rows(whole)) != ALL and self.analysis.computed.isdisjoint(window.args[1:]):
                     need |= Need.of(Sliced(self.inputs.bounds(window), self._axes.spaces.index(whole), outer))
                 else:
                     return ALL
@@ -148,9 +142,7 @@ class Needs:
             # Only a slice may run padded on rows left zero: it hands them on as zeros.
             passed = need if node in self._axes.windows else ALL
             for source in node.all_input_nodes:
-                narrows = (
-                    source in self._axes.tokens and source in self.analysis.computed and is_tensor(source)
-                )
+                narrows = source in self._axes.tokens and source in self.analysis.computed and is_tensor(source)
                 self._read(
                     node,
                     source,
@@ -186,7 +178,7 @@ class Needs:
                 ],
             )
             return
-        if problem and not problem.reason.quiet and (need != ALL or node not in self._axes.tokens):
+        if problem and not problem.reason.quiet and (need != ALL or isinstance(attention, Remark)):
             self.refused[node] = problem
         self._read_whole(node)
 
@@ -200,9 +192,7 @@ class Needs:
         if self.visible_keys(mask, keys) == ALL and (queries is keys or self.real_rows(queries) == ALL):
             return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", source_line(node))
         if node not in self._axes.attention_fits:
-            return Remark(
-                Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", source_line(node)
-            )
+            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", source_line(node))
         return None
 
     def why_padded(self, node: fx.Node) -> Remark:
@@ -211,6 +201,4 @@ class Needs:
         reader = self._blamed.get(node, node)
         if reader.op == "output":
             return Remark(Reason.ALL_ROWS_NEEDED, "every row of an output is needed", source_line(node))
-        return Remark(
-            Reason.ALL_ROWS_NEEDED, f"{packet(reader)} reads every row, padding too", source_line(reader)
-        )
+        return Remark(Reason.ALL_ROWS_NEEDED, f"{packet(reader)} reads every row, padding too", source_line(reader))

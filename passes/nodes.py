@@ -50,14 +50,18 @@ def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
     return absent
 
 
+def arguments(node: fx.Node) -> tuple[Any, ...]:
+    return node.args
+
+
 def operand(node: fx.Node, position: int = 0) -> fx.Node:
     result = node.args[position]
     assert isinstance(result, fx.Node)
     return result
 
 
-def outputs(graph: fx.Graph) -> list[fx.Node]:
-    return graph.output_node().all_input_nodes
+def outputs(graph: fx.Graph) -> list[Any]:
+    return list(arguments(graph.output_node())[0])
 
 
 def is_random(node: fx.Node) -> bool:
@@ -75,9 +79,7 @@ def has_effects(node: fx.Node) -> bool:
     return node.is_impure()
 
 
-def ancestors(
-    nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda node: True
-) -> set[fx.Node]:
+def ancestors(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda node: True) -> set[fx.Node]:
     """`nodes` and all that they depend on, by way of nodes that satisfy `through`."""
     found, pending = set(), list(nodes)
     while pending:
@@ -163,15 +165,13 @@ class Builder:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
     def reshape(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
-        return (
-            node if shape(node) == tuple(sizes) else self.call(aten.reshape.default, node, self.sizes(sizes))
-        )
+        return node if shape(node) == tuple(sizes) else self.call(aten.reshape.default, node, self.sizes(sizes))
 
 
 def redirect(node: fx.Node, replacement: Any) -> None:
     """The users of `node` take `replacement`, a node or a constant."""
     for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg(  # type: ignore[assignment]
+        user.args, user.kwargs = fx.map_arg(
             (user.args, user.kwargs), lambda used: replacement if used is node else used
         )
 

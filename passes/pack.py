@@ -106,12 +106,14 @@ class _Packer:
         self.selection = self._call(selector.select, *values)
         self.selection.meta["selector"] = selector
 
-        for self.origin in self.source.nodes:
-            node = self.origin
+        for node in self.source.nodes:
+            self.origin = node
             if node in self.needs.packed:
                 attention = self.analysis.attentions.get(node)
                 result = self._run(attention) if isinstance(attention, Attention) else self._per_token(node)
                 self.packed[node, self.axes.tokens[node]] = result
+                if self.needs.unpacked[node] != NONE:
+                    self.copies[node] = self._unpack(node, self.needs.unpacked[node])
             elif node.op == "output":
                 self.graph.output(fx.map_arg(node.args[0], self._output))
             elif node not in self.copies and (self.needs.of[node] != NONE or has_effects(node)):
@@ -139,18 +141,14 @@ class _Packer:
             visible, asking = self.needs.visible_keys(mask, keys), self.needs.asking_queries(mask, queries)
             not_blind = needed if mask.finite else NONE
             masks.append(
-                MaskSpec(
-                    index(queries), index(keys), visible, asking, mask.band, ref(mask.pairs), not_blind, where
-                )
+                MaskSpec(index(queries), index(keys), visible, asking, mask.band, ref(mask.pairs), not_blind, where)
             )
             for flag in mask.unless:
                 vetoes[ref(flag)] = Remark(
                     Reason.ATTENTION_BIAS, "the mask holds values other than 0 and hidden", where
                 )
         self.unpacked = list({self.needs.unpacked[node] for node in self.needs.packed} - {NONE})
-        spaces = tuple(
-            SpaceSpec(ref(s.rows), ref(s.columns), s.device, need) for s, need in self.row_sets.items()
-        )
+        spaces = tuple(SpaceSpec(ref(s.rows), ref(s.columns), s.device, need) for s, need in self.row_sets.items())
         return Selector(spaces, tuple(masks), tuple(self.unpacked), tuple(vetoes.items()))
 
     # Nodes
@@ -181,15 +179,13 @@ class _Packer:
         return int(sympy.sympify(size).xreplace(self.hints))
 
     def _copy(self, node: fx.Node) -> None:
-        copy = self.copies[node] = self.graph.node_copy(node, self._padded)
+        copy = self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
         copy.meta.update(spec=_static_spec(node), has_rule=rules.rule_of(node) is not None)
 
     def _output(self, node: fx.Node) -> fx.Node:
-        result = self._padded(node)
+        result = self.copies[node]
         promised = is_tensor(node) and node.meta.get("contiguous_output") and node not in self.needs.packed
-        return (
-            self._once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
-        )
+        return self._once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
 
     # Borders
 
@@ -232,13 +228,8 @@ class _Packer:
 
     def _packed(self, node: fx.Node, tokens: Tokens) -> fx.Node:
         if (node, tokens) not in self.packed:
-            self.packed[node, tokens] = self._gather(self._padded(node), tokens, self._form(node, tokens))
+            self.packed[node, tokens] = self._gather(self.copies[node], tokens, self._form(node, tokens))
         return self.packed[node, tokens]
-
-    def _padded(self, node: fx.Node) -> fx.Node:
-        if node not in self.copies:
-            self.copies[node] = self._unpack(node, self.needs.unpacked[node])
-        return self.copies[node]
 
     def _unpack(self, node: fx.Node, need: Need) -> fx.Node:
         tokens = self.axes.tokens[node]
@@ -278,8 +269,8 @@ class _Packer:
         if layout.row:
             return self._per_row(node, source, tokens)
         if value(source).device == tokens.space.device:
-            return self._padded(source)
-        moved = self._once(aten.to.device, self._padded(source), tokens.space.device, value(source).dtype)
+            return self.copies[source]
+        moved = self._once(aten.to.device, self.copies[source], tokens.space.device, value(source).dtype)
         moved.meta["spec"] = Spec(shape(source), None, value(source).dtype, tokens.space.device)
         return moved
 
@@ -290,9 +281,7 @@ class _Packer:
         sizes[tokens.layout.column.dim] = shape(node)[tokens.layout.column.dim]
         key = source, tokens, tuple(sizes)
         if key not in self.cache:
-            expanded = self._call(
-                aten.expand.default, self._padded(source), [self._size(size) for size in sizes]
-            )
+            expanded = self._call(aten.expand.default, self.copies[source], [self._size(size) for size in sizes])
             self.cache[key] = self._gather(expanded, tokens, self._form(source, tokens, tuple(sizes)))
         return self.cache[key]
 
@@ -303,7 +292,7 @@ class _Packer:
             return number
         device = value(node).device
         dtype = torch.promote_types(value(node).dtype, torch.float32)
-        tensor = self._call(aten.full.default, [], self._padded(scalar), dtype=dtype, device=device)
+        tensor = self._call(aten.full.default, [], self.copies[scalar], dtype=dtype, device=device)
         tensor.meta["spec"] = Spec((), None, dtype, device)
         return tensor
 
@@ -330,9 +319,7 @@ class _Packer:
         queries, keys = self.axes.attention_spaces(attention)
         index = list(self.plans).index((self.analysis.masks[attention.node], queries, keys))
         inputs = self._once(Selection.plan_inputs, self.selection, index)
-        plan = self._once(
-            library.plan, *(self._once(operator.getitem, inputs, i) for i in (0, 1)), queries.device
-        )
+        plan = self._once(library.plan, *(self._once(operator.getitem, inputs, i) for i in (0, 1)), queries.device)
         table, header = (self._once(operator.getitem, plan, i) for i in (0, 1))
         q, k, v = (
             self._heads(attention.query, queries),
@@ -344,9 +331,7 @@ class _Packer:
         spec = self._form(attention.node, self.axes.tokens[attention.node]).packed
         out = self._call(operator.getitem, run, 0)
         out.meta["spec"] = Spec((1, spec.shape[1], spec.shape[3]), 0, spec.dtype, spec.device)
-        return self._in_piece(
-            queries, spec, aten.unsqueeze.default, self._move_axis(out, queries, 3, 0, 1), 0
-        )
+        return self._in_piece(queries, spec, aten.unsqueeze.default, self._move_axis(out, queries, 3, 0, 1), 0)
 
 
 def pack(needs: Needs, kernel: str) -> fx.GraphModule:

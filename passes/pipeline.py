@@ -18,7 +18,7 @@ from ragged_compile.passes.lower import lower
 from ragged_compile.passes.masks import MaskReader
 from ragged_compile.passes.mutation import make_mutation_explicit
 from ragged_compile.passes.needs import Needs
-from ragged_compile.passes.nodes import Builder, is_tensor, value
+from ragged_compile.passes.nodes import Builder, is_tensor, outputs, value
 from ragged_compile.passes.pack import pack
 from ragged_compile.passes.simplify import simplify
 from ragged_compile.passes.split import split
@@ -43,16 +43,14 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
     with _stage("lower"):
         module = lower(dynamo_graph, inputs, mode)
         graph, build = module.graph, Builder(module.graph, mode)
-        contiguous = [
-            is_tensor(node) and _compat.is_contiguous(value(node)) for node in graph.output_node().args[0]
-        ]
+        contiguous = [is_tensor(node) and _compat.is_contiguous(value(node)) for node in outputs(graph)]
         make_casts_explicit(build)
     with autocast_state({}):
         with _stage("simplify"):
             canonicalize(build)
             make_mutation_explicit(build)
             simplify(build)
-            for node, promised in zip(graph.output_node().args[0], contiguous, strict=True):
+            for node, promised in zip(outputs(graph), contiguous, strict=True):
                 if promised:
                     node.meta["contiguous_output"] = True
             verify.pure(module)
@@ -61,9 +59,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
         with _stage("read masks"):
             data = input_values(graph)
             reader = MaskReader(build, data, activations(graph, data))
-            read = {
-                node: reader.read(found) for node, found in attentions.items() if isinstance(found, Attention)
-            }
+            read = {node: reader.read(found) for node, found in attentions.items() if isinstance(found, Attention)}
             attentions |= {node: mask for node, mask in read.items() if isinstance(mask, Remark)}
             masks = {node: mask for node, mask in read.items() if not isinstance(mask, Remark)}
             verify.well_formed(module)

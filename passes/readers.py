@@ -53,9 +53,7 @@ class Reader:
         self.space = inputs.spaces.index(self.tokens.space)
         row, column = self.tokens.layout
         self.row_dim = row.dim if row and is_whole_axis(source, row, self.tokens.space.rows) else None
-        self.column_dim = (
-            column.dim if column and is_whole_axis(source, column, self.tokens.space.columns) else None
-        )
+        self.column_dim = column.dim if column and is_whole_axis(source, column, self.tokens.space.columns) else None
 
     def rows_read(self, need: Need) -> Need:
         """`need` is that of the node itself."""
@@ -91,8 +89,7 @@ class Reader:
         if any(value(index).dtype in (torch.bool, torch.uint8) for index in given.values()):
             (dim, mask), *others = given.items()
             axes = [
-                d - dim if 0 <= d - dim < value(mask).ndim else rules.BROADCAST
-                for d in range(len(shape(self.source)))
+                d - dim if 0 <= d - dim < value(mask).ndim else rules.BROADCAST for d in range(len(shape(self.source)))
             ]
             return None if others else self._marked_through(rules.Aligned(tuple(axes)), mask)
         if self.column_dim not in given:
@@ -116,11 +113,7 @@ class Reader:
 
     def loss(self, need: Need) -> Need | None:
         target, ignored = argument(self.node, "target"), argument(self.node, "ignore_index")
-        if (
-            self.node.args[0] is not self.source
-            or value(target).is_floating_point()
-            or not isinstance(ignored, int)
-        ):
+        if self.node.args[0] is not self.source or value(target).is_floating_point() or not isinstance(ignored, int):
             return None
         link = rules.Aligned((0, rules.MIXED, *range(1, value(target).ndim)))
         return self._marked_through(link, target, mark=ignored) if value(target).ndim else None
@@ -137,22 +130,14 @@ class Reader:
 
     def masked_fill(self, need: Need) -> Need | None:
         filled, mask, fill = self.node.args
-        return (
-            self._masked_by(mask, True) if filled is self.source and self.source not in (mask, fill) else None
-        )
+        return self._masked_by(mask, True) if filled is self.source and self.source not in (mask, fill) else None
 
     def where(self, need: Need) -> Need | None:
-        if (
-            len(self.node.args) != 3
-            or self.node.args.count(self.source) != 1
-            or self.node.args[0] is self.source
-        ):
+        if len(self.node.args) != 3 or self.node.args.count(self.source) != 1 or self.node.args[0] is self.source:
             return None
         return self._masked_by(self.node.args[0], self.node.args[2] is self.source)
 
-    def _masked_by(
-        self, mask: Any, where_zero: bool, see_through: tuple[Any, ...] = (aten.expand,)
-    ) -> Need | None:
+    def _masked_by(self, mask: Any, where_zero: bool, see_through: tuple[Any, ...] = (aten.expand,)) -> Need | None:
         """Only one value per token counts as a mask: a rotary table would narrow nothing."""
         links = rules.links_of(self.node)
         if not (links and is_tensor(mask) and self._known_early(mask)):

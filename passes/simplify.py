@@ -48,9 +48,7 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
 
 def _identity(node: fx.Node) -> Any:
     # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
-    leaves = fx.node.map_aggregate(
-        (node.args, node.kwargs), lambda a: a if isinstance(a, fx.Node) else repr(a)
-    )
+    leaves = fx.node.map_aggregate((node.args, node.kwargs), lambda a: a if isinstance(a, fx.Node) else repr(a))
     return node.target, repr(leaves), tuple(node.all_input_nodes)
 
 
@@ -83,9 +81,7 @@ def simplify(build: Builder) -> None:
         if same is not None and not (escapes and packet(node) in _COPIES):
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:
-            replace(
-                node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format)
-            )
+            replace(node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format))
         elif not escapes and seen.setdefault(_identity(node), node) is not node:
             replace(node, seen[_identity(node)])
     remove_dead_nodes(graph)

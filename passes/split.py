@@ -32,9 +32,7 @@ def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
     candidates: set[fx.Node] = set()
     for node in graph.nodes:
         sources = node.all_input_nodes
-        on_weights = sources and all(
-            source.meta.get("is_state") or source in candidates for source in sources
-        )
+        on_weights = sources and all(source.meta.get("is_state") or source in candidates for source in sources)
         if on_weights and node.meta.get("has_rule") and all(n.meta.get("spec") for n in (node, *sources)):
             candidates.add(node)
     for node in reversed(graph.nodes):
@@ -51,9 +49,7 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
     late = descendants(graph, _is_packed)
     selecting = ancestors(node for node in nodes if "selector" in node.meta)
     order = dict.fromkeys(node for node in nodes if node in selecting)
-    order |= dict.fromkeys(
-        node for node in nodes if node in wanted and node not in late and node not in weights
-    )
+    order |= dict.fromkeys(node for node in nodes if node in wanted and node not in late and node not in weights)
     for node in nodes:
         if node in wanted and node in late:
             own = ancestors(node.all_input_nodes, lambda source: source in weights and source not in order)
@@ -65,9 +61,7 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _kind(node: fx.Node) -> Kind:
-    if node.target is library.run or (
-        node.target is operator.getitem and operand(node).target is library.run
-    ):
+    if node.target is library.run or (node.target is operator.getitem and operand(node).target is library.run):
         return Kind.RUN
     if "selector" in node.meta:
         return Kind.SELECT
@@ -92,5 +86,7 @@ def split(module: fx.GraphModule) -> fx.GraphModule:
         parts[node], previous = len(kinds) - 1, current
     result = split_module(module, module, parts.__getitem__, keep_original_order=True)
     for index, kind in enumerate(kinds):
-        result.get_submodule(f"submod_{index}").meta["kind"] = kind  # type: ignore[index, operator]
+        part = result.get_submodule(f"submod_{index}")
+        assert isinstance(part, fx.GraphModule)
+        part.meta["kind"] = kind
     return result

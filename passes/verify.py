@@ -33,8 +33,6 @@ def capturable(module: fx.GraphModule) -> None:
             continue
         for node in part.graph.nodes:
             if node.op == "placeholder" and node.meta.get("spec") is None:
-                raise VerificationError(
-                    f"{name} takes {node.name}, which may vary by more than the token count"
-                )
+                raise VerificationError(f"{name} takes {node.name}, which may vary by more than the token count")
             if node.op == "call_function" and has_effects(node):
                 raise VerificationError(f"{name} has an effect in {node.name}")

@@ -28,9 +28,7 @@ def _read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
         )
     for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens)):
         if end < start:
-            raise ValueError(
-                f"cu_seqlens must never decrease, but it goes from {start} to {end} at index {index + 1}"
-            )
+            raise ValueError(f"cu_seqlens must never decrease, but it goes from {start} to {end} at index {index + 1}")
     return list(cu_seqlens)
 
 
@@ -97,7 +95,7 @@ class AttentionState:
             raise ValueError(f"the layout has {tokens} tokens, over max_tokens={self._max_tokens}")
         if self._max_segments and segments > self._max_segments:
             raise ValueError(f"the layout has {segments} segments, over max_segments={self._max_segments}")
-        lengths = torch.tensor(offsets, device="cpu").diff()
+        lengths = [end - start for start, end in itertools.pairwise(offsets)]
         table, header = planning.plan_lengths(
             lengths, self._causal, self._max_tokens or tokens, self._max_segments or 0
         )
@@ -139,10 +137,6 @@ class AttentionState:
             wanted = self._dtype or (q.dtype if q.is_floating_point() else "a floating-point type")
             raise TypeError(f"{name} has dtype {tensor.dtype}, not {wanted}; nothing is cast silently")
         if tensor.device != self._device:
-            raise ValueError(
-                f"{name} is on device {tensor.device}, but the plan is on {self._device}; pass device="
-            )
+            raise ValueError(f"{name} is on device {tensor.device}, but the plan is on {self._device}; pass device=")
         if tensor.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{name} requires a gradient, and ragged attention has no backward; use torch.no_grad()"
-            )
+            raise RuntimeError(f"{name} requires a gradient, and ragged attention has no backward; use torch.no_grad()")

@@ -17,9 +17,7 @@ from ragged_compile._remarks import NotPackedError, Reason, Remark
 from ragged_compile.integrations.transformers import passes_result_through
 
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
-RECOMPILE_LIMIT = Remark(
-    Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded"
-)
+RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
 
 _ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()  # by torch.compile call
 

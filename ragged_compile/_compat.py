@@ -103,9 +103,7 @@ def tracing_fake_mode() -> FakeTensorMode:
     return mode
 
 
-def trace_pre_dispatch(
-    run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode
-) -> fx.GraphModule:
+def trace_pre_dispatch(run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode) -> fx.GraphModule:
     fakes = [mode.from_tensor(value) if isinstance(value, Tensor) else value for value in inputs]
     assert mode.shape_env is not None
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
@@ -168,9 +166,7 @@ def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: F
     while frame and frame.f_code.co_filename == _WRAPPER_FILE:
         frame = frame.f_back
     frames = []
-    while frame and not (
-        frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE
-    ):
+    while frame and not (frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE):
         frames.append(frame)
         frame = frame.f_back
     if frame is None:
@@ -200,10 +196,10 @@ def compile_context(compiled: Any) -> Any:
 
 def backend_settings(context: Any, backend: Any) -> tuple[dict[str, Any], str | None]:
     """The `options` and `mode` that a torch.compile call gives `backend`; empty if it uses another."""
-    wrapper = getattr(context, "callback", None)
+    wrapper: Any = getattr(context, "callback", None)
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
-    settings = wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else {}  # type: ignore[union-attr]
+    settings = wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else {}
     return settings.get("options", {}), settings.get("mode")
 
 
@@ -247,9 +243,7 @@ class _ConfiguredCallback:
         return result
 
 
-def optimize(
-    function: Callable[..., Any], backend: Any, on_recompile_limit: Callable[[], None]
-) -> Callable[..., Any]:
+def optimize(function: Callable[..., Any], backend: Any, on_recompile_limit: Callable[[], None]) -> Callable[..., Any]:
     """torch.compile with every size dynamic and a high recompile limit."""
     context: Any = torch._dynamo.optimize(backend)
     if hasattr(context, "callback"):  # absent when Dynamo is disabled
@@ -322,9 +316,7 @@ def inductor_compile(
 def borrow_memory(tensor: Tensor) -> Tensor:
     """A view of `tensor`'s memory that doesn't keep it allocated."""
     storage = tensor.untyped_storage()
-    borrowed = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), tensor.device, storage.nbytes()
-    )
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 

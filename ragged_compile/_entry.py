@@ -39,9 +39,7 @@ class Entry:
         self.original, self.options = original, options
         self.ledger = Ledger(_ledger.PROCESS)
         self._hit_recompile_limit = False
-        self._compiled = _compat.optimize(
-            _private_copy(original), _backend.Backend(options), self._on_recompile_limit
-        )
+        self._compiled = _compat.optimize(_private_copy(original), _backend.Backend(options), self._on_recompile_limit)
         self.context = _compat.compile_context(self._compiled)
         self._first_call: threading.RLock | None = threading.RLock()
 
@@ -65,9 +63,7 @@ class Entry:
 class CompiledForward:
     """Stands in a module's `__dict__`, over the class's `forward`."""
 
-    def __init__(
-        self, module: nn.Module, original: Callable[..., Any], shadowed: bool, options: Options
-    ) -> None:
+    def __init__(self, module: nn.Module, original: Callable[..., Any], shadowed: bool, options: Options) -> None:
         functools.update_wrapper(self, original, updated=())
         self.module = module
         self.original = original

@@ -122,9 +122,7 @@ class CompiledGraph:
             except Exception as failure:
                 # If the inputs are at fault, the padded graph raises the error that the user expects.
                 result, error = self._padded(*arguments), failure
-                refusal = Remark(
-                    Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})"
-                )
+                refusal = Remark(Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})")
         if refusal:
             self._fall_back(call, refusal, not refusal.reason.quiet, error)
         if call.explaining:
@@ -141,9 +139,7 @@ class CompiledGraph:
         if self._written:
             storages = [_compat.storage_id(value) for value in arguments if isinstance(value, Tensor)]
             if any(storages.count(_compat.storage_id(arguments[position])) > 1 for position in self._written):
-                raise Refusal(
-                    Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another"
-                )
+                raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
         with torch.no_grad(), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
             if _ledger.is_warming_up():
                 runner.warm_up(arguments)

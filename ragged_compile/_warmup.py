@@ -1,5 +1,6 @@
 """`warmup`: compiles and captures ahead of traffic."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +24,7 @@ def _other_shapes(example: Any) -> Iterator[Any]:
         return
     rows, columns = first.shape[:2]
 
-    def resized(tensor: Tensor, one_row: bool, one_column: bool) -> Tensor:
+    def resized(one_row: bool, one_column: bool, tensor: Tensor) -> Tensor:
         if tensor.shape[:1] != (rows,):
             return tensor
         if one_column and tensor.shape[1:2] == (columns,):
@@ -34,7 +35,7 @@ def _other_shapes(example: Any) -> Iterator[Any]:
 
     for case in ((False, False), (True, False), (False, True), (True, True)):
         if case != (rows == 1, columns == 1) and (case[1] or columns > 1):
-            yield _compat.tree_map_only(Tensor, lambda tensor, case=case: resized(tensor, *case), example)
+            yield _compat.tree_map_only(Tensor, functools.partial(resized, *case), example)
 
 
 def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:

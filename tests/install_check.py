@@ -32,8 +32,6 @@ def check(requirement, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, ROOT], check=True
-        )
+        subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, ROOT], check=True)
         check(str(next(Path(scratch).glob("*.whl"))), Path(scratch, "wheel"))
         check(f"git+{ROOT.as_uri()}", Path(scratch, "git"))

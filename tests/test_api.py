@@ -63,13 +63,13 @@ def test_decorating_forward_keeps_books_per_module():
 
 
 def test_decorating_a_function_bare():
-    def attend(q, k, v, keep):
+    def attend(x, keep):
         """Its docstring."""
-        return F.scaled_dot_product_attention(q, k, v, keep[:, None], scale=0.3)
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), keep[:, None], scale=0.3)
 
     compiled, keep = ragged_compile.compile(attend), real_of(batches()[0])
-    q, k, v = torch.randn(3, *keep.shape, 8)
-    assert_same(compiled(q, k, v, keep), attend(q, k, v, keep), keep)
+    x = torch.randn(*keep.shape, 8)
+    assert_same(compiled(x, keep), attend(x, keep), keep)
     assert compiled.__doc__ == "Its docstring." and ragged_compile.stats(compiled).packed_calls == 1
     assert ragged_compile.restore(compiled) is attend
 

@@ -91,9 +91,7 @@ def test_spare_segments_have_length_zero():
 
 @pytest.mark.parametrize("kernel", ["flashinfer"], indirect=True)
 def test_each_bounded_state_owns_its_workspace_and_replanning_leaks_nothing(kernel, flashinfer):
-    states = [
-        AttentionState(2, 72, num_kv_heads=1, kernel=kernel, max_tokens=32, max_segments=2) for _ in range(2)
-    ]
+    states = [AttentionState(2, 72, num_kv_heads=1, kernel=kernel, max_tokens=32, max_segments=2) for _ in range(2)]
     tensors, counts = operands(32, torch.float16), []
     for step in range(60):
         for state in states:

@@ -174,9 +174,7 @@ def test_nan_reaches_no_other_sequence_and_no_later_batch(gpu, options):
     assert graphs_of(model)[1]
 
 
-@pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("capture invalidated")]
-)
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("capture invalidated")])
 def test_a_failed_capture_steps_down_and_other_buckets_still_work(gpu, monkeypatch, error):
     eager, capture, attempts = Encoder(), gpu.capture, []
 
@@ -259,9 +257,7 @@ def test_after_warmup_no_call_compiles_or_captures(gpu, options, monkeypatch, ca
     assert list(dict.fromkeys(order)) == BUCKETS[::-1] and "capturing" in capsys.readouterr().err
 
     warmed = ragged_compile.stats(model)
-    traffic = of_lengths([3, 1], [7], [40], [30, 30], [2] * 9, [9, 9, 9]) + [
-        batch_of(keep_of([1] * n)) for n in (1, 3)
-    ]
+    traffic = of_lengths([3, 1], [7], [40], [30, 30], [2] * 9, [9, 9, 9]) + [batch_of(keep_of([1] * n)) for n in (1, 3)]
     with torch.compiler.set_stance("fail_on_recompile"):
         run_both(eager, model, traffic)
     stats = ragged_compile.stats(model)
@@ -273,9 +269,7 @@ def test_after_warmup_no_call_compiles_or_captures(gpu, options, monkeypatch, ca
 
 def test_warmup_on_a_cpu_compiles_ahead(monkeypatch):
     compiled = []
-    monkeypatch.setattr(
-        _compat, "inductor_compile", lambda module, *_: compiled.append(module) or (module, bool)
-    )
+    monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: compiled.append(module) or (module, bool))
     eager = Encoder(width=28)
     model = compiled_copy(eager, compiler="inductor")
     with torch.enable_grad():

@@ -37,9 +37,7 @@ class DeviceTracker(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if any(map(self.holds, simulator.tensors_in(args))):
-            self.reads += [op] * (
-                simulator.reads_back(op, args) or op.overloadpacket is torch.ops.ragged.plan
-            )
+            self.reads += [op] * (simulator.reads_back(op, args) or op.overloadpacket is torch.ops.ragged.plan)
             self.on_device |= {t.untyped_storage().data_ptr(): t for t in simulator.tensors_in(result)}
         return result
 
@@ -85,9 +83,7 @@ def test_one_read_from_the_device_per_call(build, batch, monkeypatch):
     assert tracker.reads == ["download"]
 
 
-@pytest.mark.parametrize(
-    ("options", "per_layer"), [({}, {"launch": 1, "attend": 1}), ({"max_segments": 4}, {})]
-)
+@pytest.mark.parametrize(("options", "per_layer"), [({}, {"launch": 1, "attend": 1}), ({"max_segments": 4}, {})])
 def test_a_layer_costs_one_replay_and_one_run(gpu, options, per_layer):
     def calls_into(layers):
         model, batch, counts = (
@@ -137,7 +133,7 @@ def test_a_turn_on_another_stream_waits_for_the_last_one(cuda):
 def test_captures_share_a_pool_and_always_end(cuda):
     device, graph = Gpu(torch.device("cuda", 0)), cuda.CUDAGraph.return_value
     device.capture(cuda.function)
-    steps = [name.rpartition(".")[2] for name, *_ in cuda.mock_calls]
+    steps = [name.rpartition(".")[2] for name, *_ in cuda.mock_calls if "__" not in name]
     assert steps[steps.index("function") :] == [
         "function",
         "synchronize",

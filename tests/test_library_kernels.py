@@ -82,8 +82,8 @@ def test_auto_takes_flashinfer_only_once_it_is_built(flashinfer, monkeypatch, tm
 
     monkeypatch.setattr(env, "FLASHINFER_JIT_DIR", tmp_path)
     assert "minutes" in chosen("full", torch.float16).passed_over["flashinfer-fa3"]
-    name = "batch_prefill_with_kv_cache_dtype_q_f16_dtype_kv_f16_dtype_o_f16_dtype_idx_i32_head_dim_qk_64_head_dim_vo_64"
-    name += "_posenc_0_use_swa_False_use_logits_cap_False_f16qk_False_sm90"
+    name = "batch_prefill_with_kv_cache_dtype_q_f16_dtype_kv_f16_dtype_o_f16_dtype_idx_i32"
+    name += "_head_dim_qk_64_head_dim_vo_64_posenc_0_use_swa_False_use_logits_cap_False_f16qk_False_sm90"
     (tmp_path / name).mkdir()
     (tmp_path / name / f"{name}.so").touch()
     assert chosen("full", torch.float16).kernel.name == "flashinfer-fa3"

@@ -100,9 +100,7 @@ def test_a_mask_that_arrives_ready_made_is_read_by_value():
             return self.layers[0](self.token(input_ids), ready)
 
     for make in (causal, lambda keep: additive(causal(keep), LOWEST)):
-        check_packs(
-            Model(), [b | {"ready": make(b["attention_mask"].bool())} for b in batches()], strict=True
-        )
+        check_packs(Model(), [b | {"ready": make(b["attention_mask"].bool())} for b in batches()], strict=True)
 
 
 def test_one_plan_serves_all_layers():

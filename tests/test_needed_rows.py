@@ -175,9 +175,7 @@ def test_one_graph_serves_as_last_and_as_nested():
         return results
 
     before = ragged_compile.stats()
-    alone, nested = (
-        torch.compile(f, backend="ragged", options={"compiler": "eager"}) for f in (encoder, pooled)
-    )
+    alone, nested = (torch.compile(f, backend="ragged", options={"compiler": "eager"}) for f in (encoder, pooled))
     assert not alone(**batch)[1, -1].any()
     assert_same(nested(**batch), pooled(**batch))
     assert not alone(**batch)[1, -1].any()
@@ -189,6 +187,4 @@ def test_one_graph_serves_as_last_and_as_nested():
 def test_a_forward_hook_under_torch_compile_sees_real_pad_rows():
     model, batch = Encoder(), batches()[0]
     model.register_forward_hook(lambda module, args, out: out.mean(1))
-    assert_same(
-        torch.compile(model, backend="ragged", options={"compiler": "eager"})(**batch), model(**batch)
-    )
+    assert_same(torch.compile(model, backend="ragged", options={"compiler": "eager"})(**batch), model(**batch))

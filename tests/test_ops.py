@@ -29,14 +29,8 @@ def test_plan_and_oracle_equal_dense_attention(case):
     out, lse = oracle.attend(q, k, v, Plan.of(*case.plan()), 0.3)
     allowed = case.allowed()
     queries, keys = allowed.shape
-    scores = (
-        torch.einsum("qhd,khd->qhk", q[:queries], k[:keys])
-        .mul(0.3)
-        .masked_fill(~allowed[:, None], -torch.inf)
-    )
-    torch.testing.assert_close(
-        out[:queries], torch.einsum("qhk,khd->qhd", scores.softmax(2).nan_to_num(), v[:keys])
-    )
+    scores = torch.einsum("qhd,khd->qhk", q[:queries], k[:keys]).mul(0.3).masked_fill(~allowed[:, None], -torch.inf)
+    torch.testing.assert_close(out[:queries], torch.einsum("qhk,khd->qhd", scores.softmax(2).nan_to_num(), v[:keys]))
     torch.testing.assert_close(lse[:queries], scores.logsumexp(2))
     assert not out[queries:].any()
     check_kernel("torch", case)

@@ -189,6 +189,4 @@ def test_a_written_input_that_overlaps_another_runs_padded():
     eager, batch = Model(), batches()[0]
     model, ours, theirs = compiled_copy(eager), torch.ones(2, WIDTH), torch.ones(2, WIDTH)
     with pytest.warns(ragged_compile.FallbackWarning, match="shares memory"):
-        assert_same(
-            model(**batch, written=ours, read=ours[0]), eager(**batch, written=theirs, read=theirs[0])
-        )
+        assert_same(model(**batch, written=ours, read=ours[0]), eager(**batch, written=theirs, read=theirs[0]))

@@ -28,9 +28,7 @@ class _Verdict(NamedTuple):
         if self.choice:
             details.append(("kernel", self.choice.kernel.name))
             details += [("", f"not {name}: {why}") for name, why in self.choice.passed_over.items()]
-        title = f"{'padded' if self.remark else 'packed'}: {self.what}" + f" x{len(modules)}" * (
-            len(modules) > 1
-        )
+        title = f"{'padded' if self.remark else 'packed'}: {self.what}" + f" x{len(modules)}" * (len(modules) > 1)
         return [title, *(f"  {label and label + ':':8}{detail}" for label, detail in details if detail)]
 
 
@@ -53,9 +51,7 @@ class Report:
         graphs = f"{self._graphs} graph{'s' * (self._graphs != 1)}"
         text = f"{remarks.count(None)} of {len(remarks)} attentions packed, in {graphs}."
         kept, padded = self._tokens
-        return (
-            f"{text} {kept} of {padded} tokens computed: {1 - kept / padded:.0%} saved." if padded else text
-        )
+        return f"{text} {kept} of {padded} tokens computed: {1 - kept / padded:.0%} saved." if padded else text
 
     def __str__(self) -> str:
         lines = [self._summary()]

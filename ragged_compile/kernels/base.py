@@ -26,9 +26,7 @@ class Kernel(abc.ABC):
         """Called outside any graph when a static plan takes a new layout."""
 
     @abc.abstractmethod
-    def run(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
-    ) -> None:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
         """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key.
 
         Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous.

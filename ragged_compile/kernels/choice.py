@@ -45,14 +45,10 @@ def _configuration(kernel: Kernel, config: Config, plan: Plan) -> Any:
 
 def choose(name: str, config: Config, plan: Plan) -> Choice:
     if name != "auto" and (why := KERNELS[name].refusal(config, plan)):
-        raise UnavailableError(
-            f"kernel={name!r} can't serve this call: {why}. kernel='auto' picks one that can."
-        )
-    passed_over = {}
+        raise UnavailableError(f"kernel={name!r} can't serve this call: {why}. kernel='auto' picks one that can.")
+    passed_over: dict[str, str] = {}
     for kernel in sorted(_PREFERRED_FIRST, key=lambda kernel: kernel.name != name):
-        why = kernel.refusal(config, plan) or (
-            None if kernel.name == name else kernel.reluctance(config, plan)
-        )
+        why = kernel.refusal(config, plan) or (None if kernel.name == name else kernel.reluctance(config, plan))
         if not why and (fault := _verdicts.get(_configuration(kernel, config, plan))):
             _ledger.report(fault)
             why = fault.detail
@@ -74,9 +70,7 @@ def _fault_of_first_run(kernel: Kernel, named: bool, arguments: tuple[Any, ...])
             raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
         return fault
     return (
-        None
-        if oracle.spot_check(q, k, v, plan, config.scale, out)
-        else f"the {kernel.name} kernel disagrees with SDPA"
+        None if oracle.spot_check(q, k, v, plan, config.scale, out) else f"the {kernel.name} kernel disagrees with SDPA"
     )
 
 
@@ -84,9 +78,7 @@ def _require_capturable(choice: Choice | None, plan: Plan) -> None:
     if not plan.static:
         raise UnavailableError("attention can be captured only with bounds: give max_tokens and max_segments")
     if choice is None:
-        raise UnavailableError(
-            "run attention once before capturing it, so that its kernel is set up and checked"
-        )
+        raise UnavailableError("run attention once before capturing it, so that its kernel is set up and checked")
     choice.require_capturable()
 
 

@@ -52,12 +52,8 @@ def _is_built(backend: str, dtype: torch.dtype, size: int) -> bool:
     try:
         from flashinfer.jit import env, get_batch_prefill_uri
 
-        name = get_batch_prefill_uri(
-            backend, dtype, dtype, dtype, torch.int32, size, size, 0, False, False, False
-        )
-        return any(
-            any(folder.glob(f"{name}*/*.so")) for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR)
-        )
+        name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, False, False, False)
+        return any(any(folder.glob(f"{name}*/*.so")) for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR))
     except (ImportError, AttributeError, TypeError):  # these names aren't a stable interface
         return False
 
@@ -130,7 +126,7 @@ class FlashInferKernel(Kernel):
     def __init__(self, name: str, backend: str) -> None:
         self.name, self._backend = name, backend
         self.capturable = backend == "fa2"  # fa3 freezes its tensors' extents in the launch
-        self._shared: dict[tuple[Config, Pattern], _Wrapper] = {}
+        self._shared: dict[Any, _Wrapper] = {}  # by configuration and pattern
 
     def refusal(self, config: Config, plan: Plan) -> str | None:
         if not _installed():
@@ -143,9 +139,7 @@ class FlashInferKernel(Kernel):
     def reluctance(self, config: Config, plan: Plan) -> str | None:
         if plan.static and not self.capturable:
             return "it can't be captured"
-        if "flashinfer" not in sys.modules or not _is_built(
-            self._backend, config.dtype, _padded_size(config)
-        ):
+        if "flashinfer" not in sys.modules or not _is_built(self._backend, config.dtype, _padded_size(config)):
             return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
         return None
 
@@ -162,9 +156,7 @@ class FlashInferKernel(Kernel):
         with device.turn():
             self._wrapper(config, plan, device).load(*_offsets(plan))
 
-    def run(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
-    ) -> None:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
         device, size = gpu.of(config.device), _padded_size(config)
         assert device
         q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))

@@ -22,10 +22,7 @@ def attend_segment(
     dtype = torch.promote_types(q.dtype, torch.float32)
     queries = q[segment.q_start : segment.q_end].transpose(0, 1).to(dtype)
     keys, values = (
-        x[segment.k_start : segment.k_end]
-        .transpose(0, 1)
-        .to(dtype)
-        .repeat_interleave(q.shape[1] // k.shape[1], 0)
+        x[segment.k_start : segment.k_end].transpose(0, 1).to(dtype).repeat_interleave(q.shape[1] // k.shape[1], 0)
         for x in (k, v)
     )
     allowed = allowed_pairs(plan, segment)

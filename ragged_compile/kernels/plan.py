@@ -121,18 +121,14 @@ class Plan:
         """Those that have queries."""
         if "segments" not in self.derived:
             pairs = zip(itertools.pairwise(self.q_offsets), itertools.pairwise(self.k_offsets), strict=True)
-            self.derived["segments"] = [
-                Segment(*queries, *keys) for queries, keys in pairs if queries[0] < queries[1]
-            ]
+            self.derived["segments"] = [Segment(*queries, *keys) for queries, keys in pairs if queries[0] < queries[1]]
         return self.derived["segments"]
 
     @property
     def longest(self) -> tuple[int, int]:
         """The most queries and the most keys in any segment."""
         if "longest" not in self.derived:
-            lengths = (
-                map(operator.sub, offsets[1:], offsets) for offsets in (self.q_offsets, self.k_offsets)
-            )
+            lengths = (map(operator.sub, offsets[1:], offsets) for offsets in (self.q_offsets, self.k_offsets))
             self.derived["longest"] = tuple(max(each, default=0) for each in lengths)
         return self.derived["longest"]
 

@@ -26,7 +26,5 @@ class StaticPlan:
     def spend(self) -> None:
         """Each of the runner's replays needs a layout of its own call."""
         if not self._fresh:
-            raise RuntimeError(
-                "a graph was about to replay with no fresh plan, on the previous batch's layout"
-            )
+            raise RuntimeError("a graph was about to replay with no fresh plan, on the previous batch's layout")
         self._fresh = False

@@ -54,7 +54,8 @@ def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
 
 
 def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None) -> list[_Block]:
-    if plan.pattern is not Pattern.INTERVALS:
+    # With no mask and less than one vector of keys, the CPU's flash kernel turns NaN scores into zeros.
+    if plan.pattern is not Pattern.INTERVALS and segment.k_end - segment.k_start >= _SHORT:
         return [_Block(segment, causal=plan.pattern is Pattern.CAUSAL)]
     blocks = []
     for start in range(segment.q_start, segment.q_end, _QUERY_BLOCK):
@@ -72,19 +73,19 @@ def _schedule(plan: Plan) -> tuple[list[_Block], list[_Batch]]:
     for segment in plan.segments:
         keys = segment.k_end - segment.k_start
         length = max(segment.q_end - segment.q_start, keys)
-        by_length[-(-length // _LENGTH_STEP) if on_host and keys and length <= _SHORT else None].append(
-            segment
-        )
-    bounds = (
-        torch.stack(plan.intervals, 1).tolist() if on_host and plan.pattern is Pattern.INTERVALS else None
-    )
+        by_length[-(-length // _LENGTH_STEP) if on_host and keys and length <= _SHORT else None].append(segment)
+    bounds = torch.stack(plan.intervals, 1).tolist() if on_host and plan.pattern is Pattern.INTERVALS else None
     blocks, batches = [], []
-    for length, segments in by_length.items():
-        if length and len(segments) >= _WORTH_BATCHING:
+    for group, segments in by_length.items():
+        if group and len(segments) >= _WORTH_BATCHING:
             batches.append(_batch(plan, segments))
         else:
             blocks += [block for segment in segments for block in _blocks(plan, segment, bounds)]
     return blocks, batches
+
+
+def _gather(heads: Tensor, rows: Tensor) -> Tensor:
+    return heads.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -104,9 +105,7 @@ class TorchKernel(Kernel):
     def refusal(self, config: Config, plan: Plan) -> str | None:
         return None
 
-    def run(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
-    ) -> None:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
         if self not in plan.derived:
             plan.derived[self] = _schedule(plan)
         blocks, batches = plan.derived[self]
@@ -119,17 +118,11 @@ class TorchKernel(Kernel):
                 target.zero_()
                 continue
             allowed = oracle.allowed_pairs(plan, block.segment) if block.masked else None
-            seen = (x.narrow(2, k_start, k_end - k_start) for x in (keys, values))
-            target.copy_(
-                _dense(
-                    queries.narrow(2, q_start, q_end - q_start), *seen, allowed, block.causal, config.scale
-                )
-            )
+            asking = queries.narrow(2, q_start, q_end - q_start)
+            seen = keys.narrow(2, k_start, k_end - k_start), values.narrow(2, k_start, k_end - k_start)
+            target.copy_(_dense(asking, *seen, allowed, block.causal, config.scale))
         for batch in batches:
-            gathered = (
-                x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
-                for x, rows in ((q, batch.queries), (k, batch.keys), (v, batch.keys))
-            )
+            gathered = _gather(q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
             result = _dense(*gathered, batch.allowed, False, config.scale).transpose(1, 2).flatten(0, 1)
             out.index_copy_(0, batch.rows, result.index_select(0, batch.real))
         if plan.q_offsets[-1] < q.shape[0]:
@@ -137,6 +130,4 @@ class TorchKernel(Kernel):
         if lse is not None:  # SDPA doesn't return it
             lse.fill_(float("-inf"))
             for segment in plan.segments:
-                lse[segment.q_start : segment.q_end] = oracle.attend_segment(
-                    q, k, v, plan, config.scale, segment
-                )[1]
+                lse[segment.q_start : segment.q_end] = oracle.attend_segment(q, k, v, plan, config.scale, segment)[1]

@@ -23,9 +23,7 @@ def _accumulate(
         inside = position < end if MASKED else tl.full([BLOCK_N], True, tl.int1)
         row = (tl.load(key_index + position, inside, 0) if INDEXED else position).to(tl.int64)
         k = tl.load(k_base + row[:, None] * k_stride + key_dims, inside[:, None] & (key_dims < HEAD_DIM), 0.0)
-        v = tl.load(
-            v_base + row[:, None] * v_stride + value_dims, inside[:, None] & (value_dims < VALUE_DIM), 0.0
-        )
+        v = tl.load(v_base + row[:, None] * v_stride + value_dims, inside[:, None] & (value_dims < VALUE_DIM), 0.0)
         if UPCAST:
             k, v = k.to(tl.float32), v.to(tl.float32)
         scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
@@ -74,9 +72,7 @@ def attention(
     start = tl.min(tl.where(lo < hi, lo, end))
     # Whole tiles that every query sees need no mask.
     inner_start = tl.minimum(start + tl.cdiv(tl.maximum(tl.max(lo) - start, 0), BLOCK_N) * BLOCK_N, end)
-    inner_end = (
-        inner_start + tl.maximum(tl.min(tl.where(live, hi, end)) - inner_start, 0) // BLOCK_N * BLOCK_N
-    )
+    inner_end = inner_start + tl.maximum(tl.min(tl.where(live, hi, end)) - inner_start, 0) // BLOCK_N * BLOCK_N
 
     row = row.to(tl.int64)
     key_dims, value_dims = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)

@@ -69,9 +69,7 @@ class TritonKernel(Kernel):
     def reluctance(self, config: Config, plan: Plan) -> str | None:
         return None if gpu.of(config.device) else "its interpreter is for tests"
 
-    def run(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
-    ) -> None:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
         from ragged_compile.kernels.triton_attention import attention
 
         constants = settings(config, plan.indexed, lse is not None)

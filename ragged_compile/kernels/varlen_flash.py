@@ -17,26 +17,16 @@ class VarlenFlashKernel(Kernel):
         return library_refusal(config, plan)
 
     def reluctance(self, config: Config, plan: Plan) -> str | None:
-        return (
-            "captured, it launches blocks for the longest possible length in every segment"
-            if plan.static
-            else None
-        )
+        return "captured, it launches blocks for the longest possible length in every segment" if plan.static else None
 
-    def run(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None
-    ) -> None:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
         size = -(-max(config.head_dim, config.value_dim) // 8) * 8
-        k, v = plan.visible_rows(k), plan.visible_rows(v)
+        q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))
         # A graph freezes the longest lengths, so they are bounds. At 1, it assumes one query in every segment.
-        longest_q, longest_k = (q.shape[0], k.shape[0]) if plan.static else plan.longest
+        max_q, max_k = (max(2, most) for most in ((q.shape[0], k.shape[0]) if plan.static else plan.longest))
+        (q_offsets, k_offsets), causal = plan.device_offsets, plan.pattern is Pattern.CAUSAL
         result, log_sums = _compat.varlen_flash_attention(
-            *(widened(heads, size) for heads in (q, k, v)),
-            *plan.device_offsets,
-            max(longest_q, 2),
-            max(longest_k, 2),
-            plan.pattern is Pattern.CAUSAL,
-            config.scale,
+            q, k, v, q_offsets, k_offsets, max_q, max_k, causal, config.scale
         )
         out.copy_(result[..., : config.value_dim])
         if lse is not None:

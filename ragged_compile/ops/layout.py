@@ -1,6 +1,7 @@
 """Where a tensor keeps its tokens, and moving them between padded and packed form."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +68,10 @@ class Rows:
     count: int  # rows past this are a bucket's filler, and copy a real row
     row: Tensor
     column: Tensor
-    flat: Tensor  # row * columns + column
+
+    @functools.cached_property
+    def flat(self) -> Tensor:
+        return torch.add(self.column, self.row, alpha=self.columns)
 
 
 def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
@@ -90,9 +94,7 @@ def unpack(
 ) -> Tensor:
     """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
     padded = torch.empty_permuted(shape, order, dtype=packed.dtype, device=packed.device).zero_()
-    target = tokens_first(
-        padded, _layout(places), rows.rows, rows.columns
-    )  # a view: axes are only split and moved
+    target = tokens_first(padded, _layout(places), rows.rows, rows.columns)  # a view: axes are only split and moved
     real = slice(rows.count)
     if target.is_contiguous():
         target.flatten(0, 1).index_copy_(0, rows.flat[real], packed[real])

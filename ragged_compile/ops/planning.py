@@ -1,6 +1,9 @@
 """Builds a plan on the host, in time linear in the padded batch."""
 
 import itertools
+import operator
+import sys
+from array import array
 
 import torch
 import torch.nn.functional as F
@@ -9,35 +12,39 @@ from torch import Tensor
 from ragged_compile.kernels.plan import Pattern, aligned
 
 
+def _tensor(values: array) -> Tensor:
+    return torch.frombuffer(values, dtype=torch.int32)
+
+
 def _encode(
-    pattern: Pattern,
-    size: int,
-    segments: int,
-    lo: Tensor,
-    hi: Tensor,
-    offsets: tuple[list[int], list[int]],
-    key_index: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The (table, header) form that `Plan.of` reads. Spare segments, up to `segments`, get length zero."""
-    q_offsets, k_offsets = (each + each[-1:] * (segments + 1 - len(each)) for each in offsets)
-    header = [pattern, size, key_index is not None, *q_offsets, *k_offsets]
+    pattern: Pattern, size: int, segments: int, q_offsets: list[int], k_offsets: list[int], indexed: bool
+) -> tuple[array, Tensor]:
+    """The table that `Plan.of` reads, with empty intervals and no key index yet, and its header.
+
+    Spare segments, up to `segments`, get length zero.
+    """
+    spare = segments + 1 - len(q_offsets)
+    q_offsets, k_offsets = q_offsets + q_offsets[-1:] * spare, k_offsets + k_offsets[-1:] * spare
     gap = [0] * (aligned(len(q_offsets)) - len(q_offsets))
-    filler = lo.new_zeros(aligned(size) - lo.shape[0])
-    parts = [lo, filler, hi, filler, lo.new_tensor([*q_offsets, *gap, *k_offsets, *gap])]
-    table = torch.cat(parts if key_index is None else [*parts, key_index]).int()
-    return table, table.new_tensor(header)
+    table = array("i", bytes(8 * aligned(size))) + array("i", q_offsets + gap + k_offsets + gap)
+    return table, _tensor(array("i", [pattern, size, indexed, *q_offsets, *k_offsets])).clone()
 
 
-def plan_lengths(lengths: Tensor, causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
-    """Self-attention within segments of the given lengths."""
-    offsets = list(itertools.accumulate(filter(None, lengths.tolist()), initial=0))
-    segment = torch.repeat_interleave(lengths, output_size=offsets[-1])
-    ends = lengths.cumsum(0)
-    lo = (ends - lengths).index_select(0, segment)
-    hi = torch.arange(1, offsets[-1] + 1, device="cpu") if causal else ends.index_select(0, segment)
-    return _encode(
-        Pattern.CAUSAL if causal else Pattern.FULL, size, segments, lo, hi, (offsets, offsets), None
-    )
+def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
+    """Self-attention within segments of the given lengths.
+
+    This is the usual case, and at serving sizes bytes repeat faster than tensor ops dispatch.
+    """
+    lengths = list(filter(None, lengths))
+    offsets = list(itertools.accumulate(lengths, initial=0))
+    table, header = _encode(Pattern.CAUSAL if causal else Pattern.FULL, size, segments, offsets, offsets, False)
+    words, tokens, hi_start = [offset.to_bytes(4, sys.byteorder) for offset in offsets], offsets[-1], aligned(size)
+    table[:tokens] = array("i", b"".join(map(operator.mul, words, lengths)))
+    table[hi_start : hi_start + tokens] = array("i", b"".join(map(operator.mul, words[1:], lengths)))
+    result = _tensor(table).clone()  # in memory of torch's own, aligned for the kernels
+    if causal:
+        torch.arange(1, tokens + 1, out=result[hi_start : hi_start + tokens])
+    return result, header
 
 
 def plan_batch(facts: list[Tensor], causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
@@ -49,26 +56,28 @@ def plan_batch(facts: list[Tensor], causal: bool, size: int, segments: int = 0) 
     queries, keys, visible, *runs = facts
     all_keys_visible = keys is visible or torch.equal(keys, visible)
     if not runs and all_keys_visible and (queries is keys or torch.equal(queries, keys)):
-        return plan_lengths(queries.sum(1), causal, size, segments)
+        return plan_lengths(queries.sum(1).tolist(), causal, size, segments)
 
     row, column = queries.nonzero().unbind(1)
     width = visible.shape[1]
     if runs:
         first, end = (run[row, column] for run in runs)
     else:
-        first, end = 0, (column + 1).clamp_(max=width) if causal else width
+        first = torch.zeros_like(column)
+        end = (column + 1).clamp_(max=width) if causal else first + width
     seen_before = F.pad(visible.flatten().cumsum(0), (1, 0))
     lo, hi = seen_before[row * width + first], seen_before[row * width + end]
     q_offsets, k_offsets = _cut(row, lo, hi, seen_before[row * width], int(seen_before[-1]), segments)
-    key_index = None if all_keys_visible else visible[keys].nonzero()[:, 0]
     # A window is causal on a short batch, but a captured kernel must serve the long ones too.
     pattern = Pattern.INTERVALS if runs and segments else _pattern(lo, hi, q_offsets, k_offsets)
-    return _encode(pattern, size, segments, lo, hi, (q_offsets.tolist(), k_offsets.tolist()), key_index)
+    blank, header = _encode(pattern, size, segments, q_offsets.tolist(), k_offsets.tolist(), not all_keys_visible)
+    key_index = [] if all_keys_visible else [visible[keys].nonzero()[:, 0].int()]
+    table = torch.cat([_tensor(blank), *key_index])
+    table[: len(lo)], table[aligned(size) : aligned(size) + len(hi)] = lo, hi
+    return table, header
 
 
-def _cut(
-    row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int
-) -> tuple[Tensor, Tensor]:
+def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
     """Cuts at each batch row, and within a row wherever no interval crosses: documents and chunks."""
     sees = hi > lo
     reached = F.pad((hi * sees).cummax(0).values, (1, 0))[:-1]

@@ -45,9 +45,7 @@ class Marked:
         if self.equal or self.mark or marks.dtype != torch.bool:
             marks = marks == self.mark if self.equal else marks != self.mark
         height, width = rows if self.layout.row else 1, columns if self.layout.column else 1
-        in_order = (
-            not (self.layout.row and self.layout.column) or self.layout.row.dim < self.layout.column.dim
-        )
+        in_order = not (self.layout.row and self.layout.column) or self.layout.row.dim < self.layout.column.dim
         if in_order and marks.numel() == height * width:
             return marks.reshape(height, width)
         marks = tokens_first(marks, concrete(self.layout, values), rows, columns)
@@ -141,14 +139,20 @@ class Need:
 
 ALL = Need.of()
 NONE = Need(frozenset())
+_CONSTANTS = {ALL.terms: torch.tensor(True, device="cpu"), NONE.terms: torch.tensor(False, device="cpu")}
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_columns(width: int, bounds: tuple[int | None, ...]) -> Tensor:
+    columns = torch.zeros(1, width, dtype=torch.bool, device="cpu")
+    columns[:, slice(*bounds)] = True
+    return columns
 
 
 class Evaluator:
     """Turns needs into [rows, columns] boolean tensors on the host. Equal needs give the same tensor."""
 
-    def __init__(
-        self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor]
-    ) -> None:
+    def __init__(self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor]) -> None:
         self._values, self._shapes, self._reads = values, shapes, reads
         self._known: dict[tuple[Need, int], Tensor] = {}
 
@@ -162,15 +166,18 @@ class Evaluator:
         return rows
 
     def _rows(self, need: Need) -> Tensor:
-        if need in (ALL, NONE):
-            return torch.tensor(need == ALL, device="cpu")
+        if need.terms in _CONSTANTS:
+            return _CONSTANTS[need.terms]
         terms = (functools.reduce(operator.and_, map(self._atom, term)) for term in need.terms)
         return functools.reduce(operator.or_, terms)
 
     def _atom(self, atom: Atom) -> Tensor:
         if not isinstance(atom, Embedded | Sliced):
             return self._reads[atom]
-        columns = slice(*(resolve(bound, self._values) for bound in atom.bounds))
+        bounds = tuple(resolve(bound, self._values) for bound in atom.bounds)
+        if isinstance(atom, Embedded) and atom.inner == ALL:
+            return _whole_columns(self._shapes[atom.space][1], bounds)
+        columns = slice(*bounds)
         if isinstance(atom, Sliced):
             return self(atom.outer, atom.outer_space)[:, columns]
         rows = torch.zeros(self._shapes[atom.space], dtype=torch.bool, device="cpu")

@@ -10,7 +10,7 @@ from torch import Tensor
 from ragged_compile._remarks import Reason, Refusal, Remark
 from ragged_compile.ops import transfer
 from ragged_compile.ops.layout import Rows
-from ragged_compile.ops.rowsets import Evaluator, Need, Read, Ref, resolve
+from ragged_compile.ops.rowsets import ALL, Evaluator, Need, Read, Ref, resolve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +96,7 @@ class Selection:
         for mask in dense:
             self._dense_runs[mask] = Runs(next(on_host), next(on_host))
             if next(on_host):
-                raise Refusal(
-                    Reason.IRREGULAR_MASK, "a query's keys have gaps, or differ by head", mask.source
-                )
+                raise Refusal(Reason.IRREGULAR_MASK, "a query's keys have gaps, or differ by head", mask.source)
         for mask in selector.masks:
             if mask.must_see_a_key.terms:
                 self._refuse_blind_queries(mask)
@@ -108,8 +106,8 @@ class Selection:
 
     def _set_members(self, members: list[Tensor]) -> None:
         self.members = members
-        self._flat = [each.flatten().nonzero()[:, 0] for each in members]
-        self.sizes = self.counts = [flat.shape[0] for flat in self._flat]
+        self._places = [each.nonzero() for each in members]
+        self.sizes = self.counts = [places.shape[0] for places in self._places]
 
     @property
     def padded_tokens(self) -> int:
@@ -144,23 +142,16 @@ class Selection:
             raise Refusal(Reason.HIDDEN_ROW, detail, mask.source)
 
     def rows(self, space: int) -> Rows:
-        flat, count, (rows, columns) = self._flat[space], self.counts[space], self.shapes[space]
+        places, count = self._places[space], self.counts[space]
         if filler := self.sizes[space] - count:
-            flat = torch.nn.functional.pad(flat, (0, filler), value=int(flat[0]) if count else 0)
-        row = flat // columns
-        index = torch.stack([row, flat - row * columns, flat])
-        return Rows(
-            rows, columns, count, *transfer.to_device(index, self.selector.spaces[space].device).unbind()
-        )
+            places = torch.cat([places, (places[:1] if count else places.new_zeros(1, 2)).expand(filler, 2)])
+        row, column = transfer.to_device(places, self.selector.spaces[space].device).unbind(1)
+        return Rows(*self.shapes[space], count, row, column)
 
     def unneeded(self, space: int, need: int) -> Tensor | None:
         """The [2, n] rows and columns that are packed for another reader's sake, and may hold anything."""
         extra = (self.members[space] & ~self.evaluate(self.selector.unpacked[need], space)).nonzero()
-        return (
-            transfer.to_device(extra.t().contiguous(), self.selector.spaces[space].device)
-            if len(extra)
-            else None
-        )
+        return transfer.to_device(extra.t().contiguous(), self.selector.spaces[space].device) if len(extra) else None
 
     def plan_inputs(self, index: int) -> tuple[list[Tensor], list[int]]:
         """The arguments of `ragged::plan` for one mask."""
@@ -169,6 +160,6 @@ class Selection:
         visible = self.evaluate(mask.keys, mask.key_space)
         facts = [queries, keys, visible & keys if self._cut else visible]
         causal = mask.band == (None, 0)
-        if mask.pairs or mask.queries != Need.of() or not (causal or mask.band == (None, None)):
+        if mask.pairs or mask.queries != ALL or not (causal or mask.band == (None, None)):
             facts += self.runs(mask)
         return facts, [int(causal), self.sizes[mask.query_space], self.segments]

@@ -21,9 +21,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor if on_host(tensor) else download(tensor) for tensor in tensors]
     joined = download(torch.cat([tensor.flatten().to(remote[0].device) for tensor in remote]))
     parts = iter(joined.split([tensor.numel() for tensor in remote]))
-    return [
-        tensor if on_host(tensor) else next(parts).view(tensor.shape).to(tensor.dtype) for tensor in tensors
-    ]
+    return [tensor if on_host(tensor) else next(parts).view(tensor.shape).to(tensor.dtype) for tensor in tensors]
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

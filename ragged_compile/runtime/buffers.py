@@ -28,14 +28,10 @@ class Lease:
     def take(self, slot: int, spec: Spec, tokens: int) -> Tensor:
         shape = torch.Size(spec.sizes(tokens))
         kin = self._all[spec.dtype, spec.device]
-        free = [
-            b for b in kin if b.numel() >= shape.numel() and all(b is not t for t in self._taken.values())
-        ]
+        free = [b for b in kin if b.numel() >= shape.numel() and all(b is not t for t in self._taken.values())]
         with torch.inference_mode(False):
             if not free:  # a power of two, so that growing buckets at most double the total
-                free = [
-                    torch.zeros(1 << (shape.numel() - 1).bit_length(), dtype=spec.dtype, device=spec.device)
-                ]
+                free = [torch.zeros(1 << (shape.numel() - 1).bit_length(), dtype=spec.dtype, device=spec.device)]
                 kin += free
             self._taken[slot] = min(free, key=Tensor.numel)
             return self._taken[slot][: shape.numel()].view(shape)

@@ -31,9 +31,7 @@ class Attend:
             out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
         library.run_into(q, k, v, table, header, self.scale, self.kernel, out)
         if (call := _ledger.active_call()) and call.explaining:
-            call.kernels[self.name] = Plan.of(table, header).choices.get(
-                (self.kernel, Config.of(q, k, v, self.scale))
-            )
+            call.kernels[self.name] = Plan.of(table, header).choices.get((self.kernel, Config.of(q, k, v, self.scale)))
         return (out,)
 
 
@@ -112,7 +110,7 @@ class Program:
         return len(self._initial) - 1
 
     def _step(self, node: fx.Node, part: Any, compiler: str) -> Step:
-        kind, inputs = part.meta["kind"], tuple(self._slots[source] for source in node.args)  # type: ignore[index]
+        kind, inputs = part.meta["kind"], tuple(self._slots[source] for source in node.args)
         outputs = tuple(self._new_slot() for _ in range(_returning_a_tuple(part)))
         placeholders = part.graph.find_nodes(op="placeholder")
         if kind is Kind.PIECE:
@@ -123,9 +121,7 @@ class Program:
             (run,) = part.graph.find_nodes(op="call_function", target=library.run)
             *tensors, scale, kernel = run.args
             inputs = tuple(inputs[placeholders.index(tensor)] for tensor in tensors)
-            return Step(
-                kind, Attend(scale, kernel, run.meta["attention"]), inputs, outputs, run.meta["queries"]
-            )
+            return Step(kind, Attend(scale, kernel, run.meta["attention"]), inputs, outputs, run.meta["queries"])
         return Step(kind, part.forward, inputs, outputs)
 
     def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:

@@ -44,18 +44,13 @@ class Replayer:
 
 
 class Recorder:
-    def __init__(
-        self, program: Program, gpu: Gpu, lease: Lease, values: list[Any], sizes: Sequence[int]
-    ) -> None:
+    def __init__(self, program: Program, gpu: Gpu, lease: Lease, values: list[Any], sizes: Sequence[int]) -> None:
         self._program, self._gpu, self._lease = program, gpu, lease
         self._values, self._sizes = values, sizes
         self._fixed = set(program.weights)  # the slots whose address is the same on every replay
 
     def piecewise(self, steps: Sequence[Step]) -> list[Step]:
-        return [
-            self._run_into_buffer(step) if step.kind is Kind.RUN else self.whole(step, [step])
-            for step in steps
-        ]
+        return [self._run_into_buffer(step) if step.kind is Kind.RUN else self.whole(step, [step]) for step in steps]
 
     def _run_into_buffer(self, step: Step) -> Step:
         (slot,) = step.outputs
@@ -89,9 +84,7 @@ class Recorder:
         borrowed = [_compat.borrow_memory(result) for result in results]
         replayer = Replayer(replay, [values[slot] for slot in staged], plans, borrowed)
         replayer.launch()
-        replayed = Step(
-            Kind.EAGER, replayer, (*staged, *planned), summary.outputs, summary.row_set, summary.frees
-        )
+        replayed = Step(Kind.EAGER, replayer, (*staged, *planned), summary.outputs, summary.row_set, summary.frees)
         self._finish(replayed, results)
         return replayed
 

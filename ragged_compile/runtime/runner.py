@@ -16,9 +16,7 @@ from ragged_compile.runtime.stretch import Stretch
 
 
 def _with_stretches(program: Program, device: gpu.Gpu) -> list[list[Step] | Stretch]:
-    by_row_set = itertools.groupby(
-        program.body, lambda step: None if step.kind is Kind.EAGER else step.row_set
-    )
+    by_row_set = itertools.groupby(program.body, lambda step: None if step.kind is Kind.EAGER else step.row_set)
     groups = [(row_set, list(steps)) for row_set, steps in by_row_set]
     parts: list[list[Step] | Stretch] = []
     read_later: set[int] = set()
@@ -42,9 +40,7 @@ class Runner:
         if self._gpu is None and options.cudagraphs in ("piecewise", "full"):
             self._shortfall = Remark(Reason.NO_CUDA_GRAPH, "CUDA graphs need all tokens on one CUDA device")
         elif options.cudagraphs == "full" and options.max_segments is None:
-            self._shortfall = Remark(
-                Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise"
-            )
+            self._shortfall = Remark(Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise")
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         values, selection = self.program.select(arguments)
@@ -79,9 +75,7 @@ class Runner:
                 Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran")
             )
         elif self._max_segments and rows > self._max_segments:
-            _ledger.report(
-                Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise")
-            )
+            _ledger.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
         elif self._max_segments:
             selection.segments = self._max_segments
 

@@ -37,18 +37,14 @@ class Stretch:
         freed = {slot for step in steps for slot in step.frees}
         inputs = tuple(dict.fromkeys(slot for step in steps for slot in step.inputs if slot not in made))
         outputs = tuple(slot for slot in made if slot not in freed)
-        self._summary = Step(
-            Kind.EAGER, tuple, inputs, outputs, self.row_set, tuple(freed.intersection(inputs))
-        )
+        self._summary = Step(Kind.EAGER, tuple, inputs, outputs, self.row_set, tuple(freed.intersection(inputs)))
         self._escaping = [slot for slot in outputs if slot in read_after_next]
         self._weights = [slot for slot in inputs if slot in program.weights]
         runs = [step for step in steps if step.kind is Kind.RUN]
         self._plan_slots = list(dict.fromkeys(step.inputs[3:] for step in runs))
         self._self_contained = bool(runs) and all(slot in made for step in runs for slot in step.inputs[:3])
         self._buffers = Buffers()
-        self._recordings: collections.OrderedDict[Any, dict[Any, Recording | Remark]] = (
-            collections.OrderedDict()
-        )
+        self._recordings: collections.OrderedDict[Any, dict[Any, Recording | Remark]] = collections.OrderedDict()
         self._warmed = False
 
     def run_plainly(self, values: list[Any], sizes: Sequence[int]) -> None:
@@ -77,9 +73,7 @@ class Stretch:
             return
         frozen = self._frozen_by_full_graph(values) if full else None
         if self._warmed and (size, frozen) not in recordings and (size, None) in recordings:
-            frozen = (
-                None  # a pattern that warm-up didn't meet is served piecewise, not captured under traffic
-            )
+            frozen = None  # a pattern that warm-up didn't meet is served piecewise, not captured under traffic
         for key in dict.fromkeys([(size, frozen), (size, None)]):
             if key not in recordings:
                 recordings[key] = self._record(values, sizes, full=key[1] is not None)
@@ -98,9 +92,7 @@ class Stretch:
         if len(self._recordings) <= _WEIGHT_SETS:
             return self._recordings[addresses]
         self._recordings.popitem(last=False)
-        _ledger.report(
-            Remark(Reason.NO_CUDA_GRAPH, "the weights keep moving, so capture waits until they stay put")
-        )
+        _ledger.report(Remark(Reason.NO_CUDA_GRAPH, "the weights keep moving, so capture waits until they stay put"))
         return None
 
     def _frozen_by_full_graph(self, values: list[Any]) -> Any:
@@ -119,9 +111,7 @@ class Stretch:
         try:
             steps = [recorder.whole(self._summary, self._steps)] if full else recorder.piecewise(self._steps)
         except Exception as error:
-            return Remark(
-                Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})"
-            )
+            return Remark(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})")
         if not all(oracle.agree(actual[slot], expected[slot]) for slot in self._summary.outputs):
             return Remark(Reason.NO_CUDA_GRAPH, f"{what} disagrees with the same steps run without it")
         return Recording(steps, sum(isinstance(step.function, Replayer) for step in steps))

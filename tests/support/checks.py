@@ -77,9 +77,7 @@ def compiled_copy(model, entry="compile", **options):
     model = copy.deepcopy(model)
     if entry == "compile":
         return ragged_compile.compile(model, **options)
-    model.forward = torch.compile(
-        model.forward, backend="ragged", options=options, dynamic=entry == "dynamic" or None
-    )
+    model.forward = torch.compile(model.forward, backend="ragged", options=options, dynamic=entry == "dynamic" or None)
     return model
 
 

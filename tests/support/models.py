@@ -5,9 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 WIDTH, VOCABULARY = 32, 97
-ENCODER = dict(
-    hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48, vocab_size=VOCABULARY
-)
+ENCODER = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48, vocab_size=VOCABULARY)
 DECODER = ENCODER | dict(num_key_value_heads=2, head_dim=8, pad_token_id=0)
 
 

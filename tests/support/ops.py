@@ -44,12 +44,8 @@ PER_TOKEN = {
     "casts": lambda x, keep: x.mT.double().type_as(x).contiguous().mT.contiguous(),
     "logic": lambda x, keep: torch.where(((x > 0) & (x < 9)) | ((x < -1) ^ (x < -9)), x, 0.5 * x),
     "fills": lambda x, keep: (1 - x).masked_fill(x > 9, 1.0) + torch.fill(x, 0.1) + (x + 90) // 50,
-    "activations": lambda x, keep: (
-        F.gelu(x) + F.leaky_relu(x) + F.hardswish(x) + F.logsigmoid(x) + F.relu6(x)
-    ),
-    "more-activations": lambda x, keep: (
-        F.softplus(x) + F.elu(x) + F.mish(x) + F.hardtanh(x) + F.hardsigmoid(x)
-    ),
+    "activations": lambda x, keep: F.gelu(x) + F.leaky_relu(x) + F.hardswish(x) + F.logsigmoid(x) + F.relu6(x),
+    "more-activations": lambda x, keep: F.softplus(x) + F.elu(x) + F.mish(x) + F.hardtanh(x) + F.hardsigmoid(x),
     "expand": lambda x, keep: x + x[..., :1].expand_as(x),
     "squeeze": lambda x, keep: x.unsqueeze(2).exp().squeeze(2).log(),
     "flattened": lambda x, keep: torch.addmm(VECTOR, x.reshape(-1, WIDTH), MATRIX).mm(MATRIX).view(x.shape),
@@ -58,9 +54,7 @@ PER_TOKEN = {
     ),
     "channels-first": lambda x, keep: (MATRIX @ x.mT).mT,
     "heads-in-the-batch": heads_in_the_batch,
-    "bmm": lambda x, keep: (
-        torch.bmm(x.reshape(-1, 8, 4), x.reshape(-1, 4, 8))[..., :4].reshape(x.shape).tanh()
-    ),
+    "bmm": lambda x, keep: torch.bmm(x.reshape(-1, 8, 4), x.reshape(-1, 4, 8))[..., :4].reshape(x.shape).tanh(),
     "matrix-vector": lambda x, keep: x + (x @ VECTOR)[..., None],
     "einsum": lambda x, keep: torch.einsum("...d,de->...e", x, MATRIX),
     "rotate-half": lambda x, keep: torch.cat([-x[..., HALF:], x.narrow(-1, 0, HALF)], -1),
@@ -71,9 +65,7 @@ PER_TOKEN = {
     "sorting": lambda x, keep: x.sort(-1).values + x.topk(2).values[..., 1:],
     "scans": lambda x, keep: x.log_softmax(-1) + x.softmax(-1).cumsum(-1),
     "reorder": lambda x, keep: x.flip(-1) + x.roll(3, 2),
-    "statistics": lambda x, keep: (
-        (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + x.var(-1)[..., None] + 1)
-    ),
+    "statistics": lambda x, keep: (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + x.var(-1)[..., None] + 1),
     "sums": lambda x, keep: x / (x.norm(dim=-1) + x.logsumexp(-1).abs() + x.abs().sum(-1) / 9)[..., None] * 9,
     "extremes": lambda x, keep: x + (x.amax(-1) + x.amin(-1) + x.max(-1).values + x.min(-1)[0])[..., None],
     "tests": lambda x, keep: x + ((x > -9).all(-1) & (x > -9).any(-1))[..., None] + x[..., 3, None],

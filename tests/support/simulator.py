@@ -83,9 +83,7 @@ class Graph(TorchDispatchMode):
                 storage = tensor.untyped_storage()
                 self.outside.append((StorageWeakRef(storage), storage.data_ptr()))
         with torch.inference_mode(False):
-            self.kernels.append(
-                (kernel, *tree_map_only(torch.Tensor, borrow_memory, (args, kwargs, results)))
-            )
+            self.kernels.append((kernel, *tree_map_only(torch.Tensor, borrow_memory, (args, kwargs, results))))
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}

@@ -65,29 +65,21 @@ class FlashInferModule:
         self.gpu, self.backend, self.dtype, self.head_dim = gpu, backend, dtype, head_dim
         self.plans, self.runs, self.workspaces = 0, 0, set()
 
-    def plan(
-        self, scratch, schedule, pinned, q_offsets, k_offsets, lengths, rows, batch, heads, kv_heads, *rest
-    ):
+    def plan(self, scratch, schedule, pinned, q_offsets, k_offsets, lengths, rows, batch, heads, kv_heads, *rest):
         _, for_graph, *_ = rest
         assert not self.gpu.is_capturing() and batch > 0 and rows > 0
         assert q_offsets.dtype == k_offsets.dtype == torch.int32
         assert pinned.data_ptr() not in self.gpu.in_flight, "the staging buffer was rewritten before its copy"
         self.gpu.in_flight.add(pinned.data_ptr())
         if for_graph:
-            blocks = max(
-                2 * self.gpu.multiprocessors // kv_heads, math.ceil(rows * heads / kv_heads / 128) + batch - 1
-            )
-            assert scratch.numel() >= heads * blocks * 128 * (self.head_dim + 1) * 4, (
-                "the workspace is too small"
-            )
+            blocks = max(2 * self.gpu.multiprocessors // kv_heads, math.ceil(rows * heads / kv_heads / 128) + batch - 1)
+            assert scratch.numel() >= heads * blocks * 128 * (self.head_dim + 1) * 4, "the workspace is too small"
         schedule.view(torch.int32)[: 2 * batch + 2] = torch.cat([q_offsets, k_offsets])
         self.plans += 1
         self.workspaces.add(scratch.data_ptr())
         return [batch, heads, rows if for_graph else None]
 
-    def ragged_run(
-        self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode, layout, window, *rest
-    ):
+    def ragged_run(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode, layout, window, *rest):
         _, custom_mask, *_, cap, scale, _, _, _, _, _ = rest
         assert custom_mask is None and window == -1 and not cap and layout == 0
         assert info[2] is not None or not self.gpu.is_capturing(), "captured without use_cuda_graph"
@@ -99,11 +91,7 @@ class FlashInferModule:
     def _kernel(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, causal, scale):
         batch, heads, _ = info
         check_operands(q, k, v, out)
-        assert (
-            self.head_dim % 64 == 0
-            and {x.shape[2] for x in (q, k, v)} == {self.head_dim}
-            and q.shape[1] == heads
-        )
+        assert self.head_dim % 64 == 0 and {x.shape[2] for x in (q, k, v)} == {self.head_dim} and q.shape[1] == heads
         assert torch.equal(schedule.view(torch.int32)[: 2 * batch + 2], torch.cat([q_offsets, k_offsets]))
 
         def rows(tensor, count):  # a kernel has a pointer and strides, not a length
