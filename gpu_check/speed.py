@@ -32,7 +32,7 @@ class HandPackedGraphs:
 
     def _capture(self, tokens: Tensor, offsets: Tensor, width: int) -> tuple[Any, ...]:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return _compat.varlen_flash_attention(q, k, v, offsets, offsets, width, width, False, q.shape[2] ** -0.5)[0]
+            return _compat.varlen_flash_attention((q, k, v), (offsets, offsets), (width, width), q.shape[2] ** -0.5)[0]
 
         def forward() -> Tensor:
             return self._model.encode(*tokens, attend)

@@ -5,7 +5,6 @@ import dataclasses
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile._remarks import Remark
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Axes
@@ -18,7 +17,7 @@ _LAYERS = (*rules.MATRIX_PRODUCTS, aten.embedding, aten.scaled_dot_product_atten
 @dataclasses.dataclass(frozen=True)
 class Analysis:
     module: fx.GraphModule
-    attentions: dict[fx.Node, Attention | Remark]
+    attentions: dict[fx.Node, Attention]
     masks: dict[fx.Node, Mask]
     axes: Axes
     data: set[fx.Node]  # see input_values

@@ -8,55 +8,54 @@ from torch import fx
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.passes.nodes import Builder, argument, operand, packet, shape, source_line, value
+from ragged_compile.passes.spellings import Spelled, spelled_attention
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Operands are [batch, heads, tokens, size]. `key` and `value` may have fewer heads than `query`."""
+    """`node` and the operands are [batch, heads, tokens, size]. `key` and `value` may have fewer heads."""
 
     node: fx.Node
     query: fx.Node
     key: fx.Node
     value: fx.Node
     mask: fx.Node | None
-    is_causal: bool
     scale: float
+    is_causal: bool = False
+    softcap: float = 0.0
+    sinks: fx.Node | None = None
+    softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
+    problem: Remark | None = None  # why it can never be packed
 
 
 def _before_repeat(node: fx.Node) -> fx.Node:
     """Undoes `repeat_kv`, which copies each KV head for its group of query heads."""
-    if node.target is aten.repeat_interleave.self_int and argument(node, "dim") in (1, -3):
-        return operand(node)
     if packet(node) is aten.expand:
         source, sizes = operand(node), shape(node)
         return source if shape(source) == (sizes[0], 1, *sizes[2:]) else node
     if packet(node) is not aten.reshape or packet(expanded := operand(node)) is not aten.expand:
         return node
     widened = operand(expanded)
-    if packet(widened) not in (aten.unsqueeze, aten.reshape) or len(shape(operand(widened))) != 4:
+    if packet(widened) is not aten.reshape or len(shape(operand(widened))) != 4 or len(shape(expanded)) != 5:
         return node
     batch, heads, tokens, size = shape(operand(widened))
-    group = shape(expanded)[-3]
-    expected = [
-        (batch, heads, 1, tokens, size),
-        (batch, heads, group, tokens, size),
-        (batch, heads * group, tokens, size),
-    ]
-    return operand(widened) if [shape(widened), shape(expanded), shape(node)] == expected else node
+    group = shape(expanded)[2]
+    expected = [(batch, heads, *middle, tokens, size) for middle in ([1], [group])]
+    repeats = [shape(widened), shape(expanded)] == expected and shape(node) == (batch, heads * group, tokens, size)
+    return operand(widened) if repeats else node
 
 
-def _problem(node: fx.Node, build: Builder) -> tuple[Reason, str] | None:
-    shapes = [shape(operand(node, position)) for position in range(3)]
-    if any(len(sizes) != 4 for sizes in shapes) or value(node).is_nested:
-        return Reason.UNSUPPORTED_ATTENTION, "an operand isn't a dense tensor with 3 or 4 axes"
-    query, key, values = shapes
-    if query[2] == 1 or key[2] == 1 or 0 in query + key + values:
-        return Reason.ONE_COLUMN, "the queries or the keys are at most one token wide"
-    if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(node)[:2]:
+def _problem(attention: Attention, build: Builder) -> tuple[Reason, str] | None:
+    query, key, values = shapes = [shape(node) for node in (attention.query, attention.key, attention.value)]
+    if any(len(sizes) != 4 for sizes in shapes):
+        return Reason.UNSUPPORTED_ATTENTION, "an operand doesn't have 3 or 4 axes"
+    if key[2] == 1 or 0 in query + key + values:
+        return Reason.ONE_COLUMN, "there is at most one key in a row"
+    if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
         return Reason.UNSUPPORTED_ATTENTION, "the operands broadcast against each other"
-    if not build.can_compute(*query, *key, *values):
+    if not build.can_compute(*query, *key, *values, *(shape(attention.mask) if attention.mask else ())):
         return Reason.UNSUPPORTED_ATTENTION, "a size depends on a tensor's values"
-    if argument(node, "dropout_p") != 0:
+    if (argument(attention.node, "dropout_p") if attention.softmax is None else 0) != 0:
         return Reason.UNSUPPORTED_ATTENTION, "it uses dropout"
     return None
 
@@ -66,19 +65,42 @@ def _constant(item: Any, kind: type) -> Any:
     return kind(value(item) if isinstance(item, fx.Node) else item)
 
 
-def find_attention(build: Builder) -> dict[fx.Node, Attention | Remark]:
-    """Every attention in order, with its record or the reason that it has none."""
-    found: dict[fx.Node, Attention | Remark] = {}
-    for node in build.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-        if problem := _problem(node, build):
-            found[node] = Remark(*problem, source_line(node))
+def _from_sdpa(node: fx.Node) -> Attention:
+    query, key, values = (operand(node, position) for position in range(3))
+    scale = argument(node, "scale")
+    scale = int(value(query).shape[-1]) ** -0.5 if scale is None else _constant(scale, float)
+    is_causal = _constant(argument(node, "is_causal"), bool)
+    return Attention(node, query, key, values, argument(node, "attn_mask"), scale, is_causal)
+
+
+def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Attention:
+    """Gives the result a node of the standard shape and type, through which its users then read it."""
+    users = list(product.users)
+    sizes = (*shape(found.query)[:3], shape(found.value)[3])
+    build.before(product.next, like=product)
+    node = build.call(aten.reshape.default, build.cast(product, value(found.query).dtype), build.sizes(sizes))
+    restored = build.cast(build.call(aten.reshape.default, node, build.sizes(shape(product))), value(product).dtype)
+    restored.meta["contiguous_output"] = product.meta.get("contiguous_output")
+    for user in users:
+        user.replace_input_with(product, restored)
+    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    return Attention(node, **fields)
+
+
+def find_attention(build: Builder) -> dict[fx.Node, Attention]:
+    """Every attention, in order."""
+    found: dict[fx.Node, Attention] = {}
+    for node in list(build.graph.nodes):
+        if node.target is aten.scaled_dot_product_attention.default:
+            attention = _from_sdpa(node)
+        elif spelled := spelled_attention(node, build):
+            attention = _from_spelled(node, spelled, build)
+        else:
             continue
-        query, key, values = (operand(node, position) for position in range(3))
-        grouped = _before_repeat(key), _before_repeat(values)
-        if shape(grouped[0])[1] == shape(grouped[1])[1]:
-            key, values = grouped
-        scale = argument(node, "scale")
-        scale = int(value(query).shape[3]) ** -0.5 if scale is None else _constant(scale, float)
-        is_causal = _constant(argument(node, "is_causal"), bool)
-        found[node] = Attention(node, query, key, values, argument(node, "attn_mask"), is_causal, scale)
+        if problem := _problem(attention, build):
+            found[attention.node] = dataclasses.replace(attention, problem=Remark(*problem, source_line(node)))
+            continue
+        key, values = _before_repeat(attention.key), _before_repeat(attention.value)
+        grouped = shape(key)[1] == shape(values)[1]
+        found[attention.node] = dataclasses.replace(attention, key=key, value=values) if grouped else attention
     return found

@@ -19,7 +19,8 @@ from ragged_compile._compat import aten, expression
 from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
-from ragged_compile.passes.nodes import Builder, argument, operand, packet, shape, tensor_of, value
+from ragged_compile.passes.nodes import Builder, argument, is_tensor, operand, packet, shape, tensor_of, value
+from ragged_compile.passes.shifts import Shift, shifts_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,9 +64,10 @@ class Axes:
     def __init__(self, build: Builder, attentions: list[Attention], data: set[fx.Node]) -> None:
         """`data` holds the nodes that depend on input values."""
         self._build, self._data = build, data
-        self._links = {node: links for node in build.graph.nodes if (links := rules.links_of(node))}
+        self.links = {node: links for node in build.graph.nodes if (links := rules.links_of(node))}
         self.tokens: dict[fx.Node, Tokens] = {}
         self.windows: set[fx.Node] = set()  # slices of the columns, which start a space of their own
+        self.shifts: dict[fx.Node, dict[fx.Node, Shift]] = {}
         self._pending: collections.deque[fx.Node] = collections.deque()
         self._spaces: dict[fx.Node, tuple[Space, Space]] = {}
         for attention in attentions:
@@ -89,14 +91,15 @@ class Axes:
         self._spaces[node] = queries, keys
         for member in (node, attention.query):
             self._label(member, Tokens(queries, queries.layout(0, 2)))
-        for member in (operand(node, 1), operand(node, 2)):
+        for member in (attention.key, attention.value):
             self._label(member, Tokens(keys, keys.layout(0, 2)))
 
     def _label(self, node: fx.Node, tokens: Tokens) -> None:
         known = self.tokens.get(node)
         if known is None:
             self.tokens[node] = tokens
-            self._pending.append(node)
+            if tokens.space.columns != 1:  # an axis of size 1 can't be followed
+                self._pending.append(node)
             return
         old, new = known.space.root, tokens.space.root
         if old is not new and (known.layout, old.rows, old.columns) == (tokens.layout, new.rows, new.columns):
@@ -104,13 +107,21 @@ class Axes:
 
     def _spread(self, node: fx.Node) -> None:
         tokens = self.tokens[node]
-        for source, link in self._links.get(node, {}).items():
+        for source, link in self.links.get(node, {}).items():
             layout = carry(link.to_operand, tokens)
             # In a batch of one row, a position table looks like tokens, and would join unrelated towers.
             if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
+        for source, shift in self._shifts(node, tokens).items():
+            self.shifts.setdefault(node, {})[source] = shift
+            if source in self._data:
+                self._label_shifted(source, tokens, shift)
         for user in node.users:
-            onward = self._links.get(user, {}).get(node)
+            if node in (shifts := self._shifts(user, tokens)) and is_whole_axis(
+                node, tokens.layout.column, tokens.space.columns
+            ):
+                self._label_shifted(user, tokens, shifts[node])
+            onward = self.links.get(user, {}).get(node)
             if onward and (layout := carry(onward.to_result, tokens)):
                 self._label(user, Tokens(tokens.space, layout))
             elif onward and self._is_window(user, tokens) and user not in self.windows:
@@ -118,6 +129,30 @@ class Axes:
                 assert tokens.layout.column
                 space = Space(tokens.space.rows, shape(user)[tokens.layout.column.dim], tokens.space.device)
                 self._label(user, Tokens(space, tokens.layout))
+
+    def _shifts(self, node: fx.Node, tokens: Tokens) -> dict[fx.Node, Shift]:
+        column = tokens.layout.column
+        if column is None or column.inner != 1 or not is_tensor(node) or len(shape(node)) <= column.dim:
+            return {}
+        if tokens.layout.row and tokens.layout.row.dim == column.dim:
+            return {}
+        if self.tokens.get(node) is tokens and not is_whole_axis(node, column, tokens.space.columns):
+            return {}
+        shifts = shifts_of(node, tokens.layout) or {}
+        return shifts if self._build.can_compute(*(shift.offset for shift in shifts.values())) else {}
+
+    def _label_shifted(self, node: fx.Node, tokens: Tokens, shift: Shift) -> None:
+        """A convolution that keeps the width keeps the tokens. Other shifts start a space of their own."""
+        assert tokens.layout.column
+        space, width = tokens.space, shape(node)[tokens.layout.column.dim]
+        if width not in (0, 1) and self._build.can_compute(width):
+            same = width == space.columns and (shift.taps > 1 or shift.offset == 0)
+            self._label(node, Tokens(space if same else Space(space.rows, width, space.device), tokens.layout))
+
+    def is_per_token(self, node: fx.Node) -> bool:
+        if node not in self.links or node not in self.tokens:
+            return False
+        return all(carry(link.to_operand, self.tokens[node]) for link in self.links[node].values())
 
     def _is_window(self, node: fx.Node, source: Tokens) -> bool:
         column = source.layout.column
@@ -130,8 +165,8 @@ class Axes:
 
     def _check(self, node: fx.Node) -> dict[fx.Node, Layout] | None:
         """The layout in which a packed `node` would read each operand, or None if it can't be packed."""
-        tokens, links = self.tokens[node], self._links.get(node)
-        if links is None or tensor_of(node).is_complex():
+        tokens, links = self.tokens[node], self.links.get(node)
+        if links is None or tokens.space.columns == 1:
             return None
         layouts = {}
         is_pointwise = rules.rule_of(node) is rules.pointwise

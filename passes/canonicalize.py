@@ -7,6 +7,7 @@ A node that read only `x`'s size would otherwise make all of `x`'s rows needed. 
 
 import itertools
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,15 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression
+from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import Builder, argument, arguments, operand, packet, redirect, replace, shape, value
 
 Rewrite = Callable[[fx.Node, Builder], fx.Node | None]
 
 
 def _reshape(node: fx.Node, build: Builder) -> fx.Node | None:
-    if value(node).dtype != value(operand(node)).dtype:
+    changes_input = packet(node) in (aten.unsqueeze_, aten.squeeze_) and operand(node).op == "placeholder"
+    if changes_input or value(node).dtype != value(operand(node)).dtype:
         return None
     if build.can_compute(*shape(node)):
         return build.call(aten.reshape.default, operand(node), build.sizes(shape(node)))
@@ -83,6 +86,55 @@ def _narrow(node: fx.Node, build: Builder) -> fx.Node | None:
     return build.call(aten.slice.Tensor, source, dim, start, end)
 
 
+def _repeat(node: fx.Node, build: Builder) -> fx.Node | None:
+    source = operand(node)
+    if not (build.can_compute(*shape(node)) and value(source).ndim) or 0 in shape(node):
+        return None
+    if packet(node) is aten.repeat_interleave:
+        if node.target is not aten.repeat_interleave.self_int or (dim := argument(node, "dim")) is None:
+            return None
+        repeated = build.repeat_each(source, dim, rules.quotient(shape(node)[dim], shape(source)[dim]))
+    else:
+        source = build.reshape(source, (1,) * (value(node).ndim - value(source).ndim) + shape(source))
+        times = [rules.quotient(*sizes) for sizes in zip(shape(node), shape(source), strict=True)]
+        repeated = build.repeat(source, times, [1] * len(times))
+    return build.call(aten.clone.default, repeated, memory_format=torch.contiguous_format)
+
+
+def _einsum(node: fx.Node, build: Builder) -> fx.Node | None:
+    """A batched matrix product, such as "bqhd,bkhd->bhqk", becomes `matmul`."""
+    equation, sources = arguments(node)[:2]
+    *texts, result = re.split(",|->", equation.replace(" ", ""))
+    if "->" not in equation or "." in equation or len(sources) != 2 or any(len(set(t)) < len(t) for t in texts):
+        return None
+    batch = [letter for letter in result if all(letter in text for text in texts)]
+    free = [letter for letter in result if letter not in batch]
+    summed = {letter for text in texts for letter in text if letter not in result}
+    if not batch or len(free) != 2 or len(summed) != 1 or any(len(text) != len(batch) + 2 for text in texts):
+        return None
+    if free[0] not in texts[0]:
+        texts, sources = texts[::-1], sources[::-1]
+    orders = [*batch, free[0], *summed], [*batch, *summed, free[1]]
+    if any(set(order) != set(text) for order, text in zip(orders, texts, strict=True)):
+        return None
+    left, right = (build.call(aten.permute.default, sources[i], [*map(texts[i].index, orders[i])]) for i in (0, 1))
+    if shape(left)[-1] != shape(right)[-2]:
+        return None
+    product = build.call(aten.matmul.default, left, right)
+    return build.call(aten.permute.default, product, [*map((batch + free).index, result)])
+
+
+def _masked_write(node: fx.Node, build: Builder) -> fx.Node | None:
+    """`x[mask] = fill`, where every marked place gets the same value."""
+    target, (mask, *others), fill = arguments(node)[:3]
+    if others or mask is None or value(mask).dtype != torch.bool or argument(node, "accumulate"):
+        return None
+    spare = value(target).ndim - value(mask).ndim
+    if value(fill).ndim > spare or not build.can_compute(*shape(mask)):
+        return None
+    return build.call(aten.where.self, build.reshape(mask, shape(mask) + (1,) * spare), fill, target)
+
+
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:
     return operand(node) if not argument(node, "train") or argument(node, "p") == 0 else None
 
@@ -101,11 +153,17 @@ def _attention(node: fx.Node, build: Builder) -> fx.Node | None:
 
 _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_reshape, (aten.view, _compat.UNSAFE_VIEW.overloadpacket, aten.view_as, aten.reshape_as)),
-    (_reshape, (aten.flatten, aten.unflatten, aten.ravel)),
+    (
+        _reshape,
+        (aten.flatten, aten.unflatten, aten.ravel, aten.unsqueeze, aten.squeeze, aten.unsqueeze_, aten.squeeze_),
+    ),
+    (_repeat, (aten.repeat, aten.tile, aten.repeat_interleave)),
+    (_einsum, (aten.einsum,)),
+    (_masked_write, (aten.index_put,)),
     (_expand, (aten.expand_as, aten.broadcast_to)),
     (_permute, (aten.transpose, aten.t, aten.mT, aten.numpy_T, aten.movedim, aten.moveaxis, aten.swapaxes)),
     (_convert, (aten.to, aten.type_as, _compat.TO_COPY.overloadpacket)),
-    (_full(lambda node: 0), (aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty_like, aten.new_empty)),
+    (_full(lambda node: 0), (aten.zeros, aten.zero, aten.zeros_like, aten.new_zeros, aten.empty_like, aten.new_empty)),
     (_full(lambda node: 1), (aten.ones, aten.ones_like, aten.new_ones)),
     (_full(lambda node: argument(node, "fill_value")), (aten.full_like, aten.new_full)),
     (_full(lambda node: node.args[0]), (aten.scalar_tensor,)),

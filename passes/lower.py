@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Refusal
+from ragged_compile.passes.fused import SPELLED_OUT
 from ragged_compile.passes.nodes import argument, packet, source_line
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -31,7 +32,7 @@ class _Interpreter(fx.Interpreter):
             return None
         if _is_checkpoint(target):  # with no gradients, it is just its body
             return _Interpreter(args[0]).run(*args[1:])
-        return super().call_function(target, args, kwargs)
+        return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
 
 
 def _scan(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -6,7 +6,8 @@ In the result, a node's shape says what it depends on, and every node between th
 pointwise. Only the nodes that the mask reader keeps are ever run.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,9 +18,16 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import Builder, argument, is_tensor, operand, packet, shape, value
 
 ROW, HEAD, QUERY, KEY = range(4)
-Roles = tuple[int | None, ...]  # which of the four each axis is; None for an axis of size 1
+_MOVES = (aten.reshape, aten.permute, aten.expand)
 
-_MOVES = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.permute, aten.expand)
+
+class Factor(NamedTuple):
+    role: int
+    place: Place
+    size: Any
+
+
+Factors = tuple[Factor, ...]  # of one tensor: each of its elements is named by these alone
 
 
 def _is_count(node: fx.Node) -> bool:
@@ -29,106 +37,111 @@ def _is_count(node: fx.Node) -> bool:
     return argument(node, "start", 0) == 0 and argument(node, "step", 1) == 1
 
 
+def _in_memory_order(factors: Factors) -> list[Factor]:
+    """Within an axis, an outer factor's `inner` is a multiple of every later one's."""
+
+    def depth(factor: Factor) -> int:
+        neighbours = (other for other in factors if other.place.dim == factor.place.dim)
+        return sum(rules.quotient(other.place.inner, factor.place.inner) is not None for other in neighbours)
+
+    return sorted(factors, key=lambda factor: (factor.place.dim, depth(factor)))
+
+
+def _through(link: rules.Link, factors: Factors, source: fx.Node) -> Factors | None:
+    places = [link.to_operand(factor.place, factor.size) for factor in factors]
+    kept = tuple(f._replace(place=place) for f, place in zip(factors, places, strict=True) if isinstance(place, Place))
+    whole = rules.quotient(math.prod(shape(source)), math.prod(factor.size for factor in kept)) == 1
+    return kept if whole and rules.MIXED not in places else None
+
+
 class MaskAxes:
     def __init__(self, build: Builder) -> None:
         self.build = build
         self.positions: dict[fx.Node, int] = {}  # the nodes that count along one axis
-        self.leaves: set[fx.Node] = set()
-        self._known: dict[tuple[fx.Node, Roles], fx.Node] = {}
+        self._known: dict[tuple[fx.Node, Factors], fx.Node] = {}
 
     def of(self, mask: fx.Node) -> fx.Node:
-        return self._rebuild(mask, tuple(range(4 - value(mask).ndim, 4)))
+        axes = enumerate(shape(mask))
+        return self._rebuild(
+            mask, tuple(Factor(4 - value(mask).ndim + d, Place(d), size) for d, size in axes if size != 1)
+        )
 
-    def _rebuild(self, node: fx.Node, roles: Roles) -> fx.Node:
-        roles = tuple(None if size == 1 else role for role, size in zip(roles, shape(node), strict=True))
-        if (node, roles) not in self._known:
-            self._known[node, roles] = self._see_through(node, roles) or self._leaf(node, roles)
-        return self._known[node, roles]
+    def _rebuild(self, node: fx.Node, factors: Factors) -> fx.Node:
+        if (node, factors) not in self._known:
+            self._known[node, factors] = self._see_through(node, factors) or self._leaf(node, factors)
+        return self._known[node, factors]
 
-    def _leaf(self, node: fx.Node, roles: Roles) -> fx.Node:
-        order = sorted(range(len(roles)), key=lambda dim: roles[dim] or 0)
-        sizes = [shape(node)[roles.index(role)] if role in roles else 1 for role in range(4)]
-        present = [role for role in roles if role is not None]
-        moved = node if present == sorted(present) else self.build.call(aten.permute.default, node, order)
-        leaf = self.build.reshape(moved, sizes)
-        self.leaves.add(leaf)
-        if _is_count(node) and present:
-            self.positions[leaf] = present[0]
+    def _leaf(self, node: fx.Node, factors: Factors) -> fx.Node:
+        leaf, stored = node, _in_memory_order(factors)
+        order = sorted(range(len(stored)), key=lambda axis: stored[axis].role)
+        if order != sorted(order):
+            leaf = self.build.call(aten.permute.default, self.build.reshape(node, [f.size for f in stored]), order)
+        sizes = {factor.role: factor.size for factor in factors}
+        leaf = self.build.reshape(leaf, [sizes.get(role, 1) for role in range(4)])
+        if _is_count(node) and len(factors) == 1:
+            self.positions[leaf] = factors[0].role
         return leaf
 
-    def _see_through(self, node: fx.Node, roles: Roles) -> fx.Node | None:
+    def _see_through(self, node: fx.Node, factors: Factors) -> fx.Node | None:
         if node.target is aten.full.default:
             return self.build.call(aten.full.default, [1] * 4, *node.args[1:], **node.kwargs)
         if packet(node) in (aten.tril, aten.triu):
-            return self._triangle(node, roles)
+            return self._triangle(node, factors)
         if node.target is aten.index.Tensor:
-            return self._indexed_by_position(node, roles)
-        links = rules.links_of(node)
-        moves = packet(node) in _MOVES or self._repeats_single_axes(node)
-        if not links or not (moves or rules.rule_of(node) is rules.pointwise):
+            return self._indexed_by_position(node, factors)
+        links, moves = rules.links_of(node), packet(node) in _MOVES
+        if not links or not (moves or (rules.rule_of(node) is rules.pointwise and value(node).ndim)):
             return None
-        if packet(node) is aten.repeat:
-            return self._rebuild(operand(node), roles)
         operands = {}
         for source, link in links.items():
-            source_roles = self._roles_through(link, node, roles, source)
-            if source_roles is None:
+            source_factors = _through(link, factors, source)
+            if source_factors is None:
                 return None
             # A tensor with no axes promotes differently, so it stays as it is.
-            operands[source] = self._rebuild(source, source_roles) if source_roles or moves else source
+            operands[source] = self._rebuild(source, source_factors) if value(source).ndim or moves else source
         if moves:
             return operands[operand(node)]
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: operands.get(used, used))
-        return self.build.call(node.target, *args, **kwargs) if roles else None
+        return self.build.call(node.target, *args, **kwargs)
 
-    @staticmethod
-    def _repeats_single_axes(node: fx.Node) -> bool:
-        if packet(node) is not aten.repeat or value(node).ndim != value(operand(node)).ndim:
-            return False
-        return all(old in (1, new) for old, new in zip(shape(operand(node)), shape(node), strict=True))
+    def _count(self, factor: Factor, device: torch.device) -> fx.Node:
+        count = self.build.call(aten.arange.default, self.build.size(factor.size), device=device)
+        return self._leaf(count, (factor._replace(place=Place(0)),))
 
-    @staticmethod
-    def _roles_through(link: rules.Link, node: fx.Node, roles: Roles, source: fx.Node) -> Roles | None:
-        result: list[int | None] = [None] * value(source).ndim
-        for dim, (role, size) in enumerate(zip(roles, shape(node), strict=True)):
-            place = rules.BROADCAST if role is None else link.to_operand(Place(dim), size)
-            if isinstance(place, Place) and shape(source)[place.dim] == size:
-                result[place.dim] = role
-            elif place is not rules.BROADCAST:
-                return None
-        return tuple(result)
-
-    def _count(self, size: Any, role: int, device: torch.device) -> fx.Node:
-        return self._leaf(self.build.call(aten.arange.default, self.build.size(size), device=device), (role,))
-
-    def _triangle(self, node: fx.Node, roles: Roles) -> fx.Node | None:
-        if None in roles[-2:]:
-            return None
+    def _triangle(self, node: fx.Node, factors: Factors) -> fx.Node | None:
         call, result = self.build.call, value(node)
-        row, column = (self._count(shape(node)[d], roles[d] or 0, result.device) for d in (-2, -1))
+        last_two = [factor for factor in _in_memory_order(factors) if factor.place.dim >= result.ndim - 2]
+        if tuple(factor.size for factor in last_two) != shape(node)[-2:]:
+            return None
+        row, column = (self._count(factor, result.device) for factor in last_two)
         compare = aten.le.Scalar if packet(node) is aten.tril else aten.ge.Scalar
         inside = call(compare, call(aten.sub.Tensor, column, row), argument(node, "diagonal"))
         zero = call(aten.full.default, [1] * 4, 0, dtype=result.dtype, device=result.device)
-        return call(aten.where.self, inside, self._rebuild(operand(node), roles), zero)
+        return call(aten.where.self, inside, self._rebuild(operand(node), factors), zero)
 
-    def _indexed_by_position(self, node: fx.Node, roles: Roles) -> fx.Node | None:
+    def _indexed_by_position(self, node: fx.Node, factors: Factors) -> fx.Node | None:
         """transformers writes `keep[:, None, None, :]` as `keep[arange(B)[...], arange(S)[...]]`."""
         source, indices = operand(node), argument(node, "indices")
         if len(indices) != value(source).ndim or not all(is_tensor(i) and value(i).ndim for i in indices):
             return None
-        source_roles: list[int | None] = []
+        source_factors = []
         for dim, index in enumerate(indices):
-            counted = self._rebuild(index, roles[len(roles) - value(index).ndim :])
+            index_factors = _through(rules.Aligned(rules.broadcast(shape(index), shape(node))), factors, index)
+            counted = index if index_factors is None else self._rebuild(index, index_factors)
             while packet(counted) is aten.add and counted.args[1] == 0:
                 counted = operand(counted)
+            if (
+                shape(source)[dim] == 1
+                and packet(counted) is aten.reshape
+                and _is_count(operand(counted))
+                and not index_factors
+            ):
+                continue
             role = self.positions.get(counted)
-            if role is None and not (shape(source)[dim] == 1 and set(shape(counted)) == {1}):
-                return None
-            size = 1 if role is None else shape(counted)[role]
-            if size != shape(source)[dim]:
-                if role is None or size_hint(value(counted).shape[role]) > size_hint(value(source).shape[dim]):
-                    return None  # out of range: that raises when it runs, not here
-                source = self.build.call(aten.narrow.default, source, dim, 0, self.build.size(size))
-            source_roles.append(role)
-        present = [role for role in source_roles if role is not None]
-        return self._rebuild(source, tuple(source_roles)) if len(set(present)) == len(present) else None
+            if role is None or size_hint(value(counted).shape[role]) > size_hint(value(source).shape[dim]):
+                return None  # if it is out of range, that raises when it runs, not here
+            source_factors.append(Factor(role, Place(dim), shape(counted)[role]))
+            if source_factors[-1].size != shape(source)[dim]:
+                source = self.build.call(aten.narrow.default, source, dim, 0, self.build.size(source_factors[-1].size))
+        distinct = len({factor.role for factor in source_factors}) == len(source_factors)
+        return self._rebuild(source, tuple(source_factors)) if distinct else None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile._compat import aten
-from ragged_compile._remarks import Reason, Remark
+from ragged_compile.ops.visibility import Comparison
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.mask_axes import HEAD, KEY, QUERY, MaskAxes
@@ -26,15 +26,17 @@ from ragged_compile.passes.nodes import (
     operand,
     packet,
     shape,
-    source_line,
     value,
 )
+from ragged_compile.passes.spellings import HIDES
 
-HIDES = -9000  # bf16 rounds the customary -10000 to -9984
 _AND = (aten.__and__, aten.logical_and, aten.bitwise_and, aten.mul)
 _OR = (aten.__or__, aten.logical_or, aten.bitwise_or)
 # `a op b`, as bounds on a - b
 _COMPARISONS = {aten.le: (None, 0), aten.lt: (None, -1), aten.ge: (0, None), aten.gt: (1, None)}
+_OPERATORS = {getattr(aten, name): name for name in ("eq", "ne", "le", "lt", "ge", "gt")}
+_NEGATED = {"eq": "ne", "ne": "eq", "le": "gt", "lt": "ge", "ge": "lt", "gt": "le"}
+_SWAPPED = {"eq": "eq", "le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 
 Band = tuple[int | None, int | None]  # bounds on key - query
 
@@ -60,30 +62,39 @@ class Term:
 class Mask:
     terms: frozenset[Term] = frozenset()
     band: Band = (None, None)
-    finite: bool = False  # a query that sees no key may attend to all of them
-    unless: frozenset[fx.Node] = frozenset()  # true on calls where an additive term is also a bias
-    bias: bool = False  # scores are changed on every call
+    comparisons: frozenset[Comparison] = frozenset()
+    finite: bool = False  # a query that sees no key doesn't give zeros
+    shifts: tuple[tuple[fx.Node, fx.Node], ...] = ()  # see MaskSpec
+    biases: tuple[fx.Node, ...] = ()
     pairs: fx.Node | None = None  # the terms that are read pair by pair, together; set last
 
     def __and__(self, other: "Mask") -> "Mask":
-        lows, highs = (
-            [edge for edge in edges if edge is not None] for edges in zip(self.band, other.band, strict=True)
-        )
-        band = max(lows, default=None), min(highs, default=None)
+        lows, highs = ([e for e in edges if e is not None] for edges in zip(self.band, other.band, strict=True))
         return Mask(
             self.terms | other.terms,
-            band,
+            (max(lows, default=None), min(highs, default=None)),
+            self.comparisons | other.comparisons,
             self.finite or other.finite,
-            self.unless | other.unless,
-            self.bias or other.bias,
+            self.shifts + other.shifts,
+            self.biases + other.biases,
         )
+
+    @property
+    def read_on_each_call(self) -> list[fx.Node]:
+        nodes = [term.node for term in self.terms] + [side for each in self.comparisons for side in each[1:]]
+        return nodes + [node for shift in self.shifts for node in shift] + ([self.pairs] if self.pairs else [])
+
+    @property
+    def is_positional(self) -> bool:
+        """Whether positions alone may hide a key."""
+        return bool(self.band != (None, None) or self.comparisons or not all(t.makes_padding for t in self.terms))
 
     def describe(self) -> str:
         parts = ["key padding"] * any(term.axis == KEY for term in self.terms)
         if self.band != (None, None):
             parts.append("causal" if self.band == (None, 0) else "window")
-        parts += ["read by value"] * (self.pairs is not None)
-        return " + ".join(parts + ["bias"] * self.bias) or "no mask"
+        parts += sorted({"groups" if each.op == "eq" else "ordered" for each in self.comparisons})
+        return " + ".join(parts + ["read by value"] * bool(self.pairs) + ["bias"] * bool(self.biases)) or "no mask"
 
 
 def _constant(item: Any) -> Any:
@@ -117,13 +128,10 @@ class MaskReader:
         self._known: dict[fx.Node, Mask] = {}
         self._joined: dict[Any, fx.Node] = {}
 
-    def read(self, attention: Attention) -> Mask | Remark:
-        mask = Mask(band=(None, 0) if attention.is_causal else (None, None))
+    def read(self, attention: Attention) -> Mask:
+        mask = Mask(band=(None, 0) if attention.is_causal else (None, None), finite=attention.softmax is not None)
         if attention.mask is None:
             return mask
-        if not self._build.can_compute(*shape(attention.mask)):
-            detail = "the mask's size depends on a tensor's values"
-            return Remark(Reason.UNSUPPORTED_ATTENTION, detail, source_line(attention.node))
         if attention.mask not in self._known:
             self._build.before(attention.node)
             root = self._axes.of(attention.mask)
@@ -159,17 +167,32 @@ class MaskReader:
             if (packet(node) in _AND) == visible:
                 return first & second
             # Either side shows a pair. Only what both sides demand is known to make padding.
-            positional = any(
-                s.band != (None, None) or not all(t.makes_padding for t in s.terms) for s in (first, second)
-            )
+            positional = first.is_positional or second.is_positional
             return Mask(first.terms & second.terms) & self._term(node, visible, not positional)
         if packet(node) is aten.where and len(operands) == 3 and _constant(node.args[2]) is (not visible):
             return self._where(operand(node), True) & self._where(operand(node, 1), visible)
-        return self._positional(node, visible) or self._term(node, visible)
+        return self._positional(node, visible) or self._comparison(node, visible) or self._term(node, visible)
 
     def _term(self, node: fx.Node, visible: bool, may_pad: bool = True) -> Mask:
         from_inputs = not self._from_inputs.isdisjoint(ancestors([node]))
         return Mask(frozenset([Term(node, visible, may_pad and from_inputs)]))
+
+    @staticmethod
+    def _comparison(node: fx.Node, visible: bool) -> Mask | None:
+        """Integers of the keys compared with integers of the queries: chunks, documents, cache offsets."""
+        op = _OPERATORS.get(packet(node)) if len(node.args) == 2 else None
+        op = op if visible or op is None else _NEGATED[op]
+        sides = [item for item in arguments(node) if is_tensor(item) and len(shape(item)) == 4]
+        if op in (None, "ne") or len(sides) != 2 or any(value(side).is_floating_point() for side in sides):
+            return None
+        for (keys, queries), oriented in ((sides, op), (sides[::-1], _SWAPPED[str(op)])):
+            if (
+                Term(keys, True, False).axis == KEY
+                and Term(queries, True, False).axis == QUERY
+                and shape(queries)[QUERY] != 1
+            ):
+                return Mask(comparisons=frozenset([Comparison(str(oriented), keys, queries)]))
+        return None
 
     def _affine(self, item: Any) -> tuple[int, int, int] | None:
         """(a, b, c) such that the item is a * key + b * query + c."""
@@ -219,7 +242,7 @@ class MaskReader:
             for shown in (False, True):
                 if condition is not None and values[int(shown)] == 0 and values[int(not shown)] <= HIDES:
                     return self._hiding(condition, shown, values[int(not shown)].item())
-            return Mask(bias=True)
+            return Mask(biases=(node,))
         op, args = packet(node), arguments(node)
         if op is aten.to and value(operand(node)).is_floating_point():
             return self._additive(operand(node))
@@ -227,7 +250,7 @@ class MaskReader:
             if op is aten.add:
                 return self._additive(operand(node)) & self._additive(operand(node, 1))
             if self._is_bias(operand(node, 1)):
-                return self._additive(operand(node)) & Mask(bias=True)
+                return self._additive(operand(node)) & Mask(biases=(self._build.call(aten.neg.default, args[1]),))
         if op in (aten.where, aten.masked_fill) and len(args) == 3:
             test, if_true, if_false = args if op is aten.where else (args[1], args[2], args[0])
             for shown, kept, fill in (
@@ -239,7 +262,7 @@ class MaskReader:
                         return self._hiding(test, shown, fill)
                     if self._is_full_rank(kept):
                         return self._hiding(test, shown, fill) & self._additive(kept)
-        return Mask(bias=True) if self._is_bias(node) else self._by_value(node)
+        return Mask(biases=(node,)) if self._is_bias(node) else self._by_value(node)
 
     @staticmethod
     def _is_full_rank(item: Any) -> bool:
@@ -247,7 +270,10 @@ class MaskReader:
 
     def _is_bias(self, node: fx.Node) -> bool:
         """Reading these by value would cost too much, or need packed rows, and they are rarely masks."""
-        return shape(node)[HEAD] != 1 or not self._computed.isdisjoint(ancestors([node]))
+        sources = ancestors([node])
+        given = all(packet(source) is not aten.arange and not source.meta.get("is_state") for source in sources)
+        given = given and 1 not in shape(node)[QUERY:] and not self._from_inputs.isdisjoint(sources)
+        return not self._computed.isdisjoint(sources) or (shape(node)[HEAD] != 1 and not given)
 
     def _hiding(self, condition: Any, shown: bool, fill: float) -> Mask:
         return self._where(condition, shown) & Mask(finite=fill != float("-inf"))
@@ -256,4 +282,4 @@ class MaskReader:
         call = self._build.call
         hidden = call(aten.le.Scalar, node, HIDES)
         shifted = call(aten.any.default, call(aten.masked_fill.Scalar, node, hidden, 0))
-        return self._term(hidden, False) & Mask(finite=True, unless=frozenset([shifted]))
+        return self._term(hidden, False) & Mask(finite=True, shifts=((shifted, node),))

@@ -2,8 +2,9 @@
 
     out = linear(attention(q, k, v))[:, 0]   =>   q: column 0;  k, v: the keys that the mask shows
 
-A per-token op passes its need on, and any other op needs all rows unless `readers` knows better.
-A node is packed if it has a rule and only some of its rows are needed.
+A per-token op passes its need on, and any other op needs all rows unless `readers` or `shifts` know better.
+A node with a partial need is packed if it can be. If not, it is *inexact*: it runs padded, and is right only
+in the rows needed. Either way, a padded reader finds zeros in the rows that it doesn't need.
 """
 
 import collections
@@ -13,145 +14,133 @@ from torch import fx
 
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import ALL, NONE, Need, Sliced
+from ragged_compile.ops.rowsets import ALL, NONE, Need
 from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.attention import Attention
-from ragged_compile.passes.axes import Space, Tokens
+from ragged_compile.passes.axes import Space, Tokens, carry
 from ragged_compile.passes.mask_axes import KEY, QUERY
-from ragged_compile.passes.masks import Mask, Term
-from ragged_compile.passes.nodes import (
-    has_effects,
-    is_tensor,
-    operand,
-    packet,
-    shape,
-    source_line,
-    tensor_of,
-    value,
-)
-from ragged_compile.passes.readers import Reader, SelectInputs
+from ragged_compile.passes.nodes import has_effects, is_tensor, operand, packet, shape, source_line, tensor_of, value
+from ragged_compile.passes.readers import Reader, nonzero_rows
+from ragged_compile.passes.select_inputs import SelectInputs
+
+Sides = tuple[tuple[Tokens, Need], ...]  # of a tensor over (query, key) pairs: only their crossings are read
 
 
 class Needs:
     def __init__(self, analysis: Analysis, zero_outputs: bool) -> None:
         """With `zero_outputs`, the outputs' padding positions aren't needed."""
         self.analysis, self._axes = analysis, analysis.axes
-        self.inputs = SelectInputs(analysis.axes.spaces)
+        self.inputs = SelectInputs(analysis)
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
         self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
         self.packed: set[fx.Node] = set()
+        self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
+        self.answered: dict[fx.Node, Need] = {}  # for each packed attention, the queries that must be right
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
+        self._wants_zeros: set[fx.Node] = set()
+        self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
         self._blamed: dict[fx.Node, fx.Node] = {}
-        for mask in analysis.masks.values():
-            for node in (*(term.node for term in mask.terms), *mask.unless, mask.pairs):
-                self.inputs.ref(node)
+        self._weights = {found.softmax: found for found in analysis.attentions.values() if found.softmax}
 
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
                 for result in node.all_input_nodes:
                     relaxed = zero_outputs and self._may_hold_zeros(result)
-                    self._read(node, result, self.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
-            elif node in self.inputs.pinned or has_effects(node):
+                    self._read(node, result, self.inputs.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
+            elif node in self.inputs.pinned or has_effects(node) or (node in self._pairs and self.of[node] != NONE):
                 self.of[node] = ALL
                 self._read_whole(node)
+            elif node in self._pairs:
+                self._visit_pairs(node)
             elif self.of[node] != NONE:
                 self._visit(node, self.of[node])
 
-    def _marked(self, node: fx.Node, visible: bool, space: Space, axis: int) -> Need:
-        sizes = shape(node)
-        layout = Layout(None if sizes[0] == 1 else Place(0), None if sizes[axis] == 1 else Place(axis))
-        return self.inputs.marked(node, Tokens(space, layout), equal=not visible)
-
-    def _shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
-        need = ALL
-        for term in terms:
-            need &= self._marked(term.node, term.visible, space, axis)
-        return need
-
-    def visible_keys(self, mask: Mask, space: Space) -> Need:
-        keys = self._shown_by([term for term in mask.terms if term.axis == KEY], space, KEY)
-        return keys if mask.pairs is None else keys & self._marked(mask.pairs, True, space, KEY)
-
-    def asking_queries(self, mask: Mask, space: Space) -> Need:
-        return self._shown_by([term for term in mask.terms if term.axis == QUERY], space, QUERY)
-
-    def real_rows(self, space: Space) -> Need:
-        """All but the padding positions: those that input values hide from every query, at every attention."""
-        need = NONE
-        for node, attention in self.analysis.attentions.items():
-            keys = self._axes.tokens.get(operand(node, 1))
-            if node in self.analysis.masks and isinstance(attention, Attention):
-                if self._axes.attention_spaces(attention)[1] is space:
-                    terms = [t for t in self.analysis.masks[node].terms if t.makes_padding and t.axis != QUERY]
-                    need |= self._shown_by(terms, space, KEY)
-            elif keys and keys.space is space:
-                return ALL
-        if need != NONE:
-            return need
-        for window in self._axes.windows:
-            if self._axes.tokens[window].space is space:
-                whole = self._axes.tokens[operand(window)].space
-                if (outer := self.real_rows(whole)) != ALL and self.analysis.computed.isdisjoint(window.args[1:]):
-                    need |= Need.of(Sliced(self.inputs.bounds(window), self._axes.spaces.index(whole), outer))
-                else:
-                    return ALL
-        return ALL if need == NONE else need
+    def _is_activation(self, node: fx.Node) -> bool:
+        return node in self._axes.tokens and node in self.analysis.computed
 
     def _may_hold_zeros(self, node: fx.Node) -> bool:
         """Integers are left exact: a zero there would pass for a real id."""
-        is_activation = node in self._axes.tokens and node in self.analysis.computed
-        return is_activation and is_tensor(node) and value(node).is_floating_point()
+        return self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
 
-    def _add(self, reader: fx.Node, source: fx.Node, need: Need) -> None:
+    # Edges
+
+    def _add(self, reader: fx.Node, source: fx.Node, need: Need) -> Need:
+        if source not in self._axes.tokens or self._axes.tokens[source].space.columns == 1:
+            need = ALL
         self.of[source] |= need
         if need == ALL:
-            passes_on = self.of[reader] == ALL and (
-                reader in self._axes.operand_layouts or reader in self.analysis.masks
-            )
-            self._blamed.setdefault(source, self._blamed.get(reader, reader) if passes_on else reader)
+            inherits = self.of[reader] == ALL and (self._axes.is_per_token(reader) or reader in self.analysis.masks)
+            self._blamed.setdefault(source, self._blamed.get(reader, reader) if inherits else reader)
+        return need
 
-    def _read(self, reader: fx.Node, source: fx.Node, need: Need) -> None:
-        self.unpacked[source] |= need
-        self._add(reader, source, need)
+    def _read(self, reader: fx.Node, source: fx.Node, need: Need, tolerant: bool = False) -> None:
+        """A padded read. A `tolerant` reader keeps rows apart, so it doesn't mind what the others hold."""
+        if self._is_activation(source) and is_tensor(source):
+            narrowed = need & nonzero_rows(source, self.analysis, self.inputs)
+            tolerant, need = tolerant and narrowed == need, narrowed
+        self.unpacked[source] |= self._add(reader, source, need)
+        if not tolerant:
+            self._wants_zeros.add(source)
 
     def _read_whole(self, node: fx.Node) -> None:
         for source in node.all_input_nodes:
             self._read(node, source, ALL)
 
-    def _pack(self, node: fx.Node, operands: list[tuple[fx.Node, Tokens, Need]]) -> None:
-        self.packed.add(node)
-        for source, tokens, need in operands:
-            if self._axes.tokens.get(source) == tokens:
-                self._add(node, source, need)
-            else:
-                self._read(node, source, ALL)
+    def _read_packed(self, reader: fx.Node, source: fx.Node, tokens: Tokens | None, need: Need) -> None:
+        if tokens and self._axes.tokens.get(source) == tokens:
+            self._add(reader, source, need)
+        else:
+            self._read(reader, source, ALL)
+
+    def _read_pairs(self, reader: fx.Node, source: fx.Node, sides: Sides) -> None:
+        if len(sides) == 2 and source in self.analysis.computed:
+            self._pairs[source].append(sides)
+        else:
+            own = [need for tokens, need in sides if self._axes.tokens.get(source) == tokens]
+            self._read(reader, source, own[0] if own else ALL)
+
+    def _mark_inexact(self, node: fx.Node) -> None:
+        if node in self._wants_zeros:
+            self.cleared.add(node)
+
+    # Nodes
 
     def _visit(self, node: fx.Node, need: Need) -> None:
+        axes = self._axes
         if node in self.analysis.attentions:
-            self._visit_attention(node, need)
-        elif need != ALL and self._can_pack(node):
-            space, layouts = self._axes.tokens[node].space, self._axes.operand_layouts[node]
-            unused = Layout(None, None)
-            self._pack(node, [(n, Tokens(space, layouts.get(n, unused)), need) for n in node.all_input_nodes])
-        else:
-            if need != ALL and self._is_linear_layer(node):
-                self.refused[node] = Remark(
-                    Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node)
-                )
-            # Only a slice may run padded on rows left zero: it hands them on as zeros.
-            passed = need if node in self._axes.windows else ALL
+            return self._visit_attention(self.analysis.attentions[node], need)
+        if need != ALL and node in self._weights and self._visit_weights(self._weights[node], node, need):
+            return None
+        if need != ALL and self._can_pack(node):
+            self.packed.add(node)
+            space, layouts = axes.tokens[node].space, axes.operand_layouts[node]
             for source in node.all_input_nodes:
-                narrows = source in self._axes.tokens and source in self.analysis.computed and is_tensor(source)
-                self._read(
-                    node,
-                    source,
-                    Reader(node, source, self.analysis, self.inputs).rows_read(passed) if narrows else ALL,
-                )
+                self._read_packed(node, source, Tokens(space, layouts[source]) if source in layouts else None, need)
+            return None
+        if need != ALL and self._is_linear_layer(node):
+            self.refused[node] = Remark(Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node))
+        passes_on = need != ALL and node in self.analysis.computed
+        per_token = passes_on and axes.is_per_token(node)
+        if per_token or (passes_on and (node in axes.shifts or node in axes.windows)):
+            self._mark_inexact(node)
+        else:
+            need = ALL
+        for source in node.all_input_nodes:
+            if not self._is_activation(source):
+                self._read(node, source, ALL)
+            elif per_token:
+                layout = carry(axes.links[node][source].to_operand, axes.tokens[node])
+                lines_up = layout and axes.tokens[source] == Tokens(axes.tokens[node].space, layout)
+                self._read(node, source, need if lines_up else ALL, tolerant=True)
+            else:
+                rows = Reader(node, source, self.analysis, self.inputs).rows_read(need) if is_tensor(source) else ALL
+                self._read(node, source, rows)
+        return None
 
     def _is_linear_layer(self, node: fx.Node) -> bool:
-        weights = [source for source in node.all_input_nodes if source not in self.analysis.data]
-        return packet(node) in rules.MATRIX_PRODUCTS and bool(weights)
+        weights = [source for source in node.all_input_nodes if source not in self.analysis.data and is_tensor(source)]
+        return packet(node) in rules.MATRIX_PRODUCTS and any(len(shape(weight)) == 2 for weight in weights)
 
     def _can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""
@@ -161,42 +150,83 @@ class Needs:
             return self._can_pack(operand(node))
         return node in self.analysis.computed or tensor_of(node).is_floating_point()
 
-    def _visit_attention(self, node: fx.Node, need: Need) -> None:
-        attention = self.analysis.attentions[node]
-        problem = self._attention_problem(node)
-        if problem is None and need != ALL:
-            assert isinstance(attention, Attention)
-            query_space, key_space = self._axes.attention_spaces(attention)
-            queries, keys = (Tokens(space, space.layout(0, 2)) for space in (query_space, key_space))
-            visible = self.visible_keys(self.analysis.masks[node], key_space)
-            self._pack(
-                node,
-                [
-                    (attention.query, queries, need),
-                    (attention.key, keys, visible),
-                    (attention.value, keys, visible),
-                ],
-            )
-            return
-        if problem and not problem.reason.quiet and (need != ALL or isinstance(attention, Remark)):
-            self.refused[node] = problem
-        self._read_whole(node)
+    def _visit_pairs(self, node: fx.Node) -> None:
+        """A step towards a bias or a softmax. It runs padded, and each side narrows the operands that keep it."""
+        links = self._axes.links.get(node, {}) if is_tensor(node) else {}
+        for source in node.all_input_nodes:
+            for sides in self._pairs[node]:
+                carried = [(t.space, source in links and carry(links[source].to_operand, t), need) for t, need in sides]
+                kept = tuple((Tokens(space, at), need) for space, at, need in carried if at and space.spans(at))
+                self._read_pairs(node, source, kept)
+        self.of[node] = ALL
 
-    def _attention_problem(self, node: fx.Node) -> Remark | None:
-        attention = self.analysis.attentions[node]
-        if isinstance(attention, Remark):
-            return attention
-        mask, (queries, keys) = self.analysis.masks[node], self._axes.attention_spaces(attention)
-        if mask.bias:
-            return Remark(Reason.ATTENTION_BIAS, "the mask adds a bias to the scores", source_line(node))
-        if self.visible_keys(mask, keys) == ALL and (queries is keys or self.real_rows(queries) == ALL):
-            return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", source_line(node))
-        if node not in self._axes.attention_fits:
-            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", source_line(node))
+    def _sides(self, attention: Attention, node: fx.Node, need: Need) -> Sides:
+        """`node` is [B, H, Q, K] or [B * H, Q, K], and may broadcast."""
+        (queries, keys), sizes = self._axes.attention_spaces(attention), shape(node)
+        row = None if queries.rows == 1 else Place(0, shape(attention.query)[1] if len(sizes) == 3 else 1)
+        visible = self.inputs.visible_keys(self.analysis.masks[attention.node], keys)
+        sides: list[tuple[Space, int, Need]] = [(queries, QUERY, need), (keys, KEY, visible)]
+        return tuple(
+            (Tokens(space, Layout(row, Place(axis - 4 + len(sizes)))), rows)
+            for space, axis, rows in sides
+            if sizes[axis - 4] == space.columns != 1 and (row is None or sizes[0] != 1)
+        )
+
+    def _visit_weights(self, attention: Attention, softmax: fx.Node, need: Need) -> bool:
+        """Attention weights that are read elsewhere too are computed padded, from the rows that they need."""
+        if attention.node not in self.packed or attention.sinks:
+            return False
+        sides = self._sides(attention, softmax, need)
+        finite_scores = self.analysis.computed.isdisjoint(self.analysis.masks[attention.node].biases)
+        if not (finite_scores and sides and sides[0][0] == self._axes.tokens[softmax]):
+            return False
+        self.answered[attention.node] |= need
+        self._mark_inexact(softmax)
+        self._read_pairs(softmax, operand(softmax), sides)
+        return True
+
+    def _visit_attention(self, attention: Attention, need: Need) -> None:
+        node, problem = attention.node, self._attention_problem(attention)
+        if problem or (need == ALL and not self._only_keys_are_ragged(attention)):
+            if problem and not problem.reason.quiet and (need != ALL or attention.problem):
+                self.refused[node] = problem
+            return self._read_whole(node)
+        self.packed.add(node)
+        self.answered[node] = need
+        mask, (query_space, key_space) = self.analysis.masks[node], self._axes.attention_spaces(attention)
+        queries, keys = (Tokens(space, space.layout(0, 2)) for space in (query_space, key_space))
+        self._read_packed(node, attention.query, queries, need)
+        for source in (attention.key, attention.value):
+            self._read_packed(node, source, keys, self.inputs.visible_keys(mask, key_space))
+        for bias in mask.biases:
+            self._read_pairs(node, bias, self._sides(attention, bias, need))
+        if attention.sinks:
+            self._read(node, attention.sinks, ALL)
+        return None
+
+    def _only_keys_are_ragged(self, attention: Attention) -> bool:
+        """Cross-attention or pooling over padded keys, whose projections can then pack."""
+        queries, keys = self._axes.attention_spaces(attention)
+        ragged = self.inputs.visible_keys(self.analysis.masks[attention.node], keys) != ALL
+        return (
+            ragged and queries is not keys and attention.key in self.analysis.computed and self._can_pack(attention.key)
+        )
+
+    def _attention_problem(self, attention: Attention) -> Remark | None:
+        if attention.problem:
+            return attention.problem
+        where, (queries, keys) = source_line(attention.node), self._axes.attention_spaces(attention)
+        visible = self.inputs.visible_keys(self.analysis.masks[attention.node], keys)
+        if visible == ALL and (queries is keys or self.inputs.real_rows(queries) == ALL):
+            return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", where)
+        if queries.columns == 1 and not self._only_keys_are_ragged(attention):
+            return Remark(Reason.ONE_COLUMN, "there is one query in a row", where)
+        if attention.node not in self._axes.attention_fits:
+            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", where)
         return None
 
     def why_padded(self, node: fx.Node) -> Remark:
-        if node in self.analysis.attentions and (problem := self._attention_problem(node)):
+        if node in self.analysis.attentions and (problem := self._attention_problem(self.analysis.attentions[node])):
             return problem
         reader = self._blamed.get(node, node)
         if reader.op == "output":

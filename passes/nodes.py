@@ -1,5 +1,6 @@
 """Reading and inserting nodes."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -58,6 +59,13 @@ def operand(node: fx.Node, position: int = 0) -> fx.Node:
     result = node.args[position]
     assert isinstance(result, fx.Node)
     return result
+
+
+def number(item: Any) -> float | None:
+    """The value of a Python number, or of a constant tensor with one element."""
+    if isinstance(item, fx.Node) and item.target is aten.full.default and set(shape(item)) <= {1}:
+        item = item.args[1]
+    return float(item) if isinstance(item, int | float) else None
 
 
 def outputs(graph: fx.Graph) -> list[Any]:
@@ -121,20 +129,21 @@ class Builder:
 
     def __init__(self, graph: fx.Graph, mode: _compat.FakeTensorMode) -> None:
         self.graph, self.mode = graph, mode
-        self._cursor = graph.output_node()
+        self._cursor = self._origin = graph.output_node()
         self._symbols: dict[Any, fx.Node] = {}
         for node in graph.find_nodes(op="placeholder"):
             if isinstance(value(node), torch.SymInt):
                 self._symbols.setdefault(expression(value(node)), node)
 
-    def before(self, node: fx.Node) -> "Builder":
-        self._cursor = node
+    def before(self, node: fx.Node, like: fx.Node | None = None) -> "Builder":
+        """New nodes take the source line of `like`, or else of `node`."""
+        self._cursor, self._origin = node, like or node
         return self
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self.graph.inserting_before(self._cursor):
             node = self.graph.call_function(op, args, kwargs)
-        node.meta.update(provenance(self._cursor))
+        node.meta.update(provenance(self._origin))
         self._evaluate(node)
         return node
 
@@ -166,6 +175,20 @@ class Builder:
 
     def reshape(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
         return node if shape(node) == tuple(sizes) else self.call(aten.reshape.default, node, self.sizes(sizes))
+
+    def repeat(self, node: fx.Node, outer: Sequence[Any], inner: Sequence[Any]) -> fx.Node:
+        """Repeats each axis whole `outer` times, and each of its elements `inner` times."""
+        axes = list(zip(outer, shape(node), inner, strict=True))
+        sizes = [(size, part == 1) for axis in axes for part, size in enumerate(axis) if part == 1 or size != 1]
+        if all(own for _, own in sizes):
+            return node
+        widened = self.reshape(node, [size if own else 1 for size, own in sizes])
+        expanded = self.call(aten.expand.default, widened, self.sizes([size for size, _ in sizes]))
+        return self.reshape(expanded, [math.prod(axis) for axis in axes])
+
+    def repeat_each(self, node: fx.Node, dim: int, times: Any) -> fx.Node:
+        ones = [1] * len(shape(node))
+        return self.repeat(node, ones, [times if axis == dim % len(ones) else 1 for axis in range(len(ones))])
 
 
 def redirect(node: fx.Node, replacement: Any) -> None:

@@ -19,12 +19,12 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression, size_hint
-from ragged_compile._remarks import Reason, Remark
 from ragged_compile.ops import layout as layout_ops
 from ragged_compile.ops import library
 from ragged_compile.ops.layout import Layout, Place, factor_axes
 from ragged_compile.ops.rowsets import NONE, Need
-from ragged_compile.ops.select import MaskSpec, Selection, Selector, SpaceSpec
+from ragged_compile.ops.select import Selection, Selector, SpaceSpec
+from ragged_compile.ops.visibility import Comparison, MaskSpec
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Space, Tokens
@@ -110,7 +110,7 @@ class _Packer:
             self.origin = node
             if node in self.needs.packed:
                 attention = self.analysis.attentions.get(node)
-                result = self._run(attention) if isinstance(attention, Attention) else self._per_token(node)
+                result = self._run(attention) if attention else self._per_token(node)
                 self.packed[node, self.axes.tokens[node]] = result
                 if self.needs.unpacked[node] != NONE:
                     self.copies[node] = self._unpack(node, self.needs.unpacked[node])
@@ -118,38 +118,50 @@ class _Packer:
                 self.graph.output(fx.map_arg(node.args[0], self._output))
             elif node not in self.copies and (self.needs.of[node] != NONE or has_effects(node)):
                 self._copy(node)
+                if node in self.needs.cleared:
+                    self._clear(node)
         remove_dead_nodes(self.graph)
         return fx.GraphModule(self.analysis.module, self.graph)
 
     # What `select` must find
 
     def _selector(self) -> Selector:
-        ref, index = self.needs.inputs.ref, self.axes.spaces.index
+        needs, inputs = self.needs, self.needs.inputs
         self.row_sets = dict.fromkeys(self.axes.spaces, NONE)
         self.plans: dict[tuple[Mask, Space, Space], list[fx.Node]] = {}
         for node in self.source.nodes:
-            if node in self.needs.packed:
-                self.row_sets[self.axes.tokens[node].space] |= self.needs.of[node]
-                if isinstance(attention := self.analysis.attentions.get(node), Attention):
-                    mask, (queries, keys) = self.analysis.masks[node], self.axes.attention_spaces(attention)
-                    self.row_sets[keys] |= self.needs.visible_keys(mask, keys)
-                    self.plans.setdefault((mask, queries, keys), []).append(node)
-        masks, vetoes = [], {}
-        for (mask, queries, keys), nodes in self.plans.items():
-            where = source_line(nodes[0])
-            needed = functools.reduce(operator.or_, (self.needs.of[node] for node in nodes))
-            visible, asking = self.needs.visible_keys(mask, keys), self.needs.asking_queries(mask, queries)
-            not_blind = needed if mask.finite else NONE
-            masks.append(
-                MaskSpec(index(queries), index(keys), visible, asking, mask.band, ref(mask.pairs), not_blind, where)
-            )
-            for flag in mask.unless:
-                vetoes[ref(flag)] = Remark(
-                    Reason.ATTENTION_BIAS, "the mask holds values other than 0 and hidden", where
-                )
-        self.unpacked = list({self.needs.unpacked[node] for node in self.needs.packed} - {NONE})
+            if node in needs.packed:
+                self.row_sets[self.axes.tokens[node].space] |= needs.of[node]
+                if node in self.analysis.attentions:
+                    mask, _, keys = key = self._plan_key(self.analysis.attentions[node])
+                    self.row_sets[keys] |= inputs.visible_keys(mask, keys)
+                    self.plans.setdefault(key, []).append(node)
+        masks = tuple(self._mask_spec(*key, nodes) for key, nodes in self.plans.items())
+        self.kept = list({*(needs.unpacked[n] for n in needs.packed), *(needs.of[n] for n in needs.cleared)} - {NONE})
+        ref = inputs.ref
         spaces = tuple(SpaceSpec(ref(s.rows), ref(s.columns), s.device, need) for s, need in self.row_sets.items())
-        return Selector(spaces, tuple(masks), tuple(self.unpacked), tuple(vetoes.items()))
+        return Selector(spaces, masks, tuple(self.kept))
+
+    def _plan_key(self, attention: Attention) -> tuple[Mask, Space, Space]:
+        """Layers that differ only in their biases share a plan."""
+        mask = dataclasses.replace(self.analysis.masks[attention.node], biases=())
+        return mask, *self.axes.attention_spaces(attention)
+
+    def _mask_spec(self, mask: Mask, queries: Space, keys: Space, nodes: list[fx.Node]) -> MaskSpec:
+        inputs, ref = self.needs.inputs, self.needs.inputs.ref
+        answered = functools.reduce(operator.or_, (self.needs.answered[node] for node in nodes))
+        return MaskSpec(
+            query_space=inputs.index(queries),
+            key_space=inputs.index(keys),
+            keys=inputs.visible_keys(mask, keys),
+            queries=inputs.asking_queries(mask, queries),
+            band=mask.band,
+            comparisons=tuple(Comparison(op, ref(left), ref(right)) for op, left, right in mask.comparisons),
+            pairs=ref(mask.pairs),
+            shifts=tuple((ref(flag), ref(term)) for flag, term in mask.shifts),
+            must_see_a_key=answered if mask.finite else NONE,
+            source=source_line(nodes[0]),
+        )
 
     # Nodes
 
@@ -231,6 +243,12 @@ class _Packer:
             self.packed[node, tokens] = self._gather(self.copies[node], tokens, self._form(node, tokens))
         return self.packed[node, tokens]
 
+    def _clear(self, node: fx.Node) -> None:
+        space, layout = self.axes.tokens[node]
+        where = self.axes.spaces.index(space), self.kept.index(self.needs.of[node])
+        dropped = self._once(Selection.dropped, self.selection, *where)
+        self.copies[node] = self._call(layout_ops.clear_rows, self.copies[node], dropped, self._layout(layout))
+
     def _unpack(self, node: fx.Node, need: Need) -> fx.Node:
         tokens = self.axes.tokens[node]
         space, form, tensor = tokens.space, self._form(node, tokens), value(node)
@@ -241,7 +259,7 @@ class _Packer:
         unneeded = None
         if need != self.row_sets[space]:
             unneeded = self._once(
-                Selection.unneeded, self.selection, self.axes.spaces.index(space), self.unpacked.index(need)
+                Selection.unneeded, self.selection, self.axes.spaces.index(space), self.kept.index(need)
             )
         order = list(range(tensor.ndim))
         if not node.meta.get("contiguous_output"):
@@ -305,6 +323,10 @@ class _Packer:
         args, kwargs = fx.map_arg((node.args, node.kwargs), functools.partial(self._operand, node))
         if packet(node) in (aten.clone, aten.contiguous):
             return args[0]  # type: ignore[return-value]
+        if packet(node) is aten.view_as_complex:
+            args = (
+                self._in_piece(tokens.space, None, aten.clone.default, args[0], memory_format=torch.contiguous_format),
+            )
         return self._in_piece(tokens.space, spec, node.target, *args, **kwargs)
 
     def _heads(self, node: fx.Node, space: Space) -> fx.Node:
@@ -317,7 +339,7 @@ class _Packer:
 
     def _run(self, attention: Attention) -> fx.Node:
         queries, keys = self.axes.attention_spaces(attention)
-        index = list(self.plans).index((self.analysis.masks[attention.node], queries, keys))
+        mask, index = self.analysis.masks[attention.node], list(self.plans).index(self._plan_key(attention))
         inputs = self._once(Selection.plan_inputs, self.selection, index)
         plan = self._once(library.plan, *(self._once(operator.getitem, inputs, i) for i in (0, 1)), queries.device)
         table, header = (self._once(operator.getitem, plan, i) for i in (0, 1))
@@ -326,7 +348,14 @@ class _Packer:
             self._heads(attention.key, keys),
             self._heads(attention.value, keys),
         )
-        run = self._call(library.run, q, k, v, table, header, attention.scale, self.kernel)
+        scores: dict[str, Any] = {"softcap": attention.softcap} if attention.softcap else {}
+        if attention.sinks:
+            scores["sinks"] = self.copies[attention.sinks]
+        if mask.biases or mask.shifts or mask.pairs or mask.comparisons:
+            scores["bias"] = self._once(Selection.bias, self.selection, index, *map(self.copies.get, mask.biases))
+            for name, space in (("q_places", queries), ("k_places", keys)):
+                scores[name] = self._once(layout_ops.places_of, self._rows(space))
+        run = self._call(library.run, q, k, v, table, header, attention.scale, self.kernel, **scores)
         run.meta.update(attention=attention.node.name, queries=self.axes.spaces.index(queries))
         spec = self._form(attention.node, self.axes.tokens[attention.node]).packed
         out = self._call(operator.getitem, run, 0)

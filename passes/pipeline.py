@@ -7,13 +7,14 @@ from typing import Any
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile._remarks import Refusal, Remark
+from ragged_compile._remarks import Refusal
 from ragged_compile.passes import verify
 from ragged_compile.passes.analysis import Analysis, activations, input_values
-from ragged_compile.passes.attention import Attention, find_attention
+from ragged_compile.passes.attention import find_attention
 from ragged_compile.passes.autocast import autocast_state, make_casts_explicit
 from ragged_compile.passes.axes import Axes
 from ragged_compile.passes.canonicalize import canonicalize
+from ragged_compile.passes.experts import unsort_experts
 from ragged_compile.passes.lower import lower
 from ragged_compile.passes.masks import MaskReader
 from ragged_compile.passes.mutation import make_mutation_explicit
@@ -49,7 +50,9 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
         with _stage("simplify"):
             canonicalize(build)
             make_mutation_explicit(build)
+            canonicalize(build)
             simplify(build)
+            unsort_experts(build)
             for node, promised in zip(outputs(graph), contiguous, strict=True):
                 if promised:
                     node.meta["contiguous_output"] = True
@@ -59,13 +62,11 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
         with _stage("read masks"):
             data = input_values(graph)
             reader = MaskReader(build, data, activations(graph, data))
-            read = {node: reader.read(found) for node, found in attentions.items() if isinstance(found, Attention)}
-            attentions |= {node: mask for node, mask in read.items() if isinstance(mask, Remark)}
-            masks = {node: mask for node, mask in read.items() if not isinstance(mask, Remark)}
+            masks = {node: reader.read(found) for node, found in attentions.items() if not found.problem}
             verify.well_formed(module)
         with _stage("track axes"):
             data = input_values(graph)
-            axes = Axes(build, [found for found in attentions.values() if isinstance(found, Attention)], data)
+            axes = Axes(build, [found for found in attentions.values() if not found.problem], data)
     return Analysis(module, attentions, masks, axes, data, activations(graph, data))
 
 

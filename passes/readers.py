@@ -11,37 +11,14 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten, size_hint
-from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import ALL, Embedded, Gathered, Marked, Need, Picked, Ref
+from ragged_compile.ops.rowsets import ALL, Embedded, Gathered, Need, Picked, Shifted
 from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
-from ragged_compile.passes.axes import Space, Tokens, carry, is_whole_axis
-from ragged_compile.passes.nodes import ancestors, argument, is_tensor, operand, packet, shape, value
+from ragged_compile.passes.axes import Tokens, carry, is_whole_axis
+from ragged_compile.passes.nodes import argument, arguments, is_tensor, number, operand, packet, shape, value
+from ragged_compile.passes.select_inputs import SelectInputs
 
 _NO_SECOND_STEP = 2**40
-
-
-class SelectInputs:
-    """The values that needs refer to. They run before any packing, so all their rows are needed."""
-
-    def __init__(self, spaces: list[Space]) -> None:
-        self.spaces = spaces
-        self.values: dict[Any, Ref] = {}  # keyed by node, or by size expression
-        self.pinned: set[fx.Node] = set()
-
-    def ref(self, item: Any) -> Any:
-        if item is None or isinstance(item, int):
-            return item
-        if isinstance(item, fx.Node) and item not in self.pinned:
-            self.pinned |= ancestors([item])
-        return self.values.setdefault(item, Ref(len(self.values)))
-
-    def marked(self, node: fx.Node, tokens: Tokens, mark: int = 0, equal: bool = False) -> Need:
-        layout = Layout(*(place and Place(place.dim, self.ref(place.inner)) for place in tokens.layout))
-        return Need.of(Marked(self.spaces.index(tokens.space), self.ref(node), layout, mark, equal))
-
-    def bounds(self, node: fx.Node) -> Any:
-        return tuple(self.ref(argument(node, name)) for name in ("start", "end", "step"))
 
 
 class Reader:
@@ -50,13 +27,15 @@ class Reader:
     def __init__(self, node: fx.Node, source: fx.Node, analysis: Analysis, inputs: SelectInputs) -> None:
         self.node, self.source, self.analysis, self.inputs = node, source, analysis, inputs
         self.tokens = analysis.axes.tokens[source]
-        self.space = inputs.spaces.index(self.tokens.space)
+        self.space = inputs.index(self.tokens.space)
         row, column = self.tokens.layout
         self.row_dim = row.dim if row and is_whole_axis(source, row, self.tokens.space.rows) else None
         self.column_dim = column.dim if column and is_whole_axis(source, column, self.tokens.space.columns) else None
 
     def rows_read(self, need: Need) -> Need:
         """`need` is that of the node itself."""
+        if self.source in self.analysis.axes.shifts.get(self.node, ()):
+            return self.shifted(need)
         rule = _READERS.get(packet(self.node))
         return (rule and rule(self, need)) or ALL
 
@@ -66,6 +45,15 @@ class Reader:
 
     def _known_early(self, *items: Any) -> bool:
         return self.analysis.computed.isdisjoint(item for item in items if isinstance(item, fx.Node))
+
+    def shifted(self, need: Need) -> Need:
+        own, shift = self.analysis.axes.tokens[self.node], self.analysis.axes.shifts[self.node][self.source]
+        if need == ALL or own.layout != self.tokens.layout or own.space.rows != self.tokens.space.rows:
+            return ALL
+        if own.space is self.tokens.space and shift == (0, 1, 1, 1):
+            return need
+        offset = self.inputs.ref(shift.offset)
+        return Need.of(Shifted(self.space, self.inputs.index(own.space), need, offset, *shift[1:]))
 
     def select(self, need: Need) -> Need | None:
         index = argument(self.node, "index")
@@ -126,7 +114,16 @@ class Reader:
 
     def product(self, need: Need) -> Need | None:
         others = [item for item in self.node.args if item is not self.source]
-        return self._masked_by(others[0], False, (aten.expand, aten.to)) if len(others) == 1 else None
+        return self._masked_by(others[0], False, (aten.expand, aten.to, aten.reshape)) if len(others) == 1 else None
+
+    def weighted_sum(self, need: Need) -> Need | None:
+        """`keep[:, None, :] @ x`, a masked sum over the columns."""
+        weights, rank = operand(self.node), len(shape(self.source))
+        if self.node.args[1] is not self.source or weights not in self.analysis.data or len(shape(weights)) != rank:
+            return None
+        if self.column_dim != rank - 2 or shape(weights)[:-2] != shape(self.source)[:-2]:
+            return None
+        return self._marked_through(rules.Aligned((*range(rank - 2), rank - 1, rules.MIXED)), weights)
 
     def masked_fill(self, need: Need) -> Need | None:
         filled, mask, fill = self.node.args
@@ -138,7 +135,7 @@ class Reader:
         return self._masked_by(self.node.args[0], self.node.args[2] is self.source)
 
     def _masked_by(self, mask: Any, where_zero: bool, see_through: tuple[Any, ...] = (aten.expand,)) -> Need | None:
-        """Only one value per token counts as a mask: a rotary table would narrow nothing."""
+        """A float mask must hold one value per token: a rotary table would narrow nothing."""
         links = rules.links_of(self.node)
         if not (links and is_tensor(mask) and self._known_early(mask)):
             return None
@@ -150,6 +147,8 @@ class Reader:
             layout = carry(links[mask].to_operand, Tokens(space, layout))
         if layout is None or not space.spans(layout) or mask not in self.analysis.data:
             return None
+        if value(mask).dtype == torch.bool:
+            return self.inputs.marked(mask, Tokens(space, layout), equal=where_zero)
         per_token = rules.quotient(math.prod(shape(mask)), space.rows * space.columns) == 1
         return self.inputs.marked(mask, Tokens(space, layout), equal=where_zero) if per_token else None
 
@@ -163,6 +162,28 @@ _READERS: dict[Any, Callable[[Reader, Need], Need | None]] = {
     aten.cross_entropy_loss: Reader.loss,
     aten.nll_loss_nd: Reader.loss,
     aten.mul: Reader.product,
+    aten.matmul: Reader.weighted_sum,
+    aten.bmm: Reader.weighted_sum,
     aten.masked_fill: Reader.masked_fill,
     aten.where: Reader.where,
 }
+
+_KEEP_ZEROS = (
+    *(aten.reshape, aten.permute, aten.slice, aten.select, aten.expand, aten.to, aten.clone, aten.contiguous),
+    *(aten.neg, aten.relu, aten.gelu, aten.silu, aten.tanh, aten.linear, aten.mul),
+)
+
+
+def nonzero_rows(node: fx.Node, analysis: Analysis, inputs: SelectInputs, depth: int = 12) -> Need:
+    """Outside these rows the node is known to be zero, which an unpack supplies with no work."""
+    op, args, axes = packet(node), arguments(node), analysis.axes
+    zeroes = (op is aten.masked_fill and number(args[2]) == 0) or (op is aten.where and 0 in map(number, args[1:]))
+    keeps_zeros = op in _KEEP_ZEROS and argument(node, "bias") is None
+    rows = ALL
+    for source, layout in axes.operand_layouts.get(node, {}).items() if depth and (zeroes or keeps_zeros) else ():
+        if source in analysis.computed and axes.tokens.get(source) == Tokens(axes.tokens[node].space, layout):
+            if zeroes or op is aten.mul:
+                rows &= Reader(node, source, analysis, inputs).rows_read(ALL)
+            if keeps_zeros:
+                rows &= nonzero_rows(source, analysis, inputs, depth - 1)
+    return rows

@@ -18,6 +18,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
+from ragged_compile.ops import library
 from ragged_compile.ops.layout import Place
 from ragged_compile.passes.nodes import (
     argument,
@@ -104,7 +105,7 @@ def _tensors(node: fx.Node) -> list[fx.Node]:
     return list(filter(is_tensor, node.all_input_nodes))
 
 
-def _broadcast(source: tuple[Any, ...], result: tuple[Any, ...]) -> tuple[int | Apart, ...]:
+def broadcast(source: tuple[Any, ...], result: tuple[Any, ...]) -> tuple[int | Apart, ...]:
     missing = len(result) - len(source)
     return tuple(
         BROADCAST if axis < 0 or (source[axis] == 1 and size != 1) else axis
@@ -133,7 +134,7 @@ def _with_weights(node: fx.Node, source: fx.Node, mixed: int) -> Links:
 
 
 def pointwise(node: fx.Node) -> Links:
-    return [(source, Aligned(_broadcast(shape(source), shape(node)))) for source in _tensors(node)]
+    return [(source, Aligned(broadcast(shape(source), shape(node)))) for source in _tensors(node)]
 
 
 def reshape(node: fx.Node) -> Links:
@@ -165,11 +166,72 @@ def stack(node: fx.Node) -> Links:
     return [(source, Aligned(tuple(axes))) for source in _tensors(node)]
 
 
-def repeat(node: fx.Node) -> Links | None:
-    repeats = argument(node, "repeats")
-    if len(repeats) != _rank(operand(node)):
+def indexed(node: fx.Node) -> Links:
+    """`gather` and `scatter`, whose operands may be smaller than one another on any axis."""
+    differs = {dim for source in _tensors(node) for dim, size in enumerate(shape(source)) if size != shape(node)[dim]}
+    return [(source, _except(node, [argument(node, "dim"), *differs])) for source in _tensors(node)]
+
+
+def write_one(node: fx.Node) -> Links:
+    """`select_scatter`."""
+    return [(operand(node), _except(node, [argument(node, "dim")])), (operand(node, 1), stack(node)[0][1])]
+
+
+def lookup(node: fx.Node) -> Links | None:
+    """`table[ids]`, or `x[..., ids]` with fixed ids."""
+    indices = (
+        [None] * (argument(node, "dim") % _rank(operand(node))) + [node.args[2]]
+        if packet(node) is aten.index_select
+        else argument(node, "indices")
+    )
+    *skipped, ids = indices
+    if any(skipped) or not is_tensor(ids) or value(ids).dtype not in (torch.int32, torch.int64):
         return None
-    return [(operand(node), _except(node, [dim for dim, times in enumerate(repeats) if times != 1]))]
+    before, inside, after = len(skipped), _rank(ids), _rank(operand(node)) - len(indices)
+    if before + inside + after != _rank(node):
+        return None
+    table = (*range(before), *(BROADCAST,) * inside, *range(before + 1, before + 1 + after))
+    picks = (*(BROADCAST,) * before, *range(inside), *(BROADCAST,) * after)
+    return [(operand(node), Aligned(table)), (ids, Aligned(picks))]
+
+
+def last_axis(node: fx.Node) -> Links:
+    """Ops that add or consume one last axis."""
+    return [(operand(node), _same_leading_axes(node))]
+
+
+def one_hot(node: fx.Node) -> Links | None:
+    return last_axis(node) if argument(node, "num_classes") != -1 else None
+
+
+def channels(node: fx.Node) -> Links | None:
+    """A convolution with one tap, or a batch norm with fixed statistics: [N, channels, positions]."""
+    if packet(node) is aten.conv1d:
+        plain = all(
+            set(_compat.tree_leaves(argument(node, name))) <= {v} for name, v in (("stride", 1), ("padding", 0))
+        )
+        if not plain or shape(operand(node, 1))[2] != 1 or _rank(node) != 3:
+            return None
+    elif argument(node, "training"):
+        return None
+    weight = Aligned(tuple(MIXED if dim == 1 else BROADCAST for dim in range(_rank(node))))
+    return [(source, _except(node, [1]) if source is node.args[0] else weight) for source in _tensors(node)]
+
+
+def declared(names: list[str], feature_dims: int) -> Rule:
+    """The rule of an op whose arguments `names` hold tokens in all but their last `feature_dims` axes."""
+
+    def rule(node: fx.Node) -> Links | None:
+        holders = [leaf for name in names for leaf in _compat.tree_leaves(argument(node, name)) if is_tensor(leaf)]
+        leading = shape(holders[0])[: max(0, _rank(holders[0]) - feature_dims)] if holders else ()
+        results = [tuple(map(_compat.expression, result.shape)) for result in _compat.tree_leaves(value(node))]
+        if not leading or any(sizes[: len(leading)] != leading for sizes in results):
+            return None
+        features = (MIXED,) * (_rank(node) - len(leading))
+        own = {source: broadcast(shape(source)[: len(leading)], leading) for source in holders}
+        return [(s, Aligned(own.get(s, (BROADCAST,) * len(leading)) + features)) for s in _tensors(node)]
+
+    return rule
 
 
 def pad(node: fx.Node) -> Links | None:
@@ -199,9 +261,9 @@ def matmul(node: fx.Node) -> Links | None:
         return None
     batch = shape(node)[:-2]
     return [
-        (left, Aligned((*_broadcast(shape(left)[:-2], batch), _rank(left) - 2, BROADCAST))),
-        (right, Aligned((*_broadcast(shape(right)[:-2], batch), BROADCAST, _rank(right) - 1))),
-        *((term, Aligned(_broadcast(shape(term), shape(node)))) for term in bias),
+        (left, Aligned((*broadcast(shape(left)[:-2], batch), _rank(left) - 2, BROADCAST))),
+        (right, Aligned((*broadcast(shape(right)[:-2], batch), BROADCAST, _rank(right) - 1))),
+        *((term, Aligned(broadcast(shape(term), shape(node)))) for term in bias),
     ]
 
 
@@ -229,9 +291,13 @@ def einsum(node: fx.Node) -> Links | None:
     return links
 
 
+def _same_leading_axes(node: fx.Node) -> Aligned:
+    return Aligned(tuple(dim if dim < _rank(operand(node)) else MIXED for dim in range(_rank(node))))
+
+
 def one_of_several(node: fx.Node) -> Links | None:
-    """A result of `topk`, `sort` or `max`, whose results all have one shape."""
-    return [(operand(node), _except(node, []))] if links_of(operand(node)) else None
+    """One result of an op such as `topk`, whose results all have the same token axes."""
+    return [(operand(node), _same_leading_axes(node))] if links_of(operand(node)) else None
 
 
 # Composite ops, which torch doesn't tag as pointwise.
@@ -242,10 +308,10 @@ _UNTAGGED = (
 )
 _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (pointwise, _UNTAGGED),
-    (reshape, (aten.reshape, aten.unsqueeze, aten.squeeze)),
+    (reshape, (aten.reshape,)),
     (permute, (aten.permute,)),
     (along("dim"), (aten.slice, aten.slice_scatter, aten.cat, aten.glu, aten.topk, aten.sort)),
-    (along("dim"), (aten.softmax, aten.log_softmax, aten.cumsum, aten.repeat_interleave.self_int)),
+    (along("dim"), (aten.softmax, aten.log_softmax, aten.cumsum)),
     (along("dims"), (aten.flip, aten.roll)),
     (
         reduction,
@@ -253,17 +319,23 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     ),
     (reduction, (aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.any, aten.all)),
     (stack, (aten.stack,)),
-    (repeat, (aten.repeat,)),
+    (indexed, (aten.gather, aten.scatter, aten.scatter_add)),
+    (write_one, (aten.select_scatter,)),
+    (lookup, (aten.index.Tensor, aten.index_select)),
+    (last_axis, (aten.view_as_complex, aten.view_as_real)),
+    (one_hot, (aten.one_hot,)),
+    (channels, (aten.conv1d, aten.batch_norm)),
+    (declared(["rows", "experts"], 1), (library.expert_matmul,)),
     (pad, (aten.pad,)),
     (norm, (aten.layer_norm, aten.rms_norm)),
     (linear, (aten.linear,)),
     (embedding, (aten.embedding,)),
-    (matmul, (aten.matmul, aten.mm, aten.bmm, aten.addmm)),
+    (matmul, (aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)),
     (einsum, (aten.einsum,)),
     (one_of_several, (operator.getitem,)),
 ]
 RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}
-MATRIX_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum)
+MATRIX_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum, aten.conv1d)
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 
 

@@ -14,6 +14,7 @@ from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.passes.nodes import (
     Builder,
+    argument,
     has_effects,
     is_tensor,
     operand,
@@ -25,8 +26,8 @@ from ragged_compile.passes.nodes import (
     value,
 )
 
-_VIEWS = (aten.slice, aten.reshape, aten.expand, aten.squeeze)
-_COPIES = (aten.clone, aten.contiguous, aten.repeat, aten.pad, aten.cat)
+_VIEWS = (aten.slice, aten.reshape, aten.expand, aten.permute)
+_COPIES = (aten.clone, aten.contiguous, aten.pad, aten.cat)
 
 
 def _drop_empty_parts(node: fx.Node) -> None:
@@ -41,6 +42,8 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
     if packet(node) is aten.cat:
         parts: Any = node.args[0]
         return parts[0] if len(parts) == 1 else None
+    if packet(node) is aten.permute and list(argument(node, "dims")) != list(range(len(shape(node)))):
+        return None
     if packet(node) is aten.pad and any(node.args[1]):  # type: ignore[arg-type]
         return None
     return operand(node) if shape(node) == shape(operand(node)) else None
@@ -75,6 +78,8 @@ def simplify(build: Builder) -> None:
         escapes = any(_compat.storage_id(result) in handed_out for result in results)
         if node.target is aten.lift_fresh_copy.default:
             node = _fold_scalar_constant(node, build)
+        if packet(node) is aten.reshape and packet(operand(node)) is aten.reshape and not escapes:
+            node.update_arg(0, operand(node).args[0])
         if packet(node) is aten.cat:
             _drop_empty_parts(node)
         same = _unchanged_operand(node) if packet(node) in _VIEWS + _COPIES else None

@@ -2,6 +2,7 @@
 
 from ragged_compile._api import compile, restore, stats
 from ragged_compile._attention_state import AttentionState
+from ragged_compile._custom_ops import per_token
 from ragged_compile._remarks import FallbackWarning, NotPackedError
 from ragged_compile._warmup import warmup
 from ragged_compile.debug.explain import explain
@@ -12,6 +13,7 @@ __all__ = [
     "NotPackedError",
     "compile",
     "explain",
+    "per_token",
     "restore",
     "stats",
     "warmup",

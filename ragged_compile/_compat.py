@@ -6,6 +6,7 @@ import inspect
 import logging
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,9 @@ INFERENCE_MODE_SWITCHES = (
 )
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
+GROUPED_MM = "aten::_grouped_mm"
+FUSED_ATTENTION = torch._native_multi_head_attention
+FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -52,8 +56,12 @@ def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
-def overload_name(op: Any) -> str:
-    return op._overloadname
+def overloads_of(op: Any) -> list[Any]:
+    """Of a `torch.library.custom_op`, or of anything under `torch.ops`; empty for other objects."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
 
 
 def expression(value: Any) -> Any:
@@ -233,6 +241,9 @@ class _ConfiguredCallback:
             config.patch(
                 assume_static_by_default=False,
                 specialize_float=True,
+                capture_scalar_outputs=True,
+                capture_dynamic_output_shape_ops=True,
+                reorderable_logging_functions={*config.reorderable_logging_functions, print, warnings.warn},
                 recompile_limit=RECOMPILE_LIMIT,
                 accumulated_recompile_limit=max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
             ),
@@ -324,19 +335,14 @@ def borrow_memory(tensor: Tensor) -> Tensor:
 
 
 def varlen_flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_offsets: Tensor,
-    k_offsets: Tensor,
-    max_q: int,
-    max_k: int,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
+    qkv: Sequence[Tensor], offsets: Sequence[Tensor], longest: Sequence[int], scale: float,
+    causal: bool = False, window: tuple[int, int] | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the log-sum-exp as [heads, tokens]. The public `varlen_attn` differs between releases."""
-    arguments = q, k, v, q_offsets, k_offsets, max_q, max_k, 0.0, causal, False
-    return aten._flash_attention_forward.default(*arguments, scale=scale)[:2]
+    left, right = window or (None, None)
+    return aten._flash_attention_forward.default(
+        *qkv, *offsets, *longest, 0.0, causal, False, scale=scale, window_size_left=left, window_size_right=right
+    )[:2]
 
 
 def may_vary(tensor: Tensor) -> Tensor:

@@ -22,14 +22,12 @@ class Reason(enum.Enum):
     def __init__(self, code: str, remedy: str, quiet: bool = False) -> None:
         self.code, self.remedy, self.quiet = code, remedy, quiet
 
-    NO_ATTENTION = "no-attention", "Use F.scaled_dot_product_attention (attn_implementation='sdpa')."
+    NO_ATTENTION = "no-attention", "Use F.scaled_dot_product_attention, or matmul, softmax, matmul."
     NO_PADDING_MASK = "no-padding-mask", "Pass the batch's attention mask.", True
     ONE_COLUMN = "one-column", "None needed: a batch one token wide has nothing to drop.", True
     ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
     GRADIENTS = "gradients", "Call the model under torch.no_grad() or torch.inference_mode()."
     GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
-    ATTENTION_BIAS = "attention-bias", "Only masks that hide keys, without shifting scores, are packed."
-    IRREGULAR_MASK = "irregular-mask", "Only masks that give each query one run of keys are packed."
     HIDDEN_ROW = "hidden-row", "Use a boolean mask, or don't read rows that see no key."
     UNSUPPORTED_ATTENTION = "unsupported-attention", "Use [batch, heads, tokens, size] inputs, in eval()."
     UNSUPPORTED_GRAPH = "unsupported-graph", "Move that operation out of the compiled function."

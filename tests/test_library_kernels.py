@@ -7,7 +7,8 @@ import torch
 
 import ragged_compile
 from ragged_compile.kernels import choice, flashinfer_prefill, varlen_flash
-from ragged_compile.kernels.plan import Config, Plan
+from ragged_compile.kernels.job import Config
+from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from tests.support.checks import check_packs, compiled_copy
 from tests.support.models import Encoder, batches
@@ -35,6 +36,15 @@ def test_nan_stays_in_its_sequence(kernel):
     check_nan_stays_in_its_sequence(kernel, torch.float16)
 
 
+def test_windows_go_to_a_library_kernel_where_it_agrees_exactly(kernel):
+    check_kernel(kernel, CASES["window"], torch.float16)
+    if kernel == "flash":
+        check_kernel(kernel, CASES["two-way-window"], torch.float16)
+    else:
+        with pytest.raises(RuntimeError, match="no right edge"):
+            check_kernel(kernel, CASES["two-way-window"], torch.float16)
+
+
 def test_misaligned_rows_are_copied(kernel):
     case = padding([5, 3])
     q, k, v = (x[..., 1:] for x in case.operands(head_dim=65, dtype=torch.float16))
@@ -47,7 +57,7 @@ def test_misaligned_rows_are_copied(kernel):
     [
         ("full", dict(dtype=torch.float32), "fp16 and bf16, not torch.float32"),
         ("full", dict(dtype=torch.float16, head_dim=264), "up to 256"),
-        ("window", dict(dtype=torch.float16), "whole or causal segments"),
+        ("backwards", dict(dtype=torch.float16), "whole, causal or sliding segments"),
     ],
 )
 def test_a_named_kernel_that_cannot_serve_says_what_to_do(kernel, name, settings, message):
@@ -70,7 +80,8 @@ def chosen(name, dtype, head_dim=64):
 
 def test_auto_takes_the_first_kernel_that_fits(gpu):
     assert chosen("full", torch.bfloat16).kernel.name == "flash"
-    assert chosen("window", torch.bfloat16).kernel.name == "triton"
+    assert chosen("window", torch.bfloat16).kernel.name == "flash"
+    assert chosen("backwards", torch.bfloat16).kernel.name == "triton"
     assert chosen("full", torch.float32).kernel.name == "triton"
     assert chosen("full", torch.float16, head_dim=512).kernel.name == "torch"
     gpu.capability = (7, 5)
@@ -121,15 +132,15 @@ def test_the_stand_in_catches_the_staging_race(flashinfer, gpu, monkeypatch):
         check_kernel("flashinfer", padding([2, 6]), torch.float16)
 
 
-def wrong(self, q, k, v, plan, config, out, lse):
-    out.copy_(q)
+def wrong(self, job):
+    job.out.copy_(job.q)
 
 
 def crashing(self, *arguments):
     raise RuntimeError("no kernel image")
 
 
-@pytest.mark.parametrize(("run", "message"), [(wrong, "disagrees with SDPA"), (crashing, "no kernel image")])
+@pytest.mark.parametrize(("run", "message"), [(wrong, "disagrees with the oracle"), (crashing, "no kernel image")])
 def test_a_kernel_that_fails_its_first_use_is_replaced(gpu, monkeypatch, run, message):
     monkeypatch.setattr(varlen_flash.VarlenFlashKernel, "run", run)
     with pytest.warns(ragged_compile.FallbackWarning, match=message):

@@ -77,10 +77,10 @@ def test_reader_agrees_with_the_dense_mask(name, monkeypatch):
     seen, plan_inputs = [], Selection.plan_inputs
 
     def plan_inputs_spy(self, index):
-        mask = self.selector.masks[index]
-        first, end = (bound[..., None] for bound in self.runs(mask))
+        mask = self.masks[index]
+        first, end = (bound[..., None] for bound in mask.runs)
         key = torch.arange(first.shape[1])
-        seen.append(self.evaluate(mask.keys, mask.key_space)[:, None] & (key >= first) & (key < end))
+        seen.append(mask.keys[:, None] & (key >= first) & (key < end))
         return plan_inputs(self, index)
 
     monkeypatch.setattr(Selection, "plan_inputs", plan_inputs_spy)

@@ -5,10 +5,9 @@ import random
 import pytest
 import torch
 
-from ragged_compile.kernels import oracle
 from ragged_compile.kernels.plan import Pattern, Plan
 from ragged_compile.ops import library
-from tests.support.plans import CASES, Case, check_kernel, check_nan_stays_in_its_sequence, padding
+from tests.support.plans import CASES, Case, by_oracle, check_kernel, check_nan_stays_in_its_sequence, padding
 
 
 def random_case(seed):
@@ -26,7 +25,7 @@ def random_case(seed):
 @pytest.mark.parametrize("case", [*CASES.values(), *map(random_case, range(60))])
 def test_plan_and_oracle_equal_dense_attention(case):
     q, k, v = case.operands(kv_heads=4, dtype=torch.float64)
-    out, lse = oracle.attend(q, k, v, Plan.of(*case.plan()), 0.3)
+    out, lse = by_oracle(q, k, v, *case.plan(), 0.3)
     allowed = case.allowed()
     queries, keys = allowed.shape
     scores = torch.einsum("qhd,khd->qhk", q[:queries], k[:keys]).mul(0.3).masked_fill(~allowed[:, None], -torch.inf)
@@ -41,7 +40,7 @@ def test_plan_and_oracle_equal_dense_attention(case):
     [
         ("full", Pattern.FULL, [0, 70, 71, 201]),
         ("chunks", Pattern.CAUSAL, [0, 8, 16, 20, 28, 29]),
-        ("window", Pattern.INTERVALS, [0, 200, 209]),
+        ("window", Pattern.WINDOW, [0, 200, 209]),
     ],
 )
 def test_the_plan_finds_the_simplest_pattern(name, pattern, offsets):
@@ -66,7 +65,8 @@ def test_opcheck(case):
     arguments = (*case.operands(), *case.plan(), 0.2, "auto")
     torch.library.opcheck(library.run, arguments)
     torch.library.opcheck(library.run_into, (*arguments, torch.zeros_like(arguments[0])))
-    torch.library.opcheck(library.check_index, (torch.arange(4), 4))
+    torch.library.opcheck(library.check_index, (torch.arange(4), 4, False))
+    torch.library.opcheck(library.expert_matmul, (torch.randn(5, 4), torch.randn(2, 4, 3), torch.arange(5) % 2))
 
 
 def test_run_refuses_operands_that_the_plan_is_not_for():

@@ -2,6 +2,10 @@
 
 import types
 
+from ragged_compile.passes import experts
+
+experts.GROUPED_MATMULS.add("transformers::grouped_mm_fallback")
+
 # They put a forward's results into containers, and read no tensor's values.
 _FORWARD_DECORATORS = {"can_return_tuple", "capture_outputs", "deprecate_kwarg", "merge_with_config_defaults"}
 

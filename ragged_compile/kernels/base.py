@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels import gpu
-from ragged_compile.kernels.plan import Config, Pattern, Plan
+from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.plan import Pattern, Plan
 
 
 class Kernel(abc.ABC):
@@ -26,11 +27,8 @@ class Kernel(abc.ABC):
         """Called outside any graph when a static plan takes a new layout."""
 
     @abc.abstractmethod
-    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
-        """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key.
-
-        Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous.
-        """
+    def run(self, job: Job) -> None:
+        """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key."""
 
 
 # For the library kernels, which take segment offsets rather than intervals.
@@ -47,7 +45,9 @@ def library_refusal(config: Config, plan: Plan) -> str | None:
     if max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
         return f"it takes head sizes up to {MAX_HEAD_DIM}"
     if plan.pattern is Pattern.INTERVALS:
-        return "it takes only whole or causal segments, and this mask has other intervals"
+        return "it takes only whole, causal or sliding segments, and this mask has other intervals"
+    if config.biased or config.softcap:
+        return "it takes no bias or soft cap"
     return None
 
 

@@ -4,14 +4,14 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ragged_compile import _ledger
 from ragged_compile._remarks import Reason, Remark, UnavailableError
 from ragged_compile.kernels import gpu, oracle
 from ragged_compile.kernels.base import Kernel
 from ragged_compile.kernels.flashinfer_prefill import FlashInferKernel
-from ragged_compile.kernels.plan import Config, Plan
+from ragged_compile.kernels.job import Config, Job, empty_lse
+from ragged_compile.kernels.plan import Plan
 from ragged_compile.kernels.torch_ops import TorchKernel
 from ragged_compile.kernels.triton_launch import TritonKernel
 from ragged_compile.kernels.varlen_flash import VarlenFlashKernel
@@ -58,10 +58,9 @@ def choose(name: str, config: Config, plan: Plan) -> Choice:
     raise AssertionError("the torch kernel serves every call")
 
 
-def _fault_of_first_run(kernel: Kernel, named: bool, arguments: tuple[Any, ...]) -> str | None:
-    q, k, v, plan, config, out, _ = arguments
+def _fault_of_first_run(kernel: Kernel, named: bool, job: Job) -> str | None:
     try:
-        kernel.run(*arguments)
+        kernel.run(job)
     except (torch.OutOfMemoryError, UnavailableError):
         raise
     except Exception as error:
@@ -69,9 +68,7 @@ def _fault_of_first_run(kernel: Kernel, named: bool, arguments: tuple[Any, ...])
         if named:
             raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
         return fault
-    return (
-        None if oracle.spot_check(q, k, v, plan, config.scale, out) else f"the {kernel.name} kernel disagrees with SDPA"
-    )
+    return None if oracle.spot_check(job) else f"the {kernel.name} kernel disagrees with the oracle"
 
 
 def _require_capturable(choice: Choice | None, plan: Plan) -> None:
@@ -82,28 +79,31 @@ def _require_capturable(choice: Choice | None, plan: Plan) -> None:
     choice.require_capturable()
 
 
-def attend(
-    name: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, out: Tensor, lse: Tensor | None
-) -> None:
-    config, device = Config.of(q, k, v, scale), gpu.of(q.device)
+def _settle(name: str, job: Job) -> Choice:
+    """Steps down until a kernel is trusted."""
+    while True:
+        choice = choose(name, job.config, job.plan)
+        key = _configuration(choice.kernel, job.config, job.plan)
+        if choice.kernel is SIMPLEST or key in _verdicts or not job.plan.segments:
+            return choice
+        fault = _fault_of_first_run(choice.kernel, choice.kernel.name == name, job)
+        _verdicts[key] = Remark(Reason.KERNEL_FAILED, fault) if fault else None
+
+
+def attend(name: str, job: Job) -> None:
+    plan, device = job.plan, gpu.of(job.config.device)
     capturing = device is not None and device.is_capturing()
-    plan.check_rows(q.shape[0], k.shape[0], capturing)
-    if not q.shape[0]:
-        return
-    q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
-    arguments = q, k, v, plan, config, out, lse
-    choice = plan.choices.get((name, config))
+    plan.check_rows(job.q.shape[0], job.k.shape[0], capturing)
+    if job.sinks is not None and job.lse is None:
+        job = job._replace(lse=empty_lse(job.q))
+    choice = plan.choices.get((name, job.config))
     if capturing:
         _require_capturable(choice, plan)
-    elif not plan.k_offsets[-1] and not plan.static:
-        return SIMPLEST.run(*arguments)
-    while choice is None:
-        candidate = choose(name, config, plan)
-        key = _configuration(candidate.kernel, config, plan)
-        if candidate.kernel is SIMPLEST or key in _verdicts or not plan.segments:
-            choice = candidate
-        else:
-            fault = _fault_of_first_run(candidate.kernel, candidate.kernel.name == name, arguments)
-            _verdicts[key] = Remark(Reason.KERNEL_FAILED, fault) if fault else None
-    plan.choices[name, config] = choice
-    choice.kernel.run(*arguments)
+    if not job.q.shape[0] or not (plan.k_offsets[-1] or plan.static):
+        SIMPLEST.run(job)
+    else:
+        choice = plan.choices[name, job.config] = choice or _settle(name, job)
+        choice.kernel.run(job)
+    if job.sinks is not None and job.lse is not None:  # a sink takes its share of the weight, and adds no value
+        job.out.mul_((job.lse - job.sinks).sigmoid()[..., None])
+        job.lse.copy_(torch.logaddexp(job.lse, job.sinks))

@@ -14,7 +14,8 @@ from torch import Tensor
 from ragged_compile._remarks import UnavailableError
 from ragged_compile.kernels import gpu
 from ragged_compile.kernels.base import Kernel, clear_blind_rows, library_refusal, widened
-from ragged_compile.kernels.plan import Config, Pattern, Plan
+from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.plan import Pattern, Plan
 
 log = logging.getLogger("ragged_compile")
 
@@ -48,19 +49,19 @@ def _installed() -> bool:
     return importlib.util.find_spec("flashinfer") is not None
 
 
-def _is_built(backend: str, dtype: torch.dtype, size: int) -> bool:
+def _is_built(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> bool:
     try:
         from flashinfer.jit import env, get_batch_prefill_uri
 
-        name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, False, False, False)
+        name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, windowed, False, False)
         return any(any(folder.glob(f"{name}*/*.so")) for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR))
     except (ImportError, AttributeError, TypeError):  # these names aren't a stable interface
         return False
 
 
 @functools.cache
-def _announce_build(backend: str, dtype: torch.dtype, size: int) -> None:
-    if not _is_built(backend, dtype, size):
+def _announce_build(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> None:
+    if not _is_built(backend, dtype, size, windowed):
         log.warning(
             "FlashInfer is building its %s kernel for %s, size %d. This takes minutes, once.",
             backend,
@@ -77,8 +78,9 @@ class _Wrapper:
             from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
         except ImportError as error:
             raise UnavailableError(f"FlashInfer can't be imported ({error}); {_REMEDY}") from error
-        _announce_build(backend, config.dtype, _padded_size(config))
-        self._config, self._causal, self._device = config, plan.pattern is Pattern.CAUSAL, device
+        _announce_build(backend, config.dtype, _padded_size(config), plan.pattern is Pattern.WINDOW)
+        self._config, self._causal, self._device = config, plan.pattern is not Pattern.FULL, device
+        self._window = plan.window[0] if plan.pattern is Pattern.WINDOW else -1
         self._wait_for_staging: Callable[[], None] | None = None
         self._offsets: tuple[list[int], list[int]] | None = None
         settings: dict[str, Any] = {}
@@ -108,6 +110,7 @@ class _Wrapper:
             num_kv_heads=config.kv_heads,
             head_dim_qk=_padded_size(config),
             causal=self._causal,
+            window_left=self._window,
             sm_scale=config.scale,
             q_data_type=config.dtype,
         )
@@ -134,18 +137,22 @@ class FlashInferKernel(Kernel):
         device = gpu.of(config.device)
         if device and self._backend == "fa3" and device.capability[0] != 9:
             return "fa3 needs a Hopper GPU"
+        if plan.pattern is Pattern.WINDOW and plan.window[1]:
+            return "its windows have no right edge"
         return library_refusal(config, plan)
 
     def reluctance(self, config: Config, plan: Plan) -> str | None:
         if plan.static and not self.capturable:
             return "it can't be captured"
-        if "flashinfer" not in sys.modules or not _is_built(self._backend, config.dtype, _padded_size(config)):
+        if "flashinfer" not in sys.modules or not _is_built(
+            self._backend, config.dtype, _padded_size(config), plan.pattern is Pattern.WINDOW
+        ):
             return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
         return None
 
     def _wrapper(self, config: Config, plan: Plan, device: gpu.Gpu) -> _Wrapper:
         own = plan.static and self.capturable
-        wrappers, key = (plan.resources, (self, config)) if own else (self._shared, (config, plan.pattern))
+        wrappers, key = (plan.resources, (self, config)) if own else (self._shared, (config, plan.pattern, plan.window))
         if key not in wrappers:
             wrappers[key] = _Wrapper(self._backend, config, plan if own else plan.transient(), device)
         return wrappers[key]
@@ -156,7 +163,8 @@ class FlashInferKernel(Kernel):
         with device.turn():
             self._wrapper(config, plan, device).load(*_offsets(plan))
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
+    def run(self, job: Job) -> None:
+        q, k, v, plan, config, out, lse, *_ = job
         device, size = gpu.of(config.device), _padded_size(config)
         assert device
         q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))

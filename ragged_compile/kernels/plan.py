@@ -1,4 +1,4 @@
-"""What every kernel is given: a plan of the batch, and the attention's configuration."""
+"""The plan of a batch, which all layers and all kernels share."""
 
 import dataclasses
 import enum
@@ -7,7 +7,6 @@ import itertools
 import operator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -16,21 +15,8 @@ class Pattern(enum.IntEnum):
 
     FULL = 0
     CAUSAL = 1  # and each segment has as many keys as queries
-    INTERVALS = 2
-
-
-class Config(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    scale: float
-    dtype: torch.dtype
-    device: torch.device
-
-    @staticmethod
-    def of(q: Tensor, k: Tensor, v: Tensor, scale: float) -> "Config":
-        return Config(q.shape[1], k.shape[1], q.shape[2], v.shape[2], scale, q.dtype, q.device)
+    WINDOW = 2  # likewise; query i sees keys i - left to i + right
+    INTERVALS = 3
 
 
 class Segment(NamedTuple):
@@ -45,10 +31,10 @@ def aligned(length: int) -> int:
     return -(-length // 4) * 4
 
 
-def _parse(header: Tensor) -> tuple[Pattern, int, bool, list[int], list[int]]:
-    pattern, size, indexed, *offsets = header.tolist()
+def _parse(header: Tensor) -> tuple[Pattern, tuple[int, int], int, bool, list[int], list[int]]:
+    pattern, left, right, size, indexed, *offsets = header.tolist()
     half = len(offsets) // 2
-    return Pattern(pattern), size, bool(indexed), offsets[:half], offsets[half:]
+    return Pattern(pattern), (left, right), size, bool(indexed), offsets[:half], offsets[half:]
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,11 +45,12 @@ class Plan:
     offset to `size` are filler, with empty intervals.
 
     The ops pass a plan as two int32 tensors. `table`, on the device, holds lo, hi, the query and key
-    offsets, and the key index. `header`, on the host, holds pattern, size, indexed, and the offsets again.
+    offsets, and the key index. `header`, on the host, holds the fields from `pattern` to `k_offsets`.
     """
 
     table: Tensor
     pattern: Pattern
+    window: tuple[int, int]
     size: int
     indexed: bool
     q_offsets: list[int]

@@ -2,20 +2,20 @@
 
 Long segments are read in place, one call each. Short ones would drown in call overhead, so those of
 similar length are gathered into a small padded batch. Irregular intervals are cut into blocks of queries,
-each reading only the keys that it can see.
+each reading only the keys that it can see. What the CPU's fused kernel can't do is done by the definition.
 """
 
 import collections
 import dataclasses
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.kernels import oracle
 from ragged_compile.kernels.base import Kernel
-from ragged_compile.kernels.plan import Config, Pattern, Plan, Segment
+from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.plan import Pattern, Plan, Segment
 
 _QUERY_BLOCK = 128
 _SHORT = 16  # segments up to this long are batched
@@ -53,9 +53,13 @@ def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
     return _Batch(queries, keys.minimum(k_end - 1), allowed, real, queries.flatten()[real])
 
 
-def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None) -> list[_Block]:
+def _is_fused(config: Config) -> bool:
+    return config.device.type == "cpu" and config.head_dim == config.value_dim and not config.softcap
+
+
+def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockwise: bool) -> list[_Block]:
     # With no mask and less than one vector of keys, the CPU's flash kernel turns NaN scores into zeros.
-    if plan.pattern is not Pattern.INTERVALS and segment.k_end - segment.k_start >= _SHORT:
+    if plan.pattern in (Pattern.FULL, Pattern.CAUSAL) and not blockwise and segment.k_end - segment.k_start >= _SHORT:
         return [_Block(segment, causal=plan.pattern is Pattern.CAUSAL)]
     blocks = []
     for start in range(segment.q_start, segment.q_end, _QUERY_BLOCK):
@@ -67,20 +71,22 @@ def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None) -> lis
     return blocks
 
 
-def _schedule(plan: Plan) -> tuple[list[_Block], list[_Batch]]:
+def _schedule(plan: Plan, config: Config) -> tuple[list[_Block], list[_Batch]]:
     on_host = plan.table.is_cpu  # elsewhere, reading the intervals back would wait for the device
+    blockwise = not _is_fused(config)  # its scores are built whole, so they are kept small
     by_length = collections.defaultdict(list)
     for segment in plan.segments:
         keys = segment.k_end - segment.k_start
         length = max(segment.q_end - segment.q_start, keys)
         by_length[-(-length // _LENGTH_STEP) if on_host and keys and length <= _SHORT else None].append(segment)
-    bounds = torch.stack(plan.intervals, 1).tolist() if on_host and plan.pattern is Pattern.INTERVALS else None
+    ragged = plan.pattern > Pattern.CAUSAL or (blockwise and plan.pattern is Pattern.CAUSAL)
+    bounds = torch.stack(plan.intervals, 1).tolist() if on_host and ragged else None
     blocks, batches = [], []
     for group, segments in by_length.items():
-        if group and len(segments) >= _WORTH_BATCHING:
+        if group and not (blockwise or config.biased) and len(segments) >= _WORTH_BATCHING:
             batches.append(_batch(plan, segments))
         else:
-            blocks += [block for segment in segments for block in _blocks(plan, segment, bounds)]
+            blocks += [block for segment in segments for block in _blocks(plan, segment, bounds, blockwise)]
     return blocks, batches
 
 
@@ -88,14 +94,50 @@ def _gather(heads: Tensor, rows: Tensor) -> Tensor:
     return heads.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """All are [batch, heads, tokens, size]."""
-    if q.is_cpu and q.shape[3] == v.shape[3] and allowed is None:
-        return _compat.cpu_flash_attention(q, k, v, 0.0, causal, scale=scale)[0]
-    out = F.scaled_dot_product_attention(
-        q, k, v, allowed, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
-    return out if allowed is None or q.is_cpu else out.masked_fill(~allowed.any(-1, keepdim=True), 0)
+def _fused(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """All are [batch, heads, tokens, size]. Returns the output and log-sum-exp."""
+    return _compat.cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=added, scale=scale)
+
+
+def _additive(allowed: Tensor, q: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.where(allowed, q.new_zeros(()) if bias is None else bias, float("-inf"))
+
+
+def _run_block(job: Job, heads: list[Tensor], block: _Block) -> None:
+    """`heads` are q, k, v and out as [1, heads, tokens, size]."""
+    q_start, q_end, k_start, k_end = block.segment
+    q, out = (x.narrow(2, q_start, q_end - q_start) for x in (heads[0], heads[3]))
+    if k_start == k_end or not _is_fused(job.config):
+        keys, values = (x[0].transpose(0, 1) for x in heads[1:3])
+        job.out[q_start:q_end], lse = oracle.attend_segment(job, keys, values, block.segment)
+    else:
+        added = (
+            job.bias.block(job.plan, block.segment)[None].to(torch.promote_types(q.dtype, torch.float32))
+            if job.bias
+            else None
+        )
+        if block.masked:
+            added = _additive(oracle.allowed_pairs(job.plan, block.segment), q, added)
+        k, v = (x.narrow(2, k_start, k_end - k_start) for x in heads[1:3])
+        result, lse = _fused(q, k, v, added, block.causal, job.config.scale)
+        out.copy_(result)
+        if job.lse is not None:
+            lse = (lse if added is None else _blind_to_minus_inf(lse, added))[0].t()
+    if job.lse is not None:
+        job.lse[q_start:q_end] = lse
+
+
+def _blind_to_minus_inf(lse: Tensor, added: Tensor) -> Tensor:
+    return lse.masked_fill(added.isneginf().all(-1), float("-inf"))
+
+
+def _run_batch(job: Job, k: Tensor, v: Tensor, batch: _Batch) -> None:
+    added = _additive(batch.allowed, job.q)
+    gathered = _gather(job.q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
+    result, lse = _fused(*gathered, added, False, job.config.scale)
+    job.out.index_copy_(0, batch.rows, result.transpose(1, 2).flatten(0, 1).index_select(0, batch.real))
+    if job.lse is not None:
+        job.lse[batch.rows] = _blind_to_minus_inf(lse, added).transpose(1, 2).flatten(0, 1)[batch.real]
 
 
 class TorchKernel(Kernel):
@@ -105,29 +147,18 @@ class TorchKernel(Kernel):
     def refusal(self, config: Config, plan: Plan) -> str | None:
         return None
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
-        if self not in plan.derived:
-            plan.derived[self] = _schedule(plan)
-        blocks, batches = plan.derived[self]
-        k, v = plan.visible_rows(k), plan.visible_rows(v)
-        queries, keys, values, results = (x.transpose(0, 1)[None] for x in (q, k, v, out))
+    def run(self, job: Job) -> None:
+        plan = job.plan
+        if (self, job.config) not in plan.derived:
+            plan.derived[self, job.config] = _schedule(plan, job.config)
+        blocks, batches = plan.derived[self, job.config]
+        k, v = plan.visible_rows(job.k), plan.visible_rows(job.v)
+        heads = [x.transpose(0, 1)[None] for x in (job.q, k, v, job.out)]
         for block in blocks:
-            q_start, q_end, k_start, k_end = block.segment
-            target = results.narrow(2, q_start, q_end - q_start)
-            if k_start == k_end:
-                target.zero_()
-                continue
-            allowed = oracle.allowed_pairs(plan, block.segment) if block.masked else None
-            asking = queries.narrow(2, q_start, q_end - q_start)
-            seen = keys.narrow(2, k_start, k_end - k_start), values.narrow(2, k_start, k_end - k_start)
-            target.copy_(_dense(asking, *seen, allowed, block.causal, config.scale))
+            _run_block(job, heads, block)
         for batch in batches:
-            gathered = _gather(q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
-            result = _dense(*gathered, batch.allowed, False, config.scale).transpose(1, 2).flatten(0, 1)
-            out.index_copy_(0, batch.rows, result.index_select(0, batch.real))
-        if plan.q_offsets[-1] < q.shape[0]:
-            out[plan.q_offsets[-1] :] = 0
-        if lse is not None:  # SDPA doesn't return it
-            lse.fill_(float("-inf"))
-            for segment in plan.segments:
-                lse[segment.q_start : segment.q_end] = oracle.attend_segment(q, k, v, plan, config.scale, segment)[1]
+            _run_batch(job, k, v, batch)
+        if plan.q_offsets[-1] < job.q.shape[0]:
+            job.out[plan.q_offsets[-1] :] = 0
+            if job.lse is not None:
+                job.lse[plan.q_offsets[-1] :] = float("-inf")

@@ -6,12 +6,15 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def _accumulate(
-    state, query, keys, start, stop, end, lo, hi, scale,
+    state, query, keys, bias, start, stop, end, lo, hi, scale, softcap,
     MASKED: tl.constexpr, INDEXED: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, UPCAST: tl.constexpr,
+    CAPPED: tl.constexpr, BIASED: tl.constexpr,
 ):  # fmt: skip
     """Folds the key tiles from `start` to `stop` into the online softmax, in base 2."""
     total, peak, weight = state
@@ -27,6 +30,13 @@ def _accumulate(
         if UPCAST:
             k, v = k.to(tl.float32), v.to(tl.float32)
         scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
+        if CAPPED:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
+        if BIASED:
+            bias_rows, k_places, bias_k_stride = bias
+            column = tl.load(k_places + 2 * row + 1, inside, 0)
+            added = tl.load(bias_rows[:, None] + column * bias_k_stride).to(tl.float32)
+            scores += tl.where(added == float("-inf"), added, tl.maximum(added, -1e38, tl.PropagateNan.ALL) * LOG2_E)
         if MASKED:
             scores = tl.where((position >= lo[:, None]) & (position < hi[:, None]), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -43,9 +53,10 @@ def _accumulate(
 def attention(
     q, k, v, out, lse, lo_table, hi_table, offsets, key_index, segments, size, scale,
     q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride,
+    softcap, bias, q_places, k_places, bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
-    INDEXED: tl.constexpr, WITH_LSE: tl.constexpr, UPCAST: tl.constexpr,
+    INDEXED: tl.constexpr, WITH_LSE: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr,
 ):  # fmt: skip
     """One program serves one head of one tile of queries, and no tile spans two segments.
 
@@ -87,19 +98,23 @@ def attention(
         tl.full([BLOCK_M], float("-inf"), tl.float32),
         tl.zeros([BLOCK_M], tl.float32),
     )
-    scale *= 1.4426950408889634  # log2(e)
+    bias_rows = bias
+    if BIASED:
+        batch_row, column = tl.load(q_places + 2 * row, live, 0), tl.load(q_places + 2 * row + 1, live, 0)
+        bias_rows = bias + batch_row * bias_row_stride + head.to(tl.int64) * bias_head_stride + column * bias_q_stride
     edges = start, inner_start, inner_end, end
     for part in tl.static_range(3):
         state = _accumulate(
-            state, query, keys, edges[part], edges[part + 1], end, lo, hi, scale,
-            part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST,
+            state, query, keys, (bias_rows, k_places, bias_k_stride), edges[part], edges[part + 1], end, lo, hi,
+            scale * LOG2_E, softcap * LOG2_E,
+            part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST, CAPPED, BIASED,
         )  # fmt: skip
 
     total, peak, weight = state
-    blind = lo >= hi
+    blind = (lo >= hi) | (weight == 0)
     weight = tl.where(blind, 1.0, weight)
     result = tl.where(blind[:, None], 0.0, total / weight[:, None])
     out_at = out + (row[:, None] * HEADS + head) * VALUE_DIM + value_dims
     tl.store(out_at, result.to(out.dtype.element_ty), live[:, None] & (value_dims < VALUE_DIM))
     if WITH_LSE:
-        tl.store(lse + row * HEADS + head, (peak + tl.log2(weight)) * 0.6931471805599453, live)  # ln(2)
+        tl.store(lse + row * HEADS + head, (peak + tl.log2(weight)) / LOG2_E, live)

@@ -6,11 +6,11 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ragged_compile.kernels import gpu
 from ragged_compile.kernels.base import MAX_HEAD_DIM, Kernel
-from ragged_compile.kernels.plan import Config, Plan
+from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.plan import Plan
 
 
 @functools.cache
@@ -45,9 +45,18 @@ def settings(config: Config, indexed: bool, with_lse: bool) -> dict[str, Any]:
         "INDEXED": indexed,
         "WITH_LSE": with_lse,
         "UPCAST": interpreting() and config.dtype == torch.bfloat16,  # the interpreter's bf16 dot is garbage
+        "CAPPED": bool(config.softcap),
+        "BIASED": config.biased,
         "num_warps": warps,
         "num_stages": stages,
     }
+
+
+def _bias_arguments(job: Job) -> tuple[Any, ...]:
+    if job.bias is None:
+        return job.out, job.plan.table, job.plan.table, 0, 0, 0, 0  # unread
+    values = job.bias.values
+    return *job.bias, *(0 if size == 1 else stride for size, stride in zip(values.shape, values.stride(), strict=True))
 
 
 class TritonKernel(Kernel):
@@ -69,7 +78,8 @@ class TritonKernel(Kernel):
     def reluctance(self, config: Config, plan: Plan) -> str | None:
         return None if gpu.of(config.device) else "its interpreter is for tests"
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
+    def run(self, job: Job) -> None:
+        q, k, v, plan, config, out, lse, *_ = job
         from ragged_compile.kernels.triton_attention import attention
 
         constants = settings(config, plan.indexed, lse is not None)
@@ -87,7 +97,7 @@ class TritonKernel(Kernel):
             key_index,
         )
         strides = *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]
-        arguments = *tensors, segments, q.shape[0], config.scale, *strides
+        arguments = *tensors, segments, q.shape[0], config.scale, *strides, config.softcap, *_bias_arguments(job)
         if device := gpu.of(q.device):
             device.launch(attention[grid], *arguments, **constants)
         else:

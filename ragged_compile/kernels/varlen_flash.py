@@ -1,11 +1,11 @@
 """torch's own varlen flash attention. It needs no install and no build."""
 
 import torch
-from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.kernels.base import Kernel, clear_blind_rows, library_refusal, widened
-from ragged_compile.kernels.plan import Config, Pattern, Plan
+from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.plan import Pattern, Plan
 
 
 class VarlenFlashKernel(Kernel):
@@ -19,14 +19,15 @@ class VarlenFlashKernel(Kernel):
     def reluctance(self, config: Config, plan: Plan) -> str | None:
         return "captured, it launches blocks for the longest possible length in every segment" if plan.static else None
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: Config, out: Tensor, lse: Tensor | None) -> None:
+    def run(self, job: Job) -> None:
+        q, k, v, plan, config, out, lse, *_ = job
         size = -(-max(config.head_dim, config.value_dim) // 8) * 8
         q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))
         # A graph freezes the longest lengths, so they are bounds. At 1, it assumes one query in every segment.
-        max_q, max_k = (max(2, most) for most in ((q.shape[0], k.shape[0]) if plan.static else plan.longest))
-        (q_offsets, k_offsets), causal = plan.device_offsets, plan.pattern is Pattern.CAUSAL
+        longest = [max(2, most) for most in ((q.shape[0], k.shape[0]) if plan.static else plan.longest)]
+        causal, window = plan.pattern is Pattern.CAUSAL, plan.window if plan.pattern is Pattern.WINDOW else None
         result, log_sums = _compat.varlen_flash_attention(
-            q, k, v, q_offsets, k_offsets, max_q, max_k, causal, config.scale
+            (q, k, v), plan.device_offsets, longest, config.scale, causal, window
         )
         out.copy_(result[..., : config.value_dim])
         if lse is not None:

@@ -66,8 +66,15 @@ class Rows:
     rows: int
     columns: int
     count: int  # rows past this are a bucket's filler, and copy a real row
-    row: Tensor
-    column: Tensor
+    places: Tensor  # [tokens, 2]
+
+    @functools.cached_property
+    def row(self) -> Tensor:
+        return self.places[:, 0]
+
+    @functools.cached_property
+    def column(self) -> Tensor:
+        return self.places[:, 1]
 
     @functools.cached_property
     def flat(self) -> Tensor:
@@ -101,5 +108,17 @@ def unpack(
     else:
         target[rows.row[real], rows.column[real]] = packed[real]
     if unneeded is not None:
-        target[unneeded[0], unneeded[1]] = packed.new_zeros(())
+        target[unneeded.unbind(1)] = packed.new_zeros(())
+    return padded
+
+
+def places_of(rows: Rows) -> Tensor:
+    return rows.places.contiguous()
+
+
+def clear_rows(padded: Tensor, dropped: Tensor, places: Places) -> Tensor:
+    """A copy of `padded` with zeros at the tokens that the [rows, columns] `dropped` marks."""
+    padded = padded.clone()
+    target = tokens_first(padded, _layout(places), *dropped.shape)
+    target.masked_fill_(dropped.view(*dropped.shape, *[1] * (target.ndim - 2)), 0)
     return padded

@@ -17,7 +17,13 @@ def _tensor(values: array) -> Tensor:
 
 
 def _encode(
-    pattern: Pattern, size: int, segments: int, q_offsets: list[int], k_offsets: list[int], indexed: bool
+    pattern: Pattern,
+    size: int,
+    segments: int,
+    q_offsets: list[int],
+    k_offsets: list[int],
+    indexed: bool,
+    window: tuple[int, int] = (0, 0),
 ) -> tuple[array, Tensor]:
     """The table that `Plan.of` reads, with empty intervals and no key index yet, and its header.
 
@@ -27,7 +33,7 @@ def _encode(
     q_offsets, k_offsets = q_offsets + q_offsets[-1:] * spare, k_offsets + k_offsets[-1:] * spare
     gap = [0] * (aligned(len(q_offsets)) - len(q_offsets))
     table = array("i", bytes(8 * aligned(size))) + array("i", q_offsets + gap + k_offsets + gap)
-    return table, _tensor(array("i", [pattern, size, indexed, *q_offsets, *k_offsets])).clone()
+    return table, _tensor(array("i", [pattern, *window, size, indexed, *q_offsets, *k_offsets])).clone()
 
 
 def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
@@ -69,8 +75,10 @@ def plan_batch(facts: list[Tensor], causal: bool, size: int, segments: int = 0) 
     lo, hi = seen_before[row * width + first], seen_before[row * width + end]
     q_offsets, k_offsets = _cut(row, lo, hi, seen_before[row * width], int(seen_before[-1]), segments)
     # A window is causal on a short batch, but a captured kernel must serve the long ones too.
-    pattern = Pattern.INTERVALS if runs and segments else _pattern(lo, hi, q_offsets, k_offsets)
-    blank, header = _encode(pattern, size, segments, q_offsets.tolist(), k_offsets.tolist(), not all_keys_visible)
+    pattern, window = (Pattern.INTERVALS, (0, 0)) if runs and segments else _pattern(lo, hi, q_offsets, k_offsets)
+    blank, header = _encode(
+        pattern, size, segments, q_offsets.tolist(), k_offsets.tolist(), not all_keys_visible, window
+    )
     key_index = [] if all_keys_visible else [visible[keys].nonzero()[:, 0].int()]
     table = torch.cat([_tensor(blank), *key_index])
     table[: len(lo)], table[aligned(size) : aligned(size) + len(hi)] = lo, hi
@@ -90,11 +98,17 @@ def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, boun
     return F.pad(starts, (0, 1), value=len(row)), F.pad(k_starts, (0, 1), value=keys)
 
 
-def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> Pattern:
+def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Pattern, tuple[int, int]]:
     segment = torch.repeat_interleave(q_offsets.diff())
-    if torch.equal(lo, k_offsets[segment]):
-        if torch.equal(hi, k_offsets[segment + 1]):
-            return Pattern.FULL
-        if torch.equal(q_offsets, k_offsets) and torch.equal(hi, torch.arange(1, len(lo) + 1, device="cpu")):
-            return Pattern.CAUSAL
-    return Pattern.INTERVALS
+    start, end, position = k_offsets[segment], k_offsets[segment + 1], torch.arange(len(lo), device="cpu")
+    from_start = torch.equal(lo, start)
+    if from_start and torch.equal(hi, end):
+        return Pattern.FULL, (0, 0)
+    if torch.equal(q_offsets, k_offsets):
+        if from_start and torch.equal(hi, position + 1):
+            return Pattern.CAUSAL, (0, 0)
+        left, right = int((position - lo).max()), int((hi - position).max()) - 1
+        sliding = torch.equal(lo, start.maximum(position - left)) and torch.equal(hi, end.minimum(position + right + 1))
+        if sliding and min(left, right) >= 0:
+            return Pattern.WINDOW, (left, right)
+    return Pattern.INTERVALS, (0, 0)

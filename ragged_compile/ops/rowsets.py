@@ -6,7 +6,7 @@ A `Need` is a union of intersections of atoms. The passes build it; `select` eva
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -103,8 +103,29 @@ class Sliced:
     outer: "Need"
 
 
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """The rows read for those that `result` needs: j * stride + offset + t * dilation, for t below `taps`."""
+
+    space: int
+    result_space: int
+    result: "Need"
+    offset: Ref | int
+    stride: int
+    taps: int
+    dilation: int
+
+    def spread(self, needed: Tensor, offset: int, width: int) -> Tensor:
+        margin = max(0, -offset)
+        span = (needed.shape[1] - 1) * self.stride + 1
+        rows = needed.new_zeros(len(needed), margin + max(width, offset + span + (self.taps - 1) * self.dilation))
+        for start in range(margin + offset, margin + offset + self.taps * self.dilation, self.dilation):
+            rows[:, start : start + span : self.stride] |= needed
+        return rows[:, margin : margin + width]
+
+
 Read = Marked | Picked | Gathered  # the atoms that are computed on the device
-Atom = Read | Embedded | Sliced
+Atom = Read | Embedded | Sliced | Shifted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,14 +148,16 @@ class Need:
     def __and__(self, other: "Need") -> "Need":
         return Need._reduced(a | b for a in self.terms for b in other.terms)
 
-    def reads(self) -> Iterator[Read]:
-        for atom in frozenset().union(*self.terms):
-            if isinstance(atom, Embedded):
-                yield from atom.inner.reads()
-            elif isinstance(atom, Sliced):
-                yield from atom.outer.reads()
-            else:
-                yield atom
+
+def reads_of(needs: Iterable[Need]) -> tuple[Read, ...]:
+    """The atoms, however deep, that are computed on the device."""
+    atoms: set[Atom] = set()
+    pending = list(needs)
+    while pending:
+        for atom in frozenset().union(*pending.pop().terms) - atoms:
+            atoms.add(atom)
+            pending += [field for field in vars(atom).values() if isinstance(field, Need)]
+    return tuple(atom for atom in atoms if isinstance(atom, Read))
 
 
 ALL = Need.of()
@@ -172,6 +195,9 @@ class Evaluator:
         return functools.reduce(operator.or_, terms)
 
     def _atom(self, atom: Atom) -> Tensor:
+        if isinstance(atom, Shifted):
+            offset, width = resolve(atom.offset, self._values), self._shapes[atom.space][1]
+            return atom.spread(self(atom.result, atom.result_space), offset, width)
         if not isinstance(atom, Embedded | Sliced):
             return self._reads[atom]
         bounds = tuple(resolve(bound, self._values) for bound in atom.bounds)

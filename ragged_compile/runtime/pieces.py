@@ -15,6 +15,7 @@ from ragged_compile import _compat, _ledger
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Remark, UnavailableError
 from ragged_compile.ops import library
+from ragged_compile.passes.nodes import argument, arguments, packet
 from ragged_compile.passes.pack import Spec
 
 log = logging.getLogger("ragged_compile")
@@ -42,10 +43,17 @@ def _anonymous(module: fx.GraphModule) -> fx.GraphModule:
 
 def _with_checked_indices(module: fx.GraphModule) -> fx.GraphModule:
     graph = copy.deepcopy(module.graph)
-    for node in graph.find_nodes(op="call_function", target=aten.embedding.default):
+    for node in list(graph.nodes):
+        op, args = packet(node), arguments(node)
+        if op is aten.index:
+            index, dim = args[1][-1], len(args[1]) - 1
+        elif op in (aten.embedding, aten.gather, aten.scatter, aten.scatter_add, aten.index_select, aten.one_hot):
+            index, dim = args[0] if op is aten.one_hot else argument(node, "index") or args[1], argument(node, "dim", 0)
+        else:
+            continue
         with graph.inserting_before(node):
-            size = graph.call_function(aten.sym_size.int, (node.args[0], 0))
-            node.update_arg(1, graph.call_function(library.check_index, (node.args[1], size)))
+            size = args[1] if op is aten.one_hot else graph.call_function(aten.sym_size.int, (args[0], dim))
+            node.replace_input_with(index, graph.call_function(library.check_index, (index, size, op is aten.index)))
     return fx.GraphModule({}, graph)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from ragged_compile import _ledger
-from ragged_compile.kernels.plan import Config, Plan
+from ragged_compile.kernels.job import Job
+from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes.pack import Spec
@@ -23,15 +24,18 @@ class Attend:
     scale: float
     kernel: str
     name: str
+    softcap: float
+    score_inputs: tuple[str, ...]  # the names of the tensors that follow the plan
 
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, out: Tensor | None = None
-    ) -> tuple[Tensor]:
+    def __call__(self, *tensors: Tensor, out: Tensor | None = None) -> tuple[Tensor]:
+        q, k, v, table, header, *rest = tensors
         if out is None:
             out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
-        library.run_into(q, k, v, table, header, self.scale, self.kernel, out)
+        scores = dict(zip(self.score_inputs, rest, strict=True), softcap=self.softcap)
+        library.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
         if (call := _ledger.active_call()) and call.explaining:
-            call.kernels[self.name] = Plan.of(table, header).choices.get((self.kernel, Config.of(q, k, v, self.scale)))
+            job = Job.of(q, k, v, Plan.of(table, header), self.scale, out, None, **scores)
+            call.kernels[self.name] = job.plan.choices.get((self.kernel, job.config))
         return (out,)
 
 
@@ -120,8 +124,10 @@ class Program:
         if kind is Kind.RUN:
             (run,) = part.graph.find_nodes(op="call_function", target=library.run)
             *tensors, scale, kernel = run.args
-            inputs = tuple(inputs[placeholders.index(tensor)] for tensor in tensors)
-            return Step(kind, Attend(scale, kernel, run.meta["attention"]), inputs, outputs, run.meta["queries"])
+            named = {name: given for name, given in run.kwargs.items() if isinstance(given, fx.Node)}
+            inputs = tuple(inputs[placeholders.index(tensor)] for tensor in (*tensors, *named.values()))
+            attend = Attend(scale, kernel, run.meta["attention"], run.kwargs.get("softcap", 0.0), tuple(named))
+            return Step(kind, attend, inputs, outputs, run.meta["queries"])
         return Step(kind, part.forward, inputs, outputs)
 
     def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:

@@ -62,7 +62,7 @@ class Recorder:
     def whole(self, summary: Step, steps: Sequence[Step]) -> Step:
         """One graph for `steps`, whose inputs, outputs and freed slots `summary` gives."""
         values = self._values
-        plan_slots = list(dict.fromkeys(step.inputs[3:] for step in steps if step.kind is Kind.RUN))
+        plan_slots = list(dict.fromkeys(step.inputs[3:5] for step in steps if step.kind is Kind.RUN))
         plans = [StaticPlan(values[table], values[header]) for table, header in plan_slots]
         for (table, header), plan in zip(plan_slots, plans, strict=True):
             values[table], values[header] = plan.table, plan.header

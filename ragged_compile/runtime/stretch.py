@@ -41,8 +41,10 @@ class Stretch:
         self._escaping = [slot for slot in outputs if slot in read_after_next]
         self._weights = [slot for slot in inputs if slot in program.weights]
         runs = [step for step in steps if step.kind is Kind.RUN]
-        self._plan_slots = list(dict.fromkeys(step.inputs[3:] for step in runs))
-        self._self_contained = bool(runs) and all(slot in made for step in runs for slot in step.inputs[:3])
+        self._plan_slots = list(dict.fromkeys(step.inputs[3:5] for step in runs))
+        self._self_contained = bool(runs) and all(
+            len(step.inputs) == 5 and set(step.inputs[:3]) <= set(made) for step in runs
+        )
         self._buffers = Buffers()
         self._recordings: collections.OrderedDict[Any, dict[Any, Recording | Remark]] = collections.OrderedDict()
         self._warmed = False

@@ -61,6 +61,8 @@ class Work(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket in (aten.mm, aten.addmm):
             self.linear += args[-2].numel() * args[-1].shape[1]
+        elif "grouped_mm" in op.name() or op.name() == "ragged::expert_matmul":
+            self.linear += args[0].numel() * args[1].shape[-1]
         self.runs += op.name().startswith("ragged::run")
         self.plans += op.name().startswith("ragged::plan")
         return op(*args, **(kwargs or {}))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ragged_compile.kernels import oracle
+from ragged_compile.kernels.job import Job
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from tests.support.models import keep_of
@@ -32,6 +33,13 @@ class Case:
         shapes = [(0, heads, head_dim), (1, kv_heads, head_dim), (1, kv_heads, value_dim or head_dim)]
         real = (torch.randn(int(self.facts[side].sum()), *rest) for side, *rest in shapes)
         return [F.pad(x, (0, 0, 0, 0, 0, self.filler), value=torch.nan).to(device, dtype) for x in real]
+
+    def score_changes(self, heads=4, softcap=3.0):
+        """A bias that hides some keys and is shared along random axes, and a soft cap."""
+        (rows, queries), keys = self.facts[0].shape, self.facts[1].shape[1]
+        bias = torch.randn([size if torch.rand(()) < 0.7 else 1 for size in (rows, heads, queries, keys)])
+        q_places, k_places = (F.pad(self.facts[side].nonzero(), (0, 0, 0, self.filler)).contiguous() for side in (0, 1))
+        return dict(bias=bias.masked_fill(bias < -1, -torch.inf), q_places=q_places, k_places=k_places, softcap=softcap)
 
     def allowed(self):
         """[packed queries, packed keys], worked out apart from the planner."""
@@ -78,14 +86,23 @@ INTERVAL_CASES = {
 CASES = SEGMENT_CASES | INTERVAL_CASES
 
 
-def check_kernel(kernel, case, dtype=torch.float32, device="cpu", **sizes):
+def by_oracle(q, k, v, table, header, scale, **scores):
+    out, lse = library._results(q, k, v)
+    oracle.attend(Job.of(q, k, v, Plan.of(table, header), scale, out, lse, **scores))
+    return out, lse
+
+
+def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, **sizes):
     q, k, v = case.operands(dtype=dtype, device=device, **sizes)
     table, header = case.plan(device)
     scale = 0.7 * q.shape[2] ** -0.5
-    expected = oracle.attend(q, k, v, Plan.of(table, header), scale)
+    scores = {
+        name: given.to(device) if isinstance(given, torch.Tensor) else given for name, given in (scores or {}).items()
+    }
+    expected = by_oracle(q, k, v, table, header, scale, **scores)
     into = torch.full_like(expected[0], torch.nan)
-    library.run_into(q, k, v, table, header, scale, kernel, into)
-    actual = library.run(q, k, v, table, header, scale, kernel)
+    library.run_into(q, k, v, table, header, scale, kernel, into, **scores)
+    actual = library.run(q, k, v, table, header, scale, kernel, **scores)
     tolerance = TOLERANCES[dtype]
     torch.testing.assert_close((into, *actual), (expected[0], *expected), atol=tolerance, rtol=tolerance)
     assert {choice.kernel.name for choice in Plan.of(table, header).choices.values()} <= {kernel}

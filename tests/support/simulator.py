@@ -91,7 +91,7 @@ class Graph(TorchDispatchMode):
             raise CaptureError(f"{op} involves the host, which a capture forbids")
         if op in (library.run, library.run_into):  # record what it launches, so its host decisions freeze
             with self, NoPythonReads():
-                return (library._run if op is library.run else library._run_into)(*args)
+                return (library._run if op is library.run else library._run_into)(*args, **kwargs)
         if op._schema.is_mutable:
             self.undo.append((borrow_memory(args[0]), args[0].clone(), args[0].untyped_storage()))
             self.record(op, args, kwargs)

@@ -15,13 +15,17 @@ from ragged_compile.kernels import choice, flashinfer_prefill
 NAN = float("nan")
 
 
-def attention(q, k, v, causal, scale):
+def attention(q, k, v, causal, scale, left=None, right=None):
     """[tokens, heads, size] in, with causal aligned bottom-right. Returns the output and natural log-sum-exp."""
     q, k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
     scores = q @ k.mT * scale
     if causal:
         hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1)
         scores = scores.masked_fill(hidden, -math.inf)
+    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None]
+    scores = scores.masked_fill(
+        (ahead < -(math.inf if left is None else left)) | (ahead > (math.inf if right is None else right)), -math.inf
+    )
     return (scores.softmax(-1) @ v).transpose(0, 1), scores.logsumexp(-1).t()
 
 
@@ -39,14 +43,15 @@ def check_operands(*tensors):
         assert not (tensor.stride(0) % 8 or tensor.stride(1) % 8 or tensor.data_ptr() % 16), "misaligned rows"
 
 
-def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, *, scale):
+def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, *, scale, **window):
+    edges = window.get("window_size_left"), window.get("window_size_right")
     check_operands(q, k, v)
     assert q.shape[2] == v.shape[2] <= 256 and q.shape[2] % 8 == 0 and len(q_offsets) > 1
     assert max_q > 1 or q.shape[1] == k.shape[1], "with grouped heads, max_q=1 assumes one query per segment"
     out, lse = torch.full(q.shape, NAN, dtype=q.dtype), torch.full((q.shape[1], q.shape[0]), NAN)
     for queries, keys in spans(q_offsets, k_offsets):
         if queries.stop - queries.start <= max_q and keys.stop - keys.start <= max_k:
-            out[queries], lse.t()[queries] = attention(q[queries], k[keys], v[keys], causal, scale)
+            out[queries], lse.t()[queries] = attention(q[queries], k[keys], v[keys], causal, scale, *edges)
     return out, lse, torch.zeros(2), torch.zeros(2), torch.zeros(2)
 
 
@@ -61,7 +66,8 @@ class FlashInferModule:
     """Takes the place of the JIT-built module under FlashInfer's real Python wrapper."""
 
     def __init__(self, gpu, backend, dtype, kv_dtype, out_dtype, index_dtype, head_dim, value_dim, *features):
-        assert index_dtype == torch.int32 and dtype == kv_dtype == out_dtype and not any(features)
+        assert index_dtype == torch.int32 and dtype == kv_dtype == out_dtype and not (features[0] or any(features[2:]))
+        self.windowed = features[1]
         self.gpu, self.backend, self.dtype, self.head_dim = gpu, backend, dtype, head_dim
         self.plans, self.runs, self.workspaces = 0, 0, set()
 
@@ -81,14 +87,14 @@ class FlashInferModule:
 
     def ragged_run(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode, layout, window, *rest):
         _, custom_mask, *_, cap, scale, _, _, _, _, _ = rest
-        assert custom_mask is None and window == -1 and not cap and layout == 0
+        assert custom_mask is None and (window >= 0) == self.windowed and not cap and layout == 0
         assert info[2] is not None or not self.gpu.is_capturing(), "captured without use_cuda_graph"
         self.runs += 1
         self.gpu.launch(
-            self._kernel, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode == 1, scale
+            self._kernel, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode == 1, scale, window
         )
 
-    def _kernel(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, causal, scale):
+    def _kernel(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, causal, scale, window):
         batch, heads, _ = info
         check_operands(q, k, v, out)
         assert self.head_dim % 64 == 0 and {x.shape[2] for x in (q, k, v)} == {self.head_dim} and q.shape[1] == heads
@@ -101,7 +107,9 @@ class FlashInferModule:
         for queries, keys in spans(q_offsets, k_offsets):
             if keys.start == keys.stop:
                 continue
-            result, log_sums = attention(rows(q, queries.stop)[queries], k[keys], v[keys], causal, scale)
+            result, log_sums = attention(
+                rows(q, queries.stop)[queries], k[keys], v[keys], causal, scale, window if window >= 0 else None
+            )
             if self.backend == "fa3":  # whole tiles of V are loaded
                 result += 0 * v[keys.stop : keys.stop + 64].float().sum()
             rows(out, queries.stop)[queries] = result

@@ -1,0 +1,1 @@
+"""The coverage sweep over the model families of the installed transformers."""

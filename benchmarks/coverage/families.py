@@ -1,0 +1,112 @@
+"""Builds any transformers family small, with random weights, and makes padded inputs for it."""
+
+import contextlib
+import inspect
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+LENGTHS, DECODER_TOKENS = (48, 8, 16), 5
+MEAN_LENGTH = sum(LENGTHS) // len(LENGTHS)
+MOST_PARAMETERS = 40_000_000
+_SMALL = {
+    64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size hidden_dim word_embed_proj_dim lru_width "
+    "pooler_hidden_size true_hidden_size input_embedding_size output_embedding_size d_embed attention_hidden_size",
+    96: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim d_inner dff ffn_hidden_size "
+    "intermediate_size_mlp dense_intermediate_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    "kv_lora_rank q_lora_rank",
+    16: "head_dim d_kv d_head v_head_dim kv_channels linear_key_head_dim linear_value_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_key_value_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads",
+    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
+    "num_encoder_layers depth num_experts_per_tok moe_topk moe_k",
+    1: "n_group topk_group first_k_dense_replace",
+    12: "sliding_window attention_chunk_size",
+    256: "vocab_size vocab_size_per_layer_input",
+}
+SMALL = {name: size for size, names in _SMALL.items() for name in names.split()}
+_MASKED_INPUTS = {"input_ids": "text", "input_values": "audio", "input_features": "audio", "pixel_values": "vision"}
+
+
+def _shrunk(config: Any) -> dict[str, Any]:
+    """The settings that differ from the family's defaults."""
+    settings, defaults = {}, config.to_dict()
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, default in defaults.items():
+        own = getattr(config, name, None)
+        if isinstance(own, transformers.PreTrainedConfig):
+            settings[name] = {"model_type": own.model_type} | _shrunk(own)
+        elif name in SMALL and type(default) is int and (default > SMALL[name] or "head" in name):
+            settings[name] = SMALL[name]
+        elif name.endswith(("token_id", "token_index", "_idx")) and type(default) is int and default > 3:
+            settings[name] = 3
+        elif name == "conv_dim":
+            settings[name] = [16] * len(default)
+        elif isinstance(default, list) and len(default) == layers and "layer" in name:
+            settings[name] = [default[0], next((kind for kind in default if kind != default[0]), default[0])]
+    if "qk_rope_head_dim" in settings:
+        settings.pop("head_dim", None)
+    return settings
+
+
+def model_class(family: str) -> Any:
+    name = MODEL_MAPPING_NAMES[family]
+    return getattr(transformers, name if isinstance(name, str) else name[0])
+
+
+def masked_input(family: str) -> tuple[str, str] | None:
+    """The names of the family's main input and of its padding mask, if it takes one."""
+    with contextlib.suppress(Exception):  # a class whose optional dependency is missing has no signature
+        names = inspect.signature(model_class(family).forward).parameters
+        for main in (name for name in names if name in _MASKED_INPUTS):
+            masks = ("pixel_attention_mask", "pixel_mask") if main == "pixel_values" else ("attention_mask",)
+            if mask := next((name for name in masks if name in names), None):
+                return main, mask
+    return None
+
+
+def kind_of(family: str) -> str:
+    return _MASKED_INPUTS[(masked_input(family) or ("input_ids",))[0]]
+
+
+def build(family: str) -> Any:
+    config = transformers.AutoConfig.for_model(family, **_shrunk(transformers.AutoConfig.for_model(family)))
+    with torch.device("meta"):
+        size = sum(parameter.numel() for parameter in model_class(family)(config).parameters())
+    if size > MOST_PARAMETERS:
+        raise ValueError(f"still {size / 1e6:.0f}M parameters")
+    model = model_class(family)(config).float().eval()
+    for parameter in model.parameters():  # zero biases and pad embeddings would hide misread rows
+        parameter.data = parameter.data.nan_to_num(0, 0, 0).clamp(-5, 5) + 0.03 * torch.randn_like(parameter)
+    return model
+
+
+def inputs(family: str, model: Any, keep: torch.Tensor) -> dict[str, Any]:
+    """`keep` marks tokens. For audio, a token stands for the samples or frames that make about one."""
+    (main, mask), config, rows = masked_input(family) or ("", ""), model.config, len(keep)
+    if main == "input_ids":
+        pad_id = getattr(config.get_text_config(), "pad_token_id", None)
+        batch = {main: torch.randint(5, 20, keep.shape).masked_fill(~keep, pad_id if type(pad_id) is int else 0)}
+    elif main == "input_values":
+        keep = keep.repeat_interleave(320, 1)
+        batch = {main: torch.randn(keep.shape) * keep}
+    elif main == "input_features":
+        names = "feature_projection_input_dim", "num_mel_bins", "input_feat_per_channel", "feature_size"
+        keep = keep.repeat_interleave(8, 1)
+        batch = {main: torch.randn(*keep.shape, next(getattr(config, n) for n in names if hasattr(config, n)))}
+    elif mask == "pixel_mask":
+        keep = keep.repeat_interleave(32, 1)[:, None].expand(-1, 64, -1)
+        batch = {main: torch.randn(rows, 3, *keep.shape[1:])}
+    else:
+        shapes = torch.stack([torch.full([rows], 4), keep.sum(1) // 4], 1)
+        batch = {main: torch.randn(*keep.shape, 3 * config.patch_size**2), "spatial_shapes": shapes}
+    if (
+        getattr(config, "is_encoder_decoder", False)
+        and "decoder_input_ids" in inspect.signature(model.forward).parameters
+    ):
+        batch["decoder_input_ids"] = torch.randint(5, 20, (rows, DECODER_TOKENS))
+    return batch | {mask: keep.long()}

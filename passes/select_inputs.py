@@ -1,0 +1,81 @@
+"""Names sets of rows in terms of the graph's own values, and keeps the list of those that `select` must read."""
+
+from typing import Any
+
+from torch import fx
+
+from ragged_compile.ops.layout import Layout, Place
+from ragged_compile.ops.rowsets import ALL, NONE, Marked, Need, Ref, Sliced
+from ragged_compile.passes.analysis import Analysis
+from ragged_compile.passes.axes import Space, Tokens
+from ragged_compile.passes.mask_axes import KEY, QUERY
+from ragged_compile.passes.masks import Mask, Term
+from ragged_compile.passes.nodes import ancestors, argument, operand, shape
+
+
+class SelectInputs:
+    """These values run before any packing, so all their rows are needed: they are *pinned*."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis, self._axes = analysis, analysis.axes
+        self.values: dict[Any, Ref] = {}  # keyed by node, or by size expression
+        self.pinned: set[fx.Node] = set()
+        for mask in analysis.masks.values():
+            for node in mask.read_on_each_call:
+                self.ref(node)
+
+    def ref(self, item: Any) -> Any:
+        if item is None or isinstance(item, int):
+            return item
+        if isinstance(item, fx.Node) and item not in self.pinned:
+            self.pinned |= ancestors([item])
+        return self.values.setdefault(item, Ref(len(self.values)))
+
+    def index(self, space: Space) -> int:
+        return self._axes.spaces.index(space)
+
+    def bounds(self, node: fx.Node) -> Any:
+        return tuple(self.ref(argument(node, name)) for name in ("start", "end", "step"))
+
+    def marked(self, node: fx.Node, tokens: Tokens, mark: int = 0, equal: bool = False) -> Need:
+        layout = Layout(*(place and Place(place.dim, self.ref(place.inner)) for place in tokens.layout))
+        return Need.of(Marked(self.index(tokens.space), self.ref(node), layout, mark, equal))
+
+    def _shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
+        need = ALL
+        for term in terms:
+            sizes = shape(term.node)
+            layout = Layout(None if sizes[0] == 1 else Place(0), None if sizes[axis] == 1 else Place(axis))
+            need &= self.marked(term.node, Tokens(space, layout), equal=not term.visible)
+        return need
+
+    def visible_keys(self, mask: Mask, space: Space) -> Need:
+        terms = [term for term in mask.terms if term.axis == KEY]
+        return self._shown_by([*terms, Term(mask.pairs, True, False)] if mask.pairs else terms, space, KEY)
+
+    def asking_queries(self, mask: Mask, space: Space) -> Need:
+        return self._shown_by([term for term in mask.terms if term.axis == QUERY], space, QUERY)
+
+    def real_rows(self, space: Space) -> Need:
+        """All but the padding positions: those that input values hide from every query, at every attention."""
+        need = NONE
+        for node, attention in self._analysis.attentions.items():
+            if attention.problem:
+                keys = self._axes.tokens.get(attention.key)
+                need |= ALL if keys and keys.space is space else NONE
+            elif self._axes.attention_spaces(attention)[1] is space:
+                terms = self._analysis.masks[node].terms
+                need |= self._shown_by([t for t in terms if t.makes_padding and t.axis != QUERY], space, KEY)
+        return self._real_rows_of_window(space) if need == NONE else need
+
+    def _real_rows_of_window(self, space: Space) -> Need:
+        """A slice of the columns has the padding of the whole."""
+        windows = [window for window in self._axes.windows if self._axes.tokens[window].space is space]
+        need = NONE
+        for window in windows:
+            whole = self._axes.tokens[operand(window)].space
+            known = whole is not space and self._analysis.computed.isdisjoint(window.args[1:])
+            if not known or (outer := self.real_rows(whole)) == ALL:
+                return ALL
+            need |= Need.of(Sliced(self.bounds(window), self.index(whole), outer))
+        return need if windows else ALL

@@ -1,0 +1,80 @@
+"""Ops that move tokens along the columns, or read their neighbours. They run padded, and shift the need.
+
+conv1d(x, w, padding=2), with 5 taps:  column j of the result reads columns j - 2 to j + 2 of x
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from ragged_compile._compat import aten
+from ragged_compile.ops.layout import Layout
+from ragged_compile.passes.nodes import argument, operand, packet, shape
+
+
+class Shift(NamedTuple):
+    """Result column j reads operand columns j * stride + offset + t * dilation, for t below `taps`."""
+
+    offset: Any = 0
+    stride: int = 1
+    taps: int = 1
+    dilation: int = 1
+
+
+def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    if len(shape(node)) != 3 or layout.column.dim != 2 or (layout.row and layout.row.dim != 0):
+        return None
+    stride, padding, dilation = (argument(node, name) for name in ("stride", "padding", "dilation"))
+    stride, dilation = (given if isinstance(given, int) else given[0] for given in (stride, dilation))
+    taps = shape(operand(node, 1))[2]
+    if isinstance(padding, str):
+        padding = dilation * (taps - 1) // 2 if padding == "same" else 0
+    padding = padding[0] if isinstance(padding, list | tuple) else padding
+    if not all(isinstance(number, int) for number in (padding, stride, taps, dilation)):
+        return None
+    return {operand(node): Shift(-padding, stride, taps, dilation)}
+
+
+def _pad(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    widths = list(argument(node, "pad")) + [0] * 2 * len(shape(node))
+    before, after = ({len(shape(node)) - 1 - i: width for i, width in enumerate(widths[side::2])} for side in (0, 1))
+    moves_rows = layout.row and (before[layout.row.dim] != 0 or after[layout.row.dim] != 0)
+    if argument(node, "mode") != "constant" or moves_rows or not isinstance(before[layout.column.dim], int):
+        return None
+    return {operand(node): Shift(-before[layout.column.dim])}
+
+
+def _joined(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    parts, dim = argument(node, "tensors"), layout.column.dim
+    if len(set(parts)) < len(parts) or any(len(shape(part)) != len(shape(node)) for part in parts):
+        return None
+    starts = itertools.accumulate((shape(part)[dim] for part in parts), initial=0)
+    return {part: Shift(-start) for part, start in zip(parts, starts, strict=False)}
+
+
+def _overwritten(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """`x[:, a:b] = y`. Where `y` lands, `x` is read needlessly but harmlessly."""
+    shifts = {operand(node): Shift()}
+    start = argument(node, "start") or 0
+    if packet(node) is aten.slice_scatter and argument(node, "step") == 1 and isinstance(start, int) and start >= 0:
+        shifts[operand(node, 1)] = Shift(-start)
+    return None if node.args[0] is node.args[1] else shifts
+
+
+def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """The operands that share the result's layout but for a shift, if `node` is such an op."""
+    assert layout.column
+    op = packet(node)
+    if op is aten.conv1d:
+        return _convolution(node, layout)
+    if op is aten.pad:
+        return _pad(node, layout)
+    if op not in (aten.cat, aten.slice_scatter, aten.select_scatter):
+        return None
+    if argument(node, "dim") % len(shape(node)) != layout.column.dim:
+        return None
+    return _joined(node, layout) if op is aten.cat else _overwritten(node, layout)

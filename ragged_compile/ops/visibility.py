@@ -1,0 +1,135 @@
+"""Works out, on each call, the run of keys that each query sees."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ragged_compile.ops import transfer
+from ragged_compile.ops.rowsets import ALL, Evaluator, Need, Ref
+
+
+class Comparison(NamedTuple):
+    """`keys[row, 0, 0, k] op queries[row, 0, q, 0]`, on integers such as chunk or document numbers."""
+
+    op: str  # "eq", "le", "lt", "ge" or "gt"
+    keys: Any
+    queries: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskSpec:
+    """Query q sees key k if k is in `keys`, q is in `queries`, k - q is within `band`, and the rest hold."""
+
+    query_space: int
+    key_space: int
+    keys: Need
+    queries: Need
+    band: tuple[int | None, int | None]
+    comparisons: tuple[Comparison, ...]
+    pairs: Ref | None  # [rows or 1, heads or 1, queries, keys], read by value
+    shifts: tuple[tuple[Ref, Ref], ...]  # additive terms, each after the flag that it is also a bias on this call
+    must_see_a_key: Need  # a finite fill spreads a blind query over all keys, so these rows can't be blind
+    source: str
+
+    @property
+    def is_plain(self) -> bool:
+        """Key padding, causal or not."""
+        return not (self.pairs or self.comparisons) and self.queries == ALL and self.band in ((None, None), (None, 0))
+
+    def device_facts(self, values: Sequence[Any]) -> list[Tensor]:
+        """What `Visibility` needs on the host, in the order that it takes them."""
+        facts = [values[flag.index] for flag, _ in self.shifts]
+        facts += [values[side.index].flatten(1) for each in self.comparisons for side in each[1:]]
+        return facts + list(read_pairs(values[self.pairs.index])) if self.pairs else facts
+
+
+class Runs(NamedTuple):
+    """Each query's visible keys lie in columns [first, end)."""
+
+    first: Tensor
+    end: Tensor
+
+
+def read_pairs(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Reads a dense mask by value: `Runs`, and whether they cover a gap or a difference between heads."""
+    visible = pairs[:, 0] if pairs.shape[1] == 1 else pairs.any(1)
+    as_bytes = visible.to(torch.uint8)
+    count = visible.sum(2)
+    first = as_bytes.argmax(2)
+    end = (visible.shape[2] - as_bytes.flip(2).argmax(2)) * (count > 0)
+    seen_before = F.pad(visible.any(1).cumsum(1), (1, 0))
+    irregular = (seen_before.gather(1, end) - seen_before.gather(1, first) != count).any()
+    if pairs.shape[1] > 1:
+        irregular |= (pairs != visible[:, None]).any()
+    return first, end, irregular
+
+
+def _search(op: str, keys: Tensor, queries: Tensor, visible: Tensor) -> Runs | None:
+    """The runs of a comparison, if the visible keys' numbers never decrease."""
+    keys = keys.long().expand_as(visible)
+    rising = keys.masked_fill(~visible, torch.iinfo(torch.int64).min).cummax(1).values
+    if ((rising != keys) & visible).any():
+        return None
+    queries = queries.long().expand(len(keys), -1).contiguous()
+    before, through = (torch.searchsorted(rising, queries, right=right) for right in (False, True))
+    first = {"eq": before, "ge": before, "gt": through}.get(op, torch.zeros_like(before))
+    return Runs(first, {"eq": through, "le": through, "lt": before}.get(op, torch.full_like(before, keys.shape[1])))
+
+
+class Visibility:
+    """One mask on one call."""
+
+    def __init__(self, spec: MaskSpec, values: Sequence[Any], facts: Iterator[Tensor], evaluate: Evaluator) -> None:
+        self.spec, self._evaluate = spec, evaluate
+        self.keys = evaluate(spec.keys, spec.key_space)
+        self._shifts = [values[term.index] for _, term in spec.shifts if next(facts)]
+        self._runs: list[Runs] = []
+        self._gaps: list[Tensor] = []  # dense masks that the runs only enclose
+        for op, keys, queries in spec.comparisons:
+            if runs := _search(op, next(facts), next(facts), self.keys):
+                self._runs.append(runs)
+            else:
+                self._gaps.append(getattr(torch, op)(values[keys.index], values[queries.index]))
+        if spec.pairs:
+            self._runs.append(Runs(next(facts), next(facts)))
+            if next(facts):
+                self._gaps.append(values[spec.pairs.index])
+
+    @functools.cached_property
+    def runs(self) -> Runs:
+        asking, width = self._evaluate(self.spec.queries, self.spec.query_space), self.keys.shape[1]
+        column = torch.arange(asking.shape[1], device="cpu")
+        low, high = self.spec.band
+        first = torch.zeros_like(column) if low is None else (column + low).clamp_(0, width)
+        end = torch.full_like(column, width) if high is None else (column + high + 1).clamp_(0, width)
+        for runs in self._runs:
+            first, end = first.maximum(runs.first), end.minimum(runs.end)
+        return Runs(first.expand_as(asking), (end * asking).maximum(first))
+
+    def blinds_a_needed_query(self) -> bool:
+        if not self.spec.must_see_a_key.terms:
+            return False
+        first, end = self.runs
+        if self._gaps:  # rare enough to afford a second read
+            device = self._gaps[0].device
+            first, end, keys = (transfer.to_device(x.contiguous(), device) for x in (first, end, self.keys))
+            column = torch.arange(keys.shape[1], device=device)
+            inside = (column >= first[..., None]) & (column < end[..., None]) & keys[:, None]
+            (sees,) = transfer.to_host([functools.reduce(torch.logical_and, self._gaps, inside[:, None]).any(3).all(1)])
+        else:
+            seen_before = F.pad(self.keys.cumsum(1), (1, 0))
+            sees = seen_before.gather(1, end) > seen_before.gather(1, first)
+        return bool((self._evaluate(self.spec.must_see_a_key, self.spec.query_space) & ~sees).any())
+
+    def bias(self, terms: Sequence[Tensor]) -> Tensor | None:
+        """`terms` plus whatever of this call's mask the runs can't express, as [row, head, query, key]."""
+        terms = [*terms, *self._shifts]
+        total = functools.reduce(torch.add, terms) if terms else None
+        for allowed in self._gaps:
+            total = torch.where(allowed, 0.0 if total is None else total, float("-inf"))
+        return total
