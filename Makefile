@@ -7,7 +7,7 @@ OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
 
-.PHONY: demo test lint test-compat test-install bench gpu-check
+.PHONY: coverage demo test lint test-compat test-install bench gpu-check
 
 demo: .venv/.demo
 	.venv/bin/python -m examples.embed
@@ -31,6 +31,9 @@ bench: .venv/.demo
 	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 3
 	.venv/bin/python -m benchmarks.startup
 	.venv/bin/python -m benchmarks.planning
+
+coverage: .venv/.demo
+	.venv/bin/python -m benchmarks.coverage $(FAMILIES)
 
 # Installs nothing, so that it works offline: PYTHON must have torch, triton and transformers.
 gpu-check:

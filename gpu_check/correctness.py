@@ -7,6 +7,7 @@ import torch
 
 import ragged_compile
 from gpu_check.context import Context
+from ragged_compile.ops import library
 from tests.support import plans
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
 from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock
@@ -43,6 +44,26 @@ def kernels(context: Context) -> None:
             torch.float16,
             context.device,
         )
+
+
+def score_changes(context: Context) -> None:
+    case = plans.CASES["hidden-keys" if context.rehearsal else "window"]
+    for kernel, dtype in itertools.product(("torch", "triton"), (torch.bfloat16, torch.float32)):
+        check = plans.check_kernel, kernel, case, dtype, context.device, case.score_changes()
+        context.check(f"bias and soft cap, {kernel}, {dtype}", *check)
+    if not context.rehearsal:
+        for name in ("window", "two-way-window"):
+            context.check(
+                f"{name}, flash", plans.check_kernel, "flash", plans.CASES[name], torch.float16, context.device
+            )
+    context.check("expert matmul", _expert_matmul, context)
+
+
+def _expert_matmul(context: Context) -> None:
+    rows, weights = (torch.randn(*sizes, device=context.device).bfloat16() for sizes in ((50, 32), (4, 64, 32)))
+    experts = torch.randint(4, (50,), device=context.device)
+    expected = (weights[experts].float() @ rows.float()[..., None])[..., 0]
+    assert_same(library.expert_matmul(rows, weights.mT, experts).float(), expected, tolerance=TOLERANCE)
 
 
 def _batches(context: Context) -> list[dict[str, torch.Tensor]]:

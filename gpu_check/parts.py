@@ -8,6 +8,7 @@ from gpu_check.context import Context
 
 PARTS: dict[str, Callable[[Context], None]] = {
     "kernels": correctness.kernels,
+    "score-changes": correctness.score_changes,
     "graphs": correctness.graphs,
     "safety": correctness.safety,
     "attention-state": correctness.attention_state,

@@ -65,7 +65,6 @@ def _contenders(context: Context, name: str, eager: Any) -> dict[str, Any]:
         return torch.compile(copy.deepcopy(eager), dynamic=True, **settings)
 
     def packed(**options: Any) -> Any:
-        options |= {"pad_rows": "zero"} if name == "vit" else {}  # its embeddings break the graph
         return ragged_compile.compile(copy.deepcopy(eager), compiler=context.compiler, **options)
 
     return dict(zip(PADDED, (eager, padded(None), padded("reduce-overhead")), strict=True)) | {

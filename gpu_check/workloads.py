@@ -15,7 +15,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bert": ("bert", {}),
     "modernbert": ("modernbert", {}),
     "qwen3": ("qwen3", QWEN3 | {"head_dim": 128, "intermediate_size": 3072, "use_cache": False}),
-    "vit": ("siglip2_vision_model", SIGLIP | {"vision_use_head": False}),
+    "vit": ("siglip2_vision_model", SIGLIP),
 }
 PATCH_VALUES = 3 * 16 * 16
 

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile._remarks import Reason, Refusal
-from ragged_compile.passes.nodes import Builder, arguments, is_tensor, source_line, tensor_of, value
+from ragged_compile.passes.nodes import Builder, argument, arguments, is_tensor, source_line, tensor_of, value
 
 State = dict[str, torch.dtype]  # the device types that autocast is on for
 
@@ -71,7 +71,10 @@ def _observe(node: fx.Node, build: Builder, state: State, cast: torch.dtype | No
 def _insert_casts(node: fx.Node, build: Builder, state: State) -> None:
     wanted = _observe(node, build, state, None)
     for cast in (None, tensor_of(node).dtype, *state.values(), torch.float32):
-        if wanted is not None and _observe(node, build, {}, cast) == wanted:
+        seen = _observe(node, build, {}, cast)
+        # For reductions such as `sum`, CUDA's policy passes dtype=float32, which means the same as a cast.
+        by_dtype = cast == torch.float32 and argument(node, "dtype", absent=False) is None
+        if wanted and seen and (seen == wanted or (by_dtype and seen[1] == wanted[1])):
             for source in filter(_castable, node.all_input_nodes):
                 node.replace_input_with(source, build.before(node).cast(source, cast or value(source).dtype))
             return

@@ -102,21 +102,26 @@ class Axes:
                 self._pending.append(node)
             return
         old, new = known.space.root, tokens.space.root
-        if old is not new and (known.layout, old.rows, old.columns) == (tokens.layout, new.rows, new.columns):
+        # A position table that two towers share says nothing about their tokens.
+        if (
+            old is not new
+            and node in self._data
+            and (known.layout, old.rows, old.columns) == (tokens.layout, new.rows, new.columns)
+        ):
             new.merged_into = old
 
     def _spread(self, node: fx.Node) -> None:
         tokens = self.tokens[node]
         for source, link in self.links.get(node, {}).items():
             layout = carry(link.to_operand, tokens)
-            # In a batch of one row, a position table looks like tokens, and would join unrelated towers.
+            # In a batch of one row, any table over positions looks like tokens.
             if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
         for source, shift in self._shifts(node, tokens).items():
             self.shifts.setdefault(node, {})[source] = shift
             if source in self._data:
                 self._label_shifted(source, tokens, shift)
-        for user in node.users:
+        for user in node.users if node in self._data else ():
             if node in (shifts := self._shifts(user, tokens)) and is_whole_axis(
                 node, tokens.layout.column, tokens.space.columns
             ):

@@ -171,7 +171,8 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_narrow, (aten.narrow,)),
     (_dropout, (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)),
     (_attention, (aten.scaled_dot_product_attention,)),
-    (lambda node, build: operand(node), (aten.alias, aten.detach, aten.detach_)),
+    (lambda node, build: operand(node), (aten.alias, aten.detach_)),
+    (lambda node, build: None if value(operand(node)).requires_grad else operand(node), (aten.detach,)),
 ]
 _REWRITES = {op: rewrite for rewrite, ops in _FAMILIES for op in ops}
 
@@ -186,6 +187,7 @@ def _scalar(node: fx.Node, build: Builder) -> Any:
 
 def canonicalize(build: Builder) -> None:
     for node in list(build.graph.nodes):
+        previous = node.prev
         is_scalar = isinstance(value(node), int | float | torch.SymInt | torch.SymFloat)
         if node.op == "placeholder" and is_scalar and isinstance(expression(value(node)), int):
             redirect(node, expression(value(node)))  # a size that turned out to be constant
@@ -193,4 +195,6 @@ def canonicalize(build: Builder) -> None:
             rewrite = _scalar if is_scalar else _REWRITES.get(packet(node))
             replacement = rewrite(node, build.before(node)) if rewrite else None
             if replacement is not None:
+                if replacement is node.prev is not previous:  # a new node: later views name the old storage
+                    replacement.meta["val"] = value(node)
                 replace(node, replacement)

@@ -18,6 +18,7 @@ from ragged_compile.ops.visibility import Comparison
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.mask_axes import HEAD, KEY, QUERY, MaskAxes
+from ragged_compile.passes.mask_values import cases_of, constant_of, truth_table
 from ragged_compile.passes.nodes import (
     Builder,
     ancestors,
@@ -97,30 +98,6 @@ class Mask:
         return " + ".join(parts + ["read by value"] * bool(self.pairs) + ["bias"] * bool(self.biases)) or "no mask"
 
 
-def _constant(item: Any) -> Any:
-    """The one value of a constant, or None."""
-    cases = _cases(item) if isinstance(item, fx.Node) else None
-    if cases is None:
-        return None if isinstance(item, fx.Node) else item
-    return cases[1].flatten()[0].item() if cases[0] is None else None
-
-
-def _cases(node: fx.Node, depth: int = 12) -> tuple[fx.Node | None, Tensor] | None:
-    """The node as a function of at most one boolean node: that node, and the values for false and true."""
-    if not is_tensor(node):
-        return None
-    if node.target is aten.full.default and not node.all_input_nodes:
-        return None, torch.full([2] * bool(node.args[0]), arguments(node)[1], dtype=value(node).dtype, device="cpu")
-    if depth and rules.rule_of(node) is rules.pointwise and packet(node) is not aten.expand:
-        known: dict[fx.Node, Any] = {source: _cases(source, depth - 1) for source in node.all_input_nodes}
-        if all(known.values()) and len(conditions := {cases[0] for cases in known.values()} - {None}) <= 1:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: known[source][1])
-            return next(iter(conditions), None), node.target(*args, **kwargs)  # type: ignore[operator]
-    if value(node).dtype == torch.bool and value(node).ndim == 4:
-        return node, torch.tensor([False, True], device="cpu")
-    return None
-
-
 class MaskReader:
     def __init__(self, build: Builder, from_inputs: set[fx.Node], computed: set[fx.Node]) -> None:
         self._build, self._axes = build, MaskAxes(build)
@@ -152,7 +129,7 @@ class MaskReader:
 
     def _where(self, node: fx.Node, visible: bool) -> Mask:
         """The mask that shows the pairs where the boolean `node` equals `visible`."""
-        condition, values = _cases(node) or (node, None)
+        condition, values = cases_of(node) or (node, None)
         if condition is not node and values is not None:
             shown = (values == visible).expand(2).tolist()
             if all(shown):
@@ -169,13 +146,49 @@ class MaskReader:
             # Either side shows a pair. Only what both sides demand is known to make padding.
             positional = first.is_positional or second.is_positional
             return Mask(first.terms & second.terms) & self._term(node, visible, not positional)
-        if packet(node) is aten.where and len(operands) == 3 and _constant(node.args[2]) is (not visible):
+        if packet(node) is aten.where and len(operands) == 3 and constant_of(node.args[2]) is (not visible):
             return self._where(operand(node), True) & self._where(operand(node, 1), visible)
+        if (table := truth_table(node)) and (mask := self._conjunction(table[0], table[1] == visible)):
+            return mask
         return self._positional(node, visible) or self._comparison(node, visible) or self._term(node, visible)
 
+    def _conjunction(self, columns: dict[fx.Node, Tensor], shown: Tensor) -> Mask | None:
+        """The cases `shown`, if they are just those in which certain conditions hold."""
+        demanded = [(node, bool(cases[shown][0])) for node, cases in columns.items() if len(cases[shown].unique()) == 1]
+        if not demanded or int(shown.sum()) != 2 ** (len(columns) - len(demanded)):
+            return None
+        return functools.reduce(Mask.__and__, (self._where(*literal) for literal in demanded))
+
     def _term(self, node: fx.Node, visible: bool, may_pad: bool = True) -> Mask:
-        from_inputs = not self._from_inputs.isdisjoint(ancestors([node]))
-        return Mask(frozenset([Term(node, visible, may_pad and from_inputs)]))
+        term = Term(node, visible, may_pad and self._is_from_inputs(node))
+        within = ancestors([node], lambda part: rules.rule_of(part) is rules.pointwise)
+        parts = {source for part in within for source in part.all_input_nodes if self._is_full_rank(source)}
+        mixed = any(shape(part)[QUERY:] != (1, 1) and not self._is_from_inputs(part) for part in parts)
+        if term.makes_padding and term.axis is None and mixed:  # a key that it hides may be hidden by position
+            return Mask(frozenset([Term(node, visible, False)])) & self._zero_factor(node, visible)
+        return Mask(frozenset([term]))
+
+    def _is_from_inputs(self, node: fx.Node) -> bool:
+        return not self._from_inputs.isdisjoint(ancestors([node]))
+
+    def _zero_factor(self, node: fx.Node, visible: bool) -> Mask:
+        """For f(keep * pattern), where f(0) hides: the keys at which `keep` is zero."""
+        steps = []
+        while len(varying := [part for part in node.all_input_nodes if constant_of(part) is None]) == 1:
+            if rules.rule_of(node) is not rules.pointwise or not is_tensor(varying[0]):
+                return Mask()
+            steps.append(node)
+            node = varying[0]
+        keys = [part for part in varying if self._is_full_rank(part) and Term(part, True, False).axis == KEY]
+        if packet(node) is not aten.mul or not keys:
+            return Mask()
+        result = torch.zeros(1, dtype=value(node).dtype, device="cpu")
+        for step in reversed(steps):
+            known = {part: (cases_of(part) or (None, result))[1] for part in step.all_input_nodes if part is not node}
+            args, kwargs = fx.map_arg((step.args, step.kwargs), (known | {node: result}).__getitem__)
+            result, node = step.target(*args, **kwargs), step  # type: ignore[operator]
+        hides = bool(result.flatten()[0]) != visible
+        return self._where(self._build.cast(keys[0], torch.bool), True) if hides else Mask()
 
     @staticmethod
     def _comparison(node: fx.Node, visible: bool) -> Mask | None:
@@ -196,7 +209,7 @@ class MaskReader:
 
     def _affine(self, item: Any) -> tuple[int, int, int] | None:
         """(a, b, c) such that the item is a * key + b * query + c."""
-        if type(constant := _constant(item)) is int:
+        if type(constant := constant_of(item)) is int:
             return 0, 0, constant
         if not is_tensor(item) or value(item).dtype not in (torch.int32, torch.int64):
             return None
@@ -220,7 +233,7 @@ class MaskReader:
         if not visible:
             low, high = (None if high is None else high + 1), (None if low is None else low - 1)
         left, right = node.args
-        if packet(operand(node)) is aten.abs and type(limit := _constant(right)) is int and high is not None:
+        if packet(operand(node)) is aten.abs and type(limit := constant_of(right)) is int and high is not None:
             difference, low, high = self._affine(operand(node).args[0]), -limit - high, limit + high
         else:
             difference = self._sum(left, right, sign=-1)
@@ -235,7 +248,7 @@ class MaskReader:
         return Mask(band=(first, second) if sign == 1 else (second, first))
 
     def _additive(self, node: fx.Node) -> Mask:
-        if cases := _cases(node):
+        if cases := cases_of(node):
             condition, values = cases
             if not values.any():
                 return Mask()
@@ -254,11 +267,11 @@ class MaskReader:
         if op in (aten.where, aten.masked_fill) and len(args) == 3:
             test, if_true, if_false = args if op is aten.where else (args[1], args[2], args[0])
             for shown, kept, fill in (
-                (True, if_true, _constant(if_false)),
-                (False, if_false, _constant(if_true)),
+                (True, if_true, constant_of(if_false)),
+                (False, if_false, constant_of(if_true)),
             ):
                 if fill is not None and fill <= HIDES and self._is_full_rank(test):
-                    if _constant(kept) == 0:
+                    if constant_of(kept) == 0:
                         return self._hiding(test, shown, fill)
                     if self._is_full_rank(kept):
                         return self._hiding(test, shown, fill) & self._additive(kept)

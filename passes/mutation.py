@@ -26,7 +26,7 @@ from ragged_compile.passes.nodes import (
     value,
 )
 
-_RESHAPES = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.contiguous)
+_RESHAPES = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.contiguous, aten.detach)
 _IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
 

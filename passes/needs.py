@@ -14,7 +14,7 @@ from torch import fx
 
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import ALL, NONE, Need
+from ragged_compile.ops.rowsets import ALL, NONE, Need, Shifted
 from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.attention import Attention
@@ -39,6 +39,7 @@ class Needs:
         self.answered: dict[fx.Node, Need] = {}  # for each packed attention, the queries that must be right
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
         self._wants_zeros: set[fx.Node] = set()
+        self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
         self._blamed: dict[fx.Node, fx.Node] = {}
         self._weights = {found.softmax: found for found in analysis.attentions.values() if found.softmax}
@@ -90,6 +91,7 @@ class Needs:
     def _read_packed(self, reader: fx.Node, source: fx.Node, tokens: Tokens | None, need: Need) -> None:
         if tokens and self._axes.tokens.get(source) == tokens:
             self._add(reader, source, need)
+            self._read_by_packed.add(source)
         else:
             self._read(reader, source, ALL)
 
@@ -112,7 +114,7 @@ class Needs:
             return self._visit_attention(self.analysis.attentions[node], need)
         if need != ALL and node in self._weights and self._visit_weights(self._weights[node], node, need):
             return None
-        if need != ALL and self._can_pack(node):
+        if need != ALL and self._can_pack(node) and not self._only_serves_a_convolution(node, need):
             self.packed.add(node)
             space, layouts = axes.tokens[node].space, axes.operand_layouts[node]
             for source in node.all_input_nodes:
@@ -141,6 +143,12 @@ class Needs:
     def _is_linear_layer(self, node: fx.Node) -> bool:
         weights = [source for source in node.all_input_nodes if source not in self.analysis.data and is_tensor(source)]
         return packet(node) in rules.MATRIX_PRODUCTS and any(len(shape(weight)) == 2 for weight in weights)
+
+    def _only_serves_a_convolution(self, node: fx.Node, need: Need) -> bool:
+        """Cheap work on a convolution's neighbour rows stays padded, or they would join every layer's row set."""
+        neighbours = any(all(isinstance(atom, Shifted) and atom.taps > 1 for atom in term) for term in need.terms)
+        cheap = packet(node) not in rules.MATRIX_PRODUCTS and is_tensor(node) and node.target is not operator.getitem
+        return neighbours and cheap and node not in self._read_by_packed
 
     def _can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""

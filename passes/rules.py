@@ -302,7 +302,7 @@ def one_of_several(node: fx.Node) -> Links | None:
 
 # Composite ops, which torch doesn't tag as pointwise.
 _UNTAGGED = (
-    *(aten.to.dtype, aten.contiguous, aten.expand, aten.__and__, aten.__or__, aten.__xor__, aten.where),
+    *(aten.to.dtype, aten.detach, aten.contiguous, aten.expand, aten.__and__, aten.__or__, aten.__xor__, aten.where),
     *(aten.masked_fill, aten.rsub, aten.gelu, aten.leaky_relu, aten.hardswish, aten.log_sigmoid, aten.relu6),
     *(aten.softplus, aten.elu, aten.mish, aten.hardtanh, aten.hardsigmoid, aten.floor_divide, aten.fill),
 )

@@ -2,7 +2,8 @@
 
     k = cat([empty, k[:, :]], -2).contiguous()   ->   k
 
-The graph is free of mutation by now, so a copy matters only where it keeps an output from sharing memory.
+The graph is free of mutation by now, so a copy matters only where it keeps an output, or a value that is
+written to an input, from sharing memory.
 """
 
 from typing import Any
@@ -69,7 +70,8 @@ def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
 
 def simplify(build: Builder) -> None:
     graph = build.graph
-    handed_out = {_compat.storage_id(value(node)) for node in outputs(graph) if is_tensor(node)}
+    written = [operand(node, 1) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    handed_out = {_compat.storage_id(value(node)) for node in outputs(graph) + written if is_tensor(node)}
     seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.op != "call_function" or has_effects(node):

@@ -97,6 +97,7 @@ def _head_count(query: fx.Node) -> Any:
 class _Replay:
     def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
         self.build, self.batch, self.heads = build, batch, heads
+        self._weakest_fill = float("-inf")  # it must still hide its keys after any later scaling
 
     def four_axes(self, node: fx.Node, rank: int) -> fx.Node:
         """An operand of an op whose result has `rank` axes, broadcast over [B, H, ...]."""
@@ -141,10 +142,11 @@ class _Replay:
             if is_tensor(other):
                 term = self.build.cast(self.four_axes(other, rank), value(node).dtype)
                 self._add(found, term if op is aten.add else call(aten.neg.default, term))
-            return is_tensor(other)
+            return is_tensor(other) or other == 0
         fill = number(arguments(node)[2] if op is aten.masked_fill else other)
         if fill is None or fill > HIDES:
             return False
+        self._weakest_fill = max(self._weakest_fill, fill)
         hidden = self.four_axes(operand(node, int(op is aten.masked_fill)), rank)
         hidden = call(aten.logical_not.default, hidden) if op is aten.where and node.args[1] is scores else hidden
         zero = call(aten.full.default, [1] * 4, 0, dtype=value(node).dtype, device=value(node).device)
@@ -153,8 +155,10 @@ class _Replay:
 
     def _scale(self, found: Spelled, factor: Any, divides: bool, rank: int) -> bool:
         if (constant := number(factor)) is not None:
-            self._multiply(found, 1 / constant if divides and constant else constant)
-            return constant > 0
+            constant = 1 / constant if divides and constant else constant
+            self._multiply(found, constant)
+            self._weakest_fill *= constant
+            return constant > 0 and self._weakest_fill <= HIDES
         if not is_tensor(factor) or found.mask is not None or found.softcap:
             return False
         factor = self.four_axes(factor, rank)  # such as a learned temperature per head

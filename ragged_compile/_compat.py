@@ -119,10 +119,10 @@ def trace_pre_dispatch(run: Callable[..., Any], inputs: Sequence[Any], mode: Fak
 
 
 def is_model_state(placeholder: fx.Node, example: Any) -> bool:
-    """Whether an input of Dynamo's graph is a parameter or a buffer."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    name = getattr(source, "name", "")
-    return isinstance(example, torch.nn.Parameter) or "._buffers[" in (name() if callable(name) else name)
+    """Whether an input of Dynamo's graph is a parameter, a module's attribute or a global, not the call's own."""
+    origin = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "guard_source", None)
+    origin = getattr(origin() if callable(origin) else origin, "name", "")
+    return isinstance(example, torch.nn.Parameter) or "MODULE" in origin or "GLOBAL" in origin
 
 
 def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
@@ -229,36 +229,51 @@ RECOMPILE_LIMIT = 128
 class _ConfiguredCallback:
     """Applies our settings while Dynamo converts a frame, so other threads and later calls never see them."""
 
-    def __init__(self, convert: Any, on_recompile_limit: Callable[[], None]) -> None:
+    def __init__(self, convert: Any, on_trouble: Callable[[Exception | None], None]) -> None:
         self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
-        self._on_recompile_limit = on_recompile_limit
+        self._on_trouble = on_trouble  # takes Dynamo's own error, or None at the recompile limit
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         config = torch._dynamo.config
-        with (
-            convert_frame.compile_lock,
-            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-            config.patch(
-                assume_static_by_default=False,
-                specialize_float=True,
-                capture_scalar_outputs=True,
-                capture_dynamic_output_shape_ops=True,
-                reorderable_logging_functions={*config.reorderable_logging_functions, print, warnings.warn},
-                recompile_limit=RECOMPILE_LIMIT,
-                accumulated_recompile_limit=max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
-            ),
-        ):
-            result = self._torchdynamo_orig_backend(*args, **kwargs)
+        settings = {
+            "assume_static_by_default": False,
+            "specialize_float": True,
+            "recompile_limit": RECOMPILE_LIMIT,
+            "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
+            "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},
+        }
+        # Tracing through values avoids breaks, but trips Dynamo up on some models. Last, the frame runs eagerly.
+        attempts = (
+            {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True},
+            {},
+            {"suppress_errors": True},
+        )
+        for attempt in attempts:
+            try:
+                with (
+                    convert_frame.compile_lock,
+                    shape_config.patch(use_duck_shape=False),
+                    config.patch(settings | attempt),
+                ):  # type: ignore[attr-defined]
+                    result = self._torchdynamo_orig_backend(*args, **kwargs)
+                break
+            except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError) as error:
+                if attempt is attempts[-1]:
+                    raise
+                if attempt is attempts[-2]:
+                    self._on_trouble(error)
         if result.frame_exec_strategy.cur_action == convert_frame.FrameAction.RUN_ONLY:
-            self._on_recompile_limit()
+            self._on_trouble(None)
         return result
 
 
-def optimize(function: Callable[..., Any], backend: Any, on_recompile_limit: Callable[[], None]) -> Callable[..., Any]:
+def optimize(
+    function: Callable[..., Any], backend: Any, on_trouble: Callable[[Exception | None], None]
+) -> Callable[..., Any]:
     """torch.compile with every size dynamic and a high recompile limit."""
     context: Any = torch._dynamo.optimize(backend)
     if hasattr(context, "callback"):  # absent when Dynamo is disabled
-        context.callback = _ConfiguredCallback(context.callback, on_recompile_limit)
+        context.callback = _ConfiguredCallback(context.callback, on_trouble)
     return context(function)
 
 
@@ -358,3 +373,9 @@ def progress(items: Sequence[Any], title: str) -> Iterator[Any]:
         for item in items:
             yield item
             bar.update(1)
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """Before torch 2.13, an invalidated capture leaves the allocator still routing to its pool."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)

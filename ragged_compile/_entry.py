@@ -16,6 +16,7 @@ from torch import nn
 from ragged_compile import _backend, _compat, _ledger
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile._options import Options
+from ragged_compile._remarks import Reason, Remark
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,14 +39,19 @@ class Entry:
     def __init__(self, original: Callable[..., Any], options: Options) -> None:
         self.original, self.options = original, options
         self.ledger = Ledger(_ledger.PROCESS)
-        self._hit_recompile_limit = False
-        self._compiled = _compat.optimize(_private_copy(original), _backend.Backend(options), self._on_recompile_limit)
+        self._why_no_graph = _backend.NO_ATTENTION
+        self._compiled = _compat.optimize(_private_copy(original), _backend.Backend(options), self._on_trouble)
         self.context = _compat.compile_context(self._compiled)
         self._first_call: threading.RLock | None = threading.RLock()
 
-    def _on_recompile_limit(self) -> None:
-        self._hit_recompile_limit = True
-        _ledger.report(_backend.RECOMPILE_LIMIT)
+    def _on_trouble(self, error: Exception | None) -> None:
+        self._why_no_graph = _backend.RECOMPILE_LIMIT
+        if error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            self._why_no_graph = Remark(
+                Reason.INTERNAL_ERROR, f"Dynamo failed on a frame ({cause}), so it runs eagerly"
+            )
+        _ledger.report(self._why_no_graph)
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
         with call:
@@ -55,8 +61,7 @@ class Entry:
                 self._first_call = None
             else:
                 result = self._compiled(*args, **kwargs)
-            cause = _backend.RECOMPILE_LIMIT if self._hit_recompile_limit else _backend.NO_ATTENTION
-            _backend.note_missing_attention(call, self.options, cause)
+            _backend.note_missing_attention(call, self.options, self._why_no_graph)
             return result
 
 

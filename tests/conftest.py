@@ -13,6 +13,11 @@ from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
 
 
+def pytest_configure(config):
+    # A fallback that a test doesn't expect fails it. In pyproject.toml this would import Triton too early.
+    config.addinivalue_line("filterwarnings", "error::ragged_compile.FallbackWarning")
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch._dynamo.reset()

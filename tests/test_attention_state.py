@@ -182,3 +182,14 @@ def test_captures_that_could_go_stale_are_refused(gpu):
         gpu.capture_as_user(lambda: cold.run(*tensors))
     with pytest.raises(RuntimeError, match="outside the CUDA graph"):
         gpu.capture_as_user(lambda: cold.plan([0, 16]))
+
+
+def test_neither_autocast_nor_the_default_device_changes_it():
+    state, lengths = AttentionState(2, 72, num_kv_heads=1, causal=True, device="cpu"), [3, 3, 4, 4, 2, 30]
+    q, k, v = operands(sum(lengths))
+    with torch.autocast("cpu", torch.bfloat16):
+        offsets = offsets_of(lengths)
+        with torch.device("meta"):
+            state.plan(offsets)
+        out = state.run(q, k, v)
+    assert_attends(out, q, k, v, lengths, causal=True, tolerance=1e-5)

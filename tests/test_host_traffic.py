@@ -134,15 +134,11 @@ def test_captures_share_a_pool_and_always_end(cuda):
     device, graph = Gpu(torch.device("cuda", 0)), cuda.CUDAGraph.return_value
     device.capture(cuda.function)
     steps = [name.rpartition(".")[2] for name, *_ in cuda.mock_calls if "__" not in name]
-    assert steps[steps.index("function") :] == [
-        "function",
-        "synchronize",
-        "capture_begin",
-        "function",
-        "capture_end",
-        "wait_stream",
-    ]
+    order = [step for step in steps if step in ("function", "stream", "capture_begin", "capture_end")]
+    assert order == ["function", "stream", "capture_begin", "function", "capture_end"]
     with pytest.raises(KeyError):
         device.capture(mock.Mock(side_effect=[None, KeyError()]))
     assert graph.capture_begin.call_args.args == (graph.pool.return_value,)
     assert graph.capture_end.call_count == 2
+    device.capture(cuda.function)
+    assert graph.capture_begin.call_args.args == (cuda.graph_pool_handle.return_value,)

@@ -97,7 +97,10 @@ def test_auto_takes_flashinfer_only_once_it_is_built(flashinfer, monkeypatch, tm
     name += "_head_dim_qk_64_head_dim_vo_64_posenc_0_use_swa_False_use_logits_cap_False_f16qk_False_sm90"
     (tmp_path / name).mkdir()
     (tmp_path / name / f"{name}.so").touch()
+    flashinfer_prefill._is_built.cache_clear()
     assert chosen("full", torch.float16).kernel.name == "flashinfer-fa3"
+    assert not flashinfer_prefill._is_built("fa2", torch.float16, 64, False)
+    flashinfer_prefill._is_built.cache_clear()
     assert not flashinfer
 
 

@@ -1,12 +1,16 @@
 """Masks are read by meaning."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ragged_compile
+from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
-from tests.support.checks import check_packs, check_padded, compiled_copy, run_both, work_of
+from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, run_both, work_of
 from tests.support.models import (
     Encoder,
     additive,
@@ -18,6 +22,7 @@ from tests.support.models import (
     positions,
     with_holes,
 )
+from tests.support.simulator import tensors_in
 
 LOWEST, INF = torch.finfo(torch.float32).min, float("inf")
 falls_back = pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
@@ -36,6 +41,18 @@ def distance(keep):
     return torch.sub(*positions(keep))
 
 
+def chunks(keep):
+    """Counted from each row's first token."""
+    chunk = (positions(keep)[1] - (keep.cumsum(1) == 0).sum(1, keepdim=True)) // 4
+    return causal(keep) & (key_mask(chunk) == chunk[:, None, :, None])
+
+
+def with_a_written_corner(keep):
+    allowed = torch.ones(keep.shape[1], keep.shape[1], dtype=torch.bool)
+    allowed[:2, 2:] = False
+    return key_mask(keep) & allowed
+
+
 SYMBOLIC = {
     "boolean": key_mask,
     "minus-inf": lambda keep: additive(key_mask(keep), -INF),
@@ -51,11 +68,13 @@ SYMBOLIC = {
     "causal-added": lambda keep: additive(key_mask(keep), -INF) + (square(keep) * -INF).triu(1),
     "causal-by-where": lambda keep: torch.where(causal(keep), torch.tensor(0.0), LOWEST),
     "window": lambda keep: causal(keep) & (distance(keep) < 3),
+    "chunks": chunks,
     "two-way-window": lambda keep: key_mask(keep) & (distance(keep).abs() <= 2),
 }
 BY_VALUE = {
     "prefix-lm": lambda keep: causal(keep) | (key_mask(keep) & (positions(keep)[1] < 3)),
-    "chunks": lambda keep: causal(keep) & (positions(keep)[0] // 4 == positions(keep)[1] // 4),
+    "product-of-floats": lambda keep: key_mask(keep).float() * square(keep).tril() > 0,
+    "written-in-place": with_a_written_corner,
 }
 
 
@@ -117,20 +136,22 @@ def test_one_plan_serves_all_layers():
         lambda keep: key_mask(keep) & (distance(keep) > 0),  # no query sees the last key
         lambda keep: key_mask(keep & (positions(keep)[1] % 2 == 0)),
         lambda keep: (key_mask(keep) & (distance(keep) > 0)) | (key_mask(keep) & (positions(keep)[1] < 1)),
+        lambda keep: key_mask(keep).float() * square(keep).tril(-1) > 0,
     ],
-    ids=["strictly-causal", "even-keys", "either"],
+    ids=["strictly-causal", "even-keys", "either", "product"],
 )
 def test_keys_hidden_by_position_alone_are_not_padding(mask):
     check_packs(Encoder(mask=mask), batches())
 
 
-def test_a_mask_kept_in_a_buffer_makes_no_padding():
+@pytest.mark.parametrize("keep_in", [Encoder.register_buffer, setattr])
+def test_a_mask_kept_in_the_module_makes_no_padding(keep_in):
     class Model(Encoder):
         def forward(self, input_ids, attention_mask):
             return self.layers[0](self.token(input_ids), self.hidden[None, : input_ids.shape[1]])
 
     model = Model()
-    model.register_buffer("hidden", torch.arange(30) % 3 == 0)
+    keep_in(model, "hidden", torch.arange(30) % 3 == 0)
     check_padded(model, batches(), "all-rows-needed")
 
 
@@ -158,19 +179,89 @@ def test_a_needed_row_that_a_finite_fill_blinds_runs_the_call_padded():
     assert ragged_compile.stats(compiled).packed_calls == 3
 
 
-@falls_back
 @pytest.mark.parametrize(
-    ("mask", "reason"),
+    "mask",
     [
-        (lambda keep: additive(key_mask(keep), -5.0), "attention-bias"),
-        (lambda keep: key_mask(keep.cumsum(1) * 0.1 + (keep.long() - 1) * 1e9), "attention-bias"),
-        (lambda keep: key_mask(keep) & (sum(positions(keep)) % 2 == 0), "irregular-mask"),
-        (lambda keep: key_mask(keep) & (distance(keep) <= torch.arange(4)[:, None, None]), "irregular-mask"),
+        lambda keep: key_mask(keep.cumsum(1) * 0.1 + (keep.long() - 1) * 1e9),
+        lambda keep: key_mask(keep) & (sum(positions(keep)) % 2 == 0),
+        lambda keep: key_mask(keep) & (distance(keep) <= torch.arange(4)[:, None, None]),
+        lambda keep: key_mask(keep) & (positions(keep)[0] % 3 == positions(keep)[1] % 3),
     ],
-    ids=["soft-penalty", "bias-by-value", "gaps", "per-head"],
+    ids=["bias-by-value", "gaps", "per-head", "unsorted-groups"],
 )
-def test_other_masks_run_padded_with_a_reason(mask, reason):
-    check_padded(Encoder(mask=mask, head=lambda x, keep: x[:, 0]), batches(), reason)
+def test_masks_that_intervals_cannot_express(mask):
+    check_packs(Encoder(mask=mask), layouts(), strict=True)
+
+
+def test_a_soft_penalty_is_bias_and_never_padding():
+    check_padded(Encoder(mask=lambda keep: additive(key_mask(keep), -5.0)), batches(), "no-padding-mask")
+
+
+@falls_back
+def test_a_needed_row_that_gaps_blind_runs_the_call_padded():
+    model = Encoder(mask=lambda keep: additive(key_mask(keep) & (sum(positions(keep)) % 2 == 1), -1e9))
+    check_padded(model, [batch_of(keep_of([6, 1]))], "hidden-row")
+
+
+@pytest.mark.parametrize("name", ["window", "two-way-window", "chunks"])
+def test_windows_and_chunks_build_nothing_square(name):
+    class Largest(TorchDispatchMode):
+        size = 0
+        ignore_compile_internals = classmethod(lambda cls: True)
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is library.run_into:  # look inside it too
+                with self:
+                    return library._run_into(*args, **kwargs)
+            result = op(*args, **(kwargs or {}))
+            self.size = max([self.size, *(t.untyped_storage().nbytes() for t in tensors_in(result))])
+            return result
+
+    compiled, batch = compiled_copy(Encoder(mask=SYMBOLIC[name], width=8), strict=True), batch_of(keep_of([600, 90]))
+    compiled(**batch)
+    with Largest() as largest:
+        compiled(**batch)
+    assert 0 < largest.size < 600 * 600 / 2
+
+
+def random_term(rng):
+    limit, size = rng.randint(-3, 4), rng.randint(2, 5)
+    compare = rng.choice([torch.le, torch.lt, torch.ge, torch.gt])
+    return rng.choice(
+        [
+            lambda keep: compare(distance(keep), limit),
+            lambda keep: compare(positions(keep)[1] + limit, positions(keep)[0]),
+            lambda keep: ~(distance(keep).abs() > size),
+            lambda keep: square(keep).triu(limit) != 0,
+            lambda keep: key_mask(keep.cumsum(1) // size) == (keep.cumsum(1) // size)[:, None, :, None],
+            lambda keep: ~compare(keep.cumsum(1)[:, None, :, None], key_mask(keep.cumsum(1) + limit)),
+            lambda keep: keep.roll(limit, 1)[:, None, :, None],
+            lambda keep: positions(keep)[1] < size,
+            lambda keep: sum(positions(keep)) % size != 0,
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_symbolic_reader_agrees_with_the_by_value_one_on_random_masks(seed):
+    rng = random.Random(seed)
+    first, second, third = (random_term(rng) for _ in range(3))
+    either = rng.random() < 0.3
+
+    def mask(keep):
+        joined = first(keep) | second(keep) if either else first(keep) & second(keep)
+        return (key_mask(keep) & joined & third(keep)).expand(-1, 1, keep.shape[1], -1)
+
+    class Model(Encoder):
+        def forward(self, input_ids, attention_mask, ready):
+            x, keep = self.token(input_ids), attention_mask.bool()
+            return [self.layers[0](x, each) * keep[..., None] for each in (mask(keep), ready)]
+
+    given = [batch_of(torch.rand(3, 12) < 0.7) for _ in range(6)]
+    given = [batch | {"ready": mask(batch["attention_mask"].bool()).contiguous()} for batch in given]
+    compiled = check_packs(Model(), given, real=None, strict=True)
+    for batch in given:
+        assert_same(*compiled(**batch))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch import nn
 import ragged_compile
 from ragged_compile.ops import layout
 from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, run_both, work_of
-from tests.support.models import WIDTH, Encoder, TwoTowers, batches, key_mask, tower_batch
+from tests.support.models import WIDTH, Encoder, TwoTowers, batch_of, batches, keep_of, key_mask, tower_batch
 
 
 def last_real(keep):
@@ -20,12 +20,21 @@ def loss(x, keep):
     return F.cross_entropy(x[:, :-1].reshape(-1, WIDTH), labels[:, 1:].reshape(-1), label_smoothing=0.1)
 
 
+def assembled(x, keep):
+    out = x.new_zeros(len(x), 2, WIDTH)
+    out[:, 0] = x[:, 0]
+    out[:, 1] += x[:, -1]
+    return out
+
+
 READ_SOME_ROWS = {
     "masked-mean": lambda x, keep: (x * keep[..., None]).sum(1) / keep.sum(1, keepdim=True),
     "expanded-float-mask": lambda x, keep: (keep.unsqueeze(-1).expand_as(x).float() * x).sum(1),
     "masked-max": lambda x, keep: x.masked_fill(~keep[..., None], -1e9).amax(1),
     "where": lambda x, keep: torch.where(keep[..., None], x, 0).sum(1),
     "where-not": lambda x, keep: torch.where(~keep[..., None], 1.0, x).sum(1),
+    "weighted-sum": lambda x, keep: keep[:, None].float() @ x,
+    "assembled": assembled,
     "first-column": lambda x, keep: x[:, 0],
     "last-column": lambda x, keep: x[:, -1],
     "last-column-kept": lambda x, keep: x[:, -1:],
@@ -188,3 +197,51 @@ def test_a_forward_hook_under_torch_compile_sees_real_pad_rows():
     model, batch = Encoder(), batches()[0]
     model.register_forward_hook(lambda module, args, out: out.mean(1))
     assert_same(torch.compile(model, backend="ragged", options={"compiler": "eager"})(**batch), model(**batch))
+
+
+def test_a_shared_position_table_does_not_join_queries_to_the_keys_padding():
+    class Model(Encoder):
+        def forward(self, input_ids, attention_mask):
+            def embedded(ids):
+                return self.token(ids) + self.position(torch.arange(ids.shape[1]).expand_as(ids))
+
+            queries, keys = embedded(input_ids.flip(1)), self.layers[0].mix(embedded(input_ids))
+            return F.scaled_dot_product_attention(queries, keys, keys, attention_mask.bool()[:, None])
+
+    check_packs(Model(), batches(), real=None, entry="backend")
+
+
+def test_a_convolution_needs_only_the_neighbours_of_its_rows():
+    given = [batch_of(keep_of([40, 3, 5], side=side)) for side in ("left", "right")]
+    compiled = check_packs(Encoder(between=Convolution(zero_pads=False)), given, share=0.44)
+    assert ragged_compile.stats(compiled).packed_tokens == 2 * (48 + 2 + 2)
+
+
+@pytest.mark.parametrize(
+    "settings", [dict(stride=2), dict(dilation=3, padding=1), dict(padding="same"), dict(padding=4, groups=WIDTH)]
+)
+def test_strided_dilated_and_padded_convolutions(settings):
+    conv = nn.Conv1d(WIDTH, WIDTH, 3, **settings)
+    model = Encoder(head=lambda x, keep: conv(F.pad(x.mT, (2, 1))).tanh()[..., 3], layers=1)
+    check_packs(model, batches("left"), real=None, share=0.75)
+
+
+def test_rows_known_to_be_zero_need_no_work():
+    layer = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
+    model = Encoder(head=lambda x, keep: F.silu(layer(x * keep[..., None])).cumsum(1))
+    check_packs(model, batches("left"), real=None)
+
+
+def test_a_bias_makes_zero_rows_matter():
+    layer = nn.Linear(WIDTH, WIDTH)
+    check_packs(Encoder(head=lambda x, keep: layer(x * keep[..., None]).cumsum(1)), batches(), real=None, share=0.5)
+
+
+def test_a_token_joined_in_front_shifts_the_need():
+    class Model(Encoder):
+        def forward(self, input_ids, attention_mask):
+            x = self.layers[1].qkv(self.token(input_ids))[..., :WIDTH]
+            x = torch.cat([self.position.weight[:1].expand(len(x), 1, -1), x], 1)
+            return self.layers[0](x, key_mask(F.pad(attention_mask, (1, 0), value=1).bool()))[:, 0]
+
+    check_packs(Model(), batches("left"), real=None)

@@ -76,3 +76,10 @@ def test_run_refuses_operands_that_the_plan_is_not_for():
         library.run(q[1:], k, v, *case.plan(), 0.2, "auto")
     with pytest.raises(ValueError, match="for 8 keys, but k has 7"):
         library.run(q, k[1:], v[1:], *case.plan(), 0.2, "auto")
+
+
+@pytest.mark.parametrize("softcap", [0.0, 3.0])
+@pytest.mark.parametrize("seed", range(15))
+def test_biases_and_soft_caps(seed, softcap):
+    case = random_case(seed) if seed else CASES["full"]
+    check_kernel("torch", case, scores=case.score_changes(softcap=softcap))

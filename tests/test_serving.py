@@ -190,3 +190,25 @@ def test_a_written_input_that_overlaps_another_runs_padded():
     model, ours, theirs = compiled_copy(eager), torch.ones(2, WIDTH), torch.ones(2, WIDTH)
     with pytest.warns(ragged_compile.FallbackWarning, match="shares memory"):
         assert_same(model(**batch, written=ours, read=ours[0]), eager(**batch, written=theirs, read=theirs[0]))
+
+
+def test_a_snapshot_of_a_written_buffer_keeps_the_old_value():
+    class Model(Encoder):
+        def forward(self, input_ids, attention_mask, current, previous):
+            x, old = super().forward(input_ids, attention_mask), current.clone()
+            current.copy_(x[0, 0])
+            previous.copy_(old)
+            return x
+
+    current, previous = torch.ones(WIDTH), torch.zeros(WIDTH)
+    compiled_copy(Model(), strict=True)(**batches()[0], current=current, previous=previous)
+    assert previous.eq(1).all() and not current.eq(1).all()
+
+
+def test_detached_values_stay_detached():
+    class Model(Encoder):
+        def forward(self, x, attention_mask):
+            return self.layers[0](x.detach(), key_mask(attention_mask.bool())), self.token.weight.detach()
+
+    given = [{"x": torch.randn(3, 13, WIDTH, requires_grad=True), "attention_mask": batches()[0]["attention_mask"]}]
+    assert not check_packs(Model(), given, strict=True)(**given[0])[1].requires_grad

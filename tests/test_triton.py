@@ -27,6 +27,14 @@ def test_random_layouts(seed):
     check_kernel("triton", random_case(seed), heads=1, kv_heads=1, head_dim=8)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_biases_and_soft_caps(seed):
+    case = random_case(seed) if seed else CASES["causal"]
+    check_kernel(
+        "triton", case, torch.float32 if seed else torch.float16, scores=case.score_changes(2), heads=2, head_dim=8
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("sizes", [dict(head_dim=32), dict(head_dim=72), dict(head_dim=24, value_dim=40)])
 def test_types_and_head_sizes(dtype, sizes):

@@ -29,27 +29,35 @@ _SMALL = {
     256: "vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in _SMALL.items() for name in names.split()}
+_REQUIRED = {"vocab_size", "head_dim", "num_experts_per_tok", "n_routed_experts"}  # some families leave them unset
 _MASKED_INPUTS = {"input_ids": "text", "input_values": "audio", "input_features": "audio", "pixel_values": "vision"}
 
 
-def _shrunk(config: Any) -> dict[str, Any]:
+def _shrunk(config: Any, keep_head_size: bool) -> dict[str, Any]:
     """The settings that differ from the family's defaults."""
-    settings, defaults = {}, config.to_dict()
-    layers = getattr(config, "num_hidden_layers", None)
+    settings: dict[str, Any] = {}
+    defaults = config.to_dict()
     for name, default in defaults.items():
-        own = getattr(config, name, None)
-        if isinstance(own, transformers.PreTrainedConfig):
-            settings[name] = {"model_type": own.model_type} | _shrunk(own)
-        elif name in SMALL and type(default) is int and (default > SMALL[name] or "head" in name):
-            settings[name] = SMALL[name]
+        if isinstance(own := vars(config).get(name), transformers.PreTrainedConfig):
+            settings[name] = own.to_dict() if name == "attn_config" else {"model_type": own.model_type}
+            settings[name] |= _shrunk(own, keep_head_size)
+        elif name in SMALL and (name in _REQUIRED if default is None else type(default) is int):
+            settings[name] = SMALL[name] if default is None or "head" in name else min(default, SMALL[name])
         elif name.endswith(("token_id", "token_index", "_idx")) and type(default) is int and default > 3:
             settings[name] = 3
         elif name == "conv_dim":
             settings[name] = [16] * len(default)
-        elif isinstance(default, list) and len(default) == layers and "layer" in name:
+        elif name == "image_size" and type(default) is type(defaults.get("patch_size")) is int:
+            settings[name] = 2 * defaults["patch_size"]
+        elif isinstance(default, list) and len(default) == defaults.get("num_hidden_layers") and "layer" in name:
             settings[name] = [default[0], next((kind for kind in default if kind != default[0]), default[0])]
     if "qk_rope_head_dim" in settings:
         settings.pop("head_dim", None)
+    elif keep_head_size and {"hidden_size", "num_attention_heads"} <= settings.keys():
+        settings.pop("head_dim", None)
+        settings["hidden_size"] = 4 * (
+            defaults.get("head_dim") or defaults["hidden_size"] // defaults["num_attention_heads"]
+        )
     return settings
 
 
@@ -73,8 +81,10 @@ def kind_of(family: str) -> str:
     return _MASKED_INPUTS[(masked_input(family) or ("input_ids",))[0]]
 
 
-def build(family: str) -> Any:
-    config = transformers.AutoConfig.for_model(family, **_shrunk(transformers.AutoConfig.for_model(family)))
+def build(family: str, keep_head_size: bool = False) -> Any:
+    """Some rotary schemes are tied to the family's own head size."""
+    settings = _shrunk(transformers.AutoConfig.for_model(family), keep_head_size)
+    config = transformers.AutoConfig.for_model(family, **settings)
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in model_class(family)(config).parameters())
     if size > MOST_PARAMETERS:
@@ -91,6 +101,8 @@ def inputs(family: str, model: Any, keep: torch.Tensor) -> dict[str, Any]:
     if main == "input_ids":
         pad_id = getattr(config.get_text_config(), "pad_token_id", None)
         batch = {main: torch.randint(5, 20, keep.shape).masked_fill(~keep, pad_id if type(pad_id) is int else 0)}
+        if "return_loss" in inspect.signature(model.forward).parameters and hasattr(config, "vision_config"):
+            batch["pixel_values"] = torch.randn(rows, 3, *[config.vision_config.image_size] * 2)  # a dual encoder
     elif main == "input_values":
         keep = keep.repeat_interleave(320, 1)
         batch = {main: torch.randn(keep.shape) * keep}

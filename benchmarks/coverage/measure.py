@@ -45,7 +45,7 @@ def _may_be_zero(tensor: torch.Tensor, keep: torch.Tensor, subsampled: bool) -> 
     """The padding positions of [B, S, ...], [B, H, last columns, D], [S, B, ...] or [B * S, ...]."""
     sizes, (rows, width) = tensor.shape, keep.shape
     for lead, padding in (((rows, width), ~keep), ((width, rows), ~keep.t()), ((rows * width,), ~keep.flatten())):
-        if sizes[: len(lead)] == lead:
+        if sizes[: len(lead)] == lead and not subsampled:
             return padding.reshape(*lead, *[1] * (len(sizes) - len(lead)))
     if len(sizes) == 4 and sizes[0] == rows and families.DECODER_TOKENS < sizes[2] <= width and not subsampled:
         return ~keep[:, None, -sizes[2] :, None]
@@ -84,19 +84,26 @@ def _seeded(model: Any, batch: dict[str, Any]) -> Any:
     return model(**batch)
 
 
+def _work(model: Any, batch: dict[str, Any]) -> int:
+    return work_of(lambda: model(**batch)).linear
+
+
 @torch.no_grad()
 def measure(family: str) -> Result:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     kind, keeps = families.kind_of(family), [keep_of(families.LENGTHS, side=side) for side in ("right", "left")]
-    try:
-        eager = families.build(family)
-        batches = [families.inputs(family, eager, keep) for keep in keeps]
-        expected = [_seeded(eager, batch) for batch in batches]
-        unpadded = families.inputs(family, eager, keep_of([families.MEAN_LENGTH] * len(families.LENGTHS)))
-        padded_work, needed_work = (work_of(lambda b=batch: eager(**b)).linear for batch in (batches[0], unpadded))
-    except Exception as error:
-        return Result(family, kind, "not built", note=_brief(error))
+    for keep_head_size in (False, True):
+        try:
+            eager = families.build(family, keep_head_size)
+            batches = [families.inputs(family, eager, keep) for keep in keeps]
+            expected = [_seeded(eager, batch) for batch in batches]
+            unpadded = families.inputs(family, eager, keep_of([families.MEAN_LENGTH] * len(families.LENGTHS)))
+            padded_work, needed_work = (_work(eager, batch) for batch in (batches[0], unpadded))
+            break
+        except Exception as error:
+            if keep_head_size:
+                return Result(family, kind, "not built", note=_brief(error))
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -105,7 +112,7 @@ def measure(family: str) -> Result:
             for batch, want, keep in zip(batches, expected, keeps, strict=True):
                 if problem := _mismatch(_seeded(model, batch), want, keep, kind != "text"):
                     return Result(family, kind, "WRONG", note=problem)
-            work = max(work_of(lambda b=batch: model(**b)).linear for batch in batches)
+            work = max(_work(model, batch) for batch in batches)
         except Exception as error:
             return Result(family, kind, "CRASHES", note=_brief(error))
     stats = ragged_compile.stats(model)

@@ -71,7 +71,9 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(model):
         raise TypeError(f"explain takes an nn.Module or a function, not a {type(model).__name__}")
-    options = dataclasses.replace(options_of(model), compiler="eager", cudagraphs="off", strict=False)
+    options = dataclasses.replace(options_of(model), compiler="eager", strict=False)
+    if options.max_segments is None:  # only a full graph can change which kernel runs
+        options = dataclasses.replace(options, cudagraphs="off")
     module = _compat.original_module(model)
     entry = Entry(uncompiled(module.forward if isinstance(module, nn.Module) else module), options)
     call = Call(Ledger(), entry.context, explaining=True)

@@ -91,6 +91,9 @@ def _settle(name: str, job: Job) -> Choice:
 
 
 def attend(name: str, job: Job) -> None:
+    if torch.is_autocast_enabled(job.config.device.type):  # the operands' type is the type to compute in
+        with torch.autocast(job.config.device.type, enabled=False):
+            return attend(name, job)
     plan, device = job.plan, gpu.of(job.config.device)
     capturing = device is not None and device.is_capturing()
     plan.check_rows(job.q.shape[0], job.k.shape[0], capturing)

@@ -31,9 +31,9 @@ def _padded_size(config: Config) -> int:
 
 
 def _scratch_bytes(config: Config, plan: Plan, multiprocessors: int) -> int:
-    """With a static plan, fa2 always splits keys, and keeps each part's output and log-sum-exp in fp32."""
+    """fa2 splits keys to fill the GPU, or always with a static plan, and keeps each part's results in fp32."""
     tiles = math.ceil(plan.size * (config.heads // config.kv_heads) / _QUERY_TILE) + len(plan.q_offsets) - 2
-    blocks = max(math.ceil(2 * multiprocessors / config.kv_heads), tiles)
+    blocks = max(math.ceil(2 * multiprocessors / config.kv_heads), tiles * plan.static)
     return config.heads * blocks * _QUERY_TILE * (_padded_size(config) + 1) * 4 + 1024
 
 
@@ -49,12 +49,16 @@ def _installed() -> bool:
     return importlib.util.find_spec("flashinfer") is not None
 
 
+@functools.cache
 def _is_built(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> bool:
     try:
         from flashinfer.jit import env, get_batch_prefill_uri
 
         name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, windowed, False, False)
-        return any(any(folder.glob(f"{name}*/*.so")) for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR))
+        built = (
+            path for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR) for path in folder.glob(f"{name}*/*.so")
+        )
+        return any(("_sm90" in path.name) == (backend == "fa3") for path in built)  # fa3's name extends fa2's
     except (ImportError, AttributeError, TypeError):  # these names aren't a stable interface
         return False
 
@@ -85,7 +89,7 @@ class _Wrapper:
         self._offsets: tuple[list[int], list[int]] | None = None
         settings: dict[str, Any] = {}
         with torch.inference_mode(False):
-            size = _scratch_bytes(config, plan, device.multiprocessors) if plan.static else 0
+            size = _scratch_bytes(config, plan, device.multiprocessors)
             if plan.replayed_by_user:  # on any stream at any time, so it can't share
                 workspace = torch.zeros(size, dtype=torch.uint8, device=config.device)
             else:

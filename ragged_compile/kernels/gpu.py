@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile import _compat
+
 Replay = Callable[[], None]
 
 
@@ -23,7 +25,7 @@ class Gpu:
         self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._lock = threading.RLock()
         self._last_stream: Any = None
-        self._capture_stream = torch.cuda.Stream(device)
+        self._capture_stream: Any = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def is_capturing(self) -> bool:
@@ -56,23 +58,28 @@ class Gpu:
 
     def capture(self, function: Callable[[], Sequence[Tensor]]) -> tuple[Replay, Sequence[Tensor]]:
         """Warms `function` up, and captures it. The results lie in the pool, and hold nothing until a replay."""
+        # Not on the capture stream: cuBLAS would put that stream's workspace outside the pool, and torch
+        # frees such workspaces while graphs still hold their address.
+        function()
         sibling = next(iter(self._graphs), None)  # a pool dies with its last graph
         pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
-        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._capture_stream.wait_stream(caller)
-        collecting = gc.isenabled()
+        if not sibling:  # torch hands streams out in rotation, and servers rarely ask for this priority
+            self._capture_stream = torch.cuda.Stream(self.device, priority=-1)
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        torch.cuda.current_stream().synchronize()
+        gc.disable()  # freeing another graph during a capture is illegal
         try:
             with torch.cuda.stream(self._capture_stream):
-                function()  # on this stream, so that cuBLAS allocates its workspace outside the pool
-                self._capture_stream.synchronize()
-                gc.disable()  # freeing another graph during a capture is illegal
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     results = function()
                 finally:
                     graph.capture_end()
+        except Exception:
+            _compat.abandon_capture(self.device, pool)
+            self._graphs.clear()  # later captures start on a new pool and stream
+            raise
         finally:
-            caller.wait_stream(self._capture_stream)
             if collecting:
                 gc.enable()
         self._graphs.add(graph)

@@ -49,7 +49,7 @@ def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0)
     table[hi_start : hi_start + tokens] = array("i", b"".join(map(operator.mul, words[1:], lengths)))
     result = _tensor(table).clone()  # in memory of torch's own, aligned for the kernels
     if causal:
-        torch.arange(1, tokens + 1, out=result[hi_start : hi_start + tokens])
+        torch.arange(1, tokens + 1, device="cpu", out=result[hi_start : hi_start + tokens])
     return result, header
 
 

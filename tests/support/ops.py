@@ -28,6 +28,31 @@ def set_first_column(x, keep):
     return y
 
 
+def into_a_fresh_tensor(x, keep):
+    y = torch.empty_like(x)
+    y[..., :HALF], y[..., HALF:] = x[..., HALF:], -x[..., :HALF]
+    y[..., 0] += 1
+    y[~keep] = 0
+    return y
+
+
+def shifted_in_place(x, keep):
+    y = torch.zeros_like(x)
+    y[:, 1:] = x[:, :-1]
+    return x + y
+
+
+def routed(x, keep):
+    top, index = (x * 0 + VECTOR).topk(3)
+    y = x.scatter(-1, index, top).scatter_add(-1, index, x.gather(-1, index))
+    return y + F.one_hot(index[..., 0], WIDTH) + MATRIX[index[..., 1]] + y.index_select(2, VECTOR.argsort())
+
+
+def rotated(x, keep):
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
+    return torch.view_as_real(pairs * torch.polar(torch.ones(HALF), VECTOR[:HALF])).flatten(2)
+
+
 def heads_in_the_batch(x, keep):
     rows, columns, _ = x.shape
     y = x.view(rows, columns, 4, -1).transpose(1, 2).reshape(rows * 4, columns, -1).softmax(-1)
@@ -76,6 +101,11 @@ PER_TOKEN = {
     "scalar-from-width": lambda x, keep: x / x.shape[1] ** 0.5 + len(x) / 8,
     "in-place": in_place,
     "through-a-view": through_a_view,
+    "into-a-fresh-tensor": into_a_fresh_tensor,
+    "routed": routed,
+    "complex": rotated,
+    "channels": lambda x, keep: F.batch_norm(F.conv1d(x.mT, MATRIX[..., None]), VECTOR, VECTOR.exp()).mT,
+    "baddbmm": lambda x, keep: torch.baddbmm(VECTOR, x.flatten(0, 1)[None], MATRIX[None]).view(x.shape),
     "inner-autocast": inner_autocast,
 }
 ACROSS_TOKENS = {
@@ -100,5 +130,6 @@ ACROSS_TOKENS = {
     "pool": lambda x, keep: F.avg_pool1d(x.mT, 3, 1, 1).mT,
     "sort": lambda x, keep: x.sort(1).values,
     "zero-pads": lambda x, keep: x.masked_fill(~keep[..., None], 0),
+    "shifted-in-place": shifted_in_place,
     "set-first-column": set_first_column,
 }
