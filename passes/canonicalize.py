@@ -168,6 +168,7 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_full(lambda node: argument(node, "fill_value")), (aten.full_like, aten.new_full)),
     (_full(lambda node: node.args[0]), (aten.scalar_tensor,)),
     (_part, (operator.getitem,)),
+    (lambda node, build: build.call(aten.cat.default, *node.args, **node.kwargs), (aten.concat, aten.concatenate)),
     (_narrow, (aten.narrow,)),
     (_dropout, (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)),
     (_attention, (aten.scaled_dot_product_attention,)),

@@ -43,6 +43,8 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     for node in module.graph.nodes:
         if isinstance(node.target, _compat.HigherOrderOperator) and not _is_checkpoint(node.target):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
+        if node.target is _compat.ENTER_VMAP:
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap", source_line(node))
         if isinstance(node.target, _compat.OpOverload) and node.target.namespace == "ragged":
             raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
     for tensor in inputs:

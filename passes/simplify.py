@@ -59,6 +59,7 @@ def _identity(node: fx.Node) -> Any:
 def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
     """`torch.tensor(0.0)` becomes `full([], 0.0)`, which the mask reader can see through."""
     constant = getattr(build.graph.owning_module, str(operand(node).target), None)
+    constant = getattr(constant, "constant", constant)  # a fake tensor keeps a small literal's value there
     if type(constant) is not torch.Tensor or constant.ndim:
         return node
     folded = build.before(node).call(

@@ -41,6 +41,7 @@ INFERENCE_MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
+ENTER_VMAP = torch._functorch.predispatch._vmap_increment_nesting
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
 GROUPED_MM = "aten::_grouped_mm"
@@ -92,7 +93,14 @@ def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], 
     """Inserts nodes that compute `expr`."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
-    return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
+    with contextlib.suppress(fx.proxy.TraceError):
+        return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
+
+    def size(*values: Any) -> Any:  # slower, but it can branch
+        return sympy_interp(PythonReferenceAnalysis, dict(zip(order, values, strict=True)), expr)
+
+    order = list(proxies)
+    return graph.call_function(size, tuple(symbols[symbol] for symbol in order))
 
 
 @contextlib.contextmanager
