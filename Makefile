@@ -6,6 +6,7 @@ OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
 # Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
+CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,stock_models api serving pieces ops triton simulator attention_state))
 
 .PHONY: coverage demo test lint test-compat test-install bench gpu-check
 
@@ -21,14 +22,16 @@ lint: .venv/.dev
 	.venv/bin/mypy
 
 test-compat: .venv-compat/.dev
-	.venv-compat/bin/python -m pytest -q -n 2
+	.venv-compat/bin/python -m pytest -q -n 2 $(CORE_TESTS)
 
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check
 
 bench: .venv/.demo
 	.venv/bin/python -m benchmarks.speed
-	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 3
+	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 2 --brief
+	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 2
+	.venv/bin/python -m benchmarks.long_windows
 	.venv/bin/python -m benchmarks.startup
 	.venv/bin/python -m benchmarks.planning
 

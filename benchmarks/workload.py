@@ -6,6 +6,7 @@ from typing import Any
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_BASE = "google-bert/bert-base-uncased"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 TEXTS, BATCH_SIZE, MAX_TOKENS = 192, 32, 256
 
 Batch = dict[str, Any]

@@ -130,9 +130,11 @@ def _masked_write(node: fx.Node, build: Builder) -> fx.Node | None:
     if others or mask is None or value(mask).dtype != torch.bool or argument(node, "accumulate"):
         return None
     spare = value(target).ndim - value(mask).ndim
-    if value(fill).ndim > spare or not build.can_compute(*shape(mask)):
+    if value(fill).ndim > spare or not build.can_compute(*shape(target)):
         return None
-    return build.call(aten.where.self, build.reshape(mask, shape(mask) + (1,) * spare), fill, target)
+    # Dynamo doesn't learn that the mask's sizes are the target's, so the reshape says so.
+    marks = build.reshape(mask, shape(target)[: value(mask).ndim] + (1,) * spare)
+    return build.call(aten.where.self, marks, fill, target)
 
 
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:

@@ -43,7 +43,7 @@ def _uncast(node: Any) -> Any:
 def _sole_index(node: fx.Node) -> Any:
     if node.target is aten.index_select.default and argument(node, "dim") == 0:
         return argument(node, "index")
-    indices = argument(node, "indices") if node.target in (aten.index.Tensor, aten.index_put.default) else ()
+    indices = argument(node, "indices") if node.target in (aten.index.Tensor, aten.index_put.default) else []
     return indices[0] if len(indices) == 1 else None
 
 

@@ -1,5 +1,6 @@
 """Spells out the fused ops that torch.nn's attention layers use in inference, so that the passes see inside."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,11 +50,9 @@ def _encoder_layer(
         activation = F.gelu if use_gelu else torch.relu
         return F.linear(activation(F.linear(x, up_weight, up_bias)), down_weight, down_bias)
 
-    for block, *norm in ((attention, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
-        if norm_first:
-            x = x + block(F.layer_norm(x, [width], *norm, eps))  # type: ignore[operator, arg-type]
-        else:
-            x = F.layer_norm(x + block(x), [width], *norm, eps)  # type: ignore[operator, arg-type]
+    for block, weight, bias in ((attention, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
+        norm = functools.partial(F.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
     return x
 
 

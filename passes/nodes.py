@@ -174,7 +174,14 @@ class Builder:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
     def reshape(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
-        return node if shape(node) == tuple(sizes) else self.call(aten.reshape.default, node, self.sizes(sizes))
+        if shape(node) == tuple(sizes):
+            return node
+        result = self.call(aten.reshape.default, node, self.sizes(sizes))
+        if shape(result) != tuple(sizes):  # a fake reshape to equal example sizes keeps the operand's symbols
+            with _compat.without_guards(self.mode):
+                wanted = fx.map_arg(arguments(result)[1], value)
+                result.meta["val"] = value(result).as_strided(wanted, value(result).stride())
+        return result
 
     def repeat(self, node: fx.Node, outer: Sequence[Any], inner: Sequence[Any]) -> fx.Node:
         """Repeats each axis whole `outer` times, and each of its elements `inner` times."""

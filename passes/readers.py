@@ -143,8 +143,9 @@ class Reader:
         layout = carry(links[self.source].to_result, self.tokens)
         layout = layout and carry(links[mask].to_operand, Tokens(space, layout))
         while layout and packet(mask) in see_through and (links := rules.links_of(mask)):
-            mask = operand(mask)
-            layout = carry(links[mask].to_operand, Tokens(space, layout))
+            if not (inner := carry(links[operand(mask)].to_operand, Tokens(space, layout))):
+                break
+            mask, layout = operand(mask), inner
         if layout is None or not space.spans(layout) or mask not in self.analysis.data:
             return None
         if value(mask).dtype == torch.bool:

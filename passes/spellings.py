@@ -59,6 +59,7 @@ def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
 def _score_operands(node: fx.Node) -> list[Any]:
     """The operands through which the scores may have come to `node`."""
     op, args = packet(node), arguments(node)
+    candidates: tuple[Any, ...]
     if _keeps_pairs(node) or op is aten.tanh or (op is aten.cat and len(args[0]) == 2 and _on_last_axis(node)):
         return [args[0][0] if op is aten.cat else args[0]]
     if op in (aten.add, aten.mul, aten.sub, aten.div) and len(args) == 2 and not node.kwargs:
@@ -124,7 +125,7 @@ class _Replay:
     def step(self, found: Spelled, node: fx.Node, scores: fx.Node) -> bool:
         """Folds one step into `found`, if it can be."""
         op, call, rank = packet(node), self.build.call, len(shape(node))
-        other = next((item for item in arguments(node)[op is aten.where :] if item is not scores), None)
+        other: Any = next((item for item in arguments(node)[op is aten.where :] if item is not scores), None)
         if _keeps_pairs(node) or op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp):
             return True  # a floor that low only keeps hidden keys finite
         if op is aten.sub and _is_row_maximum(other, scores):

@@ -251,18 +251,12 @@ class _ConfiguredCallback:
             "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},
         }
         # Tracing through values avoids breaks, but trips Dynamo up on some models. Last, the frame runs eagerly.
-        attempts = (
-            {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True},
-            {},
-            {"suppress_errors": True},
-        )
+        through_values = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+        attempts: list[dict[str, Any]] = [through_values, {}, {"suppress_errors": True}]
         for attempt in attempts:
+            distinct_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
             try:
-                with (
-                    convert_frame.compile_lock,
-                    shape_config.patch(use_duck_shape=False),
-                    config.patch(settings | attempt),
-                ):  # type: ignore[attr-defined]
+                with convert_frame.compile_lock, distinct_sizes, config.patch(settings | attempt):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
             except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError) as error:

@@ -57,7 +57,8 @@ def table(results: list[Result]) -> str:
     built = [result for result in results if result.verdict in VERDICTS]
     counts = collections.Counter(result.verdict for result in built)
     lines = [
-        f"transformers {transformers.__version__}, torch {torch.__version__}. Of {len(built)} families that run eagerly, "
+        f"transformers {transformers.__version__}, torch {torch.__version__}. "
+        f"Of {len(built)} families that run eagerly, "
         f"**{counts['packs']} pack fully ({counts['packs'] / len(built):.0%})**, {counts['partly']} pack partly and "
         f"{counts['padded']} run padded. {counts['WRONG']} are wrong and {counts['CRASHES']} crash.",
         "",

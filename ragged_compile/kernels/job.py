@@ -31,8 +31,8 @@ class Bias(NamedTuple):
 
     def block(self, plan: Plan, segment: Segment) -> Tensor:
         """[heads or 1, queries or 1, keys or 1] for a part of one batch row."""
-        queries, keys = self.q_places[segment.q_start : segment.q_end], slice(segment.k_start, segment.k_end)
-        keys = self.k_places[keys if plan.key_index is None else plan.key_index[keys], 1]
+        queries, seen = self.q_places[segment.q_start : segment.q_end], slice(segment.k_start, segment.k_end)
+        keys = self.k_places[seen if plan.key_index is None else plan.key_index[seen], 1]
         block = self.values
         for dim, picks in ((0, queries[:1, 0]), (2, queries[:, 1]), (3, keys)):
             if block.shape[dim] == 1:
@@ -46,7 +46,7 @@ class Bias(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous, and `lse` is [tokens, heads]."""
+    """Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous; `lse` is [tokens, heads]."""
 
     q: Tensor
     k: Tensor

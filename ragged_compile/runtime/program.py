@@ -31,7 +31,7 @@ class Attend:
         q, k, v, table, header, *rest = tensors
         if out is None:
             out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
-        scores = dict(zip(self.score_inputs, rest, strict=True), softcap=self.softcap)
+        scores: dict[str, Any] = dict(zip(self.score_inputs, rest, strict=True), softcap=self.softcap)
         library.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
         if (call := _ledger.active_call()) and call.explaining:
             job = Job.of(q, k, v, Plan.of(table, header), self.scale, out, None, **scores)
