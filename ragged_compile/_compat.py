@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -314,10 +316,25 @@ def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
     return FakeTensorMode(shape_env=shape_env), size
 
 
+@functools.cache
+def probe_cpu_in_background() -> threading.Thread:
+    """Inductor's first act is to build and run test programs, for seconds. They can run while Dynamo traces."""
+    from torch._inductor import codecache, cpu_vec_isa  # noqa: F401  # imported here, so the thread needn't
+
+    def probe() -> None:
+        with contextlib.suppress(Exception):  # the compile itself will say what is wrong
+            cpu_vec_isa.valid_vec_isa_list()
+
+    thread = threading.Thread(target=probe, name="ragged-cpu-probe")
+    thread.start()
+    return thread
+
+
 def require_cpp_compiler() -> None:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     get_cpp_compiler()
+    probe_cpu_in_background().join()
 
 
 def inductor_compile(

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch.nn.functional as F
 
 import ragged_compile
 from ragged_compile._options import parse_options
+from ragged_compile._remarks import Reason
 from tests.support.checks import assert_same, check_padded, compiled_copy, real_of, run_both, work_of
 from tests.support.models import Encoder, additive, batches, key_mask
 
@@ -224,3 +227,21 @@ def test_explain_tells_what_this_batch_ran_into():
     batch = batches()[0]
     batch["attention_mask"][1] = 0
     assert "[hidden-row]" in str(ragged_compile.explain(model, **batch))
+
+
+def test_the_manual_lists_every_fallback_reason():
+    manual = (Path(__file__).parents[1] / "docs" / "what-packs.md").read_text()
+    listed = re.findall(r"^\| `([a-z-]+)`( \(quiet\))? \|", manual, re.MULTILINE)
+    assert {code: bool(quiet) for code, quiet in listed} == {reason.code: reason.quiet for reason in Reason}
+
+
+def test_a_frame_that_dynamo_fails_on_runs_eagerly(monkeypatch):
+    def fail(*args, **kwargs):
+        raise KeyError("planted")
+
+    monkeypatch.setattr(torch._dynamo.symbolic_convert.InstructionTranslator, "run", fail)
+    with pytest.warns(ragged_compile.FallbackWarning, match="Dynamo failed on a frame.*planted"):
+        eager = Encoder()
+        model = compiled_copy(eager)
+        run_both(eager, model, batches(), real=None)
+    assert ragged_compile.stats(model).fallbacks == {"internal-error": 3}
