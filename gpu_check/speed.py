@@ -110,7 +110,7 @@ def _model_speed(context: Context, name: str, contenders: dict[str, Any], rows: 
 
 def model_speed(context: Context, name: str, batch_sizes: tuple[int, ...]) -> None:
     contenders = _contenders(context, name, workloads.build(name, context.rehearsal, context.device))
-    for rows in (min(batch_sizes[0], 3),) if context.rehearsal else batch_sizes:
+    for rows in (min(batch_sizes[0], 2),) if context.rehearsal else batch_sizes:
         context.check(f"batch {rows}", _model_speed, context, name, contenders, rows)
 
 

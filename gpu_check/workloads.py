@@ -8,7 +8,14 @@ import torch
 from tests.support.models import keep_of
 
 REAL_SHARE = 0.3
-TINY = {"hidden_size": 72, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}
+TINY = {
+    "vocab_size": 20000,
+    "pad_token_id": 0,
+    "hidden_size": 72,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "intermediate_size": 32,
+}
 QWEN3 = {"hidden_size": 1024, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
 SIGLIP = {"hidden_size": 1152, "num_hidden_layers": 27, "num_attention_heads": 16, "intermediate_size": 4304}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {

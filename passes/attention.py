@@ -52,7 +52,9 @@ def _problem(attention: Attention, build: Builder) -> tuple[Reason, str] | None:
     if key[2] == 1 or 0 in query + key + values:
         return Reason.ONE_COLUMN, "there is at most one key in a row"
     if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
-        return Reason.UNSUPPORTED_ATTENTION, "the operands broadcast against each other"
+        if query[2] == 1:  # decoding: the cached keys and values have size symbols of their own
+            return Reason.ONE_COLUMN, "there is one query in a row"
+        return Reason.UNSUPPORTED_ATTENTION, "the operands' sizes differ, or aren't known to be equal"
     if not build.can_compute(*query, *key, *values, *(shape(attention.mask) if attention.mask else ())):
         return Reason.UNSUPPORTED_ATTENTION, "a size depends on a tensor's values"
     if (argument(attention.node, "dropout_p") if attention.softmax is None else 0) != 0:

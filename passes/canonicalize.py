@@ -175,7 +175,6 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_dropout, (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)),
     (_attention, (aten.scaled_dot_product_attention,)),
     (lambda node, build: operand(node), (aten.alias, aten.detach_)),
-    (lambda node, build: None if value(operand(node)).requires_grad else operand(node), (aten.detach,)),
 ]
 _REWRITES = {op: rewrite for rewrite, ops in _FAMILIES for op in ops}
 

@@ -42,6 +42,8 @@ class Needs:
         self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
         self._blamed: dict[fx.Node, fx.Node] = {}
+        problems = {node: found.problem for node, found in analysis.attentions.items()}
+        self.refused |= {node: problem for node, problem in problems.items() if problem and not problem.reason.quiet}
         self._weights = {found.softmax: found for found in analysis.attentions.values() if found.softmax}
 
         for node in reversed(analysis.module.graph.nodes):
@@ -196,7 +198,7 @@ class Needs:
     def _visit_attention(self, attention: Attention, need: Need) -> None:
         node, problem = attention.node, self._attention_problem(attention)
         if problem or (need == ALL and not self._only_keys_are_ragged(attention)):
-            if problem and not problem.reason.quiet and (need != ALL or attention.problem):
+            if problem and not problem.reason.quiet and need != ALL:
                 self.refused[node] = problem
             return self._read_whole(node)
         self.packed.add(node)

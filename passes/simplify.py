@@ -28,7 +28,7 @@ from ragged_compile.passes.nodes import (
 )
 
 _VIEWS = (aten.slice, aten.reshape, aten.expand, aten.permute)
-_COPIES = (aten.clone, aten.contiguous, aten.pad, aten.cat)
+_COPIES = (aten.detach, aten.clone, aten.contiguous, aten.pad, aten.cat)
 
 
 def _drop_empty_parts(node: fx.Node) -> None:

@@ -18,6 +18,7 @@ def gpu_check(folder, *arguments):
 def test_every_part_passes_its_rehearsal(speed, tmp_path):
     pytest.importorskip("flashinfer")
     parts = [part for part in PARTS if part.startswith("speed") == speed]
+    parts = [part for part in parts if not part.endswith("-one-row") or "-bert-" in part]  # the same code again
     finished = gpu_check(tmp_path, "--here", *parts)
     report = (tmp_path / "report.txt").read_text()
     assert finished.returncode == 0, finished.stderr

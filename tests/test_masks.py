@@ -68,12 +68,13 @@ SYMBOLIC = {
     "causal-added": lambda keep: additive(key_mask(keep), -INF) + (square(keep) * -INF).triu(1),
     "causal-by-where": lambda keep: torch.where(causal(keep), torch.tensor(0.0), LOWEST),
     "window": lambda keep: causal(keep) & (distance(keep) < 3),
+    "product-of-floats": lambda keep: key_mask(keep).float() * square(keep).tril() > 0,
     "chunks": chunks,
     "two-way-window": lambda keep: key_mask(keep) & (distance(keep).abs() <= 2),
 }
 BY_VALUE = {
     "prefix-lm": lambda keep: causal(keep) | (key_mask(keep) & (positions(keep)[1] < 3)),
-    "product-of-floats": lambda keep: key_mask(keep).float() * square(keep).tril() > 0,
+    "product-of-integers": lambda keep: key_mask(keep.cumsum(1) * keep) * square(keep).tril() > 0,
     "written-in-place": with_a_written_corner,
 }
 

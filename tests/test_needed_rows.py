@@ -52,7 +52,7 @@ READ_EVERY_ROW = {
     "across-the-batch": lambda x, keep: x - x.mean(0),
     "cumsum": lambda x, keep: x.cumsum(1),
     "flip": lambda x, keep: x.flip(1),
-    "reshaped-across-tokens": lambda x, keep: x.reshape(x.shape[1], x.shape[0], WIDTH),
+    "reshaped-across-tokens": lambda x, keep: x.reshape(x.shape[1], x.shape[0], WIDTH).transpose(0, 1),
     "integer-output": lambda x, keep: x.argmax(-1),
     "weights-from-activations": lambda x, keep: (x * x[..., :1].sigmoid()).sum(1),
     "index-from-activations": lambda x, keep: x[torch.arange(len(x)), x[..., 0].argmax(1)],
@@ -214,7 +214,7 @@ def test_a_shared_position_table_does_not_join_queries_to_the_keys_padding():
 def test_a_convolution_needs_only_the_neighbours_of_its_rows():
     given = [batch_of(keep_of([40, 3, 5], side=side)) for side in ("left", "right")]
     compiled = check_packs(Encoder(between=Convolution(zero_pads=False)), given, share=0.44)
-    assert ragged_compile.stats(compiled).packed_tokens == 2 * (48 + 2 + 2)
+    assert ragged_compile.stats(compiled).packed_tokens == 3 * (48 + 2 + 2)  # three calls; two neighbours per short row
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ragged_compile
-from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, real_of, work_of
+from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, real_of, run_both, work_of
 from tests.support.models import (
     VOCABULARY,
     WIDTH,
@@ -97,8 +97,9 @@ def test_packs(name):
 @pytest.mark.parametrize("name", ["soft-cap", "sinks", "alibi", "bias-from-the-queries"])
 def test_score_changes_on_triton_and_under_graphs(gpu, name):
     model = Encoder(mask=causal, attend=SPELLINGS[name], layers=1)
-    compiled = check_packs(model, batches()[:2], share=0.9, max_segments=4, strict=True)
+    compiled = check_packs(model, batches()[:2], share=0.9, strict=True)
     assert ragged_compile.stats(compiled).replays
+    run_both(model, compiled_copy(model, max_segments=4, strict=True), batches()[:2])
     assert "kernel: triton" in str(ragged_compile.explain(compiled, **batches()[0]))
 
 

@@ -66,7 +66,7 @@ def inner_autocast(x, keep):
 
 PER_TOKEN = {
     "tagged-pointwise": lambda x, keep: x.sin() * x.sigmoid() - x.clamp(-1, 1) / 3,
-    "casts": lambda x, keep: x.mT.double().type_as(x).contiguous().mT.contiguous(),
+    "casts": lambda x, keep: x.mT.double().type_as(x).contiguous().mT.contiguous().detach(),
     "logic": lambda x, keep: torch.where(((x > 0) & (x < 9)) | ((x < -1) ^ (x < -9)), x, 0.5 * x),
     "fills": lambda x, keep: (1 - x).masked_fill(x > 9, 1.0) + torch.fill(x, 0.1) + (x + 90) // 50,
     "activations": lambda x, keep: F.gelu(x) + F.leaky_relu(x) + F.hardswish(x) + F.logsigmoid(x) + F.relu6(x),
