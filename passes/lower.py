@@ -5,6 +5,7 @@
 The lowering would silently drop tensor hooks and custom backwards, so graphs with gradients never reach it.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ragged_compile._remarks import Reason, Refusal
 from ragged_compile.passes.fused import SPELLED_OUT
 from ragged_compile.passes.nodes import argument, packet, source_line
 
+_KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
+_ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.as_strided_copy)
 _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
@@ -33,6 +36,17 @@ class _Interpreter(fx.Interpreter):
         if _is_checkpoint(target):  # with no gradients, it is just its body
             return _Interpreter(args[0]).run(*args[1:])
         return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
+
+
+def may_hold_attention(module: fx.GraphModule) -> bool:
+    """A cheap test on Dynamo's graph. A function from outside torch, which Dynamo left whole, may hold anything."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call_")):
+        home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+        foreign = node.op == "call_module" or (node.op == "call_function" and home not in _KNOWN_HOMES)
+        if foreign or _ATTENTION_WORDS.search(f"{node.target} {getattr(node.target, '__name__', '')}"):
+            return True
+    return False
 
 
 def _scan(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -17,6 +17,7 @@ from ragged_compile.passes import pipeline
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.autocast import ambient_state, autocast_state
 from ragged_compile.passes.findings import Finding, findings_of
+from ragged_compile.passes.lower import may_hold_attention
 from ragged_compile.passes.mutation import written_inputs
 from ragged_compile.runtime.program import Program
 from ragged_compile.runtime.runner import Runner
@@ -59,6 +60,9 @@ class CompiledGraph:
         self._variants: dict[bool, Variant] = {}
         self._stopped_by_break: bool | None = None
         self._analysis: Analysis | None = None
+        if not may_hold_attention(module):  # as most of a broken model's graphs don't
+            self._variants = dict.fromkeys((False, True), Variant())
+            return
         try:
             self._analysis = pipeline.analyse(module, inputs)
             self._written = written_inputs(self._analysis.module.graph)
@@ -91,8 +95,10 @@ class CompiledGraph:
         except Exception as error:
             return _failed(error)
 
-    def _break_remark(self, caller: _compat.Caller) -> Remark:
-        cause, where = self._break or ("a frame further out runs eagerly", caller.reader or "")
+    def _break_remark(self, caller: _compat.Caller, call: Call) -> Remark:
+        """A nested frame's graph ends at no break of its own; the call's latest one is the likely cause."""
+        breaks = (graph._break for graph in reversed(call.graphs) if graph._break)
+        cause, where = next(breaks, ("a frame further out runs eagerly", caller.reader or ""))
         return Remark(Reason.GRAPH_BREAK, f"code after a graph break ({cause}) may read pad rows", where)
 
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
@@ -105,7 +111,7 @@ class CompiledGraph:
 
         findings = variant.findings
         if not zero_outputs and self._stopped_by_break:
-            remark = self._break_remark(caller)
+            remark = self._break_remark(caller, call)
             findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in findings)
         for finding in findings:
             if finding.remark:

@@ -112,3 +112,13 @@ def test_boolean_indexing_reads_the_marked_rows():
 def test_a_sample_of_the_coverage_sweep(family):
     result = measure(family)
     assert result.verdict == "packs", result
+
+
+def test_a_graph_with_no_attention_may_use_anything():
+    class Model(Encoder):
+        def forward(self, input_ids, attention_mask):
+            input_ids = torch.vmap(torch.abs)(input_ids)
+            torch._dynamo.graph_break()
+            return super().forward(input_ids, attention_mask)
+
+    check_packs(Model(), batches(), strict=True)
