@@ -8,7 +8,7 @@ from torch import fx
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.passes.nodes import Builder, argument, operand, packet, shape, source_line, value
-from ragged_compile.passes.spellings import Spelled, spelled_attention
+from ragged_compile.passes.spellings import Spelled, on_last_axis, spelled_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Attention:
     sinks: fx.Node | None = None
     softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
     problem: Remark | None = None  # why it can never be packed
+
+    @property
+    def normalisers(self) -> list[fx.Node]:
+        """The softmax, and any log-sum-exp of the same scores: neither reads a hidden key's score."""
+        users = operand(self.softmax).users if self.softmax else ()
+        return [n for n in users if n is self.softmax or (packet(n) is aten.logsumexp and on_last_axis(n))]
 
 
 def _before_repeat(node: fx.Node) -> fx.Node:

@@ -171,7 +171,7 @@ class Axes:
     def _check(self, node: fx.Node) -> dict[fx.Node, Layout] | None:
         """The layout in which a packed `node` would read each operand, or None if it can't be packed."""
         tokens, links = self.tokens[node], self.links.get(node)
-        if links is None or tokens.space.columns == 1:
+        if links is None or tokens.space.columns == 1 or any(0 in shape(source) for source in links):
             return None
         layouts = {}
         is_pointwise = rules.rule_of(node) is rules.pointwise

@@ -36,7 +36,7 @@ class Needs:
         self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
         self.packed: set[fx.Node] = set()
         self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
-        self.answered: dict[fx.Node, Need] = {}  # for each packed attention, the queries that must be right
+        self.answered: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # each attention's needed queries
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
@@ -44,7 +44,7 @@ class Needs:
         self._blamed: dict[fx.Node, fx.Node] = {}
         problems = {node: found.problem for node, found in analysis.attentions.items()}
         self.refused |= {node: problem for node, problem in problems.items() if problem and not problem.reason.quiet}
-        self._weights = {found.softmax: found for found in analysis.attentions.values() if found.softmax}
+        self._weights = {node: found for found in analysis.attentions.values() for node in found.normalisers}
 
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
@@ -183,10 +183,10 @@ class Needs:
         )
 
     def _visit_weights(self, attention: Attention, softmax: fx.Node, need: Need) -> bool:
-        """Attention weights that are read elsewhere too are computed padded, from the rows that they need."""
-        if attention.node not in self.packed or attention.sinks:
+        """Weights or their log-sum-exp, when read elsewhere too, are computed padded from the rows that they need."""
+        if attention.sinks or self._attention_problem(attention):  # if it stays padded, it reads all the scores
             return False
-        sides = self._sides(attention, softmax, need)
+        sides = self._sides(attention, operand(softmax), need)
         finite_scores = self.analysis.computed.isdisjoint(self.analysis.masks[attention.node].biases)
         if not (finite_scores and sides and sides[0][0] == self._axes.tokens[softmax]):
             return False
@@ -202,7 +202,7 @@ class Needs:
                 self.refused[node] = problem
             return self._read_whole(node)
         self.packed.add(node)
-        self.answered[node] = need
+        self.answered[node] |= need
         mask, (query_space, key_space) = self.analysis.masks[node], self._axes.attention_spaces(attention)
         queries, keys = (Tokens(space, space.layout(0, 2)) for space in (query_space, key_space))
         self._read_packed(node, attention.query, queries, need)

@@ -43,9 +43,9 @@ def _keeps_pairs(node: fx.Node) -> bool:
     return node.target is aten.to.dtype and value(node).is_floating_point()
 
 
-def _on_last_axis(node: fx.Node) -> bool:
-    dims = argument(node, "dim")
-    return [dim % len(shape(node)) for dim in (dims if isinstance(dims, list) else [dims])] == [len(shape(node)) - 1]
+def on_last_axis(node: fx.Node) -> bool:
+    dims, rank = argument(node, "dim"), len(shape(node.all_input_nodes[0]))
+    return [dim % rank for dim in (dims if isinstance(dims, list) else [dims])] == [rank - 1]
 
 
 def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
@@ -53,14 +53,14 @@ def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
         operand(node) if is_tensor(node) and rules.rule_of(node) is rules.one_of_several and not node.args[1] else node
     )
     is_maximum = isinstance(node, fx.Node) and node.target in (aten.amax.default, aten.max.dim)
-    return is_maximum and node.args[0] is scores and argument(node, "keepdim") and _on_last_axis(node)
+    return is_maximum and node.args[0] is scores and argument(node, "keepdim") and on_last_axis(node)
 
 
 def _score_operands(node: fx.Node) -> list[Any]:
     """The operands through which the scores may have come to `node`."""
     op, args = packet(node), arguments(node)
     candidates: tuple[Any, ...]
-    if _keeps_pairs(node) or op is aten.tanh or (op is aten.cat and len(args[0]) == 2 and _on_last_axis(node)):
+    if _keeps_pairs(node) or op is aten.tanh or (op is aten.cat and len(args[0]) == 2 and on_last_axis(node)):
         return [args[0][0] if op is aten.cat else args[0]]
     if op in (aten.add, aten.mul, aten.sub, aten.div) and len(args) == 2 and not node.kwargs:
         candidates = args if op in (aten.add, aten.mul) else args[:1]
@@ -181,14 +181,14 @@ def _weights(product: fx.Node) -> tuple[fx.Node, bool] | None:
     """The softmax whose result `product` multiplies the values by, and whether its last column is dropped."""
     node, dropped = operand(product), False
     while packet(node) is not aten.softmax:
-        if packet(node) is aten.slice and not dropped and _on_last_axis(node) and not argument(node, "start"):
+        if packet(node) is aten.slice and not dropped and on_last_axis(node) and not argument(node, "start"):
             if shape(operand(node))[-1] != shape(node)[-1] + 1:
                 return None
             dropped = True
         elif not _keeps_pairs(node):
             return None
         node = operand(node)
-    return (node, dropped) if _on_last_axis(node) else None
+    return (node, dropped) if on_last_axis(node) else None
 
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:

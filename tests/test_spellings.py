@@ -59,6 +59,11 @@ def with_bias_from_the_queries(q, k, v, mask):
     return (q @ k.mT + bias).masked_fill(~mask, -1e9).softmax(-1) @ v
 
 
+def with_log_sum_exp(q, k, v, mask):
+    scores = q @ k.mT + additive(mask, -1e9)
+    return scores.softmax(-1) @ v * scores.logsumexp(-1).sigmoid()[..., None]
+
+
 def in_place(q, k, v, mask):
     scores = q @ k.mT
     scores /= 2
@@ -78,6 +83,7 @@ SPELLINGS = {
     "baddbmm": with_baddbmm,
     "einsum": with_einsum,
     "sinks": with_sinks,
+    "log-sum-exp": with_log_sum_exp,
     "in-place": in_place,
     "bias-from-the-queries": with_bias_from_the_queries,
     "alibi": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, additive(mask, -INF) + slopes(q)),
