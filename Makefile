@@ -28,9 +28,9 @@ test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check
 
 bench: .venv/.demo
-	.venv/bin/python -m benchmarks.speed
-	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 2 --brief
-	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 2
+	.venv/bin/python -m benchmarks.speed --rounds 3
+	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 1 --brief
+	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
 	.venv/bin/python -m benchmarks.long_windows
 	.venv/bin/python -m benchmarks.startup
 	.venv/bin/python -m benchmarks.planning

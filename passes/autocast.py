@@ -3,7 +3,7 @@
     with autocast(bf16): y = linear(x, w)   ->   y = linear(x.to(bf16), w.to(bf16))
 
 Autocast's policy differs by device and release, so it is observed rather than copied: an op runs on fake
-tensors with autocast on, and a set of casts is accepted if it makes the same kernels run with autocast off.
+tensors with autocast on, and a set of casts is accepted if, with autocast off, kernels see the same types.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def autocast_state(state: State) -> Iterator[None]:
 
 
 class _Kernels(_compat.TorchDispatchMode):
-    """Records the ops that compute, with their operands' types."""
+    """Records the floating types that kernels compute in. Which kernels run also varies with strides."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,7 +46,9 @@ class _Kernels(_compat.TorchDispatchMode):
         moves_data = op.is_view or op in (_compat.TO_COPY, _compat.UNSAFE_VIEW, aten.clone.default)
         if op.namespace != "prim" and not moves_data:
             leaves = _compat.tree_leaves((args, kwargs))
-            self.seen.append((op, [leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)]))
+            dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
+            if dtypes and [dtypes] != self.seen[-1:]:
+                self.seen.append(dtypes)
         return op(*args, **(kwargs or {}))
 
 

@@ -18,6 +18,7 @@ import torch._dynamo
 import torch.fx.experimental._config as shape_config
 import torch.fx.traceback
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, external_utils
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.source import ConstantSource
@@ -108,8 +109,9 @@ def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], 
 @contextlib.contextmanager
 def without_guards(mode: FakeTensorMode) -> Iterator[None]:
     assert mode.shape_env is not None
-    with mode, mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():
-        yield
+    with mode, mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():  # noqa: SIM117
+        with enable_python_dispatcher():  # on torch 2.11, C++ composites such as matmul reject symbolic sizes
+            yield
 
 
 # Dynamo's graphs
