@@ -18,7 +18,8 @@ _SMALL = {
     "intermediate_size_mlp dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "kv_lora_rank q_lora_rank",
-    16: "upsample_initial_channel head_dim d_kv d_head v_head_dim kv_channels linear_key_head_dim linear_value_head_dim",
+    16: "upsample_initial_channel head_dim d_kv d_head v_head_dim kv_channels "
+    "linear_key_head_dim linear_value_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
     "num_key_value_heads "
