@@ -179,7 +179,9 @@ def write_one(node: fx.Node) -> Links:
 
 def lookup(node: fx.Node) -> Links | None:
     """`table[ids]`, or `x[..., ids]` with fixed ids."""
-    indices = argument(node, "indices") or [None] * (argument(node, "dim") % _rank(operand(node))) + [operand(node, 2)]
+    indices: Any = argument(node, "indices") or [None] * (argument(node, "dim") % _rank(operand(node))) + [
+        operand(node, 2)
+    ]
     *skipped, ids = indices
     if any(skipped) or not is_tensor(ids) or value(ids).dtype not in (torch.int32, torch.int64):
         return None
