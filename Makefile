@@ -11,7 +11,7 @@ CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,stock_models api serving pi
 .PHONY: coverage demo test lint test-compat test-install bench gpu-check
 
 demo: .venv/.demo
-	.venv/bin/python -m examples.embed
+	.venv/bin/python -m examples.demo
 
 test: .venv/.dev
 	.venv/bin/python -m pytest -q -n 2

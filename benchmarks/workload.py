@@ -1,8 +1,8 @@
 """The standard workload: paragraphs of Python's own documentation, about 30% real tokens once padded."""
 
-import random
-from pydoc_data.topics import topics
 from typing import Any
+
+from ragged_compile.cli.texts import samples as corpus
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_BASE = "google-bert/bert-base-uncased"
@@ -10,13 +10,6 @@ MPNET = "sentence-transformers/all-mpnet-base-v2"
 TEXTS, BATCH_SIZE, MAX_TOKENS = 192, 32, 256
 
 Batch = dict[str, Any]
-
-
-def corpus() -> list[str]:
-    paragraphs = {" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")}
-    texts = sorted(text for text in paragraphs if len(text.split()) >= 8)
-    random.Random(0).shuffle(texts)
-    return texts
 
 
 def batches(tokenizer: Any, sort_by_length: bool = False) -> list[Batch]:

@@ -9,7 +9,7 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Axes
 from ragged_compile.passes.masks import Mask
-from ragged_compile.passes.nodes import descendants, is_tensor, packet
+from ragged_compile.passes.nodes import descendants, is_random, is_tensor, packet
 
 _LAYERS = (*rules.MATRIX_PRODUCTS, aten.embedding, aten.scaled_dot_product_attention)
 
@@ -22,6 +22,10 @@ class Analysis:
     axes: Axes
     data: set[fx.Node]  # see input_values
     computed: set[fx.Node]  # see activations
+
+    @property
+    def is_random(self) -> bool:
+        return any(map(is_random, self.module.graph.nodes))
 
 
 def input_values(graph: fx.Graph) -> set[fx.Node]:

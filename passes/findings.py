@@ -11,7 +11,8 @@ from ragged_compile.passes.nodes import module_path, source_line
 @dataclasses.dataclass(frozen=True)
 class Finding:
     name: str  # of the node
-    what: str
+    kind: str
+    mask: str
     module: str
     source: str
     remark: Remark | None  # why it stays padded; None if it is packed
@@ -29,11 +30,11 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
     analysis, findings = needs.analysis, []
     for node in analysis.module.graph.nodes:
         if node in analysis.attentions and needs.of[node] != NONE:
-            what = f"attention ({analysis.masks[node].describe()})" if node in analysis.masks else "attention"
+            what = "attention", analysis.masks[node].describe() if node in analysis.masks else ""
             remark = None if node in needs.packed else needs.why_padded(node)
         elif node in needs.refused:
-            what, remark = "linear layer", needs.refused[node]
+            what, remark = ("linear layer", ""), needs.refused[node]
         else:
             continue
-        findings.append(Finding(node.name, what, module_path(node), source_line(node), remark, node in needs.refused))
+        findings.append(Finding(node.name, *what, module_path(node), source_line(node), remark, node in needs.refused))
     return tuple(findings)

@@ -16,7 +16,7 @@ from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Refusal
 from ragged_compile.passes.fused import SPELLED_OUT
-from ragged_compile.passes.nodes import argument, packet, source_line
+from ragged_compile.passes.nodes import argument, attribute_path, packet, source_line
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
 _ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
@@ -84,6 +84,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     originals = module.graph.find_nodes(op="placeholder")
     for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
         node.meta["is_state"] = _compat.is_model_state(original, example)
+        node.meta["input_name"] = attribute_path(_compat.input_source(original))
     for node in list(lowered.graph.nodes):
         _refuse_hidden_state(node)
         if node.target is _compat.SET_GRAD_ENABLED:  # nothing here has a gradient either way

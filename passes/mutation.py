@@ -138,7 +138,16 @@ def make_mutation_explicit(build: Builder) -> None:
             replace(node, target)
 
 
+def _final_writes(graph: fx.Graph) -> dict[Any, Any]:
+    return {node.args[0]: node.args[1] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+
 def written_inputs(graph: fx.Graph) -> list[int]:
-    inputs = graph.find_nodes(op="placeholder")
-    targets = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
-    return [position for position, node in enumerate(inputs) if node in targets]
+    writes = _final_writes(graph)
+    return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in writes]
+
+
+def written_values(graph: fx.Graph) -> list[fx.Node]:
+    """What each of `written_inputs` ends up holding."""
+    writes = _final_writes(graph)
+    return [writes[node] for node in graph.find_nodes(op="placeholder") if node in writes]

@@ -30,7 +30,7 @@ Sides = tuple[tuple[Tokens, Need], ...]  # of a tensor over (query, key) pairs: 
 class Needs:
     def __init__(self, analysis: Analysis, zero_outputs: bool) -> None:
         """With `zero_outputs`, the outputs' padding positions aren't needed."""
-        self.analysis, self._axes = analysis, analysis.axes
+        self.analysis, self._axes, self.zero_outputs = analysis, analysis.axes, zero_outputs
         self.inputs = SelectInputs(analysis)
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
         self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
@@ -49,7 +49,7 @@ class Needs:
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
                 for result in node.all_input_nodes:
-                    relaxed = zero_outputs and self._may_hold_zeros(result)
+                    relaxed = zero_outputs and self.may_hold_zeros(result)
                     self._read(node, result, self.inputs.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
             elif node in self.inputs.pinned or has_effects(node) or (node in self._pairs and self.of[node] != NONE):
                 self.of[node] = ALL
@@ -62,9 +62,16 @@ class Needs:
     def _is_activation(self, node: fx.Node) -> bool:
         return node in self._axes.tokens and node in self.analysis.computed
 
-    def _may_hold_zeros(self, node: fx.Node) -> bool:
+    def may_hold_zeros(self, node: fx.Node) -> bool:
         """Integers are left exact: a zero there would pass for a real id."""
         return self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
+
+    def is_over_pairs(self, node: fx.Node) -> bool:
+        """Whether only some (query, key) pairs of it are right."""
+        return node in self._pairs or node in self._weights
+
+    def row_set_of(self, node: fx.Node) -> int:
+        return self.inputs.index(self._axes.tokens[node].space)
 
     # Edges
 

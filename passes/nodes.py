@@ -113,11 +113,16 @@ def source_line(node: fx.Node) -> str:
     return ":".join(users[-1]) if users else ""
 
 
+def attribute_path(source: str) -> str:
+    """Dynamo's `L['self']._modules['head']._parameters['weight']`, as `head.weight`."""
+    path = re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
+    return re.sub(r"^[LG]\.(?:(?:self|kwargs|args\.0(?=\.))(?:\.|$))?", "", path)
+
+
 def module_path(node: fx.Node) -> str:
     """Such as `encoder.layer.0.attention`, or empty."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = re.sub(r"\._modules\['([^']+)'\]", r".\1", stack[-1][0]) if stack else ""
-    return re.sub(r"^[LG]\['[^']+'\](\[\d+\])?\.?", "", path)
+    return attribute_path(re.sub(r"\[slice\([^)]*\)\]", "", stack[-1][0])) if stack else ""
 
 
 def provenance(node: fx.Node) -> dict[str, Any]:

@@ -112,6 +112,7 @@ class _Packer:
                 attention = self.analysis.attentions.get(node)
                 result = self._run(attention) if attention else self._per_token(node)
                 self.packed[node, self.axes.tokens[node]] = result
+                result.meta.setdefault("origin", node)
                 if self.needs.unpacked[node] != NONE:
                     self.copies[node] = self._unpack(node, self.needs.unpacked[node])
             elif node.op == "output":
@@ -161,6 +162,7 @@ class _Packer:
             shifts=tuple((ref(flag), ref(term)) for flag, term in mask.shifts),
             must_see_a_key=answered if mask.finite else NONE,
             source=source_line(nodes[0]),
+            kind=mask.describe(),
         )
 
     # Nodes
@@ -173,6 +175,7 @@ class _Packer:
     def _once(self, op: Any, *args: Any) -> fx.Node:
         if (op, args) not in self.cache:
             self.cache[op, args] = self._call(op, *args)
+            self.cache[op, args].meta.pop("nn_module_stack", None)  # all layers share it
         return self.cache[op, args]
 
     def _in_piece(self, space: Space, spec: Spec | None, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -192,7 +195,7 @@ class _Packer:
 
     def _copy(self, node: fx.Node) -> None:
         copy = self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
-        copy.meta.update(spec=_static_spec(node), has_rule=rules.rule_of(node) is not None)
+        copy.meta.update(origin=node, spec=_static_spec(node), has_rule=rules.rule_of(node) is not None)
 
     def _output(self, node: fx.Node) -> fx.Node:
         result = self.copies[node]

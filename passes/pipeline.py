@@ -1,7 +1,7 @@
 """The passes in order. The first four run once per graph, the last three once per set of needed outputs."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import fx
@@ -24,6 +24,8 @@ from ragged_compile.passes.pack import pack
 from ragged_compile.passes.simplify import simplify
 from ragged_compile.passes.split import split
 
+Observer = Callable[[str, fx.GraphModule], None]  # is shown the graph after each stage that changes it
+
 
 class PassError(RuntimeError):
     """A fault of ours, naming the pass that it arose in."""
@@ -39,13 +41,14 @@ def _stage(name: str) -> Iterator[None]:
         raise PassError(f"the {name} pass failed ({type(error).__name__}: {error})") from error
 
 
-def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
+def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observer) -> Analysis:
     mode = _compat.tracing_fake_mode()
     with _stage("lower"):
         module = lower(dynamo_graph, inputs, mode)
         graph, build = module.graph, Builder(module.graph, mode)
         contiguous = [is_tensor(node) and _compat.is_contiguous(value(node)) for node in outputs(graph)]
         make_casts_explicit(build)
+    observe("lower", module)
     with autocast_state({}):
         with _stage("simplify"):
             canonicalize(build)
@@ -57,13 +60,16 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any]) -> Analysis:
                 if promised:
                     node.meta["contiguous_output"] = True
             verify.pure(module)
+        observe("simplify", module)
         with _stage("find attention"):
             attentions = find_attention(build)
+        observe("find-attention", module)
         with _stage("read masks"):
             data = input_values(graph)
             reader = MaskReader(build, data, activations(graph, data))
             masks = {node: reader.read(found) for node, found in attentions.items() if not found.problem}
             verify.well_formed(module)
+        observe("read-masks", module)
         with _stage("track axes"):
             data = input_values(graph)
             axes = Axes(build, [found for found in attentions.values() if not found.problem], data)
@@ -75,11 +81,13 @@ def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
         return Needs(analysis, zero_outputs)
 
 
-def rewrite(needs: Needs, kernel: str) -> fx.GraphModule:
+def rewrite(needs: Needs, kernel: str, observe: Observer) -> fx.GraphModule:
     with _stage("pack"):
         packed = pack(needs, kernel)
         verify.pure(packed)
+    observe("pack", packed)
     with _stage("split"):
         parts = split(packed)
         verify.capturable(parts)
+    observe("split", packed)  # now in running order, with each node's part marked
     return parts

@@ -84,6 +84,7 @@ def split(module: fx.GraphModule) -> fx.GraphModule:
         if current != previous or node.target in (library.run, layout.unpack):
             kinds.append(current[0])
         parts[node], previous = len(kinds) - 1, current
+        node.meta["part"] = parts[node], current[0]
     result = split_module(module, module, parts.__getitem__, keep_original_order=True)
     for index, kind in enumerate(kinds):
         part = result.get_submodule(f"submod_{index}")

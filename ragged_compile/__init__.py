@@ -6,15 +6,20 @@ from ragged_compile._custom_ops import per_token
 from ragged_compile._remarks import FallbackWarning, NotPackedError
 from ragged_compile._warmup import warmup
 from ragged_compile.debug.explain import explain
+from ragged_compile.debug.report import Report
+from ragged_compile.debug.verify import MismatchError, verify
 
 __all__ = [
     "AttentionState",
     "FallbackWarning",
+    "MismatchError",
     "NotPackedError",
+    "Report",
     "compile",
     "explain",
     "per_token",
     "restore",
     "stats",
+    "verify",
     "warmup",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -11,26 +12,46 @@ from ragged_compile import _backend, _compat, _ledger
 from ragged_compile._entry import CompiledForward, decorate, decorated_state, uncompiled
 from ragged_compile._ledger import Stats
 from ragged_compile._options import Options, parse_options
+from ragged_compile.integrations.libraries import candidates_in, targets_of
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 def _compile(model: Any, options: Options) -> Any:
+    model = _compat.original_module(model)
+    targets = targets_of(model)
+    if not targets:
+        require_function(model, "compile")
+        return decorate(uncompiled(model), options)
+    _remove_compiled_forwards(model)
+    ledger = _ledger.Ledger(_ledger.PROCESS)
+    for target in targets:
+        module = target.module
+        forward = CompiledForward(target, module.forward, "forward" in vars(module), options)
+        module.forward, forward.entry.ledger = forward, ledger
+    return model
+
+
+def require_function(model: Any, verb: str) -> None:
     if inspect.isclass(model) or not callable(model):
         what = f"the class {model.__name__}" if inspect.isclass(model) else f"a {type(model).__name__}"
-        raise TypeError(f"compile takes an nn.Module instance, a forward method or a function, not {what}")
-    if not isinstance(model, nn.Module):
-        return decorate(uncompiled(model), options)
-    module = _compat.original_module(model)
-    _remove_compiled_forward(module)
-    module.forward = CompiledForward(module, module.forward, "forward" in vars(module), options)
-    return module
+        held = [name for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)]
+        advice = f"; pass the module that it holds, .{held[0]}" if held else ""
+        advice = "; load the model first, and pass that" if isinstance(model, str | os.PathLike) else advice
+        raise TypeError(
+            f"{verb} takes an nn.Module instance, a transformers pipeline, a forward method or a function, "
+            f"not {what}{advice}"
+        )
 
 
-def _remove_compiled_forward(module: nn.Module) -> None:
-    forward = vars(module).get("forward")
-    if isinstance(forward, CompiledForward):
-        del module.forward
+def _compiled_modules(model: Any) -> list[nn.Module]:
+    """A library's model may have changed since it was compiled, so its targets aren't worked out again."""
+    return [module for module in candidates_in(model) if isinstance(vars(module).get("forward"), CompiledForward)]
+
+
+def _remove_compiled_forwards(model: Any) -> None:
+    for module in _compiled_modules(model):
+        forward = vars(module).pop("forward")
         if forward.shadowed:
             module.forward = forward.original
 
@@ -42,7 +63,7 @@ def compile(**options: Any) -> Callable[[Model], Model]: ...
 def compile(model: Any = None, /, **options: Any) -> Any:
     """Makes a model run on packed tokens. It is called as before, and compiles on its first call.
 
-    A module is changed in place and returned. On a function or a `forward` method this is a decorator,
+    A module or a pipeline is changed in place and returned. On a function or a `forward` method this is a decorator,
     bare or with options. The options are `pad_rows`, `compiler`, `kernel`, `cudagraphs`, `token_buckets`,
     `max_segments`, `freeze` and `strict`; `mode` is accepted as in `torch.compile`.
     """
@@ -52,9 +73,9 @@ def compile(model: Any = None, /, **options: Any) -> Any:
 
 
 def restore(model: Model) -> Model:
-    """Undoes `compile`, and returns the module or the original function. Anything else is returned as it is."""
+    """Undoes `compile`, and returns the model or the original function. Anything else is returned as it is."""
+    _remove_compiled_forwards(model)
     if isinstance(model, nn.Module):
-        _remove_compiled_forward(model)
         if state := decorated_state(model.forward):
             state.restored.add(model)
     elif state := decorated_state(model):
@@ -63,9 +84,14 @@ def restore(model: Model) -> Model:
     return model
 
 
+def _function_of(model: Any) -> Any:
+    module = next(iter(_compiled_modules(model)), model)
+    return module.forward if isinstance(module, nn.Module) else module
+
+
 def options_of(model: Any) -> Options:
     """The options that `model` was compiled with, or the defaults."""
-    function = model.forward if isinstance(model, nn.Module) else model
+    function = _function_of(model)
     holder = function if isinstance(function, CompiledForward) else decorated_state(function)
     if holder:
         return holder.entry.options
@@ -76,7 +102,7 @@ def stats(model: Any = None) -> Stats:
     """What a compiled model's calls have done so far. With no argument: the whole process."""
     if model is None:
         return _ledger.PROCESS.snapshot()
-    function = model.forward if isinstance(model, nn.Module) else model
+    function = _function_of(model)
     if isinstance(function, CompiledForward):
         return function.entry.ledger.snapshot()
     if state := decorated_state(function):

@@ -40,10 +40,11 @@ class Backend:
     """Equal options make equal backends, so Dynamo shares the graphs of the frames that models share."""
 
     options: Options
+    explained: bool = False  # its graphs keep a listing of each stage
     __name__ = "ragged"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph = CompiledGraph(module, inputs, self.options)
+        graph = CompiledGraph(module, inputs, self.options, self.explained)
 
         def run_ragged_graph(*arguments: Any) -> Any:
             caller, call = _compat.find_caller(passes_result_through), _ledger.active_call()
@@ -52,7 +53,7 @@ class Backend:
             # Under plain torch.compile we see graphs, not calls, so each graph's run counts as one.
             with Call(ledger_of(caller.context), caller.context) as call:
                 result = graph.run(arguments, caller, call)
-                if not (graph.ends_at_break or caller.reader or caller.resumed):
+                if not (graph.graph_break or caller.reader or caller.resumed):
                     note_missing_attention(call, self.options)
                 return result
 

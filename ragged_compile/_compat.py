@@ -137,6 +137,12 @@ def is_model_state(placeholder: fx.Node, example: Any) -> bool:
     return isinstance(example, torch.nn.Parameter) or "MODULE" in origin or "GLOBAL" in origin
 
 
+def input_source(placeholder: fx.Node) -> str:
+    """The expression by which Dynamo reaches an input."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
+    return name() if callable(name) else name
+
+
 def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
     """The cause and source line of the break that ended this graph, if one did."""
     reason = getattr(graph, "compile_subgraph_reason", None)
@@ -355,6 +361,40 @@ def inductor_compile(
         return compiled, lambda size: size > 1
     code: Any = compile(guards, "<piece guards>", "eval")
     return compiled, lambda size: size > 1 and shape_env.evaluate_guards_expression(code, [size])
+
+
+# torch's logging and tracing tools, and depyf
+
+_graph_log = torch._logging.getArtifactLogger("torch._dynamo.output_graph", "graph_code")
+
+
+def wants_graph_code() -> bool:
+    """Whether TORCH_LOGS=graph_code or TORCH_TRACE is on."""
+    traced = any(getattr(handler, "root_dir", True) for handler in torch._logging._internal.trace_log.handlers)
+    return traced or _graph_log.isEnabledFor(logging.DEBUG)
+
+
+def log_graph_code(label: str, code: str) -> None:
+    _graph_log.debug("===== %s =====\n%s", label, code)
+    torch._logging.trace_structured(
+        "artifact", lambda: {"name": label, "encoding": "string"}, payload_fn=lambda: code, expect_trace_id=False
+    )
+
+
+def offer_to_depyf(label: str, module: fx.GraphModule) -> None:
+    """depyf patches this function. It writes the source to a file, and points `module.forward` there."""
+    torch._dynamo.utils.lazy_format_graph_code(label, module)
+
+
+def code_loader() -> Any:
+    """The class through which Inductor loads what it generates."""
+    from torch._inductor.codecache import PyCodeCache
+
+    return PyCodeCache
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 # Memory

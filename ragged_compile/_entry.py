@@ -17,6 +17,7 @@ from ragged_compile import _backend, _compat, _ledger
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile._options import Options
 from ragged_compile._remarks import Reason, Remark
+from ragged_compile.integrations.targets import PadRowTest, Target
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,11 +37,15 @@ def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 class Entry:
     """Runs `original` under Dynamo with our backend, and keeps the books of each call."""
 
-    def __init__(self, original: Callable[..., Any], options: Options) -> None:
-        self.original, self.options = original, options
+    def __init__(
+        self, original: Callable[..., Any], options: Options, reads_pad_rows: PadRowTest | None = None,
+        explained: bool = False,
+    ) -> None:  # fmt: skip
+        self.original, self.options, self.reads_pad_rows = original, options, reads_pad_rows
         self.ledger = Ledger(_ledger.PROCESS)
         self._why_no_graph = _backend.NO_ATTENTION
-        self._compiled = _compat.optimize(_private_copy(original), _backend.Backend(options), self._on_trouble)
+        backend = _backend.Backend(options, explained)
+        self._compiled = _compat.optimize(_private_copy(original), backend, self._on_trouble)
         self.context = _compat.compile_context(self._compiled)
         self._first_call: threading.RLock | None = threading.RLock()
 
@@ -54,6 +59,7 @@ class Entry:
         _ledger.report(self._why_no_graph)
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
+        call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
         with call:
             if lock := self._first_call:  # or each waiting thread would compile a graph of its own
                 with lock:
@@ -70,12 +76,12 @@ class Entry:
 class CompiledForward:
     """Stands in a module's `__dict__`, over the class's `forward`."""
 
-    def __init__(self, module: nn.Module, original: Callable[..., Any], shadowed: bool, options: Options) -> None:
+    def __init__(self, target: Target, original: Callable[..., Any], shadowed: bool, options: Options) -> None:
         functools.update_wrapper(self, original, updated=())
-        self.module = module
+        self.target = target
         self.original = original
         self.shadowed = shadowed  # `original` was itself set on the instance
-        self.entry = Entry(uncompiled(original), options)
+        self.entry = Entry(uncompiled(original), options, target.reads_pad_rows)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
@@ -83,8 +89,10 @@ class CompiledForward:
         return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
-        module, original = copy.deepcopy((self.module, self.original), memo)
-        return CompiledForward(module, original, self.shadowed, self.entry.options)
+        target, original = copy.deepcopy((self.target, self.original), memo)
+        clone = CompiledForward(target, original, self.shadowed, self.entry.options)
+        clone.entry.ledger = memo.setdefault(id(self.entry.ledger), clone.entry.ledger)  # one model's parts share it
+        return clone
 
     def __reduce__(self) -> Any:
         """A pickle holds the plain model, so that it loads where this package is absent."""

@@ -12,13 +12,17 @@ from ragged_compile import _compat, _ledger
 from ragged_compile._ledger import Call
 from ragged_compile._options import Options
 from ragged_compile._remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
-from ragged_compile.kernels.choice import Choice
+from ragged_compile.debug.records import Stage
+from ragged_compile.debug.stages import Stages
+from ragged_compile.integrations import depyf
+from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.autocast import ambient_state, autocast_state
 from ragged_compile.passes.findings import Finding, findings_of
 from ragged_compile.passes.lower import may_hold_attention
 from ragged_compile.passes.mutation import written_inputs
+from ragged_compile.passes.needs import Needs
 from ragged_compile.runtime.program import Program
 from ragged_compile.runtime.runner import Runner
 
@@ -27,10 +31,16 @@ from ragged_compile.runtime.runner import Runner
 class Variant:
     """The graph, rewritten for one answer to whether its outputs' pad rows may be zero."""
 
+    needs: Needs | None = None
     findings: tuple[Finding, ...] = ()
     runner: Runner | None = None  # None: nothing packs
     refusal: Remark | None = None  # why the graph as a whole runs padded
     error: Exception | None = None
+    stages: tuple[Stage, ...] = ()  # kept only for `explain`
+
+    @staticmethod
+    def of(needs: Needs) -> "Variant":
+        return Variant(needs, findings_of(needs))
 
     @property
     def packs(self) -> int:
@@ -39,11 +49,16 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class GraphRun:
-    """What one call did with one graph, for `explain`."""
+    """What one call did with one graph, for `explain` and `verify`."""
 
+    graph: "CompiledGraph"
+    variant: Variant
     findings: tuple[Finding, ...]
     refusal: Remark | None
-    kernels: dict[str, Choice]
+    attended: dict[str, Any]  # the Plan and Config of each packed attention
+    selection: Selection | None  # None: it ran padded
+    arguments: Sequence[Any]  # as they were before the run
+    results: Sequence[Any]  # the outputs, then the inputs that were written
 
 
 def _failed(error: Exception) -> Variant:
@@ -53,9 +68,10 @@ def _failed(error: Exception) -> Variant:
 
 
 class CompiledGraph:
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
-        self._padded, self._options = module, options
-        self._break = _compat.graph_break_of(module)
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool) -> None:
+        self.padded, self._options, self._stages = module, options, Stages(keep=explained)
+        self._written: list[int] = []
+        self.graph_break = _compat.graph_break_of(module)
         self._under_autocast = bool(ambient_state())
         self._variants: dict[bool, Variant] = {}
         self._stopped_by_break: bool | None = None
@@ -64,14 +80,10 @@ class CompiledGraph:
             self._variants = dict.fromkeys((False, True), Variant())
             return
         try:
-            self._analysis = pipeline.analyse(module, inputs)
+            self._analysis = pipeline.analyse(module, inputs, self._stages.observe)
             self._written = written_inputs(self._analysis.module.graph)
         except (Refusal, pipeline.PassError) as error:
             self._variants = dict.fromkeys((False, True), _failed(error))
-
-    @property
-    def ends_at_break(self) -> bool:
-        return self._break is not None
 
     def _variant(self, zero_outputs: bool) -> Variant:
         if zero_outputs not in self._variants:
@@ -84,25 +96,26 @@ class CompiledGraph:
         assert self._analysis
         try:
             needs = pipeline.find_needs(self._analysis, zero_outputs)
-            variant = Variant(findings_of(needs))
+            variant, stages = Variant.of(needs), self._stages.fork()
             if not zero_outputs and self._options.pad_rows == "auto":
-                relaxed = Variant(findings_of(pipeline.find_needs(self._analysis, True)))
+                relaxed = Variant.of(pipeline.find_needs(self._analysis, True))
                 self._stopped_by_break = relaxed.packs > variant.packs
-            if not variant.packs:
-                return variant
-            program = Program(pipeline.rewrite(needs, self._options.kernel), self._options.compiler)
-            return dataclasses.replace(variant, runner=Runner(program, self._options))
+            runner = None
+            if variant.packs:
+                parts = pipeline.rewrite(needs, self._options.kernel, stages.observe)
+                runner = Runner(Program(parts, self._options.compiler, depyf.dump), self._options)
+            return dataclasses.replace(variant, runner=runner, stages=tuple(stages.kept))
         except Exception as error:
             return _failed(error)
 
     def _break_remark(self, caller: _compat.Caller, call: Call) -> Remark:
         """A nested frame's graph ends at no break of its own; the call's latest one is the likely cause."""
-        breaks = (graph._break for graph in reversed(call.graphs) if graph._break)
+        breaks = (graph.graph_break for graph in reversed(call.graphs) if graph.graph_break)
         cause, where = next(breaks, ("a frame further out runs eagerly", caller.reader or ""))
         return Remark(Reason.GRAPH_BREAK, f"code after a graph break ({cause}) may read pad rows", where)
 
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
-        is_last = self._break is None and caller.reader is None
+        is_last = self.graph_break is None and caller.reader is None and not call.pad_rows_read
         pad_rows = self._options.pad_rows
         zero_outputs = pad_rows == "zero" or (pad_rows == "auto" and is_last)
         variant = self._variant(zero_outputs)
@@ -110,13 +123,15 @@ class CompiledGraph:
         call.saw_attention |= bool(variant.findings or variant.refusal)
 
         findings = variant.findings
-        if not zero_outputs and self._stopped_by_break:
+        if not zero_outputs and self._stopped_by_break and not call.pad_rows_read:
             remark = self._break_remark(caller, call)
             findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in findings)
         for finding in findings:
             if finding.remark:
                 self._fall_back(call, finding.remark, finding.wasteful)
         refusal, error, result = variant.refusal, variant.error, None
+        if call.explaining:
+            before = [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
         if variant.runner:
             try:
                 result = self._run_packed(variant.runner, arguments)
@@ -127,14 +142,20 @@ class CompiledGraph:
                 refusal = declined.remark
             except Exception as failure:
                 # If the inputs are at fault, the padded graph raises the error that the user expects.
-                result, error = self._padded(*arguments), failure
+                result, error = self.padded(*arguments), failure
                 refusal = Remark(Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})")
         if refusal:
             self._fall_back(call, refusal, not refusal.reason.quiet, error)
+        if result is None:
+            result = self.padded(*arguments)
         if call.explaining:
-            call.runs.append(GraphRun(findings, refusal, call.kernels))
-            call.kernels = {}
-        return self._padded(*arguments) if result is None else result
+            selection, results = (
+                None if refusal else call.selection,
+                [*result, *(arguments[at] for at in self._written)],
+            )
+            call.runs.append(GraphRun(self, variant, findings, refusal, call.attended, selection, before, results))
+            call.attended, call.selection = {}, None
+        return result
 
     def _fall_back(self, call: Call, remark: Remark, wasteful: bool, error: Exception | None = None) -> None:
         if wasteful and self._options.strict:

@@ -70,7 +70,9 @@ class Call:
         self.remarks: dict[Reason, Remark] = {}
         self.graphs: list[Any] = []
         self.runs: list[Any] = []  # for `explain`: what each graph did, in order
-        self.kernels: dict[str, Any] = {}  # and the choice made for each attention of the current one
+        self.attended: dict[str, Any] = {}  # and, of the current one, each attention's plan and config
+        self.selection: Any = None  # and its row sets
+        self.pad_rows_read = False  # a library is known to read them from this call's outputs
         self.packed = False
         self.saw_attention = False
 

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-_CHOICES = {
+from ragged_compile.kernels.choice import KERNELS
+
+CHOICES = {
     "pad_rows": ("auto", "zero", "exact"),
     "compiler": ("auto", "inductor", "eager"),
-    "kernel": ("auto", "torch", "triton", "flash", "flashinfer", "flashinfer-fa3"),
+    "kernel": ("auto", *KERNELS),
     "cudagraphs": ("auto", "off", "piecewise", "full"),
 }
 _CUDAGRAPHS_BY_MODE = {
@@ -41,7 +43,7 @@ class Options:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}={getattr(self, name)!r} is not one of {_listed(choices)}")
         for name in ("freeze", "strict"):

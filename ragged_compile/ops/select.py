@@ -43,7 +43,7 @@ class Selection:
     """One call's row sets, on the host. The dispatcher may raise `sizes` to buckets before anything is planned."""
 
     def __init__(self, selector: Selector, values: tuple[Any, ...]) -> None:
-        self.selector, self._cut = selector, False
+        self.selector, self.values, self._cut = selector, values, False
         self.shapes = [(resolve(s.rows, values), resolve(s.columns, values)) for s in selector.spaces]
         facts = [atom.read(values, *self.shapes[atom.space]) for atom in selector.reads]
         facts += [fact for mask in selector.masks for fact in mask.device_facts(values)]
@@ -75,6 +75,11 @@ class Selection:
             each[segments:] = False
         self._set_members(kept)
         self.sizes, self.segments, self._cut = [size] * len(kept), segments, True
+
+    def positions(self, space: int) -> Tensor:
+        """[rows, columns]: where each member lies among the packed rows."""
+        members = self.members[space]
+        return members.flatten().cumsum(0).view(members.shape) - 1
 
     def rows(self, space: int) -> Rows:
         places, count = self._places[space], self.counts[space]

@@ -35,6 +35,7 @@ class MaskSpec:
     shifts: tuple[tuple[Ref, Ref], ...]  # additive terms, each after the flag that it is also a bias on this call
     must_see_a_key: Need  # a finite fill spreads a blind query over all keys, so these rows can't be blind
     source: str
+    kind: str  # in words
 
     @property
     def is_plain(self) -> bool:
@@ -89,16 +90,16 @@ class Visibility:
         self.keys = evaluate(spec.keys, spec.key_space)
         self._shifts = [values[term.index] for _, term in spec.shifts if next(facts)]
         self._runs: list[Runs] = []
-        self._gaps: list[Tensor] = []  # dense masks that the runs only enclose
+        self.gaps: list[Tensor] = []  # dense masks that the runs only enclose
         for op, keys, queries in spec.comparisons:
             if runs := _search(op, next(facts), next(facts), self.keys):
                 self._runs.append(runs)
             else:
-                self._gaps.append(getattr(torch, op)(values[keys.index], values[queries.index]))
+                self.gaps.append(getattr(torch, op)(values[keys.index], values[queries.index]))
         if spec.pairs:
             self._runs.append(Runs(next(facts), next(facts)))
             if next(facts):
-                self._gaps.append(values[spec.pairs.index])
+                self.gaps.append(values[spec.pairs.index])
 
     @functools.cached_property
     def runs(self) -> Runs:
@@ -115,12 +116,12 @@ class Visibility:
         if not self.spec.must_see_a_key.terms:
             return False
         first, end = self.runs
-        if self._gaps:  # rare enough to afford a second read
-            device = self._gaps[0].device
+        if self.gaps:  # rare enough to afford a second read
+            device = self.gaps[0].device
             first, end, keys = (transfer.to_device(x.contiguous(), device) for x in (first, end, self.keys))
             column = torch.arange(keys.shape[1], device=device)
             inside = (column >= first[..., None]) & (column < end[..., None]) & keys[:, None]
-            (sees,) = transfer.to_host([functools.reduce(torch.logical_and, self._gaps, inside[:, None]).any(3).all(1)])
+            (sees,) = transfer.to_host([functools.reduce(torch.logical_and, self.gaps, inside[:, None]).any(3).all(1)])
         else:
             seen_before = F.pad(self.keys.cumsum(1), (1, 0))
             sees = seen_before.gather(1, end) > seen_before.gather(1, first)
@@ -130,6 +131,6 @@ class Visibility:
         """`terms` plus whatever of this call's mask the runs can't express, as [row, head, query, key]."""
         terms = [*terms, *self._shifts]
         total = functools.reduce(torch.add, terms) if terms else None
-        for allowed in self._gaps:
+        for allowed in self.gaps:
             total = torch.where(allowed, 0.0 if total is None else total, float("-inf"))
         return total

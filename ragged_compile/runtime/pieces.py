@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 import time
 import weakref
@@ -23,6 +24,7 @@ log = logging.getLogger("ragged_compile")
 # Inductor picks loop orders and threading for this count. A fixed one also keeps its cache keys stable.
 _TYPICAL_TOKENS = 2056
 _pieces: weakref.WeakValueDictionary[Any, "Piece"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 def _anonymous(module: fx.GraphModule) -> fx.GraphModule:
@@ -62,6 +64,7 @@ class Piece:
 
     def __init__(self, module: fx.GraphModule, specs: tuple[Spec, ...], compiler: str) -> None:
         self.module, self.specs, self._compiler = module, specs, compiler
+        self.number = next(_numbers)  # names it in profiles and dumps
         self._loose = [position for position, spec in enumerate(specs) if spec.stride is None]
         self._variants: list[tuple[Callable[..., Any], Callable[[int], bool]]] = []
         self._failure: Remark | None = None
@@ -79,9 +82,16 @@ class Piece:
             torch.are_deterministic_algorithms_enabled(),
             torch.get_default_dtype(),
         )
-        return _pieces.setdefault((module.code, specs, compiler, settings), Piece(module, specs, compiler))
+        key = module.code, specs, compiler, settings
+        return _pieces.get(key) or _pieces.setdefault(key, Piece(module, specs, compiler))
 
     def __call__(self, size: int, *tensors: Tensor) -> Any:
+        if not _compat.is_profiling():
+            return self._run(size, tensors)
+        with torch.profiler.record_function(f"ragged::piece_{self.number}"):
+            return self._run(size, tensors)
+
+    def _run(self, size: int, tensors: tuple[Tensor, ...]) -> Any:
         compiled = self._for_size(size) if self._compiler != "eager" and self.computes and size > 1 else None
         if compiled is None:
             if self._failure:

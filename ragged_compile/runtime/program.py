@@ -35,7 +35,7 @@ class Attend:
         library.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
         if (call := _ledger.active_call()) and call.explaining:
             job = Job.of(q, k, v, Plan.of(table, header), self.scale, out, None, **scores)
-            call.kernels[self.name] = job.plan.choices.get((self.kernel, job.config))
+            call.attended[self.name] = job.plan, job.config
         return (out,)
 
 
@@ -47,6 +47,7 @@ class Step:
     outputs: tuple[int, ...]
     row_set: int = 0  # of a piece, or of a run's queries
     frees: tuple[int, ...] = ()  # the slots that no later step reads
+    nodes: Sequence[fx.Node] = ()  # what it computes, for reports
 
     def compute(self, values: list[Any], sizes: Sequence[int]) -> Sequence[Any]:
         arguments = [values[slot] for slot in self.inputs]
@@ -78,7 +79,9 @@ def _returning_a_tuple(part: fx.GraphModule) -> int:
 class Program:
     """`head` runs up to select, and `body` after the dispatcher has chosen sizes. Slots start with the inputs."""
 
-    def __init__(self, split: fx.GraphModule, compiler: str) -> None:
+    def __init__(self, split: fx.GraphModule, compiler: str, show: Callable[[str, fx.GraphModule], None]) -> None:
+        """`show` is given each module that will run, and may point its `forward` at a file for a debugger."""
+        self._show = show
         self._slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
         self.inputs = len(self._slots)
         self._initial: list[Any] = [None] * self.inputs
@@ -90,7 +93,9 @@ class Program:
             if node.op == "get_attr":
                 self._slots[node] = self._new_slot(operator.attrgetter(node.target)(split))
             elif node.op == "call_module":
-                steps.append(self._step(node, split.get_submodule(node.target), compiler))
+                part: Any = split.get_submodule(node.target)
+                steps.append(self._step(node, part, compiler))
+                steps[-1].nodes = [inner for inner in part.graph.nodes if inner.op == "call_function"]
                 results[node] = steps[-1].outputs
                 if len(results[node]) == 1:
                     self._slots[node] = results[node][0]
@@ -107,7 +112,7 @@ class Program:
         cut = next(index for index, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
         self.head, self.body = steps[:cut], steps[cut:]
         self.devices = list({spec.device for spec in self.specs.values()})
-        del self._slots
+        del self._slots, self._show
 
     def _new_slot(self, initial: Any = None) -> int:
         self._initial.append(initial)
@@ -119,6 +124,7 @@ class Program:
         placeholders = part.graph.find_nodes(op="placeholder")
         if kind is Kind.PIECE:
             piece = Piece.of(part, compiler)
+            self._show(f"ragged_piece_{piece.number}", piece.module)
             self.specs.update(zip(inputs, piece.specs, strict=True))
             return Step(kind, piece, inputs, outputs, part.graph.output_node().prev.meta["row_set"])
         if kind is Kind.RUN:
@@ -128,6 +134,7 @@ class Program:
             inputs = tuple(inputs[placeholders.index(tensor)] for tensor in (*tensors, *named.values()))
             attend = Attend(scale, kernel, run.meta["attention"], run.kwargs.get("softcap", 0.0), tuple(named))
             return Step(kind, attend, inputs, outputs, run.meta["queries"])
+        self._show(f"ragged_eager_{node.target.removeprefix('submod_')}", part)  # type: ignore[union-attr]
         return Step(kind, part.forward, inputs, outputs)
 
     def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:

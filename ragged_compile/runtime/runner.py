@@ -44,6 +44,8 @@ class Runner:
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         values, selection = self.program.select(arguments)
+        if (call := _ledger.active_call()) and call.explaining:
+            call.selection = selection
         if self._shortfall:
             _ledger.report(self._shortfall)
         if self._gpu is None:

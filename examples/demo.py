@@ -1,4 +1,4 @@
-"""Embeds texts with the real MiniLM, padded and packed. From the repository's root: python -m examples.embed"""
+"""Embeds texts with the real MiniLM, padded and packed. From the repository's root: python -m examples.demo"""
 
 import copy
 import functools
@@ -20,14 +20,14 @@ def embed(model, batches):
 
 
 @torch.no_grad()
-def main():
+def main(**options):
     logging.basicConfig(format="  %(message)s")
     logging.getLogger("ragged_compile").setLevel(logging.INFO)  # shows each piece as it compiles
     print(f"Loading {workload.MINILM}", flush=True)
     batches = workload.batches(AutoTokenizer.from_pretrained(workload.MINILM))
     padded = AutoModel.from_pretrained(workload.MINILM)
 
-    packed = ragged_compile.compile(copy.deepcopy(padded))  # the one line
+    packed = ragged_compile.compile(copy.deepcopy(padded), **options)  # the one line
 
     print("Compiling, on the first call", flush=True)
     print(f"  done in {seconds(lambda: packed(**batches[0])):.0f} s")

@@ -1,0 +1,140 @@
+"""`ragged-compile explain | diff | verify | bench MODEL`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import ragged_compile
+from ragged_compile import _compat
+from ragged_compile._remarks import UnavailableError
+from ragged_compile.cli import UsageError, arguments, bench, models, texts
+from ragged_compile.debug.diff import wants_color
+from ragged_compile.debug.report import Report
+from ragged_compile.debug.text import counted, printable
+from ragged_compile.debug.verify import Verification
+
+DONE, DIFFERS, MISTAKE, NOT_PACKED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+class _Outcome(NamedTuple):
+    code: int
+    text: str
+    data: Any  # for --json
+
+
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.ones(1, device=name).cpu().to(name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"can't use --device {name} ({str(error).strip().splitlines()[0][:200]})") from None
+
+
+class _Job:
+    """The model and inputs that the flags name."""
+
+    def __init__(self, flags: argparse.Namespace) -> None:
+        if flags.column and not flags.texts:
+            raise UsageError("--column needs --texts")
+        found = texts.read(flags.texts, flags.column, _tell) if flags.texts else texts.samples()
+        self.texts = found[: flags.limit or flags.batch_size]
+        self.options = {name: getattr(flags, name) for name in ("pad_rows", "compiler", "kernel")}
+        settings = _device(flags.device), getattr(torch, flags.dtype), flags.max_length, flags.trust_remote_code
+        _tell(f"loading {flags.model}")
+        self.workload = models.load(flags.model, models.Loading(*settings))
+        if self.workload.tokenize:
+            _tell(f"using {len(self.texts)} of {counted(len(found), 'text')} from {flags.texts or 'the samples'}")
+        elif flags.texts:
+            raise UsageError("the factory gives its own inputs; return (model, tokenizer) to use --texts")
+        self.batches = self.workload.batches(self.texts, flags.batch_size)
+        models.require_working(self.workload, self.batches[0])
+
+    def compiled(self) -> Any:
+        return ragged_compile.compile(self.workload.model, **self.options)
+
+    def report(self) -> tuple[Report, int]:
+        _tell("tracing")
+        report = ragged_compile.explain(self.compiled(), *self.batches[0].args, **self.batches[0].kwargs)
+        return report, DONE if json.loads(report.to_json())["padded_tokens"] else NOT_PACKED
+
+
+def _load_report(path: str) -> Report:
+    try:
+        return Report.load(path)
+    except OSError as error:
+        raise UsageError(f"can't read the report {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _explain(flags: argparse.Namespace) -> _Outcome:
+    if flags.html and (flags.html.is_dir() or not flags.html.parent.is_dir()):
+        raise UsageError(f"can't write {flags.html}: {'it is a folder' if flags.html.is_dir() else 'no such folder'}")
+    report, code = (_load_report(flags.model), DONE) if flags.model.endswith(".json") else _Job(flags).report()
+    if flags.html:
+        try:
+            report.to_html(flags.html)
+        except OSError as error:
+            raise UsageError(f"can't write {flags.html}: {error.strerror}") from None
+        _tell(f"wrote {flags.html}")
+    return _Outcome(code, str(report), json.loads(report.to_json()))
+
+
+def _diff(flags: argparse.Namespace) -> _Outcome:
+    color = flags.color and not flags.json
+    if flags.newer:
+        changes = _load_report(flags.model).compare(_load_report(flags.newer), color=color)
+        return _Outcome(DIFFERS if changes else DONE, changes or "The reports agree.", {"diff": changes})
+    report, code = (_load_report(flags.model), DONE) if flags.model.endswith(".json") else _Job(flags).report()
+    changes = report.diff(flags.before, flags.after, color=color)
+    return _Outcome(code, changes or "No change.", {"diff": changes})
+
+
+def _verify(flags: argparse.Namespace) -> _Outcome:
+    job, total = _Job(flags), Verification()
+    model = job.compiled()
+    try:
+        for batch in _compat.progress(job.batches, "verifying"):
+            total += ragged_compile.verify(model, *batch.args, **batch.kwargs)
+    except ragged_compile.MismatchError as mismatch:
+        return _Outcome(DIFFERS, str(mismatch), {"matches": False, "mismatch": str(mismatch)})
+    return _Outcome(DONE if total.packed else NOT_PACKED, str(total), {"matches": True, **dataclasses.asdict(total)})
+
+
+def _bench(flags: argparse.Namespace) -> _Outcome:
+    job = _Job(flags)
+    result = bench.measure(job.workload, job.texts, flags.batch_size, flags.rounds, job.options, flags.quick)
+    return _Outcome(NOT_PACKED if result["real_token_share"] is None else DONE, printable(bench.render(result)), result)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = arguments.parser().parse_args(argv)
+    flags.color = wants_color()
+    command = {"explain": _explain, "diff": _diff, "verify": _verify, "bench": _bench}[flags.command]
+    try:
+        with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):  # a model's prints mustn't spoil the result
+            outcome = command(flags)
+    except (UsageError, UnavailableError) as error:
+        _tell(f"ragged-compile: error: {error}")
+        return MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    result, encoding = (
+        json.dumps(outcome.data, indent=1) if flags.json else outcome.text,
+        sys.stdout.encoding or "utf-8",
+    )
+    try:
+        print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return outcome.code

@@ -1,0 +1,140 @@
+"""Turns what the graphs of a call did into a report's plain data."""
+
+import bisect
+import collections
+import dataclasses
+import importlib.metadata
+import linecache
+import sys
+from typing import Any
+
+from torch import fx
+
+from ragged_compile._graph import GraphRun
+from ragged_compile._ledger import Call
+from ragged_compile._options import DEFAULT_BUCKETS, Options
+from ragged_compile._remarks import Remark
+from ragged_compile.debug.flops import count_flops
+from ragged_compile.debug.pictures import pictures_of
+from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet
+from ragged_compile.passes.nodes import is_tensor, module_path
+from ragged_compile.passes.split import Kind
+
+
+def _note(remark: Remark) -> Note:
+    return Note(remark.reason.code, remark.detail, remark.source, remark.reason.remedy)
+
+
+def _layers(run: GraphRun, kernel: str) -> list[Layer]:
+    layers = []
+    for found in run.findings:
+        remark, (plan, config) = found.remark or run.refusal, run.attended.get(found.name, (None, None))
+        choice = plan and plan.choices.get((kernel, config))
+        ran = (choice.kernel.name, choice.passed_over) if choice else ("", {})
+        layers.append(
+            Layer(found.kind, found.mask, found.module, found.source, _note(remark) if remark else None, *ran)
+        )
+    return layers
+
+
+def _region_kind(node: fx.Node, kind: Kind) -> str:
+    if kind in (Kind.PIECE, Kind.RUN):
+        return "packed" if kind is Kind.PIECE else "attention"
+    return "padded" if "origin" in node.meta and kind is Kind.EAGER else "eager"
+
+
+def _regions(run: GraphRun) -> list[Region]:
+    if not (run.selection and run.variant.runner):
+        ops = sum(node.op.startswith("call_") for node in run.graph.padded.graph.nodes)
+        return [Region("padded", ops, "", None)]
+    program, regions = run.variant.runner.program, list[Region]()
+    pieces: dict[Any, int] = {}
+    for step in (*program.head, *program.body):
+        computes = step.kind is Kind.PIECE and step.function.computes  # type: ignore[attr-defined]
+        piece = pieces.setdefault(step.function, len(pieces) + 1) if computes else None
+        module = module_path(step.nodes[0]) if step.kind in (Kind.PIECE, Kind.RUN) else ""
+        ops_on_tensors = (node for node in step.nodes if is_tensor(node) or "origin" not in node.meta)
+        for kind, ops in collections.Counter(_region_kind(node, step.kind) for node in ops_on_tensors).items():
+            if regions and kind == regions[-1].kind and kind in ("padded", "eager"):
+                ops += regions.pop().ops
+            regions.append(Region(kind, ops, module, piece))
+    return regions
+
+
+def _row_sets(run: GraphRun, buckets: tuple[int, ...]) -> list[RowSet]:
+    if run.selection is None:
+        return []
+    found = zip(run.selection.selector.spaces, run.selection.shapes, run.selection.counts, strict=True)
+    return [
+        RowSet(*shape, count, buckets[bisect.bisect_left(buckets, count)] if 0 < count <= buckets[-1] else None)
+        for space, shape, count in found
+        if space.packed.terms
+    ]
+
+
+def _versions() -> dict[str, str]:
+    try:
+        versions = {"ragged_compile": importlib.metadata.version("ragged-compile")}
+    except importlib.metadata.PackageNotFoundError:
+        versions = {"ragged_compile": "unknown"}
+    return versions | {
+        name: str(sys.modules[name].__version__) for name in ("torch", "transformers") if name in sys.modules
+    }
+
+
+def _source_text(source: str) -> str:
+    file, _, line = source.rpartition(":")
+    return linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+
+
+class Collector:
+    """Reads each call as it ends, so that none of its tensors are kept."""
+
+    def __init__(self, model: str, options: Options) -> None:
+        self._model, self._options = model, options
+        self._graphs: dict[Any, Graph] = {}
+        self._remarks: dict[Any, Remark] = {}
+        self._padded_tokens = self._packed_tokens = 0
+
+    def add(self, call: Call) -> None:
+        self._padded_tokens += call.counts["padded_tokens"]
+        self._packed_tokens += call.counts["packed_tokens"]
+        self._remarks = call.remarks | self._remarks
+        for run in call.runs:
+            key = run.graph, id(run.variant), run.selection is None
+            graph, (padded, packed) = self._graphs.get(key) or self._first(run), count_flops(run)
+            self._graphs[key] = dataclasses.replace(
+                graph,
+                runs=graph.runs + 1,
+                padded_flops=graph.padded_flops + padded,
+                packed_flops=graph.packed_flops + packed,
+            )
+
+    def _first(self, run: GraphRun) -> Graph:
+        cause, source = run.graph.graph_break or ("", "")
+        return Graph(
+            runs=0,
+            break_cause=cause,
+            break_source=source,
+            layers=_layers(run, self._options.kernel),
+            padded_flops=0,
+            packed_flops=0,
+            row_sets=_row_sets(run, self._options.token_buckets),
+            pictures=pictures_of(run.selection) if run.selection else [],
+            regions=_regions(run),
+            stages=list(run.variant.stages),
+        )
+
+    def record(self) -> Record:
+        graphs = list(self._graphs.values())
+        layers = [layer for graph in graphs for layer in graph.layers]
+        told = [layer.note for layer in layers if layer.note]
+        notes = [_note(r) for r in self._remarks.values() if r.reason.code not in {note.reason for note in told}]
+        lines = [line for graph in graphs for stage in graph.stages for line in stage.lines]
+        named = {item.source for items in (layers, told, notes, lines) for item in items}
+        named |= {graph.break_source for graph in graphs}
+        sources = {source: _source_text(source) for source in sorted(named) if source}
+        options = {name: str(given) for name, given in dataclasses.asdict(self._options).items()}
+        options |= {"token_buckets": "default"} if self._options.token_buckets == DEFAULT_BUCKETS else {}
+        tokens = self._padded_tokens, self._packed_tokens
+        return Record(self._model, _versions(), options, *tokens, graphs, notes, sources)

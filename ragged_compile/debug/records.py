@@ -1,0 +1,146 @@
+"""What a report holds, as plain data, and its JSON form. docs/tools.md describes each field."""
+
+import dataclasses
+import json
+import types
+import typing
+from typing import Any
+
+FORMAT, VERSION = "ragged-compile-report", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """A fallback."""
+
+    reason: str
+    detail: str
+    source: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"[{self.reason}] {self.detail}{f' at {self.source}' if self.source else ''}. {self.remedy}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """An attention, a recurrence, or a linear layer that stays padded."""
+
+    kind: str
+    mask: str
+    module: str
+    source: str
+    note: Note | None  # None: it ran packed
+    kernel: str
+    passed_over: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    text: str
+    source: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    lines: list[Line]
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """A stretch of the graph that runs one way: "packed", "attention", "padded" or "eager"."""
+
+    kind: str
+    ops: int
+    module: str
+    piece: int | None  # equal numbers share one compiled piece
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    title: str
+    height: int
+    width: int
+    rows: list[str]  # a sample of them, with "#" for a token that is computed or a key that is seen
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSet:
+    rows: int
+    columns: int
+    tokens: int
+    bucket: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """One of Dynamo's graphs. The totals cover all its runs; the row sets and pictures show the first."""
+
+    runs: int
+    break_cause: str
+    break_source: str
+    layers: list[Layer]
+    padded_flops: int
+    packed_flops: int
+    row_sets: list[RowSet]
+    pictures: list[Picture]
+    regions: list[Region]
+    stages: list[Stage]
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    model: str
+    versions: dict[str, str]
+    options: dict[str, str]
+    padded_tokens: int
+    packed_tokens: int
+    graphs: list[Graph]
+    notes: list[Note]  # those that no layer carries
+    sources: dict[str, str]  # the text of each "file:line" that is named
+
+
+def to_json(record: Record) -> str:
+    return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(record)}, indent=1) + "\n"
+
+
+def _read(kind: Any, data: Any, path: str) -> Any:
+    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if data is None else _read(parts[0], data, path)
+    if type(data) is not (dict if dataclasses.is_dataclass(kind) else origin):
+        raise ValueError(f"{path} has the wrong type ({type(data).__name__})")
+    if origin is list:
+        return [_read(parts[0], item, f"{path}[{index}]") for index, item in enumerate(data)]
+    if origin is dict:
+        return {key: _read(parts[1], item, f"{path}.{key}") for key, item in data.items()}
+    if isinstance(data, int) and not 0 <= data < 2**80:
+        raise ValueError(f"{path} is out of range")
+    if origin in (int, str):
+        return data
+    if missing := [field.name for field in dataclasses.fields(kind) if field.name not in data]:
+        raise ValueError(f"{path} has no {missing[0]!r}")
+    return origin(**{f.name: _read(f.type, data[f.name], f"{path}.{f.name}") for f in dataclasses.fields(kind)})
+
+
+def from_json(text: str | bytes, name: str) -> Record:
+    """Fields that this version doesn't know are ignored, so later releases may add some."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is damaged or isn't a report: it isn't valid JSON ({error})") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError(f'{name} isn\'t a ragged_compile report: it has no "format": "{FORMAT}"')
+    version = data.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{name} is damaged: its format version is {version!r}")
+    if version > VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, newer than the {VERSION} that this release reads; "
+            "upgrade ragged_compile"
+        )
+    try:
+        return _read(Record, data, "report")
+    except ValueError as error:
+        raise ValueError(f"{name} is damaged: {error}") from None

@@ -1,0 +1,54 @@
+"""The result of `explain`."""
+
+import os
+from pathlib import Path
+
+from ragged_compile.debug import diff, page, records, text
+
+File = str | os.PathLike[str]
+
+
+def _written(contents: str, path: File | None) -> str:
+    if path is not None:
+        Path(path).write_text(contents, encoding="utf-8")
+    return contents
+
+
+class Report:
+    """What one call did. Print it, or show it in a notebook. `explain` and `Report.load` make one."""
+
+    def __init__(self, record: records.Record) -> None:
+        self._record = record
+
+    @staticmethod
+    def load(path: File) -> "Report":
+        """Reads a file that `to_json` wrote. Raises ValueError if it is damaged, or from a newer format."""
+        return Report(records.from_json(Path(path).read_bytes(), os.fspath(path)))
+
+    def __str__(self) -> str:
+        return text.render(self._record)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.render_inline(self._record)
+
+    def diff(self, before: str = "lower", after: str = "split", *, color: bool | None = None) -> str:
+        """A unified diff of the graph after one pass and after another. By default, coloured only on a terminal.
+
+        The passes are lower, simplify, find-attention, read-masks, pack and split.
+        """
+        return diff.between_stages(self._record, before, after, color)
+
+    def compare(self, newer: "Report | File", *, color: bool | None = None) -> str:
+        """A unified diff from this report to another, or to a saved one. It is empty if nothing changed."""
+        other = newer if isinstance(newer, Report) else Report.load(newer)
+        return diff.between_reports(self._record, other._record, color)
+
+    def to_html(self, path: File | None = None) -> str:
+        """One self-contained page, also written to `path` if that is given."""
+        return _written(page.render(self._record), path)
+
+    def to_json(self, path: File | None = None) -> str:
+        """The whole report, also written to `path` if that is given."""
+        return _written(records.to_json(self._record), path)

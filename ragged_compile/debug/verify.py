@@ -1,0 +1,178 @@
+"""`verify`: compares a compiled call with the uncompiled one, by the contract."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._entry import Entry
+from ragged_compile._graph import GraphRun
+from ragged_compile._ledger import Call, Ledger
+from ragged_compile.debug.locate import Culprit, first_difference
+from ragged_compile.debug.sizes import Sizes, rows_in
+from ragged_compile.debug.subject import Subject, keeping_buffers
+from ragged_compile.debug.text import counted, printable
+from ragged_compile.debug.values import differs, tensors_in, tolerance_for
+from ragged_compile.integrations.targets import PadRowTest
+from ragged_compile.ops.layout import tokens_first
+from ragged_compile.passes.autocast import ambient_state
+from ragged_compile.passes.mutation import written_values
+from ragged_compile.passes.nodes import outputs
+
+_ROWS_SHOWN = 8
+
+
+class MismatchError(AssertionError):
+    """`verify` found a value that breaks the contract."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `verify` found, where the call matched."""
+
+    tensors: int = 0
+    largest_difference: float = 0.0
+    zeroed_rows: int = 0  # padding positions of the outputs that hold zeros, where the uncompiled model's don't
+    packed: bool = False
+
+    def __add__(self, other: "Verification") -> "Verification":
+        largest = max(self.largest_difference, other.largest_difference)
+        zeroed, packed = self.zeroed_rows + other.zeroed_rows, self.packed or other.packed
+        return Verification(self.tensors + other.tensors, largest, zeroed, packed)
+
+    def __str__(self) -> str:
+        text = f"It matches in {counted(self.tensors, 'tensor')}, to within {self.largest_difference:.1e}."
+        if not self.packed:
+            return f"{text} Nothing ran packed; explain says why."
+        advice = " If you read them, pass pad_rows='exact'." if self.zeroed_rows else ""
+        return f"{text} {counted(self.zeroed_rows, 'non-zero pad row')} zeroed.{advice}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Padding:
+    """The padding positions of a tensor that a graph handed out."""
+
+    tensor: Tensor
+    by_token: Callable[[Tensor], Tensor]  # views a tensor of this shape as [rows, columns, ...]
+    dropped: Tensor
+
+    def within(self, view: Tensor) -> Tensor:
+        """The same places, in any view of that tensor."""
+        size = self.tensor.untyped_storage().nbytes() // self.tensor.itemsize
+        flags = torch.zeros(size, dtype=torch.bool, device=view.device)
+        own = flags.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset())
+        self.by_token(own)[self.dropped] = True
+        return flags.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _paddings(run: GraphRun) -> Iterator[_Padding]:
+    needs, selection = run.variant.needs, run.selection
+    if not (needs and selection and needs.zero_outputs):
+        return
+    graph = needs.analysis.module.graph
+    size = Sizes(graph, run.arguments)
+    for node, tensor in zip([*outputs(graph), *written_values(graph)], run.results, strict=True):
+        if isinstance(node, fx.Node) and needs.may_hold_zeros(node):
+            space, layout = needs.analysis.axes.tokens[node]
+            dropped = ~rows_in(needs.inputs.real_rows(space), needs.inputs.index(space), selection)
+
+            def by_token(x: Tensor, layout: Any = size.layout(layout), shape: Any = dropped.shape) -> Tensor:  # noqa: B008
+                return tokens_first(x, layout, *shape)
+
+            yield _Padding(tensor, by_token, dropped)
+
+
+def _rows_text(rows: list[tuple[int, int]]) -> str:
+    groups = [(row, [column for _, column in group]) for row, group in itertools.groupby(rows, lambda pair: pair[0])]
+    told = [f"row {row} ({counted(len(at), 'column')}, {at[0]} to {at[-1]})" for row, at in groups[:_ROWS_SHOWN]]
+    return ", ".join(told) + f" and {len(groups) - _ROWS_SHOWN} more" * (len(groups) > _ROWS_SHOWN)
+
+
+def _culprit_text(culprit: Culprit) -> str:
+    lines = [("in", culprit.module), ("at", culprit.source), ("rows", _rows_text(culprit.rows))]
+    return "\n".join([f"The first node that differs is {culprit.node}", *(f"  {k + ':':6}{v}" for k, v in lines if v)])
+
+
+class _Verifier:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self.result = subject, Verification()
+
+    def stand_in(self, forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
+        entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False), reads_pad_rows)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            copies = {id(tensor): tensor.detach().clone() for _, tensor in tensors_in((args, kwargs), "")}
+            own_args, own_kwargs = copy.deepcopy((args, kwargs), copies | {id(m): m for m in self._subject.modules})
+            seed = torch.get_rng_state()
+            with keeping_buffers(self._subject.modules):
+                expected = forward(*own_args, **own_kwargs)
+            is_random = not torch.equal(seed, torch.get_rng_state()) or any(m.training for m in self._subject.modules)
+            torch.set_rng_state(seed)
+            call = Call(Ledger(), entry.context, explaining=True)
+            actual = entry.run(call, args, kwargs)
+            self._compare(_named(actual, args, kwargs), _named(expected, own_args, own_kwargs), call, is_random)
+            return actual
+
+        return run
+
+    def _compare(self, actual: dict[str, Tensor], expected: dict[str, Tensor], call: Call, is_random: bool) -> None:
+        if actual.keys() != expected.keys():
+            raise MismatchError(printable(f"only one of the models gives {sorted(actual.keys() ^ expected.keys())}"))
+        given = [argument for run in call.runs for argument in run.arguments if isinstance(argument, Tensor)]
+        dtypes = {tensor.dtype for tensor in (*given, *expected.values())} | set(ambient_state().values())
+        tolerance = tolerance_for(dtypes)
+        paddings = {_compat.storage_id(each.tensor): each for run in call.runs for each in _paddings(run)}
+        largest, zeroed = 0.0, 0
+        for path, wanted in expected.items():
+            got = actual[path]
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                found, due = (f"{x.dtype} {tuple(x.shape)}" for x in (got, wanted))
+                raise MismatchError(printable(f"{path} is {found}, but the uncompiled model's is {due}"))
+            if padding := paddings.get(_compat.storage_id(got)):
+                excused = padding.within(got) & (got == 0) & (wanted != 0)
+                wanted = wanted.masked_fill(excused, 0)
+                if got.shape == padding.tensor.shape:
+                    zeroed = max(zeroed, int(padding.by_token(excused).unsqueeze(-1).flatten(2).any(2).sum()))
+            wrong = differs(got, wanted, tolerance)
+            gap = (got - wanted).abs().nan_to_num(0, 0) if got.is_floating_point() else torch.zeros(())
+            if wrong.any():
+                first = tuple(wrong.nonzero()[0].tolist())
+                text = f"{path} differs from the uncompiled model's in {int(wrong.sum())} of {wrong.numel()} values: "
+                text += f"at {list(first)} it is {got[first].item():.6g}, not {wanted[first].item():.6g}.\n"
+                raise MismatchError(printable(text + self._cause(call, tolerance, is_random)))
+            largest = max(largest, float(gap.max()) if gap.numel() else 0.0)
+        self.result += Verification(sum(path.startswith("output") for path in expected), largest, zeroed, call.packed)
+
+    def _cause(self, call: Call, tolerance: float, is_random: bool) -> str:
+        options, packed = self._subject.options, [run for run in call.runs if run.selection]
+        if is_random and any(run.variant.needs and run.variant.needs.analysis.is_random for run in packed):
+            return "The model draws random numbers, and packed dropout has a stream of its own. Call eval() first."
+        for run in packed:
+            if culprit := first_difference(run, options.kernel, tolerance):
+                return _culprit_text(culprit)
+        if options.pad_rows == "zero" and len(call.runs) > 1:
+            return "Each graph is right in its real rows, so code after a break reads pad rows. Drop pad_rows='zero'."
+        return "Run op by op, every node agrees. Try compiler='eager', and check that the model is deterministic."
+
+
+def _named(result: Any, args: Any, kwargs: Any) -> dict[str, Tensor]:
+    """The arguments are compared too, as a model may write to them."""
+    return dict(itertools.chain(tensors_in(result, "output"), tensors_in(args, "args"), tensors_in(kwargs, "kwargs")))
+
+
+def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
+    """Calls `model` uncompiled and compiled, without gradients, and compares them by the contract.
+
+    Raises `MismatchError`, naming the first node that differs. It takes what `explain` takes; with a method
+    such as `generate`, every forward is compared.
+    """
+    subject = Subject(model, "verify")
+    verifier = _Verifier(subject)
+    with torch.no_grad():
+        subject.call(verifier.stand_in, args, kwargs)
+    return verifier.result

@@ -1,0 +1,51 @@
+"""Finds the modules that a library's `encode`, `predict` or `generate` really calls."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ragged_compile.integrations import colbert, sentence_transformers
+from ragged_compile.integrations.targets import Target, is_a
+
+
+def _unwrapped(model: Any) -> Any:
+    """A pipeline only holds its model, and a PEFT model's `generate` passes its own `forward` by."""
+    if is_a(model, "transformers", "Pipeline"):
+        if not isinstance(model.model, nn.Module):
+            raise TypeError(f"this pipeline runs a {type(model.model).__name__}; load it with a PyTorch model")
+        return _unwrapped(model.model)
+    if is_a(model, "peft", "PeftModel"):
+        return _unwrapped(model.get_base_model())
+    if is_a(model, "peft", "PeftMixedModel", "BaseTuner"):
+        return _unwrapped(model.model if is_a(model, "peft", "BaseTuner") else model.base_model)
+    return model
+
+
+def targets_of(model: Any) -> list[Target]:
+    """Empty for a function, and for an object that we don't know."""
+    model = _unwrapped(model)
+    if not isinstance(model, nn.Module):
+        return []
+    if sentence_transformers.is_model(model):
+        targets = sentence_transformers.targets(model)
+    else:
+        targets = colbert.targets(model) if colbert.is_model(model) else [Target(model)]
+    return [target._replace(module=_unwrapped(target.module)) for target in targets]
+
+
+def candidates_in(model: Any) -> list[nn.Module]:
+    """Every module that is, or once was, a target."""
+    inner = _unwrapped(model)
+    if not isinstance(inner, nn.Module):
+        return []
+    return list(inner.modules()) if sentence_transformers.is_model(inner) or colbert.is_model(inner) else [inner]
+
+
+def usual_call(model: Any, args: Sequence[Any]) -> Callable[..., Any]:
+    """What people call with these arguments: `encode` or `predict` for texts, else the model itself."""
+    if sentence_transformers.is_model(model) and args and not isinstance(args[0], Mapping | Tensor):
+        method = model.predict if hasattr(model, "predict") else model.encode
+        return functools.partial(method, show_progress_bar=False)
+    return model

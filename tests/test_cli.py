@@ -1,0 +1,176 @@
+"""The `ragged-compile` command."""
+
+import json
+
+import pytest
+import torch
+
+from ragged_compile.cli import UsageError, bench, texts
+from ragged_compile.cli.main import main
+from ragged_compile.passes import rules
+from tests.support.models import ENCODER, stock
+
+FACTORIES = """
+from tests.support.models import Encoder, batches
+print("noise on stdout")
+def packs(): return Encoder(), batches()[:2]
+def averages(): return Encoder(head=lambda x, keep: x.mean(1)), batches()[0]
+def sums(): return Encoder(between=lambda x, keep: x.cumsum(1)), batches()[0]
+def bare(): return Encoder()
+def unfit(): return Encoder(), {"wrong": 1}
+def fails(): raise KeyError("oops")
+"""
+TEXTS = ["One, two; three", 'Café "quoted"', "last"]
+CSV = 'id,text\n1,"One, two; three"\n2,"Café ""quoted"""\n\n3,last\n'
+SEMICOLONS = 'id;Text\n1;"One, two; three"\n2;"Café ""quoted"""\n;\n3;last\n'
+JSONL = "".join(json.dumps({"id": str(at), "text": text}) + "\n\n" for at, text in enumerate(TEXTS))
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(FACTORIES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(command):
+        code = main([*command.split(), "--compiler", "eager"])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    from transformers import AutoTokenizer
+
+    stock("bert", **ENCODER | {"vocab_size": 30522, "num_hidden_layers": 1}).save_pretrained(tmp_path / "model")
+    AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_explain_and_diff_with_saved_reports(run, tmp_path):
+    code, out, _ = run("explain mine.py:packs --json --html page.html")
+    assert code == 0 and json.loads(out)["packed_tokens"] == 21 and "<svg" in (tmp_path / "page.html").read_text()
+    (tmp_path / "old.json").write_text(out, encoding="utf-16")  # as PowerShell's > writes it
+    code, out, _ = run("explain mine.py:averages --json")
+    assert code == 3
+    (tmp_path / "new.json").write_text(out)
+    assert run("diff old.json old.json")[:2] == (0, "The reports agree.\n")
+    code, out, _ = run("diff old.json new.json")
+    assert code == 1 and "+padded: attention" in out
+    code, out, _ = run("diff old.json --before read-masks --after pack")
+    assert code == 0 and "ragged.run" in out and "\x1b" not in out
+
+
+def test_verify(run, monkeypatch):
+    code, out, err = run("verify mine.py:packs --json")
+    assert code == 0 and json.loads(out)["zeroed_rows"] == 18 + 20 and "verifying" in err
+    monkeypatch.setitem(rules.RULES, torch.ops.aten.cumsum, rules.pointwise)
+    code, out, _ = run("verify mine.py:sums")
+    assert code == 1 and "aten.cumsum" in out
+
+
+def test_bench_on_a_folder_and_a_file_of_texts(run, folder, tmp_path, monkeypatch):
+    (tmp_path / "texts.csv").write_text(SEMICOLONS, encoding="utf-16")
+    monkeypatch.setattr(torch, "compile", lambda model, compile=torch.compile, **_: compile(model, backend="eager"))
+    code, out, err = run("bench model --texts texts.csv --rounds 1 --json")
+    result = json.loads(out)
+    assert code == 0 and "using 3 of 3 texts" in err and 0 < result["real_token_share"] < 1
+    assert list(result["contenders"]) == [bench.EAGER, bench.COMPILED, bench.SORTED, bench.OURS]
+    code, out, _ = run("bench mine.py:averages --rounds 1 --quick")
+    assert code == 3 and "little to gain: nothing was packed (all-rows-needed)" in out
+
+
+@pytest.mark.parametrize(
+    "sorted_by_length, ours, verdict",
+    [
+        (1.0, 1.05, "little to gain: 1.05x"),
+        (2.0, 2.1, "little to gain over eager, sorted"),
+        (2.0, 4.0, "2.00x the best"),
+    ],
+)
+def test_bench_says_when_there_is_little_to_gain(sorted_by_length, ours, verdict):
+    stats = type("Stats", (), {"packed_calls": 1, "packed_tokens": 9, "padded_tokens": 10})
+    assert verdict in bench._verdict({bench.EAGER: 1.0, bench.SORTED: sorted_by_length, bench.OURS: ours}, stats)
+
+
+def test_remote_code_runs_only_when_asked(run, folder):
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "mine", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text("open('ran', 'w').close()\nraise ValueError('far enough')")
+    code, _, err = run("explain model")
+    assert code == 2 and "--trust-remote-code" in err and not (folder.parent / "ran").exists()
+    assert "far enough" in run("explain model --trust-remote-code")[2] and (folder.parent / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("explain absent.py:f", "there is no file absent.py"),
+        ("explain mine.py", "write MODEL as file.py:function"),
+        ("explain mine.py:bare", "returned a Encoder; it must return (model, inputs)"),
+        ("explain mine.py:fails", "failed (KeyError: 'oops')"),
+        ("explain mine.py:unfit", "fails on these inputs even uncompiled"),
+        ("explain ./absent", "there is no folder"),
+        ("explain .", "can't load '.'"),
+        ("explain mine.py:packs --html absent/page.html", "no such folder"),
+        ("explain mine.py:packs --device abacus", "can't use --device abacus"),
+        ("explain mine.py:packs --kernel flash", "kernel='flash' can't serve this call"),
+        ("bench mine.py:packs --texts absent.txt", "can't read absent.txt"),
+        ("bench mine.py:packs --texts mine.py", "the factory gives its own inputs"),
+        ("diff mine.py mine.py", "isn't valid JSON"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_code_2(run, command, message):
+    code, out, err = run(command)
+    assert (code, out) == (2, "") and message in err.splitlines()[-1] and "Traceback" not in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them(tmp_path, encoding, ending):
+    files = {
+        "a.txt": "\n\n".join(TEXTS),
+        "a.csv": CSV,
+        "b.CSV": SEMICOLONS,
+        "c.csv": "sep=;\n" + SEMICOLONS,
+        "d.csv": "Export of 3 rows, by date\n\n" + CSV,
+        "e.csv": 'text\nOne, two; three\n"Café ""quoted"""\nlast',
+        "a.tsv": "text\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS),
+        "a.jsonl": JSONL,
+        "jsonl.txt": JSONL,
+        "a.json": json.dumps(TEXTS, indent=1),
+    }
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents.replace("\n", ending).encode(encoding))
+        assert texts.read(tmp_path / name, None, print) == TEXTS, name
+
+
+@pytest.mark.parametrize(
+    "name, contents, column, outcome",
+    [
+        ("a.csv", b"title,review\na,b\n", "Review", ["b"]),
+        ("a.csv", b"1,a\n2,b\n", "2", ["a", "b"]),
+        ("a.csv", b'text\n"two\nlines"\n', None, ["two\nlines"]),
+        ("a.csv", b"title,review\na,b\n", None, "choose one of 'title', 'review' with --column"),
+        ("a.csv", b"id,text\n1,one, two\n", None, "line 2 has 3 fields, not 2"),
+        ("a.csv", b'id,text\n1,"one\n2,two\n', None, "quote"),
+        ("a.csv", b"PK\x03\x04", None, "a zip or Excel file"),
+        ("a.jsonl", b'{"a": "x", "b": "y"}', None, "several fields hold text"),
+        ("a.jsonl", b'{"text": "x"}\n{"text": \n', None, "line 2 isn't valid JSON"),
+        ("a.jsonl", b'{"text": "x"}\n{"other": "y"}\n', None, "line 2 has no field 'text'"),
+        ("a.txt", b" \n\n", None, "it holds no text"),
+        ("a.txt", "é".encode() + b"\xff", None, "isn't valid utf-8 at byte 2"),
+        ("a.txt", b"x" * (2**20 + 1), None, "over the limit of 1 MiB"),
+    ],
+    ids=range(13),
+)
+def test_columns_and_files_that_are_refused(tmp_path, monkeypatch, name, contents, column, outcome):
+    monkeypatch.setattr(texts, "MOST_MEBIBYTES", 1)
+    (tmp_path / name).write_bytes(contents)
+    if isinstance(outcome, list):
+        assert texts.read(tmp_path / name, column, print) == outcome
+    else:
+        with pytest.raises(UsageError, match=outcome):
+            texts.read(tmp_path / name, column, print)
