@@ -7,7 +7,7 @@ import torch
 
 import ragged_compile
 from gpu_check.context import Context
-from ragged_compile.ops import library
+from ragged_compile.ops.experts import expert_matmul
 from tests.support import plans
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
 from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock
@@ -63,7 +63,7 @@ def _expert_matmul(context: Context) -> None:
     rows, weights = (torch.randn(*sizes, device=context.device).bfloat16() for sizes in ((50, 32), (4, 64, 32)))
     experts = torch.randint(4, (50,), device=context.device)
     expected = (weights[experts].float() @ rows.float()[..., None])[..., 0]
-    assert_same(library.expert_matmul(rows, weights.mT, experts).float(), expected, tolerance=TOLERANCE)
+    assert_same(expert_matmul(rows, weights.mT, experts).float(), expected, tolerance=TOLERANCE)
 
 
 def _batches(context: Context) -> list[dict[str, torch.Tensor]]:

@@ -14,7 +14,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten
-from ragged_compile.ops import library
+from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.layout import Place
 from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import (
@@ -112,7 +112,7 @@ class _Routing:
                 and len(shape(weights)) == 3
                 and self._are_offsets(offsets, shape(weights)[0])
             ):
-                return self.build.call(library.expert_matmul, self.unsorted[rows], weights, self.ids)
+                return self.build.call(expert_matmul, self.unsorted[rows], weights, self.ids)
             return None
         if node.args and isinstance(node.args[0], fx.Node) and (gathered := self._gathered(node)):
             return gathered

@@ -18,7 +18,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
-from ragged_compile.ops import library
+from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.layout import Place
 from ragged_compile.passes.nodes import (
     argument,
@@ -323,7 +323,7 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (last_axis, (aten.view_as_complex, aten.view_as_real)),
     (one_hot, (aten.one_hot,)),
     (channels, (aten.conv1d, aten.batch_norm)),
-    (declared(["rows", "experts"], 1), (library.expert_matmul,)),
+    (declared(["rows", "experts"], 1), (expert_matmul,)),
     (pad, (aten.pad,)),
     (norm, (aten.layer_norm, aten.rms_norm)),
     (linear, (aten.linear,)),

@@ -122,6 +122,12 @@ class AttentionState:
             ("v", v, self._kv_heads),
         ):
             self._check(name, tensor, heads, q)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v)):
+            if self._static is not None:  # the next plan would overwrite the one that the backward needs
+                raise RuntimeError(
+                    "a state with max_tokens has no backward; leave the bounds out, or use torch.no_grad()"
+                )
+            return library.run(q, k, v, *self._plan, self._scale, self._kernel, trains=True)[0]
         out = q.new_empty(q.shape)
         library.run_into(q, k, v, *self._plan, self._scale, self._kernel, out)
         return out
@@ -138,5 +144,3 @@ class AttentionState:
             raise TypeError(f"{name} has dtype {tensor.dtype}, not {wanted}; nothing is cast silently")
         if tensor.device != self._device:
             raise ValueError(f"{name} is on device {tensor.device}, but the plan is on {self._device}; pass device=")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"{name} requires a gradient, and ragged attention has no backward; use torch.no_grad()")

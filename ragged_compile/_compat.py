@@ -421,6 +421,25 @@ def varlen_flash_attention(
     )[:2]
 
 
+def varlen_flash_backward(
+    results: Sequence[Tensor], qkv: Sequence[Tensor], offsets: Sequence[Tensor], longest: Sequence[int], scale: float,
+    causal: bool, window: tuple[int, int] | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """`results` are the output's gradient, the output and the log-sum-exp."""
+    (gradient, out, lse), (left, right) = results, window or (None, None)
+    no_dropout = torch.zeros(2, dtype=torch.uint64, device=out.device), out.new_empty(0, dtype=torch.uint64)
+    return aten._flash_attention_backward.default(
+        gradient, *qkv, out, lse, *offsets, *longest, 0.0, causal, *no_dropout,
+        scale=scale, window_size_left=left, window_size_right=right,
+    )  # fmt: skip
+
+
+def cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
 def may_vary(tensor: Tensor) -> Tensor:
     """Tells Dynamo not to specialise on this vector's length."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)

@@ -9,7 +9,7 @@ from torch import nn
 
 import ragged_compile
 from benchmarks.coverage.measure import measure
-from ragged_compile.ops import library
+from ragged_compile.ops.experts import expert_matmul
 from tests.support.checks import check_packs, check_padded
 from tests.support.models import WIDTH, Encoder, batches
 
@@ -37,7 +37,7 @@ class Experts(nn.Module):
 
 def test_routers_and_experts_see_only_real_tokens(rewrites):
     check_packs(Encoder(head=Experts(), layers=1), batches(), tolerance=2e-2, strict=True)
-    assert library.expert_matmul in {node.target for node in rewrites[0][0].packed}
+    assert expert_matmul in {node.target for node in rewrites[0][0].packed}
 
 
 def test_padding_competes_for_a_capacity_limit():

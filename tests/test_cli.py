@@ -160,11 +160,12 @@ def test_files_as_people_save_them(tmp_path, encoding, ending):
         ("a.jsonl", b'{"a": "x", "b": "y"}', None, "several fields hold text"),
         ("a.jsonl", b'{"text": "x"}\n{"text": \n', None, "line 2 isn't valid JSON"),
         ("a.jsonl", b'{"text": "x"}\n{"other": "y"}\n', None, "line 2 has no field 'text'"),
+        ("a.txt", b"one text\0\nand another\n", None, "it holds NUL bytes"),
         ("a.txt", b" \n\n", None, "it holds no text"),
         ("a.txt", "é".encode() + b"\xff", None, "isn't valid utf-8 at byte 2"),
         ("a.txt", b"x" * (2**20 + 1), None, "over the limit of 1 MiB"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_columns_and_files_that_are_refused(tmp_path, monkeypatch, name, contents, column, outcome):
     monkeypatch.setattr(texts, "MOST_MEBIBYTES", 1)

@@ -7,6 +7,7 @@ import torch
 
 from ragged_compile.kernels.plan import Pattern, Plan
 from ragged_compile.ops import library
+from ragged_compile.ops.experts import expert_matmul
 from tests.support.plans import CASES, Case, by_oracle, check_kernel, check_nan_stays_in_its_sequence, padding
 
 
@@ -66,7 +67,7 @@ def test_opcheck(case):
     torch.library.opcheck(library.run, arguments)
     torch.library.opcheck(library.run_into, (*arguments, torch.zeros_like(arguments[0])))
     torch.library.opcheck(library.check_index, (torch.arange(4), 4, False))
-    torch.library.opcheck(library.expert_matmul, (torch.randn(5, 4), torch.randn(2, 4, 3), torch.arange(5) % 2))
+    torch.library.opcheck(expert_matmul, (torch.randn(5, 4), torch.randn(2, 4, 3), torch.arange(5) % 2))
 
 
 def test_run_refuses_operands_that_the_plan_is_not_for():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ragged_compile
-from ragged_compile.ops import layout, library
+from ragged_compile.ops import layout
 from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import packet
 from tests.support.checks import check_packs, compiled_copy, run_both
@@ -38,7 +38,7 @@ def test_every_rule_has_a_case(rewrites):
     check_packs(Encoder(head=head, layers=1), batches()[:1])
     packed = rewrites[0][0].packed
     exercised = {node.target for node in packed} | {packet(node) for node in packed}
-    assert set(rules.RULES) - exercised == {library.expert_matmul}  # its case is in test_architectures
+    assert set(rules.RULES) - exercised == {expert_matmul}  # its case is in test_architectures
 
 
 @pytest.mark.parametrize("name", ACROSS_TOKENS)

@@ -41,7 +41,7 @@ def _encoding(data: bytes) -> str:
     if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
         return marked
     even, odd = (data[start:4096:2].count(0) for start in (0, 1))
-    if max(even, odd) > 4 * min(even, odd):  # UTF-16 with no mark: spaces and line ends have a zero byte
+    if max(even, odd) > max(4 * min(even, odd), len(data[:4096]) // 24, 2):  # UTF-16 with no mark: ASCII has zeros
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 
@@ -59,7 +59,7 @@ def _decode(data: bytes, tell: Tell) -> str:
         tell("it isn't UTF-8, so it was read as Windows-1252")
         text = data.decode("cp1252")
     if "\0" in text:
-        raise UsageError("it is a binary file; save it as text, CSV or JSON Lines")
+        raise UsageError("it holds NUL bytes, as binary files do; save it as text, CSV or JSON Lines")
     return re.sub(r"\r+\n?|(?<=\n)\ufeff", lambda m: "\n" * (m[0] != "\ufeff"), text.lstrip("\ufeff").rstrip("\x1a"))
 
 

@@ -8,7 +8,7 @@ from torch import fx
 from ragged_compile._compat import aten
 from ragged_compile._graph import GraphRun
 from ragged_compile.debug.sizes import Sizes
-from ragged_compile.ops import library
+from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.rowsets import NONE
 from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import arguments, operand, packet, shape
@@ -27,7 +27,7 @@ def _summed_length(node: fx.Node) -> Any:
             c: n for t, s in zip(texts, sources, strict=True) for c, n in zip(t[::-1], shape(s)[::-1], strict=False)
         }
         return math.prod(size for letter, size in sizes.items() if letter not in result)
-    if op in (*rules.MATRIX_PRODUCTS, aten.baddbmm) or node.target is library.expert_matmul:
+    if op in (*rules.MATRIX_PRODUCTS, aten.baddbmm) or node.target is expert_matmul:
         return shape(operand(node, int(op in (aten.addmm, aten.baddbmm))))[-1]
     return 0
 

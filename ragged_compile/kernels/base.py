@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels import gpu
-from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.job import Config, Gradients, Job
 from ragged_compile.kernels.plan import Pattern, Plan
 
 
@@ -30,6 +30,10 @@ class Kernel(abc.ABC):
     def run(self, job: Job) -> None:
         """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key."""
 
+    def backward(self, job: Job, gradients: Gradients) -> None:
+        """A kernel that has none refuses `config.trains`."""
+        raise NotImplementedError(self.name)
+
 
 # For the library kernels, which take segment offsets rather than intervals.
 
@@ -46,9 +50,14 @@ def library_refusal(config: Config, plan: Plan) -> str | None:
         return f"it takes head sizes up to {MAX_HEAD_DIM}"
     if plan.pattern is Pattern.INTERVALS:
         return "it takes only whole, causal or sliding segments, and this mask has other intervals"
-    if config.biased or config.softcap:
-        return "it takes no bias or soft cap"
+    if config.biased or config.softcap or config.dropout:
+        return "it takes no bias, soft cap or dropout"
     return None
+
+
+def library_reluctance(plan: Plan) -> str | None:
+    copies_a_cache = plan.indexed and plan.k_offsets[-1] > 4 * plan.size
+    return "it would copy the cached keys, which Triton reads in place" if copies_a_cache else None
 
 
 def widened(heads: Tensor, size: int) -> Tensor:
@@ -67,7 +76,12 @@ def clear_blind_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
         out.masked_fill_(blind[..., None], 0)
         if lse is not None:
             lse.masked_fill_(blind, float("-inf"))
-    elif plan.q_offsets[-1] < out.shape[0]:
+    else:
+        clear_filler_rows(plan, out, lse)
+
+
+def clear_filler_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
+    if plan.q_offsets[-1] < out.shape[0]:
         out[plan.q_offsets[-1] :].zero_()
         if lse is not None:
             lse[plan.q_offsets[-1] :].fill_(float("-inf"))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ragged_compile._remarks import UnavailableError
 from ragged_compile.kernels import gpu
-from ragged_compile.kernels.base import Kernel, clear_blind_rows, library_refusal, widened
+from ragged_compile.kernels.base import Kernel, clear_blind_rows, library_refusal, library_reluctance, widened
 from ragged_compile.kernels.job import Config, Job
 from ragged_compile.kernels.plan import Pattern, Plan
 
@@ -138,6 +138,8 @@ class FlashInferKernel(Kernel):
     def refusal(self, config: Config, plan: Plan) -> str | None:
         if not _installed():
             return f"FlashInfer isn't installed ({_REMEDY})"
+        if config.trains:
+            return "it has no backward"
         device = gpu.of(config.device)
         if device and self._backend == "fa3" and device.capability[0] != 9:
             return "fa3 needs a Hopper GPU"
@@ -152,7 +154,7 @@ class FlashInferKernel(Kernel):
             self._backend, config.dtype, _padded_size(config), plan.pattern is Pattern.WINDOW
         ):
             return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
-        return None
+        return library_reluctance(plan)
 
     def _wrapper(self, config: Config, plan: Plan, device: gpu.Gpu) -> _Wrapper:
         own = plan.static and self.capturable

@@ -20,6 +20,9 @@ class Config(NamedTuple):
     device: torch.device
     softcap: float = 0.0
     biased: bool = False
+    dropout: float = 0.0
+    trains: bool = False  # a backward will follow
+    trains_bias: bool = False
 
 
 class Bias(NamedTuple):
@@ -27,14 +30,23 @@ class Bias(NamedTuple):
 
     values: Tensor  # [rows, heads, queries, keys], where any axis may be 1
     q_places: Tensor  # [tokens, 2]
-    k_places: Tensor
+    k_places: Tensor  # in the order that intervals count the keys
 
-    def block(self, plan: Plan, segment: Segment) -> Tensor:
+    def _picks(self, segment: Segment) -> dict[int, Tensor]:
+        queries = self.q_places[segment.q_start : segment.q_end]
+        return {0: queries[:1, 0], 2: queries[:, 1], 3: self.k_places[segment.k_start : segment.k_end, 1]}
+
+    def add_block(self, total: Tensor, segment: Segment, block: Tensor) -> None:
+        """The transpose of `block`: `total` has the shape of `values`."""
+        picks = self._picks(segment) | {1: torch.arange(total.shape[1], device=total.device)}
+        picks = {dim: at[:1] * 0 if total.shape[dim] == 1 else at for dim, at in picks.items()}
+        places = tuple(picks[dim].view(-1, *[1] * (3 - dim)) for dim in range(4))
+        total.index_put_(places, block[None].sum_to_size([len(at) for at in places]).to(total.dtype), accumulate=True)
+
+    def block(self, segment: Segment) -> Tensor:
         """[heads or 1, queries or 1, keys or 1] for a part of one batch row."""
-        queries, seen = self.q_places[segment.q_start : segment.q_end], slice(segment.k_start, segment.k_end)
-        keys = self.k_places[seen if plan.key_index is None else plan.key_index[seen], 1]
         block = self.values
-        for dim, picks in ((0, queries[:1, 0]), (2, queries[:, 1]), (3, keys)):
+        for dim, picks in self._picks(segment).items():
             if block.shape[dim] == 1:
                 continue
             # Places rise, so a block with no hole is a view.
@@ -57,21 +69,42 @@ class Job(NamedTuple):
     lse: Tensor | None
     bias: Bias | None
     sinks: Tensor | None  # applied after the kernel, from `lse`
+    seed: Tensor | None  # of the dropout
 
     @staticmethod
     def of(
         q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, out: Tensor, lse: Tensor | None,
         softcap: float = 0.0, sinks: Tensor | None = None,
         bias: Tensor | None = None, q_places: Tensor | None = None, k_places: Tensor | None = None,
+        dropout: float = 0.0, seed: Tensor | None = None, trains: bool = False,
     ) -> "Job":  # fmt: skip
         q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
-        config = Config(
-            q.shape[1], k.shape[1], q.shape[2], v.shape[2], scale, q.dtype, q.device, softcap, bias is not None
-        )
+        (_, heads, size), (keys, kv_heads, value_size) = q.shape, v.shape
+        if k.shape != (keys, kv_heads, size) or heads % kv_heads or not q.dtype == k.dtype == v.dtype:
+            raise ValueError(
+                f"q, k and v don't fit together: {', '.join(f'{x.dtype} {list(x.shape)}' for x in (q, k, v))}"
+            )
+        assert (seed is not None) == (dropout > 0)
+        config = Config(heads, kv_heads, size, value_size, scale, q.dtype, q.device, softcap, False, dropout, trains)
         if bias is None:
-            return Job(q, k, v, plan, config, out, lse, None, sinks)
+            return Job(q, k, v, plan, config, out, lse, None, sinks, seed)
         assert q_places is not None and k_places is not None
-        return Job(q, k, v, plan, config, out, lse, Bias(bias, q_places, k_places), sinks)
+        return Job(q, k, v, plan, config._replace(biased=True), out, lse, Bias(bias, q_places, k_places), sinks, seed)
+
+
+class Gradients(NamedTuple):
+    """What a backward is given, then the zeros that it adds to. All are contiguous."""
+
+    out: Tensor
+    delta: Tensor  # [tokens, heads]: sum(out's gradient * out), less the gradient of `lse`
+    q: Tensor
+    k: Tensor  # in the order that intervals count the keys
+    v: Tensor
+    bias: Tensor | None
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def empty_lse(q: Tensor) -> Tensor:

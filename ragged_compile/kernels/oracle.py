@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ragged_compile.kernels.job import Job
+from ragged_compile.kernels import dropout
+from ragged_compile.kernels.job import Gradients, Job
 from ragged_compile.kernels.plan import Plan, Segment
 
 _CHECKED_QUERIES = 64
@@ -15,25 +16,54 @@ def allowed_pairs(plan: Plan, segment: Segment) -> Tensor:
     return (keys >= lo) & (keys < hi)
 
 
+def _heads(job: Job, k: Tensor, v: Tensor, segment: Segment) -> list[Tensor]:
+    """q, k and v as [heads, tokens, size], in at least fp32."""
+    dtype, group = torch.promote_types(job.q.dtype, torch.float32), job.config.heads // job.config.kv_heads
+    keys = (x[segment.k_start : segment.k_end].transpose(0, 1).to(dtype) for x in (k, v))
+    queries = job.q[segment.q_start : segment.q_end].transpose(0, 1).to(dtype)
+    return [queries, *(x.repeat_interleave(group, 0) if group > 1 else x for x in keys)]
+
+
+def _scores(job: Job, queries: Tensor, keys: Tensor, segment: Segment) -> tuple[Tensor, Tensor]:
+    """After the soft cap, and then with the bias and the mask too."""
+    config = job.config
+    capped = queries @ keys.mT * config.scale
+    if config.softcap:
+        capped = (capped / config.softcap).tanh() * config.softcap
+    scores = capped + job.bias.block(segment) if job.bias else capped
+    return capped, scores.masked_fill(~allowed_pairs(job.plan, segment), float("-inf"))
+
+
+def _dropped(job: Job, weights: Tensor, segment: Segment) -> Tensor:
+    if job.seed is None:
+        return weights
+    kept = dropout.kept(job.seed, job.config.dropout, job.config.heads, range(*segment[:2]), range(*segment[2:]))
+    return weights * kept * dropout.keep_scale(job.config.dropout)
+
+
 def attend_segment(job: Job, k: Tensor, v: Tensor, segment: Segment) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp of one segment's queries, in at least fp32. K and V are `plan.visible_rows`."""
-    config, dtype = job.config, torch.promote_types(job.q.dtype, torch.float32)
-    queries = job.q[segment.q_start : segment.q_end].transpose(0, 1).to(dtype)
-    keys, values = (
-        x[segment.k_start : segment.k_end]
-        .transpose(0, 1)
-        .to(dtype)
-        .repeat_interleave(config.heads // config.kv_heads, 0)
-        for x in (k, v)
-    )
-    scores = queries @ keys.mT * config.scale
-    if config.softcap:
-        scores = (scores / config.softcap).tanh() * config.softcap
-    if job.bias:
-        scores = scores + job.bias.block(job.plan, segment)
-    scores = scores.masked_fill(~allowed_pairs(job.plan, segment), float("-inf"))
-    lse = scores.logsumexp(-1, keepdim=True)
-    return (scores.softmax(-1) @ values).masked_fill(lse == float("-inf"), 0).transpose(0, 1), lse[..., 0].t()
+    queries, keys, values = _heads(job, k, v, segment)
+    _, scores = _scores(job, queries, keys, segment)
+    lse, weights = scores.logsumexp(-1, keepdim=True), _dropped(job, scores.softmax(-1), segment)
+    return (weights @ values).masked_fill(lse == float("-inf"), 0).transpose(0, 1), lse[..., 0].t()
+
+
+def add_segment_gradients(job: Job, k: Tensor, v: Tensor, segment: Segment, gradients: Gradients) -> None:
+    assert job.lse is not None
+    config, rows, seen = job.config, slice(*segment[:2]), slice(*segment[2:])
+    queries, keys, values = _heads(job, k, v, segment)
+    capped, scores = _scores(job, queries, keys, segment)
+    lse, delta = (x[rows].t()[..., None] for x in (job.lse, gradients.delta))
+    weights = (scores - lse.masked_fill(lse == float("-inf"), 0)).exp()
+    kept, d_out = _dropped(job, weights, segment), gradients.out[rows].transpose(0, 1).to(weights.dtype)
+    d_scores = kept * (d_out @ values.mT) - weights * delta
+    if job.bias and gradients.bias is not None:
+        job.bias.add_block(gradients.bias, segment, d_scores)
+    d_scores = d_scores * (config.scale * (1 - (capped / config.softcap).square()) if config.softcap else config.scale)
+    gradients.q[rows] = (d_scores @ keys).transpose(0, 1)
+    for total, part in ((gradients.k, d_scores.mT @ queries), (gradients.v, kept.mT @ d_out)):
+        total[seen] += part.unflatten(0, (config.kv_heads, -1)).sum(1).transpose(0, 1)
 
 
 def attend(job: Job) -> None:

@@ -14,7 +14,7 @@ class Pattern(enum.IntEnum):
     """What the intervals of every segment amount to."""
 
     FULL = 0
-    CAUSAL = 1  # and each segment has as many keys as queries
+    CAUSAL = 1  # the last query lines up with the last key, and a segment with keys has at least one per query
     WINDOW = 2  # likewise; query i sees keys i - left to i + right
     INTERVALS = 3
 
@@ -82,7 +82,7 @@ class Plan:
             expected = self.size if fewest == self.size else f"{fewest} to {self.size}"
             why = " (a capture needs max_tokens rows, to serve later layouts)" if capturing else ""
             raise ValueError(f"the plan is for {expected} tokens{why}, but q has {queries}")
-        if keys < self.k_offsets[-1]:
+        if keys < self.k_offsets[-1] and not self.indexed:
             raise ValueError(f"the plan is for {self.k_offsets[-1]} keys, but k has {keys}")
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Ragged attention from torch's own dense kernels. It runs on any device, and is the CPU's kernel.
+"""Ragged attention from torch's own dense kernels. It runs on any device, with nothing to build.
 
 Long segments are read in place, one call each. Short ones would drown in call overhead, so those of
 similar length are gathered into a small padded batch. Irregular intervals are cut into blocks of queries,
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.kernels import oracle
-from ragged_compile.kernels.base import Kernel
-from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.base import Kernel, clear_filler_rows
+from ragged_compile.kernels.job import Config, Gradients, Job
 from ragged_compile.kernels.plan import Pattern, Plan, Segment
 
 _QUERY_BLOCK = 128
@@ -54,12 +54,18 @@ def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
 
 
 def _is_fused(config: Config) -> bool:
-    return config.device.type == "cpu" and config.head_dim == config.value_dim and not config.softcap
+    return (
+        config.device.type == "cpu" and config.head_dim == config.value_dim and not (config.softcap or config.dropout)
+    )
 
 
 def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockwise: bool) -> list[_Block]:
     # With no mask and less than one vector of keys, the CPU's flash kernel turns NaN scores into zeros.
-    if plan.pattern in (Pattern.FULL, Pattern.CAUSAL) and not blockwise and segment.k_end - segment.k_start >= _SHORT:
+    keys = segment.k_end - segment.k_start
+    square_causal = (
+        plan.pattern is Pattern.CAUSAL and keys == segment.q_end - segment.q_start
+    )  # its diagonal is top-left
+    if (plan.pattern is Pattern.FULL or square_causal) and not blockwise and keys >= _SHORT:
         return [_Block(segment, causal=plan.pattern is Pattern.CAUSAL)]
     blocks = []
     for start in range(segment.q_start, segment.q_end, _QUERY_BLOCK):
@@ -71,9 +77,9 @@ def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockw
     return blocks
 
 
-def _schedule(plan: Plan, config: Config) -> tuple[list[_Block], list[_Batch]]:
+def _schedule(plan: Plan, blockwise: bool, biased: bool) -> tuple[list[_Block], list[_Batch]]:
+    """`blockwise`: the scores will be built whole, so they are kept small."""
     on_host = plan.table.is_cpu  # elsewhere, reading the intervals back would wait for the device
-    blockwise = not _is_fused(config)  # its scores are built whole, so they are kept small
     by_length = collections.defaultdict(list)
     for segment in plan.segments:
         keys = segment.k_end - segment.k_start
@@ -83,7 +89,7 @@ def _schedule(plan: Plan, config: Config) -> tuple[list[_Block], list[_Batch]]:
     bounds = torch.stack(plan.intervals, 1).tolist() if on_host and ragged else None
     blocks, batches = [], []
     for group, segments in by_length.items():
-        if group and not (blockwise or config.biased) and len(segments) >= _WORTH_BATCHING:
+        if group and not (blockwise or biased) and len(segments) >= _WORTH_BATCHING:
             batches.append(_batch(plan, segments))
         else:
             blocks += [block for segment in segments for block in _blocks(plan, segment, bounds, blockwise)]
@@ -112,9 +118,7 @@ def _run_block(job: Job, heads: list[Tensor], block: _Block) -> None:
         job.out[q_start:q_end], lse = oracle.attend_segment(job, keys, values, block.segment)
     else:
         added = (
-            job.bias.block(job.plan, block.segment)[None].to(torch.promote_types(q.dtype, torch.float32))
-            if job.bias
-            else None
+            job.bias.block(block.segment)[None].to(torch.promote_types(q.dtype, torch.float32)) if job.bias else None
         )
         if block.masked:
             added = _additive(oracle.allowed_pairs(job.plan, block.segment), q, added)
@@ -147,18 +151,28 @@ class TorchKernel(Kernel):
     def refusal(self, config: Config, plan: Plan) -> str | None:
         return None
 
+    def _scheduled(self, job: Job, blockwise: bool) -> tuple[list[_Block], list[_Batch]]:
+        key = self, blockwise, job.config.biased
+        if key not in job.plan.derived:
+            job.plan.derived[key] = _schedule(job.plan, *key[1:])
+        return job.plan.derived[key]
+
     def run(self, job: Job) -> None:
-        plan = job.plan
-        if (self, job.config) not in plan.derived:
-            plan.derived[self, job.config] = _schedule(plan, job.config)
-        blocks, batches = plan.derived[self, job.config]
-        k, v = plan.visible_rows(job.k), plan.visible_rows(job.v)
+        blocks, batches = self._scheduled(job, blockwise=not _is_fused(job.config))
+        k, v = job.plan.visible_rows(job.k), job.plan.visible_rows(job.v)
         heads = [x.transpose(0, 1)[None] for x in (job.q, k, v, job.out)]
         for block in blocks:
             _run_block(job, heads, block)
         for batch in batches:
             _run_batch(job, k, v, batch)
-        if plan.q_offsets[-1] < job.q.shape[0]:
-            job.out[plan.q_offsets[-1] :] = 0
-            if job.lse is not None:
-                job.lse[plan.q_offsets[-1] :] = float("-inf")
+        clear_filler_rows(job.plan, job.out, job.lse)
+
+    def backward(self, job: Job, gradients: Gradients) -> None:
+        k, v = job.plan.visible_rows(job.k), job.plan.visible_rows(job.v)
+        wide = torch.promote_types(job.q.dtype, torch.float32)  # many blocks add to each key
+        sums = gradients._replace(k=gradients.k.to(wide), v=gradients.v.to(wide))
+        for block in self._scheduled(job, blockwise=True)[0]:
+            if block.segment.k_start < block.segment.k_end:
+                oracle.add_segment_gradients(job, k, v, block.segment, sums)
+        gradients.k.copy_(sums.k)
+        gradients.v.copy_(sums.v)

@@ -10,11 +10,43 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def keeps(seed, slot, position, drop_below):
+    """As `dropout.kept`. A query's slot is its row * heads + its head."""
+    streams, keys = _mix((tl.load(seed) ^ slot).to(tl.uint32)), _mix((tl.load(seed + 1) ^ position).to(tl.uint32))
+    return _mix(streams[:, None] + keys).to(tl.int64) >= drop_below
+
+
+@triton.jit
+def find_tile(offsets, segments, size, BLOCK: tl.constexpr):
+    """This program's segment, the start of its tile, and the segment's end. No tile spans two segments.
+
+    Segment s owns the programs from offsets[s] // BLOCK + s on, which is always enough. So the grid depends
+    only on the bounds on tokens and segments, and a captured launch serves every layout. The filler rows,
+    up to `size`, are one more segment.
+    """
+    program, segment = tl.program_id(0), -1
+    for chunk in range(0, segments + 1, 128):
+        index = chunk + tl.arange(0, 128)
+        first_program = tl.load(offsets + index, index <= segments, 0) // BLOCK + index
+        segment += tl.sum(((first_program <= program) & (index <= segments)).to(tl.int32))
+    start = tl.load(offsets + segment, segment >= 0, 0)  # keys may start late, which leaves programs spare
+    end = tl.where(segment >= 0, tl.load(offsets + segment + 1, segment < segments, size), 0)
+    return segment, start + (program - start // BLOCK - segment) * BLOCK, end
+
+
+@triton.jit
 def _accumulate(
-    state, query, keys, bias, start, stop, end, lo, hi, scale, softcap,
+    state, query, keys, bias, dropping, start, stop, end, lo, hi, scale, softcap,
     MASKED: tl.constexpr, INDEXED: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, UPCAST: tl.constexpr,
-    CAPPED: tl.constexpr, BIASED: tl.constexpr,
+    CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr,
 ):  # fmt: skip
     """Folds the key tiles from `start` to `stop` into the online softmax, in base 2."""
     total, peak, weight = state
@@ -34,7 +66,7 @@ def _accumulate(
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
         if BIASED:
             bias_rows, k_places, bias_k_stride = bias
-            column = tl.load(k_places + 2 * row + 1, inside, 0)
+            column = tl.load(k_places + 2 * position + 1, inside, 0)
             added = tl.load(bias_rows[:, None] + column * bias_k_stride).to(tl.float32)
             scores += tl.where(added == float("-inf"), added, tl.maximum(added, -1e38, tl.PropagateNan.ALL) * LOG2_E)
         if MASKED:
@@ -44,35 +76,28 @@ def _accumulate(
         probabilities = tl.exp2(scores - shift[:, None])
         decay = tl.exp2(peak - shift)
         weight = weight * decay + tl.sum(probabilities, 1)
+        if DROPS:
+            seed, slot, drop_below, keep_scale = dropping
+            probabilities = tl.where(keeps(seed, slot, position, drop_below), probabilities * keep_scale, 0.0)
         total = tl.dot(probabilities.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
         peak = new_peak
     return total, peak, weight
 
 
-@triton.jit(do_not_specialize=["segments", "size"])
+@triton.jit(do_not_specialize=["segments", "size", "drop_below"])
 def attention(
     q, k, v, out, lse, lo_table, hi_table, offsets, key_index, segments, size, scale,
     q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride,
     softcap, bias, q_places, k_places, bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride,
+    seed, drop_below, keep_scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     INDEXED: tl.constexpr, WITH_LSE: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr,
+    DROPS: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one head of one tile of queries, and no tile spans two segments.
-
-    Segment s owns the programs from offsets[s] // BLOCK_M + s on, which is always enough. So the grid depends
-    only on the bounds on tokens and segments, and a captured launch serves every layout. The filler rows
-    are one more segment.
-    """
-    program, head = tl.program_id(0), tl.program_id(1)
-    segment = -1
-    for chunk in range(0, segments + 1, 128):
-        index = chunk + tl.arange(0, 128)
-        first_program = tl.load(offsets + index, index <= segments, 0) // BLOCK_M + index
-        segment += tl.sum(((first_program <= program) & (index <= segments)).to(tl.int32))
-    segment_start = tl.load(offsets + segment)
-    segment_end = tl.load(offsets + segment + 1, segment < segments, size)
-    tile_start = segment_start + (program - segment_start // BLOCK_M - segment) * BLOCK_M
+    """One program serves one head of one tile of queries."""
+    head = tl.program_id(1)
+    _, tile_start, segment_end = find_tile(offsets, segments, size, BLOCK_M)
     if tile_start >= segment_end:
         return
 
@@ -105,9 +130,9 @@ def attention(
     edges = start, inner_start, inner_end, end
     for part in tl.static_range(3):
         state = _accumulate(
-            state, query, keys, (bias_rows, k_places, bias_k_stride), edges[part], edges[part + 1], end, lo, hi,
-            scale * LOG2_E, softcap * LOG2_E,
-            part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST, CAPPED, BIASED,
+            state, query, keys, (bias_rows, k_places, bias_k_stride), (seed, row * HEADS + head, drop_below, keep_scale),
+            edges[part], edges[part + 1], end, lo, hi, scale * LOG2_E, softcap * LOG2_E,
+            part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST, CAPPED, BIASED, DROPS,
         )  # fmt: skip
 
     total, peak, weight = state

@@ -1,4 +1,4 @@
-"""Sizes and launches the Triton kernel."""
+"""Sizes and launches the Triton kernels."""
 
 import functools
 import importlib.util
@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ragged_compile.kernels import gpu
+from ragged_compile.kernels import dropout, gpu
 from ragged_compile.kernels.base import MAX_HEAD_DIM, Kernel
-from ragged_compile.kernels.job import Config, Job
+from ragged_compile.kernels.job import Config, Gradients, Job, broadcast_strides
 from ragged_compile.kernels.plan import Plan
 
 
@@ -47,16 +47,47 @@ def settings(config: Config, indexed: bool, with_lse: bool) -> dict[str, Any]:
         "UPCAST": interpreting() and config.dtype == torch.bfloat16,  # the interpreter's bf16 dot is garbage
         "CAPPED": bool(config.softcap),
         "BIASED": config.biased,
+        "DROPS": bool(config.dropout),
         "num_warps": warps,
         "num_stages": stages,
     }
 
 
-def _bias_arguments(job: Job) -> tuple[Any, ...]:
-    if job.bias is None:
-        return job.out, job.plan.table, job.plan.table, 0, 0, 0, 0  # unread
-    values = job.bias.values
-    return *job.bias, *(0 if size == 1 else stride for size, stride in zip(values.shape, values.stride(), strict=True))
+@functools.cache
+def backward_settings(config: Config, indexed: bool, for_keys: bool) -> dict[str, Any]:
+    """It holds twice as many tiles as the forward, so they are smaller."""
+    constants = dict(settings(config, indexed, False))
+    del constants["WITH_LSE"]
+    block = 16 if config.dtype.itemsize * max(constants["BLOCK_D"], constants["BLOCK_V"]) > 256 else 32
+    own = {"BLOCK_M": block, "BLOCK_N": block, "TO_BIAS": config.trains_bias and not for_keys, "FOR_KEYS": for_keys}
+    return constants | own | {"num_warps": 4, "num_stages": 2}
+
+
+# Where a kernel won't read a tensor, any pointer stands in for it.
+
+
+def _score_arguments(job: Job) -> tuple[Any, ...]:
+    strides = (stride for heads in (job.q, job.k, job.v) for stride in heads.stride()[:2])
+    bias = (
+        (*job.bias, *broadcast_strides(job.bias.values)) if job.bias else (job.out, *[job.plan.table] * 2, 0, 0, 0, 0)
+    )
+    return job.config.scale, *strides, job.config.softcap, *bias
+
+
+def _dropout_arguments(job: Job) -> tuple[Any, ...]:
+    rate = job.config.dropout
+    return job.plan.table if job.seed is None else job.seed, dropout.threshold(rate), dropout.keep_scale(rate)
+
+
+def _key_index(plan: Plan) -> torch.Tensor:
+    return plan.table if plan.key_index is None else plan.key_index
+
+
+def _launch(kernel: Any, job: Job, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    if device := gpu.of(job.config.device):
+        device.launch(kernel, *arguments, **constants)
+    else:
+        kernel(*arguments, **constants)
 
 
 class TritonKernel(Kernel):
@@ -85,20 +116,25 @@ class TritonKernel(Kernel):
         constants = settings(config, plan.indexed, lse is not None)
         segments = len(plan.q_offsets) - 1
         grid = q.shape[0] // constants["BLOCK_M"] + segments + 1, config.heads
-        key_index = plan.table if plan.key_index is None else plan.key_index  # unread, but a pointer is due
-        tensors = (
-            q,
-            k,
-            v,
-            out,
-            out if lse is None else lse,
-            *plan.intervals,
-            plan.device_offsets[0],
-            key_index,
+        tensors = q, k, v, out, out if lse is None else lse, *plan.intervals, plan.device_offsets[0], _key_index(plan)
+        arguments = *tensors, segments, q.shape[0], *_score_arguments(job), *_dropout_arguments(job)
+        _launch(attention[grid], job, arguments, constants)
+
+    def backward(self, job: Job, gradients: Gradients) -> None:
+        from ragged_compile.kernels.triton_backward import attention_backward
+
+        plan, config, segments = job.plan, job.config, len(job.plan.q_offsets) - 1
+        tensors = *job[:3], gradients.out, job.lse, *gradients[1:5], *plan.intervals, *plan.device_offsets
+        d_bias = (
+            (gradients.delta, 0, 0, 0, 0)
+            if gradients.bias is None
+            else (gradients.bias, *broadcast_strides(gradients.bias))
         )
-        strides = *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]
-        arguments = *tensors, segments, q.shape[0], config.scale, *strides, config.softcap, *_bias_arguments(job)
-        if device := gpu.of(q.device):
-            device.launch(attention[grid], *arguments, **constants)
-        else:
-            attention[grid](*arguments, **constants)
+        rest = *_score_arguments(job), *d_bias, *_dropout_arguments(job)
+        for for_keys, size, heads in (
+            (False, plan.q_offsets[-1], config.heads),
+            (True, plan.k_offsets[-1], config.kv_heads),
+        ):
+            constants = backward_settings(config, plan.indexed, for_keys)
+            grid = size // constants["BLOCK_M"] + segments, heads
+            _launch(attention_backward[grid], job, (*tensors, _key_index(plan), segments, size, *rest), constants)

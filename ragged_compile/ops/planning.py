@@ -53,14 +53,17 @@ def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0)
     return result, header
 
 
-def plan_batch(facts: list[Tensor], causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
+def plan_batch(
+    facts: list[Tensor], causal: bool, size: int, segments: int = 0, key_rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Plans `size` packed queries, in exactly `segments` segments if that is given.
 
     `facts` are [rows, columns]: the packed queries, the packed keys, the keys that can be seen, and
-    optionally each query's first and end column, which then replace `causal`.
+    optionally each query's first and end column, which then replace `causal`. `key_rows` gives each key's row
+    in K and V, where that isn't its place among the packed keys.
     """
     queries, keys, visible, *runs = facts
-    all_keys_visible = keys is visible or torch.equal(keys, visible)
+    all_keys_visible = key_rows is None and (keys is visible or torch.equal(keys, visible))
     if not runs and all_keys_visible and (queries is keys or torch.equal(queries, keys)):
         return plan_lengths(queries.sum(1).tolist(), causal, size, segments)
 
@@ -79,8 +82,8 @@ def plan_batch(facts: list[Tensor], causal: bool, size: int, segments: int = 0) 
     blank, header = _encode(
         pattern, size, segments, q_offsets.tolist(), k_offsets.tolist(), not all_keys_visible, window
     )
-    key_index = [] if all_keys_visible else [visible[keys].nonzero()[:, 0].int()]
-    table = torch.cat([_tensor(blank), *key_index])
+    key_index = [] if all_keys_visible else [visible[keys].nonzero()[:, 0] if key_rows is None else key_rows[visible]]
+    table = torch.cat([_tensor(blank), *(index.int() for index in key_index)])
     table[: len(lo)], table[aligned(size) : aligned(size) + len(hi)] = lo, hi
     return table, header
 
@@ -104,11 +107,15 @@ def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> tu
     from_start = torch.equal(lo, start)
     if from_start and torch.equal(hi, end):
         return Pattern.FULL, (0, 0)
-    if torch.equal(q_offsets, k_offsets):
-        if from_start and torch.equal(hi, position + 1):
-            return Pattern.CAUSAL, (0, 0)
-        left, right = int((position - lo).max()), int((hi - position).max()) - 1
-        sliding = torch.equal(lo, start.maximum(position - left)) and torch.equal(hi, end.minimum(position + right + 1))
-        if sliding and min(left, right) >= 0:
-            return Pattern.WINDOW, (left, right)
-    return Pattern.INTERVALS, (0, 0)
+    keys = k_offsets.diff()
+    if not ((keys >= q_offsets.diff()) | (keys == 0)).all():
+        return Pattern.INTERVALS, (0, 0)
+    own = position + end - q_offsets[segment + 1]  # the key that each query lines up with, counting from the last
+    if from_start and torch.equal(hi, start.maximum(own + 1)):
+        return Pattern.CAUSAL, (0, 0)
+    sees = end > start
+    left, right = int(((own - lo) * sees).max()), int(((hi - own - 1) * sees).max())
+    sliding = torch.equal(lo, start.maximum(own - left)) and torch.equal(
+        hi, end.minimum(own + right + 1).maximum(start)
+    )
+    return (Pattern.WINDOW, (left, right)) if sliding else (Pattern.INTERVALS, (0, 0))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ragged_compile.kernels import oracle
+from ragged_compile.kernels.dropout import kept as dropout_mask
 from ragged_compile.kernels.job import Job
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
@@ -38,7 +39,7 @@ class Case:
         """A bias that hides some keys and is shared along random axes, and a soft cap."""
         (rows, queries), keys = self.facts[0].shape, self.facts[1].shape[1]
         bias = torch.randn([size if torch.rand(()) < 0.7 else 1 for size in (rows, heads, queries, keys)])
-        q_places, k_places = (F.pad(self.facts[side].nonzero(), (0, 0, 0, self.filler)).contiguous() for side in (0, 1))
+        q_places, k_places = (F.pad(self.facts[side].nonzero(), (0, 0, 0, self.filler)).contiguous() for side in (0, 2))
         return dict(bias=bias.masked_fill(bias < -1, -torch.inf), q_places=q_places, k_places=k_places, softcap=softcap)
 
     def allowed(self):
@@ -67,6 +68,13 @@ def extra_queries(causal):
     return Case([packed, packed, keep], causal, filler=3)
 
 
+def cached(new, total, window=1000):
+    """Left-padded rows, whose last `new` tokens ask. A row with none asks from its last column, and sees nothing."""
+    queries, keys = keep_of([max(1, count) for count in new], side="left"), keep_of(total, side="left")
+    own = torch.arange(keys.shape[1])[-queries.shape[1] :].expand_as(queries)
+    return Case([queries, keys, keys, (own - window).clamp(min=0), own + 1])
+
+
 SEGMENT_CASES = {
     "full": padding([70, 0, 1, 130], filler=7),
     "causal": padding([70, 0, 1, 130], causal=True),
@@ -76,11 +84,13 @@ SEGMENT_CASES = {
     "cross": Case([keep_of([2, 5, 3]), *[keep_of([11, 0, 70])] * 2], filler=4),
     "chunks": runs([20, 9], lambda c: c // 8 * 8, lambda c: c + 1),
     "nothing": padding([0, 0], filler=5),
+    "cached": cached([3, 0, 40, 1], [30, 0, 41, 9]),
 }
 INTERVAL_CASES = {
     "hidden-keys-causal": extra_queries(causal=True),
     "window": runs([200, 9], lambda c: c - 70, lambda c: c + 1, filler=2),
     "two-way-window": runs([150, 40], lambda c: c - 3, lambda c: c + 4),
+    "cached-window": cached([3, 20, 1], [30, 20, 9], window=5),
     "backwards": runs([12, 7], lambda c: 9 - c, lambda c: 12 - c),
 }
 CASES = SEGMENT_CASES | INTERVAL_CASES
@@ -106,6 +116,46 @@ def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, *
     tolerance = TOLERANCES[dtype]
     torch.testing.assert_close((into, *actual), (expected[0], *expected), atol=tolerance, rtol=tolerance)
     assert {choice.kernel.name for choice in Plan.of(table, header).choices.values()} <= {kernel}
+
+
+def dense_attention(case, q, k, v, scale, softcap=0.0, sinks=None, bias=None, dropout=0.0, seed=None, **places):
+    """The whole batch as one masked softmax, which autograd can differentiate. Filler rows are left out."""
+    allowed, (queries, keys, visible) = case.allowed(), case.facts[:3]
+    q, k, v = (x[:rows].transpose(0, 1) for x, rows in zip((q, k, v), (*allowed.shape, allowed.shape[1]), strict=True))
+    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+    scores = q @ k.mT * scale
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    if bias is not None:
+        (row, column), key_column = queries.nonzero().t(), keys.nonzero()[:, 1]
+        whole = bias.expand(len(queries), len(q), queries.shape[1], keys.shape[1])
+        scores = scores + whole[row, :, column][..., key_column].transpose(0, 1)
+    scores = scores.masked_fill(~allowed, -torch.inf)
+    sink = torch.full((len(q),), -1e30, dtype=q.dtype) if sinks is None else sinks  # a blind row's weight goes here
+    weights = torch.cat([scores, sink[:, None, None].expand(-1, len(allowed), 1)], 2).softmax(2)[..., :-1]
+    if dropout:
+        kept = dropout_mask(seed.cpu(), dropout, len(q), range(len(allowed)), range(int(visible.sum()) + 1))
+        weights = weights * kept[..., visible[keys].cumsum(0) - 1] / (1 - dropout)
+    return (weights @ v).transpose(0, 1)
+
+
+def check_backward(kernel, case, dtype=torch.float32, device="cpu", scores=None, **sizes):
+    scores = scores or {}
+    learned = {name: scores[name] for name in ("bias", "sinks") if name in scores}
+    inputs = [x.to(device).requires_grad_() for x in (*case.operands(dtype=dtype, **sizes), *learned.values())]
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    moved = {name: given.to(device) if isinstance(given, torch.Tensor) else given for name, given in scores.items()}
+    table, header = case.plan(device)
+    with torch.enable_grad():
+        named, exact_named = (dict(zip(learned, each[3:], strict=True)) for each in (inputs, exact))
+        out, _ = library.run(*inputs[:3], table, header, 0.2, kernel, trains=True, **moved | named)
+        expected = dense_attention(case, *exact[:3], 0.2, **scores | exact_named)
+        d_out = torch.randn(out.shape).to(dtype)
+        actual = out[: len(expected)], *torch.autograd.grad(out, inputs, d_out.to(device))
+        wanted = expected, *torch.autograd.grad(expected, exact, d_out[: len(expected)].double())
+    tolerance = 4 * TOLERANCES[dtype]
+    torch.testing.assert_close([x.cpu().double() for x in actual], list(wanted), atol=tolerance, rtol=tolerance)
+    ran = {choice.kernel.name for key, choice in Plan.of(table, header).derived.items() if "backward" in key}
+    assert ran == {kernel}
 
 
 def check_nan_stays_in_its_sequence(kernel, dtype, device="cpu"):

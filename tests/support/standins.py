@@ -15,17 +15,22 @@ from ragged_compile.kernels import choice, flashinfer_prefill
 NAN = float("nan")
 
 
-def attention(q, k, v, causal, scale, left=None, right=None):
-    """[tokens, heads, size] in, with causal aligned bottom-right. Returns the output and natural log-sum-exp."""
-    q, k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
+def _scores(q, k, causal, scale, left, right):
+    q, k = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k))
     scores = q @ k.mT * scale
     if causal:
         hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1)
         scores = scores.masked_fill(hidden, -math.inf)
-    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None]
-    scores = scores.masked_fill(
+    ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
+    return scores.masked_fill(
         (ahead < -(math.inf if left is None else left)) | (ahead > (math.inf if right is None else right)), -math.inf
     )
+
+
+def attention(q, k, v, causal, scale, left=None, right=None):
+    """[tokens, heads, size] in, with masks aligned bottom-right. Returns the output and natural log-sum-exp."""
+    scores = _scores(q, k, causal, scale, left, right)
+    v = v.float().repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(0, 1)
     return (scores.softmax(-1) @ v).transpose(0, 1), scores.logsumexp(-1).t()
 
 
@@ -55,10 +60,34 @@ def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal,
     return out, lse, torch.zeros(2), torch.zeros(2), torch.zeros(2)
 
 
+def _flash_backward(
+    d_out, q, k, v, out, lse, q_offsets, k_offsets, max_q, max_k, dropout, causal, *rng, scale, **window
+):
+    """Like the real one, it takes its weights from `lse` and its delta from `out`."""
+    check_operands(d_out, q, k, v, out)
+    assert lse.shape == (q.shape[1], q.shape[0]) and lse.is_contiguous() and d_out.shape == out.shape == q.shape
+    gradients, group = [torch.full(x.shape, NAN, dtype=x.dtype) for x in (q, k, v)], q.shape[1] // k.shape[1]
+    for queries, keys in spans(q_offsets, k_offsets):
+        assert queries.stop - queries.start <= max_q and keys.stop - keys.start <= max_k
+        if keys.start < keys.stop:
+            scores = _scores(
+                q[queries], k[keys], causal, scale, *map(window.get, ("window_size_left", "window_size_right"))
+            )
+            weights = (scores - lse[:, queries, None]).exp()
+            own, result, d_result = (x[queries].float().transpose(0, 1) for x in (q, out, d_out))
+            seen, values = (x[keys].float().repeat_interleave(group, 1).transpose(0, 1) for x in (k, v))
+            d_scores = weights * (d_result @ values.mT - (d_result * result).sum(2, keepdim=True)) * scale
+            gradients[0][queries] = (d_scores @ seen).transpose(0, 1)
+            for total, part in zip(gradients[1:], (d_scores.mT @ own, weights.mT @ d_result), strict=True):
+                total[keys] = part.unflatten(0, (-1, group)).sum(1).transpose(0, 1)
+    return gradients
+
+
 @contextlib.contextmanager
 def varlen_flash():
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         library.impl("_flash_attention_forward", _flash_forward, "CPU")
+        library.impl("_flash_attention_backward", _flash_backward, "CPU")
         yield
 
 
