@@ -1,6 +1,7 @@
 """What the first four passes learn about a graph. It holds for every `pad_rows`."""
 
 import dataclasses
+import functools
 
 from torch import fx
 
@@ -10,6 +11,7 @@ from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Axes
 from ragged_compile.passes.masks import Mask
 from ragged_compile.passes.nodes import descendants, is_random, is_tensor, packet
+from ragged_compile.passes.scans import Scan
 
 _LAYERS = (*rules.MATRIX_PRODUCTS, aten.embedding, aten.scaled_dot_product_attention)
 
@@ -22,8 +24,10 @@ class Analysis:
     axes: Axes
     data: set[fx.Node]  # see input_values
     computed: set[fx.Node]  # see activations
+    learned: set[fx.Node]  # see learned_values
+    scans: dict[fx.Node, Scan]
 
-    @property
+    @functools.cached_property
     def is_random(self) -> bool:
         return any(map(is_random, self.module.graph.nodes))
 

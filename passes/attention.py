@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from ragged_compile._compat import aten
+from ragged_compile._compat import aten, expression, size_hint
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.passes.nodes import Builder, argument, operand, packet, shape, source_line, value
 from ragged_compile.passes.spellings import Spelled, on_last_axis, spelled_attention
@@ -24,6 +24,7 @@ class Attention:
     is_causal: bool = False
     softcap: float = 0.0
     sinks: fx.Node | None = None
+    dropout: float = 0.0
     softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
     problem: Remark | None = None  # why it can never be packed
 
@@ -58,13 +59,11 @@ def _problem(attention: Attention, build: Builder) -> tuple[Reason, str] | None:
     if key[2] == 1 or 0 in query + key + values:
         return Reason.ONE_COLUMN, "there is at most one key in a row"
     if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
-        if query[2] == 1:  # decoding: the cached keys and values have size symbols of their own
+        if query[2] == 1:
             return Reason.ONE_COLUMN, "there is one query in a row"
         return Reason.UNSUPPORTED_ATTENTION, "the operands' sizes differ, or aren't known to be equal"
     if not build.can_compute(*query, *key, *values, *(shape(attention.mask) if attention.mask else ())):
         return Reason.UNSUPPORTED_ATTENTION, "a size depends on a tensor's values"
-    if (argument(attention.node, "dropout_p") if attention.softmax is None else 0) != 0:
-        return Reason.UNSUPPORTED_ATTENTION, "it uses dropout"
     return None
 
 
@@ -78,7 +77,8 @@ def _from_sdpa(node: fx.Node) -> Attention:
     scale = argument(node, "scale")
     scale = int(value(query).shape[-1]) ** -0.5 if scale is None else _constant(scale, float)
     is_causal = _constant(argument(node, "is_causal"), bool)
-    return Attention(node, query, key, values, argument(node, "attn_mask"), scale, is_causal)
+    dropout = _constant(argument(node, "dropout_p"), float)
+    return Attention(node, query, key, values, argument(node, "attn_mask"), scale, is_causal, dropout=dropout)
 
 
 def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Attention:
@@ -93,6 +93,18 @@ def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Attention
         user.replace_input_with(product, restored)
     fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
     return Attention(node, **fields)
+
+
+def equate_sizes(graph: fx.Graph) -> None:
+    """Each cached tensor comes with size symbols of its own. Those that SDPA needs equal become one, under a guard."""
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        query, key, values = (value(operand(node, position)).shape for position in range(3))
+        pairs = [(key[0], query[0]), (values[0], query[0]), (values[-2], key[-2])]
+        if (mask := argument(node, "attn_mask")) and value(mask).ndim:
+            pairs.append((key[-2], value(mask).shape[-1]))
+        for own, other in pairs:
+            if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
+                bool(own == other)
 
 
 def find_attention(build: Builder) -> dict[fx.Node, Attention]:

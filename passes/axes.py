@@ -20,6 +20,7 @@ from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.nodes import Builder, argument, is_tensor, operand, packet, shape, tensor_of, value
+from ragged_compile.passes.scans import Scan
 from ragged_compile.passes.shifts import Shift, shifts_of
 
 
@@ -61,9 +62,11 @@ def is_whole_axis(node: fx.Node, place: Place | None, size: Any) -> bool:
 
 
 class Axes:
-    def __init__(self, build: Builder, attentions: list[Attention], data: set[fx.Node]) -> None:
+    def __init__(self, build: Builder, attentions: list[Attention], scans: Iterable[Scan], data: set[fx.Node]) -> None:
         """`data` holds the nodes that depend on input values."""
         self._build, self._data = build, data
+        self.can_compute, self.hint = build.can_compute, build.hint
+        self._scans = {member: scan for scan in scans for member in (scan.output, *scan.operands)}
         self.links = {node: links for node in build.graph.nodes if (links := rules.links_of(node))}
         self.tokens: dict[fx.Node, Tokens] = {}
         self.windows: set[fx.Node] = set()  # slices of the columns, which start a space of their own
@@ -74,6 +77,7 @@ class Axes:
             self._seed(attention)
         while self._pending:
             self._spread(self._pending.popleft())
+        self._join_caches(attentions)
         self.tokens = {node: Tokens(space.root, layout) for node, (space, layout) in self.tokens.items()}
         self.spaces = list(dict.fromkeys(space.root for pair in self._spaces.values() for space in pair))
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
@@ -93,6 +97,17 @@ class Axes:
             self._label(member, Tokens(queries, queries.layout(0, 2)))
         for member in (attention.key, attention.value):
             self._label(member, Tokens(keys, keys.layout(0, 2)))
+
+    def _join_caches(self, attentions: list[Attention]) -> None:
+        """No data flows between one layer's cache and the next's. The mask that they share makes them one space."""
+        first: dict[Any, Space] = {}
+        for attention in attentions:
+            queries, keys = self.attention_spaces(attention)
+            for side, space in enumerate((keys, queries) if queries.columns == 1 else (keys,)):
+                if queries is not keys and attention.mask is not None:
+                    other = first.setdefault((attention.mask, side, space.rows, space.columns), space).root
+                    if other is not space.root:
+                        space.root.merged_into = other
 
     def _label(self, node: fx.Node, tokens: Tokens) -> None:
         known = self.tokens.get(node)
@@ -117,6 +132,9 @@ class Axes:
             # In a batch of one row, any table over positions looks like tokens.
             if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
+        if (scan := self._scans.get(node)) and tokens.layout == tokens.space.layout(0, scan.dim):
+            for member in (scan.output, *scan.operands):
+                self._label(member, tokens)
         for source, shift in self._shifts(node, tokens).items():
             self.shifts.setdefault(node, {})[source] = shift
             if source in self._data:
@@ -151,7 +169,7 @@ class Axes:
         assert tokens.layout.column
         space, width = tokens.space, shape(node)[tokens.layout.column.dim]
         if width not in (0, 1) and self._build.can_compute(width):
-            same = width == space.columns and (shift.taps > 1 or shift.offset == 0)
+            same = width == space.columns and shift.columns is None and (shift.taps > 1 or shift.offset == 0)
             self._label(node, Tokens(space if same else Space(space.rows, width, space.device), tokens.layout))
 
     def is_per_token(self, node: fx.Node) -> bool:
@@ -191,6 +209,9 @@ class Axes:
         features = [shape(node)[dim] for node in (attention.query, attention.key, attention.value) for dim in (1, 3)]
         queries = self.attention_spaces(attention)[0]
         return self.tokens[attention.node] == (queries, queries.layout(0, 2)) and all(map(self._specialise, features))
+
+    def fits(self, scan: Scan) -> bool:
+        return all(self._fix_features(node, *self.tokens[node]) for node in (scan.output, *scan.operands))
 
     def _fix_features(self, node: fx.Node, space: Space, layout: Layout) -> bool:
         """Specialises the sizes that aren't the row or the column, as pieces vary only in their token count."""

@@ -32,6 +32,9 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
         if node in analysis.attentions and needs.of[node] != NONE:
             what = "attention", analysis.masks[node].describe() if node in analysis.masks else ""
             remark = None if node in needs.packed else needs.why_padded(node)
+        elif (scan := analysis.scans.get(node)) and node is scan.output and needs.of[node] != NONE:
+            what = "causal convolution" if scan.is_convolution else "gated delta rule", ""
+            remark = None if node in needs.packed else needs.why_padded(node)
         elif node in needs.refused:
             what, remark = ("linear layer", ""), needs.refused[node]
         else:

@@ -2,11 +2,12 @@
 
     y = F.linear(x, w).relu()   ->   y = aten.relu(aten.linear(x, w))
 
-The lowering would silently drop tensor hooks and custom backwards, so graphs with gradients never reach it.
+The lowering would silently drop tensor hooks and custom backwards, so those go through it opaque.
 """
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,27 +16,59 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Refusal
+from ragged_compile.ops import library
+from ragged_compile.passes import opaque
 from ragged_compile.passes.fused import SPELLED_OUT
-from ragged_compile.passes.nodes import argument, attribute_path, packet, source_line
+from ragged_compile.passes.gradients import make_detaches_explicit
+from ragged_compile.passes.nodes import Builder, argument, attribute_path, packet, source_line
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
 _ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.as_strided_copy)
 _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
+_AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
+_checkpoints = itertools.count(1)
 
 
 def _is_checkpoint(target: Any) -> bool:
     return isinstance(target, _compat.HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
 
 
+def _is_opaque(target: Any) -> bool:
+    return isinstance(target, _compat.HigherOrderOperator) and target.name() in opaque.NAMES
+
+
 class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, calls: opaque.OpaqueCalls, checkpoint: int | None = None) -> None:
+        super().__init__(module)
+        self._calls, self._checkpoint = calls, checkpoint
+
+    def run_node(self, node: fx.Node) -> Any:
+        self._node = node
+        if self._checkpoint is not None:  # the nodes traced from this one inherit it
+            node.meta["custom"] = {**node.meta.get("custom", {}), "ragged_checkpoint": self._checkpoint}
+        return super().run_node(node)
+
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in _compat.INFERENCE_MODE_SWITCHES:
             return None
-        if _is_checkpoint(target):  # with no gradients, it is just its body
-            return _Interpreter(args[0]).run(*args[1:])
+        if target is _compat.GET_DATA:
+            return args[0].detach()
+        if _is_checkpoint(target):  # its steps are wrapped again once the graph is split
+            own = next(_checkpoints) if torch.is_grad_enabled() else None
+            return _Interpreter(args[0], self._calls, self._checkpoint or own).run(*args[1:])
+        if _is_opaque(target):
+            return self._calls.trace(self._node, args, kwargs)
         return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of its checkpoints."""
+    for node in module.graph.nodes:
+        yield node
+        if _is_checkpoint(node.target):
+            yield from _nodes(module.get_submodule(node.args[0].target))  # type: ignore[arg-type]
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
@@ -49,17 +82,28 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
     return False
 
 
-def _scan(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    for node in module.graph.nodes:
-        results = _compat.tree_leaves(node.meta.get("example_value"))
-        if node.op != "placeholder" and any(isinstance(r, Tensor) and r.grad_fn is not None for r in results):
-            raise Refusal(Reason.GRADIENTS, "the call records gradients, so it ran padded", source_line(node))
-    for node in module.graph.nodes:
-        if isinstance(node.target, _compat.HigherOrderOperator) and not _is_checkpoint(node.target):
+def _records_gradients(module: fx.GraphModule) -> bool:
+    examples = (node.meta.get("example_value") for node in _nodes(module) if node.op != "placeholder")
+    return any(isinstance(x, Tensor) and x.grad_fn is not None for x in _compat.tree_leaves(list(examples)))
+
+
+def _drives_autograd(node: fx.Node) -> bool:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    if name == "requires_grad_":  # transformers asks for it on embeddings that have a gradient already
+        return node.args[0].meta["example_value"].grad_fn is None or not all((*node.args[1:], *node.kwargs.values()))  # type: ignore[union-attr]
+    return (name in _AUTOGRAD_CALLS and not _is_opaque(node.target)) or node.target in _compat.INFERENCE_MODE_SWITCHES
+
+
+def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
+    for node in _nodes(module):
+        if trains and _drives_autograd(node):
+            raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
+        known = _is_checkpoint(node.target) or _is_opaque(node.target)
+        if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
         if node.target is _compat.ENTER_VMAP:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap", source_line(node))
-        if isinstance(node.target, _compat.OpOverload) and node.target.namespace == "ragged":
+        if node.target in (library.run, library.run_into):
             raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
     for tensor in inputs:
         if isinstance(tensor, Tensor) and (type(tensor) not in _PLAIN or tensor.layout != torch.strided):
@@ -74,19 +118,20 @@ def _refuse_hidden_state(node: fx.Node) -> None:
 
 
 def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
-    _scan(module, inputs)
-    grad_mode = torch.is_grad_enabled()
+    grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), opaque.OpaqueCalls()
+    _scan(module, inputs, trains)
     with torch.set_grad_enabled(grad_mode):
-        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module).run(*args), inputs, mode)
+        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls).run(*args), inputs, mode)
         if torch.is_grad_enabled() != grad_mode:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode changed")
 
     originals = module.graph.find_nodes(op="placeholder")
     for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
         node.meta["is_state"] = _compat.is_model_state(original, example)
+        node.meta["requires_grad"] = trains and isinstance(example, Tensor) and example.requires_grad
         node.meta["input_name"] = attribute_path(_compat.input_source(original))
-    for node in list(lowered.graph.nodes):
+    for node in lowered.graph.nodes:
         _refuse_hidden_state(node)
-        if node.target is _compat.SET_GRAD_ENABLED:  # nothing here has a gradient either way
-            lowered.graph.erase_node(node)
+    calls.restore(lowered.graph)
+    make_detaches_explicit(Builder(lowered.graph, mode), grad_mode)
     return lowered

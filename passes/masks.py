@@ -90,6 +90,12 @@ class Mask:
         """Whether positions alone may hide a key."""
         return bool(self.band != (None, None) or self.comparisons or not all(t.makes_padding for t in self.terms))
 
+    @property
+    def is_plain_causal(self) -> bool:
+        """A query sees all the visible keys up to itself, and nothing else counts."""
+        extras = self.comparisons or self.shifts or self.biases
+        return self.band == (None, 0) and not extras and all(term.axis == KEY for term in self.terms)
+
     def describe(self) -> str:
         parts = ["key padding"] * any(term.axis == KEY for term in self.terms)
         if self.band != (None, None):
@@ -100,6 +106,7 @@ class Mask:
 
 class MaskReader:
     def __init__(self, build: Builder, from_inputs: set[fx.Node], computed: set[fx.Node]) -> None:
+        """`computed` can't be read at plan time. It takes in the nodes with a gradient, which that would lose."""
         self._build, self._axes = build, MaskAxes(build)
         self._from_inputs, self._computed = from_inputs, computed
         self._known: dict[fx.Node, Mask] = {}

@@ -14,8 +14,10 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile._remarks import Reason, Refusal
+from ragged_compile.ops.caches import write_slice
 from ragged_compile.passes.nodes import (
     Builder,
+    argument,
     arguments,
     is_tensor,
     operand,
@@ -27,6 +29,11 @@ from ragged_compile.passes.nodes import (
 )
 
 _RESHAPES = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.contiguous, aten.detach)
+_IN_PLACE: dict[Any, Any] = {
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+    aten.slice_scatter.default: write_slice,
+}
 _IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
 
@@ -136,6 +143,22 @@ def make_mutation_explicit(build: Builder) -> None:
         if _writes(node):
             versions.write(target, _result(node, op, build))
             replace(node, target)
+
+
+def write_caches_in_place(graph: fx.Graph) -> None:
+    """Undoes that, where an input's old contents have no other reader. If the call is run again, so is the write."""
+    for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
+        cache, new = operand(write), operand(write, 1)
+        if new.target in _IN_PLACE and new.args[0] is cache and set(cache.users) == {new, write} and not _adds(new):
+            with graph.inserting_before(new):
+                in_place = graph.call_function(_IN_PLACE[new.target], new.args, new.kwargs)
+            in_place.meta = new.meta
+            replace(write, new)
+            replace(new, in_place)
+
+
+def _adds(node: fx.Node) -> bool:
+    return bool(argument(node, "accumulate"))
 
 
 def _final_writes(graph: fx.Graph) -> dict[Any, Any]:

@@ -12,17 +12,32 @@ import operator
 
 from torch import fx
 
+from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Remark
+from ragged_compile.ops import recurrent
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import ALL, NONE, Need, Shifted
+from ragged_compile.ops.rowsets import ALL, NONE, Between, Need, Shifted
 from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Space, Tokens, carry
 from ragged_compile.passes.mask_axes import KEY, QUERY
-from ragged_compile.passes.nodes import has_effects, is_tensor, operand, packet, shape, source_line, tensor_of, value
-from ragged_compile.passes.readers import Reader, nonzero_rows
+from ragged_compile.passes.nodes import (
+    ancestors,
+    has_effects,
+    is_tensor,
+    operand,
+    packet,
+    shape,
+    source_line,
+    tensor_of,
+    value,
+)
+from ragged_compile.passes.readers import Reader
+from ragged_compile.passes.scans import Scan
 from ragged_compile.passes.select_inputs import SelectInputs
+from ragged_compile.passes.shifts import JOINS, Shift
+from ragged_compile.passes.zeros import Zeros
 
 Sides = tuple[tuple[Tokens, Need], ...]  # of a tensor over (query, key) pairs: only their crossings are read
 
@@ -38,6 +53,7 @@ class Needs:
         self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
         self.answered: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # each attention's needed queries
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
+        self._zeros, self._spans = Zeros(analysis, self.inputs), dict[fx.Node, Need]()
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
@@ -49,13 +65,19 @@ class Needs:
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
                 for result in node.all_input_nodes:
-                    relaxed = zero_outputs and self.may_hold_zeros(result)
-                    self._read(node, result, self.inputs.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
+                    self._hand_out(node, result)
+            elif node.target is aten.copy_.default:  # a write to an input, such as a cache
+                self.of[node] = ALL
+                self._read(node, operand(node), ALL)
+                self._hand_out(node, operand(node, 1))
             elif node in self.inputs.pinned or has_effects(node) or (node in self._pairs and self.of[node] != NONE):
                 self.of[node] = ALL
                 self._read_whole(node)
             elif node in self._pairs:
                 self._visit_pairs(node)
+            elif node in analysis.scans:
+                if node is analysis.scans[node].node:
+                    self._visit_scan(analysis.scans[node])
             elif self.of[node] != NONE:
                 self._visit(node, self.of[node])
 
@@ -63,15 +85,36 @@ class Needs:
         return node in self._axes.tokens and node in self.analysis.computed
 
     def may_hold_zeros(self, node: fx.Node) -> bool:
-        """Integers are left exact: a zero there would pass for a real id."""
-        return self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
+        """Integers are left exact: a zero there would pass for a real id. So is a convolution's history."""
+        is_float = self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
+        return is_float and not self._is_history(node)
+
+    def _is_history(self, node: fx.Node) -> bool:
+        """The last columns of a convolution's input, which the next call reads with no mask."""
+
+        def moves(part: fx.Node) -> bool:
+            return packet(part) in (*JOINS, aten.slice, aten.pad, aten.clone, aten.expand, aten.to, aten.roll)
+
+        copied = ancestors([node], moves)
+        if not any(part in self._axes.windows or part in self._axes.shifts for part in copied):
+            return False
+        sources = copied.union(*(part.all_input_nodes for part in copied))
+        readers = (user for source in sources if self._is_activation(source) for user in source.users)
+        return any(packet(user) is aten.conv1d or user.target is recurrent.causal_conv for user in readers)
+
+    def zeroed_in(self, output: fx.Node) -> tuple[Need, Need] | None:
+        """The rows of an output that hold their values, and those that may be non-zero. Others of these are zeroed."""
+        kept = (self.unpacked if output in self.packed else self.of)[output]
+        may_differ = self.zero_outputs and kept != ALL and self.may_hold_zeros(output)
+        return (kept, self._zeros.nonzero_rows(output)) if may_differ else None
+
+    def rows_run(self, node: fx.Node) -> Need:
+        """The rows that a packed node computes."""
+        return self._spans.get(node) or self.of[node]
 
     def is_over_pairs(self, node: fx.Node) -> bool:
         """Whether only some (query, key) pairs of it are right."""
         return node in self._pairs or node in self._weights
-
-    def row_set_of(self, node: fx.Node) -> int:
-        return self.inputs.index(self._axes.tokens[node].space)
 
     # Edges
 
@@ -87,11 +130,15 @@ class Needs:
     def _read(self, reader: fx.Node, source: fx.Node, need: Need, tolerant: bool = False) -> None:
         """A padded read. A `tolerant` reader keeps rows apart, so it doesn't mind what the others hold."""
         if self._is_activation(source) and is_tensor(source):
-            narrowed = need & nonzero_rows(source, self.analysis, self.inputs)
+            narrowed = need & self._zeros.nonzero_rows(source)
             tolerant, need = tolerant and narrowed == need, narrowed
         self.unpacked[source] |= self._add(reader, source, need)
         if not tolerant:
             self._wants_zeros.add(source)
+
+    def _hand_out(self, reader: fx.Node, result: fx.Node) -> None:
+        relaxed = self.zero_outputs and self.may_hold_zeros(result)
+        self._read(reader, result, self.inputs.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
 
     def _read_whole(self, node: fx.Node) -> None:
         for source in node.all_input_nodes:
@@ -133,10 +180,10 @@ class Needs:
             self.refused[node] = Remark(Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node))
         passes_on = need != ALL and node in self.analysis.computed
         per_token = passes_on and axes.is_per_token(node)
-        if per_token or (passes_on and (node in axes.shifts or node in axes.windows)):
-            self._mark_inexact(node)
-        else:
+        if not (per_token or (passes_on and (node in axes.shifts or node in axes.windows))):
             need = ALL
+        elif per_token or not (node in axes.windows or packet(node) in JOINS):  # those leave each row right or zero
+            self._mark_inexact(node)
         for source in node.all_input_nodes:
             if not self._is_activation(source):
                 self._read(node, source, ALL)
@@ -166,6 +213,25 @@ class Needs:
         if node.target is operator.getitem:
             return self._can_pack(operand(node))
         return node in self.analysis.computed or tensor_of(node).is_floating_point()
+
+    def _visit_scan(self, scan: Scan) -> None:
+        """It runs from each row's first token that counts to its last needed one, holes and all, so it is exact."""
+        need, keeps_state = self.of[scan.output], scan.final_state and self.of[scan.final_state] != NONE
+        if need == NONE and not keeps_state:
+            return
+        if need in (ALL, NONE) or not self._zeros.lines_up(scan) or not self._axes.fits(scan):
+            self.of.update(dict.fromkeys((scan.node, scan.output), ALL))
+            return self._read_whole(scan.node)
+        tokens, counts = self._axes.tokens[scan.output], self._zeros.nonzero_rows(scan.feeds_state)
+        if scan.is_convolution:
+            taps = int(value(operand(scan.node, 1)).shape[1])
+            counts &= self.inputs.moved(need, tokens.space, tokens.space, Shift(1 - taps, taps=taps))
+        first = need | counts | self._zeros.resumed_rows(scan)
+        span = Need.of(Between(self.inputs.index(tokens.space), first, ALL if keeps_state else need))
+        self.packed.add(scan.output)
+        self._spans[scan.output] = span
+        for source in scan.node.all_input_nodes:
+            self._read_packed(scan.node, source, tokens if source in scan.operands else None, span)
 
     def _visit_pairs(self, node: fx.Node) -> None:
         """A step towards a bias or a softmax. It runs padded, and each side narrows the operands that keep it."""
@@ -222,12 +288,11 @@ class Needs:
         return None
 
     def _only_keys_are_ragged(self, attention: Attention) -> bool:
-        """Cross-attention or pooling over padded keys, whose projections can then pack."""
+        """Cross-attention or pooling over padded keys, whose projections can then pack, or a decode step."""
         queries, keys = self._axes.attention_spaces(attention)
         ragged = self.inputs.visible_keys(self.analysis.masks[attention.node], keys) != ALL
-        return (
-            ragged and queries is not keys and attention.key in self.analysis.computed and self._can_pack(attention.key)
-        )
+        packs = attention.key in self.analysis.computed and self._can_pack(attention.key)
+        return ragged and queries is not keys and (packs or (queries.columns == 1 and not self.analysis.learned))
 
     def _attention_problem(self, attention: Attention) -> Remark | None:
         if attention.problem:
@@ -246,6 +311,6 @@ class Needs:
         if node in self.analysis.attentions and (problem := self._attention_problem(self.analysis.attentions[node])):
             return problem
         reader = self._blamed.get(node, node)
-        if reader.op == "output":
+        if reader.op == "output" or reader.target is aten.copy_.default:
             return Remark(Reason.ALL_ROWS_NEEDED, "every row of an output is needed", source_line(node))
         return Remark(Reason.ALL_ROWS_NEEDED, f"{packet(reader)} reads every row, padding too", source_line(reader))

@@ -15,7 +15,7 @@ from ragged_compile._compat import OpOverload, aten, expression
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_PROVENANCE = ("stack_trace", "nn_module_stack")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint
 
 
 def value(node: fx.Node) -> Any:
@@ -79,6 +79,9 @@ def is_random(node: fx.Node) -> bool:
 
 
 def has_effects(node: fx.Node) -> bool:
+    """Dropout has none: it may be packed or dropped, as a packed model has a random stream of its own."""
+    if packet(node) in (aten.dropout, aten.scaled_dot_product_attention):
+        return False
     if node.op != "call_function":
         return node.op != "get_attr"
     if isinstance(node.target, OpOverload):
@@ -125,6 +128,10 @@ def module_path(node: fx.Node) -> str:
     return attribute_path(re.sub(r"\[slice\([^)]*\)\]", "", stack[-1][0])) if stack else ""
 
 
+def checkpoint_of(node: fx.Node) -> int | None:
+    return node.meta.get("custom", {}).get("ragged_checkpoint")
+
+
 def provenance(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
 
@@ -160,6 +167,14 @@ class Builder:
     def can_compute(self, *sizes: Any) -> bool:
         """False for sizes that depend on a tensor's values."""
         return all(sympy.sympify(size).free_symbols <= self._symbols.keys() for size in sizes)
+
+    def hint(self, size: Any) -> int:
+        """Its value on the example inputs."""
+        if isinstance(size, int):
+            return size
+        return int(
+            size.xreplace({symbol: _compat.size_hint(value(self._symbols[symbol])) for symbol in size.free_symbols})
+        )
 
     def size(self, size: Any) -> fx.Node | int:
         """A size computed from the graph's integer inputs alone, so it depends on no tensor."""

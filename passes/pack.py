@@ -5,7 +5,7 @@
                                                       y = unpack(ragged.run(linear(x'), ..., plan), rows)
 
 A packed [B, S, ...] is [1, T, ...], so only size arguments change, and they write T as -1. Side inputs are
-gathered from the model's own values. Each space has one row set: the union of its nodes' needs.
+gathered from the model's own values.
 """
 
 import dataclasses
@@ -17,354 +17,224 @@ import sympy
 import torch
 from torch import fx
 
-from ragged_compile import _compat
-from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile._compat import aten, expression
+from ragged_compile.kernels.dropout import new_seed
 from ragged_compile.ops import layout as layout_ops
-from ragged_compile.ops import library
-from ragged_compile.ops.layout import Layout, Place, factor_axes
-from ragged_compile.ops.rowsets import NONE, Need
-from ragged_compile.ops.select import Selection, Selector, SpaceSpec
-from ragged_compile.ops.visibility import Comparison, MaskSpec
+from ragged_compile.ops import library, recurrent
+from ragged_compile.ops.caches import cache_rows
+from ragged_compile.ops.layout import Layout
+from ragged_compile.ops.rowsets import ALL, NONE, Ref
+from ragged_compile.ops.select import Selection
 from ragged_compile.passes import rules
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Space, Tokens
-from ragged_compile.passes.masks import Mask
-from ragged_compile.passes.needs import Needs
+from ragged_compile.passes.borders import Borders
+from ragged_compile.passes.forms import Spec
 from ragged_compile.passes.nodes import (
+    ancestors,
     has_effects,
     is_tensor,
     packet,
-    provenance,
     remove_dead_nodes,
+    replace,
     shape,
-    source_line,
-    tensor_of,
     value,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """A tensor that a piece may take. Axis `token_dim`, if any, is its entry in `shape` times the token count."""
-
-    shape: tuple[int, ...]
-    token_dim: int | None
-    dtype: torch.dtype
-    device: torch.device
-    stride: tuple[int, ...] | None = None  # None: made contiguous on entry
-
-    def sizes(self, tokens: Any) -> list[Any]:
-        return [size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
-
-    @property
-    def view_sizes(self) -> list[int]:
-        return [-1 if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    """One tensor as the gather makes it, [T, *features], and as its ops see it."""
-
-    gathered: Spec
-    position: int  # where T goes among the features
-    packed: Spec
-
-
-def _static_spec(node: fx.Node) -> Spec | None:
-    if not is_tensor(node) or not all(isinstance(size, int) for size in shape(node)):
-        return None
-    tensor = value(node)
-    stride = tuple(map(expression, tensor.stride()))
-    keeps_stride = node.meta.get("is_state") and all(isinstance(step, int) for step in stride)
-    return Spec(shape(node), None, tensor.dtype, tensor.device, stride if keeps_stride else None)
+from ragged_compile.passes.row_sets import RowSets
+from ragged_compile.passes.scans import Scan
 
 
 class _Packer:
-    def __init__(self, needs: Needs, kernel: str) -> None:
-        self.needs, self.kernel = needs, kernel
-        self.analysis, self.axes = needs.analysis, needs.analysis.axes
-        self.source = self.analysis.module.graph
-        self.graph = fx.Graph()
-        self.copies: dict[fx.Node, fx.Node] = {}
-        self.packed: dict[tuple[fx.Node, Tokens], fx.Node] = {}
-        self.cache: dict[Any, Any] = {}
-        self.origin = self.source.output_node()
-        self.symbols: dict[Any, fx.Node] = {}
-        self.hints: dict[Any, int] = {}
+    def __init__(self, row_sets: RowSets, kernel: str) -> None:
+        self.row_sets, self.needs, self.kernel = row_sets, row_sets.needs, kernel
+        self.analysis, self.new = row_sets.needs.analysis, Borders(row_sets)
+        self._made: dict[Any, fx.Node] = {}
 
     def build(self) -> fx.GraphModule:
-        for node in self.source.find_nodes(op="placeholder"):
-            self._copy(node)
-            if isinstance(value(node), torch.SymInt):
-                self.symbols.setdefault(expression(value(node)), self.copies[node])
-                self.hints[expression(value(node))] = size_hint(value(node))
-        selector = self._selector()
-        for node in self.source.nodes:
-            if node in self.needs.inputs.pinned and node not in self.copies:
-                self._copy(node)
-        values = [self.copies.get(item) or self._size(item) for item in self.needs.inputs.values]
-        self.selection = self._call(selector.select, *values)
-        self.selection.meta["selector"] = selector
-
-        for node in self.source.nodes:
-            self.origin = node
-            if node in self.needs.packed:
+        needs, new = self.needs, self.new
+        for node in self.analysis.module.graph.nodes:
+            new.origin, scan = node, self.analysis.scans.get(node)
+            if node.op == "output":
+                new.graph.output(fx.map_arg(node.args[0], self._output))
+            elif scan and scan.output in needs.packed:
+                if node is scan.node:
+                    self._keep(scan.output, self._run_scan(scan))
+            elif node in needs.packed:
                 attention = self.analysis.attentions.get(node)
-                result = self._run(attention) if attention else self._per_token(node)
-                self.packed[node, self.axes.tokens[node]] = result
-                result.meta.setdefault("origin", node)
-                if self.needs.unpacked[node] != NONE:
-                    self.copies[node] = self._unpack(node, self.needs.unpacked[node])
-            elif node.op == "output":
-                self.graph.output(fx.map_arg(node.args[0], self._output))
-            elif node not in self.copies and (self.needs.of[node] != NONE or has_effects(node)):
-                self._copy(node)
-                if node in self.needs.cleared:
-                    self._clear(node)
-        remove_dead_nodes(self.graph)
-        return fx.GraphModule(self.analysis.module, self.graph)
+                self._keep(node, self._run(attention) if attention else self._per_token(node))
+            elif node not in new.padded and (
+                needs.of[node] != NONE or node in needs.inputs.pinned or has_effects(node)
+            ):
+                new.copy(node)
+                if node in needs.cleared:
+                    new.clear(node, needs.of[node])
+        self._select()
+        remove_dead_nodes(new.graph)
+        return fx.GraphModule(self.analysis.module, new.graph)
 
-    # What `select` must find
-
-    def _selector(self) -> Selector:
-        needs, inputs = self.needs, self.needs.inputs
-        self.row_sets = dict.fromkeys(self.axes.spaces, NONE)
-        self.plans: dict[tuple[Mask, Space, Space], list[fx.Node]] = {}
-        for node in self.source.nodes:
-            if node in needs.packed:
-                self.row_sets[self.axes.tokens[node].space] |= needs.of[node]
-                if node in self.analysis.attentions:
-                    mask, _, keys = key = self._plan_key(self.analysis.attentions[node])
-                    self.row_sets[keys] |= inputs.visible_keys(mask, keys)
-                    self.plans.setdefault(key, []).append(node)
-        masks = tuple(self._mask_spec(*key, nodes) for key, nodes in self.plans.items())
-        self.kept = list({*(needs.unpacked[n] for n in needs.packed), *(needs.of[n] for n in needs.cleared)} - {NONE})
-        ref = inputs.ref
-        spaces = tuple(SpaceSpec(ref(s.rows), ref(s.columns), s.device, need) for s, need in self.row_sets.items())
-        return Selector(spaces, masks, tuple(self.kept))
-
-    def _plan_key(self, attention: Attention) -> tuple[Mask, Space, Space]:
-        """Layers that differ only in their biases share a plan."""
-        mask = dataclasses.replace(self.analysis.masks[attention.node], biases=())
-        return mask, *self.axes.attention_spaces(attention)
-
-    def _mask_spec(self, mask: Mask, queries: Space, keys: Space, nodes: list[fx.Node]) -> MaskSpec:
-        inputs, ref = self.needs.inputs, self.needs.inputs.ref
-        answered = functools.reduce(operator.or_, (self.needs.answered[node] for node in nodes))
-        return MaskSpec(
-            query_space=inputs.index(queries),
-            key_space=inputs.index(keys),
-            keys=inputs.visible_keys(mask, keys),
-            queries=inputs.asking_queries(mask, queries),
-            band=mask.band,
-            comparisons=tuple(Comparison(op, ref(left), ref(right)) for op, left, right in mask.comparisons),
-            pairs=ref(mask.pairs),
-            shifts=tuple((ref(flag), ref(term)) for flag, term in mask.shifts),
-            must_see_a_key=answered if mask.finite else NONE,
-            source=source_line(nodes[0]),
-            kind=mask.describe(),
-        )
-
-    # Nodes
-
-    def _call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(op, args, kwargs)
-        node.meta.update(provenance(self.origin))
-        return node
-
-    def _once(self, op: Any, *args: Any) -> fx.Node:
-        if (op, args) not in self.cache:
-            self.cache[op, args] = self._call(op, *args)
-            self.cache[op, args].meta.pop("nn_module_stack", None)  # all layers share it
-        return self.cache[op, args]
-
-    def _in_piece(self, space: Space, spec: Spec | None, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self._call(op, *args, **kwargs)
-        node.meta.update(row_set=self.axes.spaces.index(space), spec=spec)
-        return node
-
-    def _size(self, size: Any) -> Any:
-        if isinstance(size, int):
-            return size
-        if size not in self.cache:
-            self.cache[size] = _compat.build_expression(size, self.symbols, self.graph)
-        return self.cache[size]
-
-    def _hint(self, size: Any) -> int:
-        return int(sympy.sympify(size).xreplace(self.hints))
-
-    def _copy(self, node: fx.Node) -> None:
-        copy = self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
-        copy.meta.update(origin=node, spec=_static_spec(node), has_rule=rules.rule_of(node) is not None)
+    def _keep(self, node: fx.Node, result: fx.Node) -> None:
+        self.new.packed[node, self.row_sets.tokens(node)] = result
+        result.meta.setdefault("origin", node)
+        if self.needs.unpacked[node] != NONE:
+            self.new.unpack(node, self.needs.unpacked[node])
 
     def _output(self, node: fx.Node) -> fx.Node:
-        result = self.copies[node]
+        new, result = self.new, self.new.padded[node]
         promised = is_tensor(node) and node.meta.get("contiguous_output") and node not in self.needs.packed
-        return self._once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
-
-    # Borders
-
-    def _form(self, node: fx.Node, tokens: Tokens, sizes: tuple[Any, ...] | None = None) -> _Form:
-        """Feature sizes are specialised, so the example's sizes give them."""
-        space, layout = tokens
-        assert layout.column
-        padded = [self._hint(size) for size in sizes or shape(node)]
-        rows, columns = self._hint(space.rows), self._hint(space.columns)
-        hinted = Layout(*(place and Place(place.dim, self._hint(place.inner)) for place in layout))
-        factors, axes = factor_axes(padded, hinted, rows, columns)
-        features = [size for axis, size in enumerate(factors) if axis not in axes]
-        for place, size in zip(layout, (rows, columns), strict=True):
-            if place:
-                padded[place.dim] //= size
-        dtype, device = tensor_of(node).dtype, tensor_of(node).device
-        position = axes[-1] - sum(axis < axes[-1] for axis in axes)
-        return _Form(
-            Spec((1, *features), 0, dtype, device),
-            position,
-            Spec(tuple(padded), layout.column.dim, dtype, device),
+        result = new.once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
+        if node not in self.analysis.learned or not (zeroed := self.needs.zeroed_in(node)):
+            return result
+        space, layout = self.analysis.axes.tokens[node]
+        return new.once(
+            layout_ops.guard_zeroed_rows, result, new.ask(Selection.dropped, space, *zeroed), new.places(layout)
         )
 
-    def _layout(self, layout: Layout) -> layout_ops.Places:
-        return tuple(place and (place.dim, self._size(place.inner)) for place in layout)
+    # What `select` reads
 
-    def _rows(self, space: Space) -> fx.Node:
-        return self._once(Selection.rows, self.selection, self.axes.spaces.index(space))
+    def _select(self) -> None:
+        """It goes first, after only its own inputs."""
+        new, inputs = self.new, self.needs.inputs
+        shared = {
+            space: [(node, inputs.by_ref(layout)) for node, layout in self._prefix_inputs(space)]
+            for space in self.analysis.axes.spaces
+        }
+        selector = self.row_sets.selector()
+        with new.graph.inserting_before(new.graph.output_node()):
+            values = [new.padded.get(item) or new.size(item) for item in inputs.values]
+        spaces = list(selector.spaces)
+        for index, found in enumerate(shared.values()):
+            named = tuple((Ref(len(values) + at), layout) for at, (_, layout) in enumerate(found))
+            spaces[index] = dataclasses.replace(spaces[index], inputs=named)
+            values += [node for node, _ in found]
+        selector = dataclasses.replace(selector, spaces=tuple(spaces))
+        with new.graph.inserting_before(new.selection):
+            select = new.graph.call_function(selector.select, tuple(values))
+        select.meta["selector"] = selector
+        replace(new.selection, select)
+        for node in sorted(ancestors(select.all_input_nodes)):
+            if node.op != "placeholder":
+                select.prepend(node)
 
-    def _move_axis(self, node: fx.Node, space: Space, rank: int, source: int, target: int) -> fx.Node:
-        order = [axis for axis in range(rank) if axis != source]
-        order.insert(target, source)
-        return node if source == target else self._in_piece(space, None, aten.permute.default, node, order)
+    def _prefix_inputs(self, space: Space) -> list[tuple[fx.Node, Layout]]:
+        """All that enters the space, if equal prefixes of those give equal tokens and they are known up front."""
+        found = [(node, tokens.layout) for node, tokens in self.new.gathered if tokens.space is space]
+        known_early = self.new.selection not in ancestors(node for node, _ in found)
+        return found if known_early and self.row_sets.may_share_prefixes(space) else []
 
-    def _gather(self, padded: fx.Node, tokens: Tokens, form: _Form) -> fx.Node:
-        node = self._call(layout_ops.pack, padded, self._rows(tokens.space), self._layout(tokens.layout))
-        node.meta["spec"] = form.gathered
-        node = self._move_axis(node, tokens.space, len(form.gathered.shape), 0, form.position)
-        return self._in_piece(tokens.space, form.packed, aten.reshape.default, node, form.packed.view_sizes)
-
-    def _packed(self, node: fx.Node, tokens: Tokens) -> fx.Node:
-        if (node, tokens) not in self.packed:
-            self.packed[node, tokens] = self._gather(self.copies[node], tokens, self._form(node, tokens))
-        return self.packed[node, tokens]
-
-    def _clear(self, node: fx.Node) -> None:
-        space, layout = self.axes.tokens[node]
-        where = self.axes.spaces.index(space), self.kept.index(self.needs.of[node])
-        dropped = self._once(Selection.dropped, self.selection, *where)
-        self.copies[node] = self._call(layout_ops.clear_rows, self.copies[node], dropped, self._layout(layout))
-
-    def _unpack(self, node: fx.Node, need: Need) -> fx.Node:
-        tokens = self.axes.tokens[node]
-        space, form, tensor = tokens.space, self._form(node, tokens), value(node)
-        sizes = list(form.gathered.shape[1:])
-        sizes.insert(form.position, -1)
-        rows = self._in_piece(space, None, aten.reshape.default, self.packed[node, tokens], sizes)
-        rows = self._move_axis(rows, space, len(sizes), form.position, 0)
-        unneeded = None
-        if need != self.row_sets[space]:
-            unneeded = self._once(
-                Selection.unneeded, self.selection, self.axes.spaces.index(space), self.kept.index(need)
-            )
-        order = list(range(tensor.ndim))
-        if not node.meta.get("contiguous_output"):
-            order.sort(key=lambda dim: -size_hint(tensor.stride(dim)))
-        padded_sizes = [self._size(size) for size in shape(node)]
-        return self._call(
-            layout_ops.unpack,
-            rows,
-            self._rows(space),
-            unneeded,
-            self._layout(tokens.layout),
-            padded_sizes,
-            order,
-        )
-
-    # Packed nodes
+    # Per-token nodes
 
     def _operand(self, node: fx.Node, source: fx.Node) -> Any:
-        tokens = self.axes.tokens[node]
-        layout = self.axes.operand_layouts[node].get(source)
+        tokens, new = self.row_sets.tokens(node), self.new
+        layout = self.analysis.axes.operand_layouts[node].get(source)
         if layout is None:
             return self._scalar(node, source)
         if layout.column:
-            return self._packed(source, Tokens(tokens.space, layout))
+            return new.on(source, Tokens(tokens.space, layout))
         if layout.row:
             return self._per_row(node, source, tokens)
         if value(source).device == tokens.space.device:
-            return self.copies[source]
-        moved = self._once(aten.to.device, self.copies[source], tokens.space.device, value(source).dtype)
+            return new.padded[source]
+        moved = new.once(aten.to.device, new.padded[source], tokens.space.device, value(source).dtype)
         moved.meta["spec"] = Spec(shape(source), None, value(source).dtype, tokens.space.device)
         return moved
 
     def _per_row(self, node: fx.Node, source: fx.Node, tokens: Tokens) -> fx.Node:
         """A value per batch row, such as a conditioning vector, is repeated for that row's tokens."""
         assert tokens.layout.column
-        sizes = [1] * (len(shape(node)) - len(shape(source))) + list(shape(source))
+        sizes, new = [1] * (len(shape(node)) - len(shape(source))) + list(shape(source)), self.new
         sizes[tokens.layout.column.dim] = shape(node)[tokens.layout.column.dim]
         key = source, tokens, tuple(sizes)
-        if key not in self.cache:
-            expanded = self._call(aten.expand.default, self.copies[source], [self._size(size) for size in sizes])
-            self.cache[key] = self._gather(expanded, tokens, self._form(source, tokens, tuple(sizes)))
-        return self.cache[key]
+        if key not in self._made:
+            expanded = new.call(aten.expand.default, new.padded[source], [new.size(size) for size in sizes])
+            self._made[key] = new.gather(expanded, tokens, new.form(source, tokens, tuple(sizes)))
+        return self._made[key]
 
     def _scalar(self, node: fx.Node, scalar: fx.Node) -> Any:
         """A scalar that varies, such as 1 / sqrt(S), enters as a tensor: a captured graph would freeze it."""
         number = expression(value(scalar))
         if not isinstance(number, sympy.Basic):
             return number
-        device = value(node).device
-        dtype = torch.promote_types(value(node).dtype, torch.float32)
-        tensor = self._call(aten.full.default, [], self.copies[scalar], dtype=dtype, device=device)
+        dtype, device = torch.promote_types(value(node).dtype, torch.float32), value(node).device
+        tensor = self.new.call(aten.full.default, [], self.new.padded[scalar], dtype=dtype, device=device)
         tensor.meta["spec"] = Spec((), None, dtype, device)
         return tensor
 
     def _per_token(self, node: fx.Node) -> fx.Node:
-        tokens = self.axes.tokens[node]
-        spec = self._form(node, tokens).packed
+        tokens, new = self.row_sets.tokens(node), self.new
+        spec = new.form(node, tokens).packed
         if rules.rule_of(node) is rules.reshape or packet(node) is aten.expand:
             op = aten.expand.default if packet(node) is aten.expand else aten.reshape.default
-            return self._in_piece(tokens.space, spec, op, self._operand(node, node.args[0]), spec.view_sizes)  # type: ignore[arg-type]
+            return new.in_piece(tokens.space, spec, op, self._operand(node, node.args[0]), spec.view_sizes)  # type: ignore[arg-type]
         args, kwargs = fx.map_arg((node.args, node.kwargs), functools.partial(self._operand, node))
         if packet(node) in (aten.clone, aten.contiguous):
             return args[0]  # type: ignore[return-value]
         if packet(node) is aten.view_as_complex:
             args = (
-                self._in_piece(tokens.space, None, aten.clone.default, args[0], memory_format=torch.contiguous_format),
+                new.in_piece(tokens.space, None, aten.clone.default, args[0], memory_format=torch.contiguous_format),
             )
-        return self._in_piece(tokens.space, spec, node.target, *args, **kwargs)
+        return new.in_piece(tokens.space, spec, node.target, *args, **kwargs)
 
-    def _heads(self, node: fx.Node, space: Space) -> fx.Node:
-        """[1, heads, T, size] as [T, heads, size]."""
-        if ("heads", node, space) not in self.cache:
-            packed = self._packed(node, Tokens(space, space.layout(0, 2)))
-            rows = self._in_piece(space, None, aten.select.int, packed, 0, 0)
-            self.cache["heads", node, space] = self._move_axis(rows, space, 3, 1, 0)
-        return self.cache["heads", node, space]
+    # Attention and recurrences
+
+    def _tokens_first(self, node: fx.Node, space: Space, dim: int) -> fx.Node:
+        """[1, ..., T, ...], with T in axis `dim`, as [T, ...]."""
+        if (node, space) not in self._made:
+            rows = self.new.in_piece(
+                space, None, aten.select.int, self.new.on(node, Tokens(space, space.layout(0, dim))), 0, 0
+            )
+            self._made[node, space] = self.new.move_axis(rows, space, len(shape(node)) - 1, dim - 1, 0)
+        return self._made[node, space]
+
+    def _as_node(self, out: fx.Node, node: fx.Node, dim: int) -> fx.Node:
+        """The reverse, for the result of a ragged op."""
+        tokens = self.row_sets.tokens(node)
+        spec, new = self.new.form(node, tokens).packed, self.new
+        out.meta["spec"] = Spec((1, *spec.shape[1:dim], *spec.shape[dim + 1 :]), 0, spec.dtype, spec.device)
+        moved = new.move_axis(out, tokens.space, len(spec.shape) - 1, 0, dim - 1)
+        return new.in_piece(tokens.space, spec, aten.unsqueeze.default, moved, 0)
 
     def _run(self, attention: Attention) -> fx.Node:
-        queries, keys = self.axes.attention_spaces(attention)
-        mask, index = self.analysis.masks[attention.node], list(self.plans).index(self._plan_key(attention))
-        inputs = self._once(Selection.plan_inputs, self.selection, index)
-        plan = self._once(library.plan, *(self._once(operator.getitem, inputs, i) for i in (0, 1)), queries.device)
-        table, header = (self._once(operator.getitem, plan, i) for i in (0, 1))
-        q, k, v = (
-            self._heads(attention.query, queries),
-            self._heads(attention.key, keys),
-            self._heads(attention.value, keys),
+        new, key = self.new, self.row_sets.plan_key(attention)
+        mask, index = self.analysis.masks[attention.node], list(self.row_sets.plans).index(key)
+        facts, settings, key_rows = (
+            new.once(operator.getitem, new.once(Selection.plan_inputs, new.selection, index), i) for i in range(3)
+        )
+        plan = new.once(library.plan, facts, settings, key.queries.device, key_rows)
+        table, header = (new.once(operator.getitem, plan, i) for i in (0, 1))
+        q = self._tokens_first(attention.query, key.queries, 2)
+        k, v = (
+            self._tokens_first(source, key.keys, 2)
+            if key.row_pitch is None
+            else new.call(cache_rows, new.padded[source], new.size(key.row_pitch))
+            for source in (attention.key, attention.value)
         )
         scores: dict[str, Any] = {"softcap": attention.softcap} if attention.softcap else {}
         if attention.sinks:
-            scores["sinks"] = self.copies[attention.sinks]
+            scores["sinks"] = new.padded[attention.sinks]
         if mask.biases or mask.shifts or mask.pairs or mask.comparisons:
-            scores["bias"] = self._once(Selection.bias, self.selection, index, *map(self.copies.get, mask.biases))
-            for name, space in (("q_places", queries), ("k_places", keys)):
-                scores[name] = self._once(layout_ops.places_of, self._rows(space))
-        run = self._call(library.run, q, k, v, table, header, attention.scale, self.kernel, **scores)
-        run.meta.update(attention=attention.node.name, queries=self.axes.spaces.index(queries))
-        spec = self._form(attention.node, self.axes.tokens[attention.node]).packed
-        out = self._call(operator.getitem, run, 0)
-        out.meta["spec"] = Spec((1, spec.shape[1], spec.shape[3]), 0, spec.dtype, spec.device)
-        return self._in_piece(queries, spec, aten.unsqueeze.default, self._move_axis(out, queries, 3, 0, 1), 0)
+            scores["bias"] = new.once(Selection.bias, new.selection, index, *map(new.padded.get, mask.biases))
+            scores["q_places"] = new.once(layout_ops.places_of, new.ask(Selection.rows, key.queries))
+            scores["k_places"] = new.once(Selection.key_places, new.selection, index)
+        if attention.dropout:
+            scores["dropout"], scores["seed"] = attention.dropout, new.call(new_seed, key.queries.device)
+        run = new.call(library.run, q, k, v, table, header, attention.scale, self.kernel, **scores)
+        run.meta.update(attention=attention.node.name, queries=self.row_sets.index(key.queries))
+        return self._as_node(new.call(operator.getitem, run, 0), attention.node, 2)
+
+    def _run_scan(self, scan: Scan) -> fx.Node:
+        new, space = self.new, self.row_sets.tokens(scan.output).space
+        span_inputs = new.ask(Selection.span_inputs, space, self.needs.rows_run(scan.output))
+        spans = new.once(recurrent.plan_spans, *(new.once(operator.getitem, span_inputs, i) for i in (0, 1)))
+        packed = [self._tokens_first(source, space, scan.dim) for source in scan.operands]
+        others = fx.map_arg(scan.node.args[len(packed) :], new.padded.__getitem__)
+        run = new.call(scan.ragged_op, *packed, *others, spans)
+        if scan.final_state and self.needs.of[scan.final_state] == ALL:
+            new.padded[scan.final_state] = new.call(operator.getitem, run, 1)
+            new.padded[scan.final_state].meta["origin"] = scan.final_state
+        return self._as_node(
+            run if scan.output is scan.node else new.call(operator.getitem, run, 0), scan.output, scan.dim
+        )
 
 
-def pack(needs: Needs, kernel: str) -> fx.GraphModule:
-    return _Packer(needs, kernel).build()
+def pack(row_sets: RowSets, kernel: str) -> fx.GraphModule:
+    return _Packer(row_sets, kernel).build()

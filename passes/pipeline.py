@@ -10,17 +10,21 @@ from ragged_compile import _compat
 from ragged_compile._remarks import Refusal
 from ragged_compile.passes import verify
 from ragged_compile.passes.analysis import Analysis, activations, input_values
-from ragged_compile.passes.attention import find_attention
+from ragged_compile.passes.attention import equate_sizes, find_attention
 from ragged_compile.passes.autocast import autocast_state, make_casts_explicit
 from ragged_compile.passes.axes import Axes
 from ragged_compile.passes.canonicalize import canonicalize
 from ragged_compile.passes.experts import unsort_experts
+from ragged_compile.passes.gradients import learned_values
+from ragged_compile.passes.losses import separate_reductions
 from ragged_compile.passes.lower import lower
 from ragged_compile.passes.masks import MaskReader
-from ragged_compile.passes.mutation import make_mutation_explicit
+from ragged_compile.passes.mutation import make_mutation_explicit, write_caches_in_place
 from ragged_compile.passes.needs import Needs
 from ragged_compile.passes.nodes import Builder, is_tensor, outputs, value
 from ragged_compile.passes.pack import pack
+from ragged_compile.passes.row_sets import RowSets
+from ragged_compile.passes.scans import find_scans, separate_histories
 from ragged_compile.passes.simplify import simplify
 from ragged_compile.passes.split import split
 
@@ -47,6 +51,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
         module = lower(dynamo_graph, inputs, mode)
         graph, build = module.graph, Builder(module.graph, mode)
         contiguous = [is_tensor(node) and _compat.is_contiguous(value(node)) for node in outputs(graph)]
+        equate_sizes(graph)
         make_casts_explicit(build)
     observe("lower", module)
     with autocast_state({}):
@@ -54,7 +59,9 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
             canonicalize(build)
             make_mutation_explicit(build)
             canonicalize(build)
-            simplify(build)
+            simplify(build, trains=bool(learned_values(graph)))
+            separate_reductions(build)
+            separate_histories(build)
             unsort_experts(build)
             for node, promised in zip(outputs(graph), contiguous, strict=True):
                 if promised:
@@ -66,14 +73,14 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
         observe("find-attention", module)
         with _stage("read masks"):
             data = input_values(graph)
-            reader = MaskReader(build, data, activations(graph, data))
+            reader = MaskReader(build, data, activations(graph, data) | learned_values(graph))
             masks = {node: reader.read(found) for node, found in attentions.items() if not found.problem}
             verify.well_formed(module)
         observe("read-masks", module)
         with _stage("track axes"):
-            data = input_values(graph)
-            axes = Axes(build, [found for found in attentions.values() if not found.problem], data)
-    return Analysis(module, attentions, masks, axes, data, activations(graph, data))
+            data, scans = input_values(graph), find_scans(graph)
+            axes = Axes(build, [found for found in attentions.values() if not found.problem], scans.values(), data)
+    return Analysis(module, attentions, masks, axes, data, activations(graph, data), learned_values(graph), scans)
 
 
 def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
@@ -81,10 +88,12 @@ def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
         return Needs(analysis, zero_outputs)
 
 
-def rewrite(needs: Needs, kernel: str, observe: Observer) -> fx.GraphModule:
+def rewrite(row_sets: RowSets, kernel: str, observe: Observer) -> fx.GraphModule:
     with _stage("pack"):
-        packed = pack(needs, kernel)
+        packed = pack(row_sets, kernel)
         verify.pure(packed)
+        if not row_sets.needs.analysis.learned:
+            write_caches_in_place(packed.graph)
     observe("pack", packed)
     with _stage("split"):
         parts = split(packed)

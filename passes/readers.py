@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten, size_hint
-from ragged_compile.ops.rowsets import ALL, Embedded, Gathered, Need, Picked, Shifted
+from ragged_compile.ops.rowsets import ALL, Embedded, Gathered, Need, Picked
 from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.axes import Tokens, carry, is_whole_axis
-from ragged_compile.passes.nodes import argument, arguments, is_tensor, number, operand, packet, shape, value
+from ragged_compile.passes.nodes import argument, is_tensor, operand, packet, shape, value
 from ragged_compile.passes.select_inputs import SelectInputs
 
 _NO_SECOND_STEP = 2**40
@@ -44,16 +44,15 @@ class Reader:
         return self.node.args[0] is self.source and dim == self.column_dim
 
     def _known_early(self, *items: Any) -> bool:
-        return self.analysis.computed.isdisjoint(item for item in items if isinstance(item, fx.Node))
+        """A mask with a gradient narrows nothing: that gradient reads the rows that it hides."""
+        nodes = [item for item in items if isinstance(item, fx.Node)]
+        return self.analysis.computed.isdisjoint(nodes) and self.analysis.learned.isdisjoint(nodes)
 
     def shifted(self, need: Need) -> Need:
         own, shift = self.analysis.axes.tokens[self.node], self.analysis.axes.shifts[self.node][self.source]
-        if need == ALL or own.layout != self.tokens.layout or own.space.rows != self.tokens.space.rows:
+        if own.layout != self.tokens.layout or own.space.rows != self.tokens.space.rows:
             return ALL
-        if own.space is self.tokens.space and shift == (0, 1, 1, 1):
-            return need
-        offset = self.inputs.ref(shift.offset)
-        return Need.of(Shifted(self.space, self.inputs.index(own.space), need, offset, *shift[1:]))
+        return self.inputs.moved(need, own.space, self.tokens.space, shift)
 
     def select(self, need: Need) -> Need | None:
         index = argument(self.node, "index")
@@ -168,23 +167,3 @@ _READERS: dict[Any, Callable[[Reader, Need], Need | None]] = {
     aten.masked_fill: Reader.masked_fill,
     aten.where: Reader.where,
 }
-
-_KEEP_ZEROS = (
-    *(aten.reshape, aten.permute, aten.slice, aten.select, aten.expand, aten.to, aten.clone, aten.contiguous),
-    *(aten.neg, aten.relu, aten.gelu, aten.silu, aten.tanh, aten.linear, aten.mul),
-)
-
-
-def nonzero_rows(node: fx.Node, analysis: Analysis, inputs: SelectInputs, depth: int = 12) -> Need:
-    """Outside these rows the node is known to be zero, which an unpack supplies with no work."""
-    op, args, axes = packet(node), arguments(node), analysis.axes
-    zeroes = (op is aten.masked_fill and number(args[2]) == 0) or (op is aten.where and 0 in map(number, args[1:]))
-    keeps_zeros = op in _KEEP_ZEROS and argument(node, "bias") is None
-    rows = ALL
-    for source, layout in axes.operand_layouts.get(node, {}).items() if depth and (zeroes or keeps_zeros) else ():
-        if source in analysis.computed and axes.tokens.get(source) == Tokens(axes.tokens[node].space, layout):
-            if zeroes or op is aten.mul:
-                rows &= Reader(node, source, analysis, inputs).rows_read(ALL)
-            if keeps_zeros:
-                rows &= nonzero_rows(source, analysis, inputs, depth - 1)
-    return rows

@@ -137,6 +137,20 @@ def pointwise(node: fx.Node) -> Links:
     return [(source, Aligned(broadcast(shape(source), shape(node)))) for source in _tensors(node)]
 
 
+def noise(node: fx.Node) -> Links:
+    """Pointwise, but not to be evaluated ahead or twice."""
+    return pointwise(node)
+
+
+def loss(node: fx.Node) -> Links | None:
+    """An unreduced loss, with the classes in axis 1."""
+    scores, target, weight = operand(node), operand(node, 1), argument(node, "weight")
+    if argument(node, "reduction") != 0 or value(target).is_floating_point() or not _rank(node):
+        return None
+    weights: Links = [(weight, Aligned((BROADCAST,) * _rank(node)))] if weight else []
+    return [(scores, Aligned((0, *range(2, _rank(scores))))), (target, _except(node, [])), *weights]
+
+
 def reshape(node: fx.Node) -> Links:
     return [(operand(node), Reshaped(shape(operand(node)), shape(node)))]
 
@@ -306,6 +320,8 @@ _UNTAGGED = (
 )
 _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (pointwise, _UNTAGGED),
+    (noise, (aten.dropout,)),
+    (loss, (aten.cross_entropy_loss, aten.nll_loss_nd)),
     (reshape, (aten.reshape,)),
     (permute, (aten.permute,)),
     (along("dim"), (aten.slice, aten.slice_scatter, aten.cat, aten.glu, aten.topk, aten.sort)),

@@ -5,12 +5,13 @@ from typing import Any
 from torch import fx
 
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import ALL, NONE, Marked, Need, Ref, Sliced
+from ragged_compile.ops.rowsets import ALL, NONE, Columns, Marked, Need, Ref, Shifted, Sliced, Written
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.axes import Space, Tokens
 from ragged_compile.passes.mask_axes import KEY, QUERY
 from ragged_compile.passes.masks import Mask, Term
-from ragged_compile.passes.nodes import ancestors, argument, operand, shape
+from ragged_compile.passes.nodes import ancestors, argument, operand, packet, shape
+from ragged_compile.passes.shifts import JOINS, Shift
 
 
 class SelectInputs:
@@ -38,8 +39,20 @@ class SelectInputs:
         return tuple(self.ref(argument(node, name)) for name in ("start", "end", "step"))
 
     def marked(self, node: fx.Node, tokens: Tokens, mark: int = 0, equal: bool = False) -> Need:
-        layout = Layout(*(place and Place(place.dim, self.ref(place.inner)) for place in tokens.layout))
-        return Need.of(Marked(self.index(tokens.space), self.ref(node), layout, mark, equal))
+        return Need.of(Marked(self.index(tokens.space), self.ref(node), self.by_ref(tokens.layout), mark, equal))
+
+    def by_ref(self, layout: Layout) -> Layout:
+        return Layout(*(place and Place(place.dim, self.ref(place.inner)) for place in layout))
+
+    def moved(self, need: Need, result: Space, source: Space, shift: Shift) -> Need:
+        """The rows of an operand that land in the rows `need` of the result."""
+        if need == ALL or (shift.columns and shift.columns in self._analysis.computed):
+            return ALL
+        if shift.columns:
+            return Need.of(Written(need, Columns(self.index(result), self.ref(shift.columns))))
+        if result is source and shift == Shift():
+            return need
+        return Need.of(Shifted(self.index(source), self.index(result), need, self.ref(shift.offset), *shift[1:4]))
 
     def _shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
         need = ALL
@@ -58,6 +71,16 @@ class SelectInputs:
 
     def real_rows(self, space: Space) -> Need:
         """All but the padding positions: those that input values hide from every query, at every attention."""
+        need = self._seen_as_keys(space)
+        for node, shifts in self._axes.shifts.items():  # new tokens are seen from the cache that they join
+            cache = self._axes.tokens[node]
+            for source, shift in shifts.items() if cache.space is not space and packet(node) in JOINS else ():
+                joins = self._axes.tokens.get(source) == Tokens(space, cache.layout) and space.rows == cache.space.rows
+                if joins and (seen := self._seen_as_keys(cache.space)) != NONE:
+                    need |= self.moved(seen, cache.space, space, shift)
+        return self._real_rows_of_window(space) if need == NONE else need
+
+    def _seen_as_keys(self, space: Space) -> Need:
         need = NONE
         for node, attention in self._analysis.attentions.items():
             if attention.problem:
@@ -66,7 +89,7 @@ class SelectInputs:
             elif self._axes.attention_spaces(attention)[1] is space:
                 terms = self._analysis.masks[node].terms
                 need |= self._shown_by([t for t in terms if t.makes_padding and t.axis != QUERY], space, KEY)
-        return self._real_rows_of_window(space) if need == NONE else need
+        return need
 
     def _real_rows_of_window(self, space: Space) -> Need:
         """A slice of the columns has the padding of the whole."""

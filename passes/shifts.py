@@ -6,11 +6,15 @@ conv1d(x, w, padding=2), with 5 taps:  column j of the result reads columns j - 
 import itertools
 from typing import Any, NamedTuple
 
+import sympy
+import torch
 from torch import fx
 
-from ragged_compile._compat import aten
+from ragged_compile._compat import aten, expression
 from ragged_compile.ops.layout import Layout
-from ragged_compile.passes.nodes import argument, operand, packet, shape
+from ragged_compile.passes.nodes import argument, arguments, operand, packet, shape, value
+
+JOINS = (aten.cat, aten.slice_scatter, aten.index_copy, aten.index_put)  # they only put their operands' rows in place
 
 
 class Shift(NamedTuple):
@@ -20,6 +24,7 @@ class Shift(NamedTuple):
     stride: int = 1
     taps: int = 1
     dilation: int = 1
+    columns: fx.Node | None = None  # or else: operand column j lands in result column columns[j]
 
 
 def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
@@ -60,9 +65,29 @@ def _overwritten(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     """`x[:, a:b] = y`. Where `y` lands, `x` is read needlessly but harmlessly."""
     shifts = {operand(node): Shift()}
     start = argument(node, "start") or 0
-    if packet(node) is aten.slice_scatter and argument(node, "step") == 1 and isinstance(start, int) and start >= 0:
+    start = expression(value(start)) if isinstance(start, fx.Node) else start
+    if packet(node) is aten.slice_scatter and argument(node, "step") == 1 and sympy.sympify(start).is_nonnegative:
         shifts[operand(node, 1)] = Shift(-start)
     return None if node.args[0] is node.args[1] else shifts
+
+
+def _written(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """`cache.index_copy(dim, columns, x)`, or `cache[:, :, columns] = x`."""
+    assert layout.column
+    if packet(node) is aten.index_copy:
+        cache, dim, columns, new = arguments(node)
+    else:
+        cache, (*skipped, columns), new = arguments(node)[:3]
+        dim = len(skipped)
+        if any(skipped) or columns is None or argument(node, "accumulate") or value(columns).dtype != torch.int64:
+            return None
+    dim %= len(shape(node))
+    fits = len(shape(columns)) == 1 and shape(new) == (*shape(cache)[:dim], *shape(columns), *shape(cache)[dim + 1 :])
+    return (
+        {cache: Shift(), new: Shift(columns=columns)}
+        if fits and dim == layout.column.dim and new is not cache
+        else None
+    )
 
 
 def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
@@ -73,6 +98,8 @@ def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
         return _convolution(node, layout)
     if op is aten.pad:
         return _pad(node, layout)
+    if node.target in (aten.index_copy.default, aten.index_put.default):
+        return _written(node, layout)
     if op not in (aten.cat, aten.slice_scatter, aten.select_scatter):
         return None
     if argument(node, "dim") % len(shape(node)) != layout.column.dim:

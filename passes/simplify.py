@@ -17,6 +17,7 @@ from ragged_compile.passes.nodes import (
     Builder,
     argument,
     has_effects,
+    is_random,
     is_tensor,
     operand,
     outputs,
@@ -28,6 +29,7 @@ from ragged_compile.passes.nodes import (
 )
 
 _VIEWS = (aten.slice, aten.reshape, aten.expand, aten.permute)
+_WHOLE_WRITE = aten.slice_scatter.default
 _COPIES = (aten.detach, aten.clone, aten.contiguous, aten.pad, aten.cat)
 
 
@@ -50,6 +52,12 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
     return operand(node) if shape(node) == shape(operand(node)) else None
 
 
+def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
+    """Whether `written` can take the place of the copy that `result` is."""
+    scatters = packet(written) in (aten.index_put, aten.index_copy, aten.slice_scatter)
+    return scatters and len(written.users) == 1 and value(written).dtype == value(result).dtype
+
+
 def _identity(node: fx.Node) -> Any:
     # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
     leaves = fx.node.map_aggregate((node.args, node.kwargs), lambda a: a if isinstance(a, fx.Node) else repr(a))
@@ -69,13 +77,13 @@ def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
     return folded
 
 
-def simplify(build: Builder) -> None:
+def simplify(build: Builder, trains: bool) -> None:
     graph = build.graph
     written = [operand(node, 1) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
     handed_out = {_compat.storage_id(value(node)) for node in outputs(graph) + written if is_tensor(node)}
     seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
-        if node.op != "call_function" or has_effects(node):
+        if node.op != "call_function" or has_effects(node) or is_random(node):
             continue
         results = [leaf for leaf in _compat.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
         escapes = any(_compat.storage_id(result) in handed_out for result in results)
@@ -83,9 +91,13 @@ def simplify(build: Builder) -> None:
             node = _fold_scalar_constant(node, build)
         if packet(node) is aten.reshape and packet(operand(node)) is aten.reshape and not escapes:
             node.update_arg(0, operand(node).args[0])
+        if node.target is _WHOLE_WRITE and shape(node) == shape(operand(node, 1)) and _is_fresh(operand(node, 1), node):
+            replace(node, operand(node, 1))  # as in `cache[:, :, positions] = k`
+            continue
         if packet(node) is aten.cat:
             _drop_empty_parts(node)
         same = _unchanged_operand(node) if packet(node) in _VIEWS + _COPIES else None
+        same = None if trains and packet(node) is aten.detach else same
         if same is not None and not (escapes and packet(node) in _COPIES):
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:

@@ -34,6 +34,7 @@ class Spelled:
     scale: float = 1.0
     softcap: float = 0.0
     sinks: fx.Node | None = None
+    dropout: float = 0.0
 
 
 def _keeps_pairs(node: fx.Node) -> bool:
@@ -49,6 +50,7 @@ def on_last_axis(node: fx.Node) -> bool:
 
 
 def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
+    node = operand(node) if is_tensor(node) and packet(node) is aten.detach else node
     node = (
         operand(node) if is_tensor(node) and rules.rule_of(node) is rules.one_of_several and not node.args[1] else node
     )
@@ -177,18 +179,21 @@ class _Replay:
         return True
 
 
-def _weights(product: fx.Node) -> tuple[fx.Node, bool] | None:
-    """The softmax whose result `product` multiplies the values by, and whether its last column is dropped."""
-    node, dropped = operand(product), False
+def _weights(product: fx.Node) -> tuple[fx.Node, bool, float] | None:
+    """The softmax that `product` multiplies the values by, whether its last column is dropped, and its dropout."""
+    node, dropped, rate, unshared = operand(product), False, 0.0, True
     while packet(node) is not aten.softmax:
-        if packet(node) is aten.slice and not dropped and on_last_axis(node) and not argument(node, "start"):
+        unshared &= len(node.users) == 1  # another reader would see a different dropout mask
+        if packet(node) is aten.dropout and unshared and not rate and isinstance(argument(node, "p"), float):
+            rate = argument(node, "p")
+        elif packet(node) is aten.slice and not dropped and on_last_axis(node) and not argument(node, "start"):
             if shape(operand(node))[-1] != shape(node)[-1] + 1:
                 return None
             dropped = True
         elif not _keeps_pairs(node):
             return None
         node = operand(node)
-    return (node, dropped) if on_last_axis(node) else None
+    return (node, dropped, rate) if on_last_axis(node) else None
 
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
@@ -216,7 +221,7 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
     if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the rows
         query = build.call(aten.expand.default, query, build.sizes((replay.batch, replay.heads, *shape(query)[2:])))
-    found = Spelled(weights[0], query, keys, build.cast(values, value(query).dtype))
+    found = Spelled(weights[0], query, keys, build.cast(values, value(query).dtype), dropout=weights[2])
     replay.first(found, chain[0])
     understood = all(replay.step(found, node, scores) for scores, node in itertools.pairwise(chain))
     return found if understood and (found.sinks is not None) == weights[1] else None

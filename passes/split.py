@@ -8,12 +8,15 @@ attentions are whole layers, and equal layers give equal pieces.
 
 import enum
 import operator
+from typing import Any
 
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
-from ragged_compile.ops import layout, library
-from ragged_compile.passes.nodes import ancestors, descendants, operand
+from ragged_compile.ops import layout, library, recurrent
+from ragged_compile.passes.nodes import ancestors, checkpoint_of, descendants, operand
+
+_RUNS = (library.run, recurrent.run_conv, recurrent.run_delta)
 
 
 class Kind(enum.Enum):
@@ -50,14 +53,29 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
     selecting = ancestors(node for node in nodes if "selector" in node.meta)
     order = dict.fromkeys(node for node in nodes if node in selecting)
     order |= dict.fromkeys(node for node in nodes if node in wanted and node not in late and node not in weights)
-    for node in nodes:
-        if node in wanted and node in late:
-            own = ancestors(node.all_input_nodes, lambda source: source in weights and source not in order)
-            for weight in sorted(own):
-                weight.meta["row_set"] = node.meta["row_set"]
-                order[weight] = None
-            order[node] = None
+    for node in _by_turns([node for node in nodes if node in wanted and node in late]):
+        own = ancestors(node.all_input_nodes, lambda source: source in weights and source not in order)
+        for weight in sorted(own):
+            weight.meta |= {key: node.meta.get(key) for key in ("row_set", "tiny", "custom") if key in node.meta}
+            order[weight] = None
+        order[node] = None
     return list(order | dict.fromkeys(nodes))
+
+
+def _by_turns(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Between two attentions, a row set's work stays together, so that no cache write or narrow set cuts a piece."""
+    turns: dict[fx.Node, int] = {}
+    groups: dict[int, Any] = {}  # the kind of work that each turn does
+    floor = 0
+    for node in nodes:
+        group = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
+        turn = max([floor, *(turns.get(source, 0) for source in node.all_input_nodes)])
+        if node.target in _RUNS:
+            turn = floor = max(groups, default=-1) + 1
+        while groups.setdefault(turn, group) != group:
+            turn += 1
+        turns[node] = turn
+    return sorted(nodes, key=turns.__getitem__)
 
 
 def _kind(node: fx.Node) -> Kind:
@@ -69,25 +87,25 @@ def _kind(node: fx.Node) -> Kind:
 
 
 def split(module: fx.GraphModule) -> fx.GraphModule:
-    """Each submodule of the result has its `Kind` in `meta["kind"]`."""
+    """Each submodule of the result has its `Kind` in `meta["kind"]`, and its checkpoint in `meta["checkpoint"]`."""
     graph = module.graph
     order = _schedule(graph)
-    kinds: list[Kind] = []
+    kinds: list[tuple[Kind, Any, int | None]] = []
     parts: dict[fx.Node, int] = {}
     previous = None
     for node in order:
         graph.output_node().prepend(node)
         if node.op == "get_attr":
             continue
-        current = _kind(node), node.meta.get("row_set")
+        current = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
         # An unpack starts a part, so that the previous one's packed input is freed.
         if current != previous or node.target in (library.run, layout.unpack):
-            kinds.append(current[0])
+            kinds.append(current)
         parts[node], previous = len(kinds) - 1, current
         node.meta["part"] = parts[node], current[0]
     result = split_module(module, module, parts.__getitem__, keep_original_order=True)
-    for index, kind in enumerate(kinds):
+    for index, (kind, _, checkpoint) in enumerate(kinds):
         part = result.get_submodule(f"submod_{index}")
         assert isinstance(part, fx.GraphModule)
-        part.meta["kind"] = kind
+        part.meta.update(kind=kind, checkpoint=checkpoint)
     return result

@@ -12,7 +12,9 @@ from ragged_compile import _backend, _compat, _ledger
 from ragged_compile._entry import CompiledForward, decorate, decorated_state, uncompiled
 from ragged_compile._ledger import Stats
 from ragged_compile._options import Options, parse_options
+from ragged_compile.integrations import overrides
 from ragged_compile.integrations.libraries import candidates_in, targets_of
+from ragged_compile.integrations.transformers import add_overrides
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -28,7 +30,7 @@ def _compile(model: Any, options: Options) -> Any:
     for target in targets:
         module = target.module
         forward = CompiledForward(target, module.forward, "forward" in vars(module), options)
-        module.forward, forward.entry.ledger = forward, ledger
+        module.forward, forward.entry.ledger, forward.overrides = forward, ledger, add_overrides(module)
     return model
 
 
@@ -52,6 +54,7 @@ def _compiled_modules(model: Any) -> list[nn.Module]:
 def _remove_compiled_forwards(model: Any) -> None:
     for module in _compiled_modules(model):
         forward = vars(module).pop("forward")
+        overrides.remove(forward.overrides)
         if forward.shadowed:
             module.forward = forward.original
 

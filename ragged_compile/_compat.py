@@ -44,6 +44,7 @@ INFERENCE_MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 ENTER_VMAP = torch._functorch.predispatch._vmap_increment_nesting
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
@@ -256,6 +257,7 @@ class _ConfiguredCallback:
         settings = {
             "assume_static_by_default": False,
             "specialize_float": True,
+            "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
             "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},
@@ -315,6 +317,20 @@ def compiling() -> Iterator[None]:
             torch.compiler._is_compiling_flag = before
 
 
+@contextlib.contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """A checkpoint counts the tensors that are saved inside it, and would count those of a trace."""
+    autograd, hooks = torch._C._autograd, []
+    while top := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
 def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
     """A fake mode of its own, with one size that may be anything from 2 up."""
     shape_env, source = ShapeEnv(), ConstantSource("tokens")
@@ -351,8 +367,12 @@ def inductor_compile(
     """Compiles a graph whose first input is its one size. Also returns the test of sizes that the code serves."""
     import torch._inductor
 
-    with tracing(TracingContext(mode)):
-        compiled = torch._inductor.compile(module, inputs, {"triton.cudagraphs": False})
+    # ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
+    options = {"triton.cudagraphs": False, "fallback_random": True}
+    # The backward is compiled now, so that its guards are known. It may be run twice, so it keeps its inputs.
+    backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
+    with tracing(TracingContext(mode)), backward:
+        compiled = torch._inductor.compile(module, inputs, options)
     shape_env = mode.shape_env
     assert shape_env is not None
     guards = shape_env.produce_guards_expression(inputs[:1])
@@ -438,6 +458,12 @@ def cache_folder() -> str:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return cache_dir()
+
+
+def keep_address(tensor: Tensor) -> None:
+    """Lets a torch.compile with CUDA graphs write to this input."""
+    if getattr(tensor, "_dynamo_static_input_type", None) is None:
+        torch._dynamo.mark_static_address(tensor)
 
 
 def may_vary(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from ragged_compile import _backend, _compat, _ledger
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile._options import Options
 from ragged_compile._remarks import Reason, Remark
+from ragged_compile.integrations.overrides import Override
 from ragged_compile.integrations.targets import PadRowTest, Target
 
 
@@ -78,7 +79,7 @@ class CompiledForward:
 
     def __init__(self, target: Target, original: Callable[..., Any], shadowed: bool, options: Options) -> None:
         functools.update_wrapper(self, original, updated=())
-        self.target = target
+        self.target, self.overrides = target, list[Override]()
         self.original = original
         self.shadowed = shadowed  # `original` was itself set on the instance
         self.entry = Entry(uncompiled(original), options, target.reads_pad_rows)
@@ -89,8 +90,9 @@ class CompiledForward:
         return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
-        target, original = copy.deepcopy((self.target, self.original), memo)
+        target, original, overrides = copy.deepcopy((self.target, self.original, self.overrides), memo)
         clone = CompiledForward(target, original, self.shadowed, self.entry.options)
+        clone.overrides = overrides
         clone.entry.ledger = memo.setdefault(id(self.entry.ledger), clone.entry.ledger)  # one model's parts share it
         return clone
 

@@ -1,5 +1,6 @@
 """One of Dynamo's graphs, with its packed variants and the ways back to running it padded."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
@@ -23,8 +24,9 @@ from ragged_compile.passes.findings import Finding, findings_of
 from ragged_compile.passes.lower import may_hold_attention
 from ragged_compile.passes.mutation import written_inputs
 from ragged_compile.passes.needs import Needs
+from ragged_compile.passes.row_sets import RowSets
 from ragged_compile.runtime.program import Program
-from ragged_compile.runtime.runner import Runner
+from ragged_compile.runtime.runner import Runner, why_no_graphs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Variant:
     runner: Runner | None = None  # None: nothing packs
     refusal: Remark | None = None  # why the graph as a whole runs padded
     error: Exception | None = None
+    row_sets: RowSets | None = None
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
 
     @staticmethod
@@ -100,11 +103,14 @@ class CompiledGraph:
             if not zero_outputs and self._options.pad_rows == "auto":
                 relaxed = Variant.of(pipeline.find_needs(self._analysis, True))
                 self._stopped_by_break = relaxed.packs > variant.packs
-            runner = None
             if variant.packs:
-                parts = pipeline.rewrite(needs, self._options.kernel, stages.observe)
-                runner = Runner(Program(parts, self._options.compiler, depyf.dump), self._options)
-            return dataclasses.replace(variant, runner=runner, stages=tuple(stages.kept))
+                options, no_graphs = self._options, why_no_graphs(self._analysis)
+                row_sets = RowSets(needs, specialises=bool(no_graphs) or options.cudagraphs == "off")
+                program = Program(
+                    pipeline.rewrite(row_sets, options.kernel, stages.observe), options.compiler, depyf.dump
+                )
+                variant = dataclasses.replace(variant, runner=Runner(program, options, no_graphs), row_sets=row_sets)
+            return dataclasses.replace(variant, stages=tuple(stages.kept))
         except Exception as error:
             return _failed(error)
 
@@ -164,10 +170,13 @@ class CompiledGraph:
 
     def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> Any:
         if self._written:
-            storages = [_compat.storage_id(value) for value in arguments if isinstance(value, Tensor)]
-            if any(storages.count(_compat.storage_id(arguments[position])) > 1 for position in self._written):
+            storages = collections.Counter(
+                _compat.storage_id(value) for value in arguments if isinstance(value, Tensor)
+            )
+            if any(storages[_compat.storage_id(arguments[position])] > 1 for position in self._written):
                 raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
-        with torch.no_grad(), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
+        trains = bool(self._analysis and self._analysis.learned)
+        with torch.set_grad_enabled(trains), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
             if _ledger.is_warming_up():
                 runner.warm_up(arguments)
             return runner(arguments)

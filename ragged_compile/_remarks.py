@@ -26,10 +26,10 @@ class Reason(enum.Enum):
     NO_PADDING_MASK = "no-padding-mask", "Pass the batch's attention mask.", True
     ONE_COLUMN = "one-column", "None needed: a batch one token wide has nothing to drop.", True
     ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
-    GRADIENTS = "gradients", "Call the model under torch.no_grad() or torch.inference_mode()."
+    GRADIENTS = "gradients", "Move that step out of the compiled function, or use torch.no_grad()."
     GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
     HIDDEN_ROW = "hidden-row", "Use a boolean mask, or don't read rows that see no key."
-    UNSUPPORTED_ATTENTION = "unsupported-attention", "Use [batch, heads, tokens, size] inputs, in eval()."
+    UNSUPPORTED_ATTENTION = "unsupported-attention", "Use [batch, heads, tokens, size] inputs."
     UNSUPPORTED_GRAPH = "unsupported-graph", "Move that operation out of the compiled function."
     NO_RULE = "no-rule", "Keep the batch and token axes apart from the feature axes."
     RECOMPILE_LIMIT = "recompile-limit", "Run with TORCH_LOGS=recompiles to see what keeps changing."

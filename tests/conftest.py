@@ -46,8 +46,8 @@ def rewrites(monkeypatch):
     """The (needs, split graph) of each rewrite that the test causes."""
     seen, rewrite = [], pipeline.rewrite
 
-    def spy(needs, *settings):
-        seen.append((needs, rewrite(needs, *settings)))
+    def spy(row_sets, *settings):
+        seen.append((row_sets.needs, rewrite(row_sets, *settings)))
         return seen[-1][1]
 
     monkeypatch.setattr(pipeline, "rewrite", spy)

@@ -7,6 +7,7 @@ import torch
 
 import ragged_compile
 from ragged_compile.ops import layout
+from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import packet
 from tests.support.checks import check_packs, compiled_copy, run_both

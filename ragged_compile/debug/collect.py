@@ -13,7 +13,7 @@ from torch import fx
 from ragged_compile._graph import GraphRun
 from ragged_compile._ledger import Call
 from ragged_compile._options import DEFAULT_BUCKETS, Options
-from ragged_compile._remarks import Remark
+from ragged_compile._remarks import Reason, Remark
 from ragged_compile.debug.flops import count_flops
 from ragged_compile.debug.pictures import pictures_of
 from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet
@@ -100,6 +100,8 @@ class Collector:
         self._padded_tokens += call.counts["padded_tokens"]
         self._packed_tokens += call.counts["packed_tokens"]
         self._remarks = call.remarks | self._remarks
+        if self._options.max_segments is None:  # `explain` itself gave it no bucket
+            self._remarks.pop(Reason.OVERSIZE_BATCH, None)
         for run in call.runs:
             key = run.graph, id(run.variant), run.selection is None
             graph, (padded, packed) = self._graphs.get(key) or self._first(run), count_flops(run)

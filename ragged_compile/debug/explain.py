@@ -20,8 +20,8 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     subject = Subject(model, "explain")
     options = dataclasses.replace(subject.options, compiler="eager", strict=False)
-    if options.max_segments is None:  # only a full graph can change which kernel runs
-        options = dataclasses.replace(options, cudagraphs="off")
+    if options.max_segments is None:  # only a full graph can change which kernel runs, so no batch is captured
+        options = dataclasses.replace(options, token_buckets=(1,))
     collector = Collector(subject.name, subject.options)
 
     def stand_in(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:

@@ -34,7 +34,7 @@ def _summed_length(node: fx.Node) -> Any:
 
 def count_flops(run: GraphRun) -> tuple[int, int]:
     """Of the forward pass. Padded attention counts every pair, as a dense mask makes it."""
-    needs, selection = run.variant.needs, run.selection
+    needs, row_sets, selection = run.variant.needs, run.variant.row_sets, run.selection
     if needs is None:
         return 0, 0
     analysis, padded, packed = needs.analysis, 0, 0
@@ -51,8 +51,8 @@ def count_flops(run: GraphRun) -> tuple[int, int]:
                 done = per_pair * config.heads * int((plan.intervals[1] - plan.intervals[0]).clamp(min=0).sum())
         elif (length := _summed_length(node)) != 0:
             whole = done = 2 * size(math.prod(shape(node)) * length)
-            if selection and node in needs.packed:
-                row_set = needs.row_set_of(node)
+            if selection and row_sets and node in needs.packed:
+                row_set = row_sets.index(row_sets.tokens(node).space)
                 done = whole * selection.counts[row_set] // math.prod(selection.shapes[row_set])
         else:
             continue

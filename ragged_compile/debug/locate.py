@@ -41,11 +41,11 @@ def _packed_layout(layout: Layout, rows: int) -> Layout:
 
 class _Search:
     def __init__(self, run: GraphRun, kernel: str, tolerance: float) -> None:
-        assert run.variant.needs
-        self._needs, self._tolerance = run.variant.needs, tolerance
+        assert run.variant.row_sets
+        self._row_sets, self._needs, self._tolerance = run.variant.row_sets, run.variant.row_sets.needs, tolerance
         padded = self._needs.analysis.module
         self._size, self._expected = Sizes(padded.graph, run.arguments), _values(padded, run)
-        self.actual = _values(pack(self._needs, kernel), run)
+        self.actual = _values(pack(self._row_sets, kernel), run)
         self._selection = next(item for item in self.actual.values() if isinstance(item, Selection))
 
     def wrong_rows(self, node: fx.Node) -> list[tuple[int, int]] | None:
@@ -62,7 +62,7 @@ class _Search:
         shape, needed = selection.shapes[space], rows_in(needs.of[origin], space, selection)
         expected = tokens_first(expected, layout, *shape)[needed]
         if origin in needs.packed:
-            row_set = needs.row_set_of(origin)
+            row_set = self._row_sets.index(self._row_sets.tokens(origin).space)
             actual = tokens_first(actual, _packed_layout(layout, shape[0]), 1, selection.counts[row_set])[0]
             actual = actual[selection.positions(row_set)[needed]]
         elif needs.is_over_pairs(origin):

@@ -31,7 +31,7 @@ def _mask_picture(title: str, mask: Visibility, asking: Tensor) -> Picture:
 
 def pictures_of(selection: Selection) -> list[Picture]:
     pictures = []
-    for members, space in zip(selection.members, selection.selector.spaces, strict=True):
+    for members, space in zip(selection.computed, selection.selector.spaces, strict=True):
         if space.packed.terms:
             height, width = members.shape
             cells = members[_sample(height, _MOST_ROWS)][:, _sample(width, _MOST_COLUMNS)]

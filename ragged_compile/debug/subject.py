@@ -13,8 +13,10 @@ from torch import nn
 from ragged_compile import _compat
 from ragged_compile._api import options_of, require_function
 from ragged_compile._entry import CompiledForward, uncompiled
+from ragged_compile.integrations import overrides
 from ragged_compile.integrations.libraries import targets_of, usual_call
 from ragged_compile.integrations.targets import PadRowTest, Target
+from ragged_compile.integrations.transformers import add_overrides
 
 StandIn = Callable[[Callable[..., Any], PadRowTest | None], Callable[..., Any]]  # made from an uncompiled forward
 _one_at_a_time = threading.RLock()
@@ -45,10 +47,11 @@ def _standing_in(target: Target, make: StandIn) -> Iterator[None]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return (stand_in if threading.get_ident() == thread else before)(*args, **kwargs)
 
-    module.forward = forward
+    module.forward, added = forward, add_overrides(module)
     try:
         yield
     finally:
+        overrides.remove(added)
         del module.forward
         if own:
             module.forward = before

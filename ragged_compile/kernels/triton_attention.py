@@ -127,10 +127,11 @@ def attention(
     if BIASED:
         batch_row, column = tl.load(q_places + 2 * row, live, 0), tl.load(q_places + 2 * row + 1, live, 0)
         bias_rows = bias + batch_row * bias_row_stride + head.to(tl.int64) * bias_head_stride + column * bias_q_stride
+    dropping = seed, row * HEADS + head, drop_below, keep_scale
     edges = start, inner_start, inner_end, end
     for part in tl.static_range(3):
         state = _accumulate(
-            state, query, keys, (bias_rows, k_places, bias_k_stride), (seed, row * HEADS + head, drop_below, keep_scale),
+            state, query, keys, (bias_rows, k_places, bias_k_stride), dropping,
             edges[part], edges[part + 1], end, lo, hi, scale * LOG2_E, softcap * LOG2_E,
             part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST, CAPPED, BIASED, DROPS,
         )  # fmt: skip

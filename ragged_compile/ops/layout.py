@@ -67,6 +67,7 @@ class Rows:
     columns: int
     count: int  # rows past this are a bucket's filler, and copy a real row
     places: Tensor  # [tokens, 2]
+    repeats: Tensor | None = None  # [n, 3]: a row and column that share a prefix, and the packed row with their values
 
     @functools.cached_property
     def row(self) -> Tensor:
@@ -96,10 +97,9 @@ def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
     return packed.contiguous()
 
 
-def unpack(
+def _scatter(
     packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
 ) -> Tensor:
-    """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
     padded = torch.empty_permuted(shape, order, dtype=packed.dtype, device=packed.device).zero_()
     target = tokens_first(padded, _layout(places), rows.rows, rows.columns)  # a view: axes are only split and moved
     real = slice(rows.count)
@@ -107,9 +107,63 @@ def unpack(
         target.flatten(0, 1).index_copy_(0, rows.flat[real], packed[real])
     else:
         target[rows.row[real], rows.column[real]] = packed[real]
+    if rows.repeats is not None:
+        row, column, source = rows.repeats.unbind(1)
+        target[row, column] = packed.index_select(0, source)
     if unneeded is not None:
         target[unneeded.unbind(1)] = packed.new_zeros(())
     return padded
+
+
+class _Unpack(torch.autograd.Function):
+    """Its backward is a gather. Autograd's own, through writes to views, would copy the padded gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, *where: Any) -> Tensor:
+        ctx.where = where[:3]
+        return _scatter(packed, *where)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, unneeded, places = ctx.where
+        assert rows.repeats is None
+        packed = pack(gradient, rows, places)
+        if unneeded is not None or rows.count < len(packed):
+            unread = torch.arange(len(packed), device=packed.device) >= rows.count
+            if unneeded is not None:
+                unread |= torch.isin(rows.flat, unneeded[:, 0] * rows.columns + unneeded[:, 1])
+            packed = packed.masked_fill(unread.view(-1, *[1] * (packed.ndim - 1)), 0)
+        return packed, None, None, None, None, None
+
+
+def unpack(
+    packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
+) -> Tensor:
+    """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
+    scatter = _Unpack.apply if packed.requires_grad and torch.is_grad_enabled() else _scatter
+    return scatter(packed, rows, unneeded, places, shape, order)
+
+
+def guard_zeroed_rows(output: Tensor, zeroed: Tensor, places: Places) -> Tensor:
+    """A gradient in a row that we zeroed proves that the caller read it."""
+
+    def check(gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        found = tokens_first(gradient, _layout(places), *zeroed.shape)
+        largest = found.abs().flatten(2).amax(2) if found.ndim > 2 else found.abs()
+        # An overflow under GradScaler makes NaN of 0 * inf in rows that were rightly masked.
+        if (read := zeroed & (largest > 0) & largest.isfinite()).any():
+            row, column = read.nonzero()[0].tolist()
+            raise RuntimeError(
+                f"the loss reads a padding position of the model's output (row {row}, column {column}), which "
+                "ragged_compile zeroed, so its value and gradients are wrong. Mask it, compute the loss inside the "
+                "model, or pass pad_rows='exact'."
+            )
+
+    if output.requires_grad and output.numel():
+        output.register_hook(check)
+    return output
 
 
 def places_of(rows: Rows) -> Tensor:

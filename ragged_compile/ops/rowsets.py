@@ -124,8 +124,47 @@ class Shifted:
         return rows[:, margin : margin + width]
 
 
-Read = Marked | Picked | Gathered  # the atoms that are computed on the device
-Atom = Read | Embedded | Sliced | Shifted
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A vector of column numbers, for `Written`."""
+
+    space: int
+    index: Ref
+
+    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+        return values[self.index.index]
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """The rows of `x` that `result` needs, after `result[:, columns] = x`."""
+
+    result: "Need"
+    columns: Columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Between:
+    """In each batch row, the run from the first token of `first` to the last token of `last`."""
+
+    space: int
+    first: "Need"
+    last: "Need"
+
+    @functools.cached_property
+    def covered(self) -> frozenset[frozenset["Atom"]]:
+        """Terms that are known to lie within it."""
+        first, last = (need.terms.union(*map(_covered_by, need.terms)) for need in (self.first, self.last))
+        return first if self.last == ALL else first & last
+
+
+def _covered_by(term: frozenset["Atom"]) -> frozenset[frozenset["Atom"]]:
+    atom = next(iter(term), None)
+    return atom.covered if len(term) == 1 and isinstance(atom, Between) else frozenset()
+
+
+Read = Marked | Picked | Gathered | Columns  # the atoms that are computed on the device
+Atom = Read | Embedded | Sliced | Shifted | Written | Between
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +179,7 @@ class Need:
     @staticmethod
     def _reduced(terms: Iterable[frozenset[Atom]]) -> "Need":
         terms = set(terms)
+        terms -= {covered for term in terms for covered in _covered_by(term) if covered}
         return Need(frozenset(term for term in terms if not any(other < term for other in terms)))
 
     def __or__(self, other: "Need") -> "Need":
@@ -157,6 +197,7 @@ def reads_of(needs: Iterable[Need]) -> tuple[Read, ...]:
         for atom in frozenset().union(*pending.pop().terms) - atoms:
             atoms.add(atom)
             pending += [field for field in vars(atom).values() if isinstance(field, Need)]
+            atoms.update([atom.columns] if isinstance(atom, Written) else [])
     return tuple(atom for atom in atoms if isinstance(atom, Read))
 
 
@@ -198,6 +239,11 @@ class Evaluator:
         if isinstance(atom, Shifted):
             offset, width = resolve(atom.offset, self._values), self._shapes[atom.space][1]
             return atom.spread(self(atom.result, atom.result_space), offset, width)
+        if isinstance(atom, Written):
+            return self(atom.result, atom.columns.space)[:, self._reads[atom.columns].long()]
+        if isinstance(atom, Between):
+            first, last = self(atom.first, atom.space), self(atom.last, atom.space)
+            return first.cummax(1).values & last.flip(1).cummax(1).values.flip(1)
         if not isinstance(atom, Embedded | Sliced):
             return self._reads[atom]
         bounds = tuple(resolve(bound, self._values) for bound in atom.bounds)

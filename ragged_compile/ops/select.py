@@ -8,18 +8,25 @@ import torch
 from torch import Tensor
 
 from ragged_compile._remarks import Reason, Refusal
-from ragged_compile.ops import transfer
-from ragged_compile.ops.layout import Rows
-from ragged_compile.ops.rowsets import Evaluator, Need, Read, Ref, reads_of, resolve
+from ragged_compile.ops import prefixes, transfer
+from ragged_compile.ops.layout import Layout, Rows, tokens_first
+from ragged_compile.ops.rowsets import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
 from ragged_compile.ops.visibility import MaskSpec, Visibility
+
+# A decode step pays for a plan only if that skips this many keys in a row, and this share of them.
+_FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE = 32, 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class SpaceSpec:
+    """One row set. A space of tokens has one, and may have a second, narrow one for its last layers."""
+
     rows: Ref | int
     columns: Ref | int
     device: torch.device
-    packed: Need  # the space's one row set
+    packed: Need
+    is_narrow: bool = False
+    inputs: tuple[tuple[Ref, Layout], ...] = ()  # if given, tokens share a prefix where all these are equal
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +35,8 @@ class Selector:
 
     spaces: tuple[SpaceSpec, ...]
     masks: tuple[MaskSpec, ...]
-    kept: tuple[Need, ...]  # the rows that padded readers get, where the others are zeroed
+    kept: tuple[Need, ...]  # the other sets of rows that the graph names, such as those that a padded reader gets
+    decodes: bool = False  # all that packs is one query a row, over a cache
 
     @functools.cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -51,59 +59,123 @@ class Selection:
 
         self.evaluate = Evaluator(values, self.shapes, {atom: next(on_host) for atom in selector.reads})
         self.masks = [Visibility(mask, values, on_host, self.evaluate) for mask in selector.masks]
+        if selector.decodes and not any(map(_skips_enough, self.masks)):
+            raise Refusal(Reason.ONE_COLUMN, "there is one query in a row, and it sees most of the keys")
         for mask in self.masks:
             if mask.blinds_a_needed_query():
                 detail = "a row that the model reads has all its keys hidden"
                 raise Refusal(Reason.HIDDEN_ROW, detail, mask.spec.source)
-        self._set_members([self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)])
+        self.members = [self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)]
+        self.computed = list(self.members)  # less those that repeat another row's prefix
+        self._positions: dict[int, Tensor] = {}
+        for index, space in enumerate(selector.spaces):
+            if space.inputs:
+                self._share_prefixes(index)
+        self._count()
         self.segments = 0  # if set, every plan has this many, so that it fits a static one
 
-    def _set_members(self, members: list[Tensor]) -> None:
-        self.members = members
-        self._places = [each.nonzero() for each in members]
+    def _count(self) -> None:
+        self._places = [each.nonzero() for each in self.computed]
         self.sizes = self.counts = [places.shape[0] for places in self._places]
 
+    def _share_prefixes(self, space: int) -> None:
+        members, shape = self.members[space], self.shapes[space]
+        if shape[0] < 2:
+            return
+        given = self.selector.spaces[space].inputs
+        inputs = [tokens_first(self.values[ref.index], concrete(layout, self.values), *shape) for ref, layout in given]
+        inputs += [mask.keys for mask in self.masks if mask.spec.key_space == space]
+        if (sources := prefixes.find_sources(members, inputs)) is not None:
+            is_own = sources == torch.arange(len(sources), device="cpu")
+            self.computed[space] = members.masked_scatter(members, is_own)
+            self._positions[space] = members.long().masked_scatter(members, (is_own.cumsum(0) - 1)[sources])
+
+    def _shares(self, space: int) -> bool:
+        return self.computed[space] is not self.members[space]
+
     @property
-    def padded_tokens(self) -> int:
-        spaces = zip(self.selector.spaces, self.shapes, strict=True)
-        return sum(rows * columns for space, (rows, columns) in spaces if space.packed.terms)
+    def tokens(self) -> tuple[int, int]:
+        """Before and after packing."""
+        spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
+        counts = [(rows * columns, kept) for s, (rows, columns), kept in spaces if s.packed.terms and not s.is_narrow]
+        return sum(before for before, _ in counts), sum(after for _, after in counts)
 
     def fit(self, size: int, segments: int) -> None:
         """For warm-up: drops the tokens past `size` and the rows past `segments`. The results mean nothing."""
-        kept = [each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members]
-        for each in kept if segments else ():
+        self.members = self.computed = [
+            each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members
+        ]
+        for each in self.members if segments else ():
             each[segments:] = False
-        self._set_members(kept)
-        self.sizes, self.segments, self._cut = [size] * len(kept), segments, True
+        self._count()
+        self.sizes, self.segments, self._cut = [size] * len(self.members), segments, True
 
     def positions(self, space: int) -> Tensor:
-        """[rows, columns]: where each member lies among the packed rows."""
-        members = self.members[space]
-        return members.flatten().cumsum(0).view(members.shape) - 1
+        """[rows, columns]: the packed row that holds each member's values."""
+        if space not in self._positions:
+            self._positions[space] = self.members[space].flatten().cumsum(0).view(self.shapes[space]) - 1
+        return self._positions[space]
 
     def rows(self, space: int) -> Rows:
-        places, count = self._places[space], self.counts[space]
+        places, count, repeats = self._places[space], self.counts[space], None
         if filler := self.sizes[space] - count:
             places = torch.cat([places, (places[:1] if count else places.new_zeros(1, 2)).expand(filler, 2)])
-        return Rows(*self.shapes[space], count, self._to_device(places, space))
+        if self._shares(space):
+            repeated = self.members[space] & ~self.computed[space]
+            repeats = torch.cat([repeated.nonzero(), self.positions(space)[repeated][:, None]], 1)
+        return Rows(*self.shapes[space], count, self._to_device(places, space), repeats)
 
     def _to_device(self, tensor: Tensor, space: int) -> Tensor:
         return transfer.to_device(tensor, self.selector.spaces[space].device)
 
+    def _kept(self, space: int, need: int) -> Tensor:
+        return self.evaluate(self.selector.kept[need], space)
+
+    def narrowing(self, wide: int, narrow: int) -> Tensor:
+        """Where the narrow set's tokens lie among the wide set's."""
+        return self._to_device(self.positions(wide)[self.members[narrow]], wide)
+
     def unneeded(self, space: int, need: int) -> Tensor | None:
         """The [n, 2] places that are packed for another reader's sake, and may hold anything."""
-        extra = (self.members[space] & ~self.evaluate(self.selector.kept[need], space)).nonzero()
+        extra = (self.members[space] & ~self._kept(space, need)).nonzero()
         return self._to_device(extra, space) if len(extra) else None
 
-    def dropped(self, space: int, need: int) -> Tensor:
-        return self._to_device(~self.evaluate(self.selector.kept[need], space), space)
+    def dropped(self, space: int, need: int, within: int | None = None) -> Tensor:
+        dropped = ~self._kept(space, need)
+        return self._to_device(dropped if within is None else dropped & self._kept(space, within), space)
+
+    def span_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
+        """The arguments of `ragged::plan_spans`."""
+        return self._kept(space, need) & self.members[space], self.positions(space)
 
     def bias(self, mask: int, *terms: Tensor) -> Tensor | None:
         return self.masks[mask].bias(terms)
 
-    def plan_inputs(self, index: int) -> tuple[list[Tensor], list[int]]:
+    def _keys_read(self, index: int) -> Tensor:
+        mask, spec = self.masks[index], self.selector.masks[index]
+        if spec.row_pitch is not None:
+            return mask.keys_seen_by(self.computed[spec.query_space])
+        return mask.keys & self.members[spec.key_space] if self._cut else mask.keys
+
+    def key_places(self, index: int) -> Tensor:
+        return self._to_device(self._keys_read(index).nonzero().contiguous(), self.selector.masks[index].key_space)
+
+    def plan_inputs(self, index: int) -> tuple[list[Tensor], list[int], Tensor | None]:
         """The arguments of `ragged::plan` for one mask."""
         mask, spec = self.masks[index], self.selector.masks[index]
-        queries, keys = self.members[spec.query_space], self.members[spec.key_space]
-        facts = [queries, keys, mask.keys & keys if self._cut else mask.keys, *(() if spec.is_plain else mask.runs)]
-        return facts, [int(spec.band == (None, 0)), self.sizes[spec.query_space], self.segments]
+        keys, key_rows = self.members[spec.key_space], None
+        if spec.row_pitch is not None:
+            rows, columns = (torch.arange(size, device="cpu") for size in self.shapes[spec.key_space])
+            key_rows = rows[:, None] * resolve(spec.row_pitch, self.values) + columns
+        elif self._shares(spec.key_space):
+            key_rows = self.positions(spec.key_space)
+        facts = [self.computed[spec.query_space], keys, self._keys_read(index), *(() if spec.is_plain else mask.runs)]
+        return facts, [int(spec.band == (None, 0)), self.sizes[spec.query_space], self.segments], key_rows
+
+
+def _skips_enough(mask: Visibility) -> bool:
+    rows, columns = mask.keys.shape
+    if columns <= _FEWEST_SKIPPED:
+        return False
+    seen = mask.keys if mask.spec.is_plain else mask.keys_seen_by(mask.keys.new_ones(rows, 1))
+    return columns - int(seen.sum()) / rows >= max(_FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE * columns)

@@ -34,6 +34,7 @@ class MaskSpec:
     pairs: Ref | None  # [rows or 1, heads or 1, queries, keys], read by value
     shifts: tuple[tuple[Ref, Ref], ...]  # additive terms, each after the flag that it is also a bias on this call
     must_see_a_key: Need  # a finite fill spreads a blind query over all keys, so these rows can't be blind
+    row_pitch: Ref | int | None  # if K and V are read padded, in place: see `cache_rows`
     source: str
     kind: str  # in words
 
@@ -111,6 +112,13 @@ class Visibility:
         for runs in self._runs:
             first, end = first.maximum(runs.first), end.minimum(runs.end)
         return Runs(first.expand_as(asking), (end * asking).maximum(first))
+
+    def keys_seen_by(self, queries: Tensor) -> Tensor:
+        """Without those before or after all these queries' runs: a cache's unwritten tail, or a window's past."""
+        (first, end), column = self.runs, torch.arange(self.keys.shape[1], device="cpu")
+        idle = ~queries | (first >= end)
+        first, end = first.masked_fill(idle, len(column)).amin(1, True), end.masked_fill(idle, 0).amax(1, True)
+        return self.keys & (column >= first) & (column < end)
 
     def blinds_a_needed_query(self) -> bool:
         if not self.spec.must_see_a_key.terms:

@@ -5,7 +5,7 @@ import collections
 import torch
 from torch import Tensor
 
-from ragged_compile.passes.pack import Spec
+from ragged_compile.passes.forms import Spec
 
 
 class Buffers:

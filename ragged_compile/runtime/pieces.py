@@ -16,8 +16,9 @@ from ragged_compile import _compat, _ledger
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Remark, UnavailableError
 from ragged_compile.ops import library
+from ragged_compile.passes.forms import Spec
+from ragged_compile.passes.losses import LOSSES
 from ragged_compile.passes.nodes import argument, arguments, packet
-from ragged_compile.passes.pack import Spec
 
 log = logging.getLogger("ragged_compile")
 
@@ -25,6 +26,7 @@ log = logging.getLogger("ragged_compile")
 _TYPICAL_TOKENS = 2056
 _pieces: weakref.WeakValueDictionary[Any, "Piece"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+Learned = tuple[bool, ...]  # which of a piece's inputs require a gradient; empty if none does
 
 
 def _anonymous(module: fx.GraphModule) -> fx.GraphModule:
@@ -47,7 +49,9 @@ def _with_checked_indices(module: fx.GraphModule) -> fx.GraphModule:
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
         op, args = packet(node), arguments(node)
-        if op is aten.index:
+        if op in LOSSES:
+            index, dim = args[1], 1
+        elif op is aten.index:
             index, dim = args[1][-1], len(args[1]) - 1
         elif op in (aten.embedding, aten.gather, aten.scatter, aten.scatter_add, aten.index_select, aten.one_hot):
             index, dim = args[0] if op is aten.one_hot else argument(node, "index") or args[1], argument(node, "dim", 0)
@@ -55,7 +59,8 @@ def _with_checked_indices(module: fx.GraphModule) -> fx.GraphModule:
             continue
         with graph.inserting_before(node):
             size = args[1] if op is aten.one_hot else graph.call_function(aten.sym_size.int, (args[0], dim))
-            node.replace_input_with(index, graph.call_function(library.check_index, (index, size, op is aten.index)))
+            rules = op is aten.index, argument(node, "ignore_index", 0)
+            node.replace_input_with(index, graph.call_function(library.check_index, (index, size, *rules)))
     return fx.GraphModule({}, graph)
 
 
@@ -66,7 +71,7 @@ class Piece:
         self.module, self.specs, self._compiler = module, specs, compiler
         self.number = next(_numbers)  # names it in profiles and dumps
         self._loose = [position for position, spec in enumerate(specs) if spec.stride is None]
-        self._variants: list[tuple[Callable[..., Any], Callable[[int], bool]]] = []
+        self._variants: dict[Learned, list[tuple[Callable[..., Any], Callable[[int], bool]]]] = {}
         self._failure: Remark | None = None
         self._for_size = functools.lru_cache(maxsize=4096)(self._find)
         # Compiling a piece that only reshapes would gain nothing.
@@ -92,7 +97,9 @@ class Piece:
             return self._run(size, tensors)
 
     def _run(self, size: int, tensors: tuple[Tensor, ...]) -> Any:
-        compiled = self._for_size(size) if self._compiler != "eager" and self.computes and size > 1 else None
+        learned = tuple([tensor.requires_grad for tensor in tensors]) if torch.is_grad_enabled() else ()
+        learned = learned if any(learned) else ()
+        compiled = self._for_size(size, learned) if self._compiler != "eager" and self.computes and size > 1 else None
         if compiled is None:
             if self._failure:
                 _ledger.report(self._failure)
@@ -102,36 +109,39 @@ class Piece:
             arguments[position] = arguments[position].contiguous()
         return compiled(size, *arguments)
 
-    def _find(self, size: int) -> Callable[..., Any] | None:
+    def _find(self, size: int, learned: Learned) -> Callable[..., Any] | None:
         """Dynamo never sees a piece's guards, so they are checked here."""
         with _compat.compiling():
-            hints = iter((_TYPICAL_TOKENS, size) if not self._variants else (size,))
+            variants = self._variants.setdefault(learned, [])
+            hints = iter((size,) if variants else (_TYPICAL_TOKENS, size))
             while not self._failure:
-                for compiled, serves in self._variants:
+                for compiled, serves in variants:
                     if serves(size):
                         return compiled
-                self._add_variant(next(hints))
+                self._add_variant(next(hints), learned)
         return None
 
-    def _add_variant(self, hint: int) -> None:
+    def _add_variant(self, hint: int, learned: Learned) -> None:
         try:
-            self._variants.append(self._compile(hint))
+            self._variants[learned].append(self._compile(hint, learned))
         except Exception as error:
             cause = f"Inductor couldn't compile a piece ({type(error).__name__}: {str(error).strip()[:300]})"
             if self._compiler == "inductor":
                 raise UnavailableError(f"{cause}. compiler='auto' or 'eager' runs without it.") from error
             self._failure = Remark(Reason.EAGER_PIECES, f"{cause}, so it runs packed but uncompiled")
 
-    def _compile(self, hint: int) -> tuple[Callable[..., Any], Callable[[int], bool]]:
+    def _compile(self, hint: int, learned: Learned) -> tuple[Callable[..., Any], Callable[[int], bool]]:
         start, module = time.perf_counter(), self.module
         log.info("compiling a piece of %d ops", len(module.graph.nodes) - len(self.specs) - 2)
         if self.specs[0].device.type == "cpu":
             _compat.require_cpp_compiler()
             module = _with_checked_indices(module)
         mode, tokens = _compat.symbolic_size(hint)
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.set_grad_enabled(bool(learned)), _compat.outside_checkpoints():
             with mode:
-                inputs = [tokens, *(_example(spec, tokens) for spec in self.specs)]
+                inputs: list[Any] = [tokens, *(_example(spec, tokens) for spec in self.specs)]
+                for example, wanted in zip(inputs[1:], learned, strict=False):
+                    example.requires_grad_(wanted)
             variant = _compat.inductor_compile(copy.deepcopy(module), mode, inputs)
         log.info("compiled it in %.1f s", time.perf_counter() - start)
         return variant

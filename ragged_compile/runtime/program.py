@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from ragged_compile import _ledger
@@ -12,27 +13,30 @@ from ragged_compile.kernels.job import Job
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.pack import Spec
+from ragged_compile.passes.forms import Spec
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.pieces import Piece
 
 
 @dataclasses.dataclass(frozen=True)
 class Attend:
-    """One `ragged::run`. Nothing reads its log-sum-exp, so it goes through `run_into`."""
+    """One `ragged::run`. Only a backward reads its log-sum-exp, so otherwise it goes through `run_into`."""
 
     scale: float
     kernel: str
     name: str
-    softcap: float
+    settings: dict[str, float]
     score_inputs: tuple[str, ...]  # the names of the tensors that follow the plan
 
     def __call__(self, *tensors: Tensor, out: Tensor | None = None) -> tuple[Tensor]:
         q, k, v, table, header, *rest = tensors
-        if out is None:
-            out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
-        scores: dict[str, Any] = dict(zip(self.score_inputs, rest, strict=True), softcap=self.softcap)
-        library.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
+        scores: dict[str, Any] = dict(zip(self.score_inputs, rest, strict=True), **self.settings)
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+            scores["trains"] = True
+            out = library.run(q, k, v, table, header, self.scale, self.kernel, **scores)[0]
+        else:
+            out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
+            library.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
         if (call := _ledger.active_call()) and call.explaining:
             job = Job.of(q, k, v, Plan.of(table, header), self.scale, out, None, **scores)
             call.attended[self.name] = job.plan, job.config
@@ -48,6 +52,7 @@ class Step:
     row_set: int = 0  # of a piece, or of a run's queries
     frees: tuple[int, ...] = ()  # the slots that no later step reads
     nodes: Sequence[fx.Node] = ()  # what it computes, for reports
+    checkpoint: int | None = None  # neighbours with one number are recomputed together in the backward
 
     def compute(self, values: list[Any], sizes: Sequence[int]) -> Sequence[Any]:
         arguments = [values[slot] for slot in self.inputs]
@@ -65,6 +70,15 @@ class Step:
 def run_steps(steps: Sequence[Step], values: list[Any], sizes: Sequence[int]) -> None:
     for step in steps:
         step.finish(values, step.compute(values, sizes))
+
+
+def summary_of(steps: Sequence[Step]) -> Step:
+    """The slots that a run of steps reads from outside, leaves for later, and frees."""
+    made = [slot for step in steps for slot in step.outputs]
+    freed = {slot for step in steps for slot in step.frees}
+    inputs = tuple(dict.fromkeys(slot for step in steps for slot in step.inputs if slot not in made))
+    outputs = tuple(slot for slot in made if slot not in freed)
+    return Step(Kind.EAGER, tuple, inputs, outputs, steps[0].row_set, tuple(freed.intersection(inputs)))
 
 
 def _returning_a_tuple(part: fx.GraphModule) -> int:
@@ -96,6 +110,7 @@ class Program:
                 part: Any = split.get_submodule(node.target)
                 steps.append(self._step(node, part, compiler))
                 steps[-1].nodes = [inner for inner in part.graph.nodes if inner.op == "call_function"]
+                steps[-1].checkpoint = part.meta["checkpoint"]
                 results[node] = steps[-1].outputs
                 if len(results[node]) == 1:
                     self._slots[node] = results[node][0]
@@ -123,16 +138,18 @@ class Program:
         outputs = tuple(self._new_slot() for _ in range(_returning_a_tuple(part)))
         placeholders = part.graph.find_nodes(op="placeholder")
         if kind is Kind.PIECE:
-            piece = Piece.of(part, compiler)
+            last = part.graph.output_node().prev.meta
+            piece = Piece.of(part, "eager" if last["tiny"] else compiler)
             self._show(f"ragged_piece_{piece.number}", piece.module)
             self.specs.update(zip(inputs, piece.specs, strict=True))
-            return Step(kind, piece, inputs, outputs, part.graph.output_node().prev.meta["row_set"])
+            return Step(kind, piece, inputs, outputs, last["row_set"])
         if kind is Kind.RUN:
             (run,) = part.graph.find_nodes(op="call_function", target=library.run)
             *tensors, scale, kernel = run.args
             named = {name: given for name, given in run.kwargs.items() if isinstance(given, fx.Node)}
             inputs = tuple(inputs[placeholders.index(tensor)] for tensor in (*tensors, *named.values()))
-            attend = Attend(scale, kernel, run.meta["attention"], run.kwargs.get("softcap", 0.0), tuple(named))
+            settings = {name: given for name, given in run.kwargs.items() if name not in named}
+            attend = Attend(scale, kernel, run.meta["attention"], settings, tuple(named))
             return Step(kind, attend, inputs, outputs, run.meta["queries"])
         self._show(f"ragged_eager_{node.target.removeprefix('submod_')}", part)  # type: ignore[union-attr]
         return Step(kind, part.forward, inputs, outputs)

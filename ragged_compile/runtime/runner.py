@@ -10,7 +10,10 @@ from ragged_compile._options import Options
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.kernels import gpu
 from ragged_compile.ops.select import Selection
+from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.split import Kind
+from ragged_compile.runtime.checkpoints import Checkpointed
+from ragged_compile.runtime.pieces import Piece
 from ragged_compile.runtime.program import Program, Step, run_steps
 from ragged_compile.runtime.stretch import Stretch
 
@@ -29,16 +32,26 @@ def _with_stretches(program: Program, device: gpu.Gpu) -> list[list[Step] | Stre
     return parts[::-1]
 
 
+def why_no_graphs(analysis: Analysis) -> str | None:
+    devices = {space.device for space in analysis.axes.spaces}
+    if len(devices) != 1 or gpu.of(devices.pop()) is None:
+        return "CUDA graphs need all tokens on one CUDA device"
+    return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
+
+
 class Runner:
-    def __init__(self, program: Program, options: Options) -> None:
+    def __init__(self, program: Program, options: Options, no_graphs: str | None) -> None:
+        """`no_graphs` is `why_no_graphs`."""
         self.program, self._buckets = program, options.token_buckets
-        devices = program.devices
-        self._gpu = gpu.of(devices[0]) if len(devices) == 1 and options.cudagraphs != "off" else None
+        computes = any(isinstance(step.function, Piece) and step.function.computes for step in program.body)
+        captures = computes and not no_graphs and options.cudagraphs != "off" and len(program.devices) == 1
+        self._gpu = gpu.of(program.devices[0]) if captures else None
         self._parts = _with_stretches(program, self._gpu) if self._gpu else [program.body]
+        self._plain = Checkpointed(program.body)
         self._max_segments = options.max_segments if options.cudagraphs in ("auto", "full") else None
         self._shortfall = None
-        if self._gpu is None and options.cudagraphs in ("piecewise", "full"):
-            self._shortfall = Remark(Reason.NO_CUDA_GRAPH, "CUDA graphs need all tokens on one CUDA device")
+        if no_graphs and options.cudagraphs in ("piecewise", "full"):
+            self._shortfall = Remark(Reason.NO_CUDA_GRAPH, no_graphs)
         elif options.cudagraphs == "full" and options.max_segments is None:
             self._shortfall = Remark(Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise")
 
@@ -49,7 +62,7 @@ class Runner:
         if self._shortfall:
             _ledger.report(self._shortfall)
         if self._gpu is None:
-            run_steps(self.program.body, values, selection.sizes)
+            self._plain.run(values, selection.sizes)
         else:
             self.dispatch(selection)
             with self._gpu.turn():  # until the last unpack has read the pool
@@ -60,8 +73,8 @@ class Runner:
                         part.run(values, selection.sizes, full=bool(selection.segments))
                     else:
                         part.run_plainly(values, selection.sizes)
-        _ledger.count("padded_tokens", selection.padded_tokens)
-        _ledger.count("packed_tokens", sum(selection.counts))
+        for name, count in zip(("padded_tokens", "packed_tokens"), selection.tokens, strict=True):
+            _ledger.count(name, count)
         return self.program.outputs(values)
 
     def dispatch(self, selection: Selection) -> None:

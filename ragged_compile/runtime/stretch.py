@@ -16,7 +16,7 @@ from ragged_compile.kernels.gpu import Gpu
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.buffers import Buffers
-from ragged_compile.runtime.program import Program, Step, run_steps
+from ragged_compile.runtime.program import Program, Step, run_steps, summary_of
 from ragged_compile.runtime.recording import Recorder, Replayer
 
 _WEIGHT_SETS = 32  # models of one class may share a graph, and each needs its own captures
@@ -33,17 +33,14 @@ class Stretch:
         """`read_after_next` holds the slots that are still read once another stretch has replayed."""
         self._program, self._steps, self._gpu = program, steps, gpu
         self.row_set = steps[0].row_set
-        made = [slot for step in steps for slot in step.outputs]
-        freed = {slot for step in steps for slot in step.frees}
-        inputs = tuple(dict.fromkeys(slot for step in steps for slot in step.inputs if slot not in made))
-        outputs = tuple(slot for slot in made if slot not in freed)
-        self._summary = Step(Kind.EAGER, tuple, inputs, outputs, self.row_set, tuple(freed.intersection(inputs)))
+        self._summary = summary_of(steps)
+        inputs, outputs = self._summary.inputs, self._summary.outputs
         self._escaping = [slot for slot in outputs if slot in read_after_next]
         self._weights = [slot for slot in inputs if slot in program.weights]
         runs = [step for step in steps if step.kind is Kind.RUN]
         self._plan_slots = list(dict.fromkeys(step.inputs[3:5] for step in runs))
         self._self_contained = bool(runs) and all(
-            len(step.inputs) == 5 and set(step.inputs[:3]) <= set(made) for step in runs
+            len(step.inputs) == 5 and set(step.inputs[:3]).isdisjoint(inputs) for step in runs
         )
         self._buffers = Buffers()
         self._recordings: collections.OrderedDict[Any, dict[Any, Recording | Remark]] = collections.OrderedDict()

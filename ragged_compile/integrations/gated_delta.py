@@ -1,0 +1,80 @@
+"""transformers' Gated DeltaNet layers (Qwen3-Next, Qwen3.5 and their kin).
+
+Their loop over chunks unrolls under Dynamo, and recompiles for every 64 tokens. A compiled model's layers run a
+copy of the library's own `forward`, in which the names of that loop and of the convolution mean our ops.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ragged_compile.ops import recurrent
+
+_LOOP = "torch_chunk_gated_delta_rule"
+
+
+def _is_traced_inference(*tensors: Tensor | None) -> bool:
+    """The ops have no backward, so training keeps the library's loop."""
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return torch.compiler.is_dynamo_compiling() and not trains
+
+
+def _delta_rule(original: Callable[..., Any]) -> Callable[..., Any]:
+    def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **settings: Any) -> Any:
+        state, normalize = settings.get("initial_state"), settings.get("use_qk_l2norm_in_kernel", False)
+        if not _is_traced_inference(query, key, value, g, beta, state) or settings.get("cu_seqlens") is not None:
+            return original(query, key, value, g=g, beta=beta, **settings)
+        out, state = recurrent.gated_delta(query, key, value, g, beta, state, normalize)
+        return out.to(query.dtype), state if settings.get("output_final_state") else None
+
+    return delta_rule
+
+
+def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
+    def convolution(
+        hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **rest: Any
+    ) -> Any:
+        is_plain = activation in (None, "silu", "swish") and rest.get("dilation", 1) == 1
+        is_padded = rest.get("cu_seq_lens_q") is None and rest.get("seq_idx") is None
+        if not (is_plain and is_padded and _is_traced_inference(hidden_states, weight, bias)):
+            return original(hidden_states, weight, bias, activation=activation, **rest)
+        return recurrent.causal_conv(hidden_states, weight, bias, None, activation is not None)
+
+    return convolution
+
+
+_SUBSTITUTES = {_LOOP: _delta_rule, "torch_recurrent_gated_delta_rule": _delta_rule, "causal_conv1d_fn": _convolution}
+
+
+def _rebound(function: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
+    """A copy that looks names up in `new`. Its decorators are copied around it."""
+    inner, closure = getattr(function, "__wrapped__", None), function.__closure__
+    if inspect.isfunction(inner) and closure:
+        closure = tuple(types.CellType(_rebound(inner, old, new)) if c.cell_contents is inner else c for c in closure)
+    names = new if function.__globals__ is old else function.__globals__
+    clone = types.FunctionType(function.__code__.replace(), names, function.__name__, function.__defaults__, closure)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+@functools.cache
+def forward_of(kind: Any) -> Callable[..., Any] | None:
+    """None unless the class is such a layer."""
+    forward = inspect.unwrap(kind.forward)
+    if not (inspect.isfunction(kind.forward) and inspect.isfunction(forward) and _LOOP in forward.__code__.co_names):
+        return None
+    old = forward.__globals__
+    if not old["__name__"].startswith("transformers.models."):
+        return None
+    new = {name: item for name, item in old.items() if name != "__name__"}  # or Dynamo would read the module itself
+    new |= {name: substitute(old[name]) for name, substitute in _SUBSTITUTES.items() if name in old}
+    for name in forward.__code__.co_names:
+        helper = inspect.unwrap(old[name]) if inspect.isfunction(old.get(name)) and name not in _SUBSTITUTES else None
+        if inspect.isfunction(helper) and not _SUBSTITUTES.keys().isdisjoint(helper.__code__.co_names):
+            new[name] = _rebound(old[name], old, new)
+    return _rebound(kind.forward, old, new)

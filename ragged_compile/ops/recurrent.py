@@ -1,0 +1,88 @@
+"""Gated DeltaNet and the convolution before it: as padded ops that a graph can hold, and as ragged plan and run ops.
+
+A padded op means just what the model's own loop does. The passes turn it into the ragged one where that is equal.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _ledger
+from ragged_compile.kernels import causal_conv as conv
+from ragged_compile.kernels import delta_choice
+from ragged_compile.kernels.delta_rule import Inputs, state_type
+from ragged_compile.kernels.spans import Spans
+from ragged_compile.ops.library import define
+
+
+def _plan_spans(tokens: Tensor, positions: Tensor) -> Tensor:
+    """`tokens` is [rows, columns], with one run in each row. `positions` gives their packed rows."""
+    _ledger.count("plans")
+    starts = positions.gather(1, tokens.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
+    return torch.stack([starts.clamp(min=0), tokens.sum(1)])
+
+
+def _run_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, spans: Tensor
+) -> Tensor:
+    return conv.ragged(x.contiguous(), weight, bias, history, silu, Spans.of(spans))
+
+
+def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool) -> Tensor:
+    rows, channels, columns = x.shape
+    packed = conv.ragged(
+        x.mT.reshape(-1, channels).contiguous(), weight, bias, history, silu, Spans.whole(rows, columns)
+    )
+    return packed.view(rows, columns, channels).mT
+
+
+def _fake_causal_conv(x: Tensor, *unused: Any) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[2], x.shape[1]).mT
+
+
+def _zero_state(sequences: Any, k: Tensor, v: Tensor) -> Tensor:
+    return v.new_zeros(sequences, v.shape[-2], k.shape[-1], v.shape[-1], dtype=state_type(v))
+
+
+def _run_delta(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool, spans: Tensor
+) -> tuple[Tensor, Tensor]:
+    state = _zero_state(spans.shape[1], k, v) if state is None else state
+    out, state = delta_choice.chunked(Inputs(q, k, v, g, beta), state, normalize, Spans.of(spans))
+    return out, state.contiguous()
+
+
+def _gated_delta(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool
+) -> tuple[Tensor, Tensor]:
+    (rows, columns), inputs = v.shape[:2], Inputs(*(x.flatten(0, 1) for x in (q, k, v, g, beta)))
+    state = _zero_state(rows, k, v) if state is None else state
+    if columns == 1:
+        out, state = delta_choice.step(inputs, state, normalize)
+    else:
+        out, state = delta_choice.chunked(inputs, state, normalize, Spans.whole(rows, columns))
+    return out.contiguous().view(v.shape), state.contiguous()
+
+
+_CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? history, bool silu"
+_DELTA = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? state, bool normalize"
+
+# x is [rows, channels, columns]; the others are [rows, columns, heads, ...].
+causal_conv = define(f"causal_conv({_CONV}) -> Tensor", _causal_conv, _fake_causal_conv)
+gated_delta = define(
+    f"gated_delta({_DELTA}) -> (Tensor, Tensor)",
+    _gated_delta,
+    lambda q, k, v, *rest: (v.new_empty(v.shape), _zero_state(v.shape[0], k, v)),
+)
+plan_spans = define(
+    "plan_spans(Tensor tokens, Tensor positions) -> Tensor",
+    _plan_spans,
+    lambda tokens, positions: positions.new_empty(2, tokens.shape[0]),
+)
+run_conv = define(f"run_conv({_CONV}, Tensor spans) -> Tensor", _run_conv, lambda x, *rest: x.new_empty(x.shape))
+run_delta = define(
+    f"run_delta({_DELTA}, Tensor spans) -> (Tensor, Tensor)",
+    _run_delta,
+    lambda q, k, v, *rest: (v.new_empty(v.shape), _zero_state(rest[-1].shape[1], k, v)),
+)
