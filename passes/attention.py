@@ -104,7 +104,7 @@ def equate_sizes(graph: fx.Graph) -> None:
             pairs.append((key[-2], value(mask).shape[-1]))
         for own, other in pairs:
             if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
-                bool(own == other)
+                bool(own - other == 0)  # as a difference, the terms that they share cancel
 
 
 def find_attention(build: Builder) -> dict[fx.Node, Attention]:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten, expression
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, _compat.__file__))
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint
 
@@ -110,9 +110,9 @@ def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.N
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost line outside torch itself."""
+    """The innermost line outside torch and this package."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    users = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
     return ":".join(users[-1]) if users else ""
 
 
@@ -124,8 +124,9 @@ def attribute_path(source: str) -> str:
 
 def module_path(node: fx.Node) -> str:
     """Such as `encoder.layer.0.attention`, or empty."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return attribute_path(re.sub(r"\[slice\([^)]*\)\]", "", stack[-1][0])) if stack else ""
+    stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    stack = [path for path in stack if path.startswith("L[")] or stack  # a global helper is part of its caller
+    return attribute_path(re.sub(r"\[slice\([^)]*\)\]", "", stack[-1])) if stack else ""
 
 
 def checkpoint_of(node: fx.Node) -> int | None:

@@ -3,6 +3,7 @@
 from ragged_compile._api import compile, restore, stats
 from ragged_compile._attention_state import AttentionState
 from ragged_compile._custom_ops import per_token
+from ragged_compile._recurrent_state import RecurrentState
 from ragged_compile._remarks import FallbackWarning, NotPackedError
 from ragged_compile._warmup import warmup
 from ragged_compile.debug.explain import explain
@@ -14,6 +15,7 @@ __all__ = [
     "FallbackWarning",
     "MismatchError",
     "NotPackedError",
+    "RecurrentState",
     "Report",
     "compile",
     "explain",

@@ -13,7 +13,7 @@ from ragged_compile.kernels.static_plan import StaticPlan
 from ragged_compile.ops import library, planning, transfer
 
 
-def _read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
+def read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
     if isinstance(cu_seqlens, Tensor):
         if cu_seqlens.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"cu_seqlens must have dtype int32 or int64, not {cu_seqlens.dtype}")
@@ -89,7 +89,7 @@ class AttentionState:
         device = self._device or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
         if (accelerator := gpu.of(device)) and accelerator.is_capturing():
             raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
-        offsets = _read_offsets(cu_seqlens)
+        offsets = read_offsets(cu_seqlens)
         tokens, segments = offsets[-1], len(offsets) - 1
         if self._max_tokens and tokens > self._max_tokens:
             raise ValueError(f"the layout has {tokens} tokens, over max_tokens={self._max_tokens}")

@@ -258,6 +258,7 @@ class _ConfiguredCallback:
             "assume_static_by_default": False,
             "specialize_float": True,
             "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
+            "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers' layers have one
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
             "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},

@@ -146,25 +146,6 @@ def test_compile_says_what_it_takes(wrong):
         ragged_compile.compile(wrong)
 
 
-def test_gradients_run_padded_and_warn_once():
-    def hooked(x, keep):
-        x.register_hook(lambda gradient: 5 * gradient)
-        return x
-
-    eager = Encoder(between=hooked)
-    model = compiled_copy(eager)
-    with (
-        torch.enable_grad(),
-        pytest.warns(ragged_compile.FallbackWarning, match=r"torch\.no_grad\(\)") as caught,
-    ):
-        for batch in batches():
-            for each in (eager, model):
-                each(**batch).square().mean().backward()
-    assert len([w for w in caught if w.category is ragged_compile.FallbackWarning]) == 1
-    assert_same([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
-    assert ragged_compile.stats(model).fallbacks == {"gradients": 3}
-
-
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_call_that_records_no_gradient_packs_in_grad_mode(frozen):
     class Model(Encoder):
@@ -187,13 +168,13 @@ def test_no_attention_warns_or_raises(entry):
         compiled_copy(model, entry, strict=True)(**batches()[0])
 
 
-def with_dropout(q, k, v, mask):
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=0.5)
+def with_five_axes(q, k, v, mask):
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], mask)[0]
 
 
 def test_strict_raises_for_attention_that_stays_padded():
-    with pytest.raises(ragged_compile.NotPackedError, match=r"dropout at .*test_api.py:\d+"):
-        compiled_copy(Encoder(attend=with_dropout), strict=True)(**batches()[0])
+    with pytest.raises(ragged_compile.NotPackedError, match=r"4 axes at .*test_api.py:\d+"):
+        compiled_copy(Encoder(attend=with_five_axes), strict=True)(**batches()[0])
 
 
 def test_explain_names_each_attention_and_leaves_the_model_alone():

@@ -146,8 +146,19 @@ def test_bad_operands_are_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             state.run(*arguments)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no backward"):
-        state.run(q.requires_grad_(), k, v)
+
+
+def test_it_has_a_backward_unless_it_has_bounds():
+    state, case = ragged_compile.AttentionState(4, 32, num_kv_heads=2, scale=0.2), plans.padding([5, 3])
+    bounded = ragged_compile.AttentionState(4, 32, num_kv_heads=2, max_tokens=8, max_segments=2)
+    state.plan([0, 5, 8]), bounded.plan([0, 5, 8])
+    with torch.enable_grad():
+        operands = [x.requires_grad_() for x in case.operands()]
+        outs = state.run(*operands), plans.dense_attention(case, *operands, 0.2)
+        state.plan([0, 8])
+        torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), operands) for out in outs))
+        with pytest.raises(RuntimeError, match="no backward"):
+            bounded.run(*operands)
 
 
 @pytest.mark.parametrize(

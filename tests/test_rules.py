@@ -39,7 +39,10 @@ def test_every_rule_has_a_case(rewrites):
     check_packs(Encoder(head=head, layers=1), batches()[:1])
     packed = rewrites[0][0].packed
     exercised = {node.target for node in packed} | {packet(node) for node in packed}
-    assert set(rules.RULES) - exercised == {expert_matmul}  # its case is in test_architectures
+    assert set(rules.RULES) - exercised == {
+        expert_matmul,
+        torch.ops.aten.dropout,
+    }  # see test_architectures, test_training
 
 
 @pytest.mark.parametrize("name", ACROSS_TOKENS)

@@ -62,6 +62,14 @@ def _rebound(function: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
     return clone
 
 
+def _function_behind(item: Any) -> Any:
+    """With the `kernels` package, a function that a hub kernel could replace is wrapped in a module."""
+    if isinstance(item, nn.Module):
+        cells = type(item).forward.__closure__ or ()
+        item = next((cell.cell_contents for cell in cells if inspect.isfunction(cell.cell_contents)), None)
+    return item if inspect.isfunction(item) and inspect.isfunction(inspect.unwrap(item)) else None
+
+
 @functools.cache
 def forward_of(kind: Any) -> Callable[..., Any] | None:
     """None unless the class is such a layer."""
@@ -74,7 +82,7 @@ def forward_of(kind: Any) -> Callable[..., Any] | None:
     new = {name: item for name, item in old.items() if name != "__name__"}  # or Dynamo would read the module itself
     new |= {name: substitute(old[name]) for name, substitute in _SUBSTITUTES.items() if name in old}
     for name in forward.__code__.co_names:
-        helper = inspect.unwrap(old[name]) if inspect.isfunction(old.get(name)) and name not in _SUBSTITUTES else None
-        if inspect.isfunction(helper) and not _SUBSTITUTES.keys().isdisjoint(helper.__code__.co_names):
-            new[name] = _rebound(old[name], old, new)
+        helper = None if name in _SUBSTITUTES else _function_behind(old.get(name))
+        if helper and not _SUBSTITUTES.keys().isdisjoint(inspect.unwrap(helper).__code__.co_names):
+            new[name] = _rebound(helper, old, new)
     return _rebound(kind.forward, old, new)

@@ -7,6 +7,8 @@ from torch import nn
 WIDTH, VOCABULARY = 32, 97
 ENCODER = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48, vocab_size=VOCABULARY)
 DECODER = ENCODER | dict(num_key_value_heads=2, head_dim=8, pad_token_id=0)
+HYBRID = DECODER | dict(layer_types=["linear_attention", "full_attention"], mlp_only_layers=[0, 1])
+HYBRID |= dict(linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4)
 
 
 def stock(model_type, auto="AutoModel", **settings):

@@ -16,6 +16,11 @@ def in_place(x, keep):
     return y
 
 
+def losses(x, keep):
+    by_row = F.cross_entropy(x.flatten(0, 1), keep.flatten().long(), VECTOR.exp(), reduction="none").view(keep.shape)
+    return x + (by_row + F.nll_loss(x.mT, keep * 3, reduction="none"))[..., None]
+
+
 def through_a_view(x, keep):
     y = x * 1.5
     y[..., :4] += y[..., 4:8]
@@ -107,6 +112,7 @@ PER_TOKEN = {
     "channels": lambda x, keep: F.batch_norm(F.conv1d(x.mT, MATRIX[..., None]), VECTOR, VECTOR.exp()).mT,
     "baddbmm": lambda x, keep: torch.baddbmm(VECTOR, x.flatten(0, 1)[None], MATRIX[None]).view(x.shape),
     "inner-autocast": inner_autocast,
+    "losses": losses,
 }
 ACROSS_TOKENS = {
     "mean": lambda x, keep: x - x.mean(1, keepdim=True),

@@ -1,0 +1,320 @@
+"""Training gives the padded model's loss and gradients."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ragged_compile
+from ragged_compile import stats
+from tests.support.checks import assert_same, compiled_copy, work_of
+from tests.support.models import (
+    DECODER,
+    ENCODER,
+    VOCABULARY,
+    WIDTH,
+    Encoder,
+    additive,
+    batches,
+    causal,
+    key_mask,
+    stock,
+)
+
+NO_DROPOUT = ENCODER | dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+T5 = dict(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, vocab_size=VOCABULARY, dropout_rate=0.0)
+
+
+@pytest.fixture(autouse=True)
+def with_gradients(fresh_state):
+    with torch.enable_grad():
+        yield
+
+
+def labels_of(batch):
+    return batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+
+
+def own_loss(model, batch):
+    return model(**batch, labels=labels_of(batch)).loss
+
+
+def masked_loss(model, batch):
+    return (model(**batch) * batch["attention_mask"][..., None]).square().mean()
+
+
+def plain_loss(model, batch):
+    return model(**batch).square().mean()
+
+
+def pooled(x, keep):
+    return (x * keep[..., None]).sum(1)
+
+
+def step(model, batch, loss_of):
+    model.zero_grad()
+    loss = loss_of(model, batch)
+    loss.backward()
+    return {"loss": loss.detach()} | {
+        name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None
+    }
+
+
+def check_trains(eager, loss_of, side="right", share=0.5, tolerance=1e-4, **options):
+    model = compiled_copy(eager.train(), **options)
+    for batch in batches(side):
+        assert_same(step(model, batch, loss_of), step(eager, batch, loss_of), tolerance=tolerance)
+    assert stats(model).packed_calls == stats(model).calls
+    packed, padded = (work_of(functools.partial(step, each, batch, loss_of)) for each in (model, eager))
+    assert packed.runs and packed.linear <= share * padded.linear
+    return model
+
+
+def test_masked_lm_with_tied_weights():
+    check_trains(stock("bert", "AutoModelForMaskedLM", **NO_DROPOUT), own_loss, strict=True)
+
+
+def test_a_left_padded_causal_loss_inside_the_model():
+    check_trains(stock("llama", "AutoModelForCausalLM", **DECODER), own_loss, "left", strict=True)
+
+
+def test_a_learned_bias_gets_its_gradient():
+    eager = stock("t5", "AutoModelForTextEncoding", **T5)
+    check_trains(eager, lambda model, batch: model(**batch).last_hidden_state[:, 0].square().mean(), strict=True)
+
+
+def test_a_bias_that_starts_at_zero_and_is_shared_by_the_heads():
+    class Biased(Encoder):
+        def __init__(self):
+            super().__init__()
+            self.bias, self.mask = nn.Parameter(torch.zeros(30, 30)), self.biased
+
+        def biased(self, keep):
+            return additive(key_mask(keep), -10000.0) + self.bias[: keep.shape[1], : keep.shape[1]]
+
+    assert check_trains(Biased(), masked_loss).bias.grad.any()
+
+
+def test_experts_train():
+    settings = DECODER | dict(num_hidden_layers=1, num_local_experts=4, num_experts_per_tok=2)
+    check_trains(stock("mixtral", "AutoModelForCausalLM", **settings), own_loss, strict=True)
+
+
+def test_each_backward_uses_its_own_forwards_plan_and_gradients_accumulate():
+    def loss_of(model, batch):
+        losses = [masked_loss(model, {name: x.flip(0)[:, :cut] for name, x in batch.items()}) for cut in (7, 9, 30)]
+        losses[0].backward()
+        return losses[1] * losses[2]
+
+    check_trains(Encoder(), loss_of, share=0.75)
+
+
+class Labeller(Encoder):
+    def __init__(self, **settings):
+        super().__init__(layers=1)
+        self.classes, self.settings = nn.Linear(WIDTH, 500), settings
+
+    def forward(self, labels, **batch):
+        return F.cross_entropy(self.classes(super().forward(**batch)).mT, labels, **self.settings)
+
+
+def few_labels(model, batch):
+    return model(**batch, labels=labels_of(batch).masked_fill(torch.arange(batch["input_ids"].shape[1]) % 9 != 0, -100))
+
+
+@pytest.mark.parametrize("settings", [{"reduction": "sum"}, {"label_smoothing": 0.1, "weight": torch.rand(500)}])
+def test_ignored_rows_need_no_logits(settings):
+    check_trains(Labeller(**settings), few_labels, share=0.13, tolerance=3e-4)
+
+
+def test_pieces_and_the_loss_are_compiled_for_training():
+    eager = Labeller()
+    model, batch = compiled_copy(eager, compiler="inductor", strict=True), batches()[2]
+    assert_same(step(model, batch, few_labels), step(eager, batch, few_labels))
+    with torch.profiler.profile() as profile:
+        step(model, batch, few_labels)
+    assert not any("softmax" in event.key or "layer_norm" in event.key for event in profile.key_averages())
+    with pytest.raises(IndexError, match="out of bounds"):
+        model(**batch, labels=labels_of(batch).masked_fill(batch["input_ids"] > 50, 700))
+
+
+def test_frozen_parameters_and_the_gradient_of_inputs_embeds():
+    eager = stock("bert", **NO_DROPOUT | dict(num_hidden_layers=1)).requires_grad_(False)
+    eager.pooler.requires_grad_(True)
+    eager.embeds = nn.Parameter(torch.randn(5, 21, WIDTH))
+
+    def loss_of(model, batch):
+        mask = batch["attention_mask"]
+        return model(inputs_embeds=model.embeds[: len(mask), : mask.shape[1]].clone(), attention_mask=mask)[1].sum()
+
+    check_trains(eager, loss_of)
+
+
+def test_lora_with_checkpoints():
+    peft = pytest.importorskip("peft")
+    base = stock("llama", "AutoModelForCausalLM", **DECODER, use_cache=False)
+    base.gradient_checkpointing_enable()
+    check_trains(peft.get_peft_model(base, peft.LoraConfig("CAUSAL_LM", r=2, init_lora_weights=False)), own_loss)
+
+
+def test_autocast_and_grad_scaler():
+    def loss_of(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return masked_loss(model, batch)
+
+    model = check_trains(Encoder(), loss_of, tolerance=3e-2)
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=1e38), torch.optim.SGD(model.parameters(), 0.1)
+    before = copy.deepcopy(model.state_dict())
+    scaler.scale(loss_of(model, batches()[0]) * 1e4).backward()  # overflows, so the step is skipped
+    scaler.step(optimizer), scaler.update()
+    assert scaler.get_scale() < 1e38
+    assert_same(model.state_dict(), before, tolerance=0)
+
+
+def saved_bytes(function):
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.data_ptr(), x), lambda x: x):
+        function()
+    return sum(x.nbytes for x in saved.values() if not x.is_leaf)
+
+
+class Checkpointed(Encoder):
+    def __init__(self, reentrant, rate=0.0):
+        super().__init__(attend=functools.partial(F.scaled_dot_product_attention, dropout_p=rate))
+        self.reentrant, self.rate = reentrant, rate
+
+    def forward(self, input_ids, attention_mask):
+        x, mask = self.token(input_ids), causal(attention_mask.bool())
+        for layer in self.layers:
+
+            def block(x, layer=layer):
+                return F.dropout(layer(x, mask), self.rate)
+
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        return x
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_pack_and_save_memory(reentrant):
+    model, plain = check_trains(Checkpointed(reentrant), masked_loss), compiled_copy(Checkpointed(None))
+    plain(**batches()[2])
+    kept, all_kept = (saved_bytes(functools.partial(each, **batches()[2])) for each in (model, plain))
+    assert kept < 0.3 * all_kept
+
+
+def seeded_step(model, batch, seed):
+    torch.manual_seed(seed)
+    return step(model, batch, masked_loss)
+
+
+def test_dropout_repeats_in_a_checkpoint_and_from_a_seed_and_is_new_each_step():
+    plain, batch = compiled_copy(Checkpointed(None, 0.3), strict=True), batches()[2]
+    again = compiled_copy(Checkpointed(False, 0.3), strict=True)
+    again.load_state_dict(plain.state_dict())
+    first = seeded_step(plain, batch, 5)
+    assert step(plain, batch, masked_loss)["loss"] != first["loss"]
+    assert_same(seeded_step(plain, batch, 5), first, tolerance=0)
+    assert_same(seeded_step(again, batch, 5), first, tolerance=1e-6)
+    with torch.no_grad():  # a cached contrastive loss relies on this
+        torch.manual_seed(5)
+        assert_same(masked_loss(plain, batch), first["loss"], tolerance=1e-6)
+    assert stats(plain).packed_calls == 4 and stats(again).packed_calls == 1
+
+
+def spelled_out(q, k, v, mask):
+    return F.dropout((q @ k.mT / 3).masked_fill(~mask, -torch.inf).softmax(-1), 0.4) @ v
+
+
+@pytest.mark.parametrize("attend", [functools.partial(F.scaled_dot_product_attention, dropout_p=0.4), spelled_out])
+def test_dropout_has_the_padded_models_mean_and_spread(attend):
+    eager = Encoder(attend=attend, head=lambda x, keep: F.dropout(x, 0.2), layers=1).requires_grad_(False)
+    model, batch = compiled_copy(eager, strict=True), {name: x.repeat(2000, 1) for name, x in batches()[0].items()}
+    got, want = (each(**batch)[batch["attention_mask"].bool()].view(2000, -1) for each in (model, eager))
+    assert ((got.mean(0) - want.mean(0)).abs() < 6 * want.std(0) * (2 / 2000) ** 0.5).all()
+    assert abs(got.std(0).mean() / want.std(0).mean() - 1) < 0.01 and stats(model).packed_calls == 1
+
+
+def test_switching_between_train_and_eval():
+    eager, batch = stock("bert", **ENCODER | dict(num_hidden_layers=1)), batches()[0]
+    model, expected = compiled_copy(eager, strict=True), eager(**batch).pooler_output
+    for _ in range(2):
+        assert not torch.allclose(model.train()(**batch).pooler_output, expected, atol=1e-3)
+        assert_same(model.eval()(**batch).pooler_output, expected)
+    assert (stats(model).graphs, stats(model).packed_calls) == (2, 4)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient * context.saved_tensors[0].cos() + gradient.mean()
+
+
+def reversed_gradient(x, keep):
+    return Reverse.apply(x)
+
+
+def hooked(x, keep):
+    x.register_hook(lambda gradient: 5 * gradient + 0.01)
+    return x
+
+
+def partly_without_gradient(x, keep):
+    with torch.no_grad():
+        scale = x.sin()
+    return x * scale + x.detach().cos() + x.data.tanh()
+
+
+@pytest.mark.parametrize("between, share", [(reversed_gradient, 0.75), (hooked, 0.75), (partly_without_gradient, 0.5)])
+def test_custom_backwards_hooks_and_detaches_are_kept(between, share):
+    check_trains(Encoder(between=between, head=pooled), plain_loss, share=share)
+
+
+def clamps_unseen(x, keep):
+    x = x * 2
+    with torch.no_grad():
+        x.clamp_(-1, 1)
+    return x
+
+
+def test_a_write_that_autograd_doesnt_see_runs_padded():
+    eager, batch = Encoder(between=clamps_unseen), batches()[0]
+    with pytest.warns(ragged_compile.FallbackWarning, match=r"\[gradients\] aten.clamp_"):
+        assert_same(step(compiled_copy(eager), batch, masked_loss), step(eager, batch, masked_loss))
+
+
+def test_a_soft_mask_gets_its_gradient_from_the_rows_that_it_hides():
+    class Gated(Encoder):
+        def forward(self, gate, **batch):
+            return (super().forward(**batch) * gate[..., None]).sum()
+
+    eager, batch = Gated(), batches()[0]
+    gate = batch["attention_mask"].float().requires_grad_()
+    assert_same(*(torch.autograd.grad(each(gate, **batch), gate) for each in (compiled_copy(eager), eager)))
+
+
+def test_a_loss_outside_that_reads_a_zeroed_row_raises():
+    def smoothed(model, batch):
+        logits = model(**batch).logits[:, :-1]
+        return F.cross_entropy(logits.mT, labels_of(batch)[:, 1:], label_smoothing=0.1)
+
+    eager = stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=1))
+    model, batch = check_trains(eager, smoothed), batches("left")[0]
+    with pytest.raises(RuntimeError, match=r"reads a padding position .*row 1, column 10.* pad_rows='exact'"):
+        step(model, batch, smoothed)
+    assert_same(step(compiled_copy(eager, pad_rows="exact"), batch, smoothed), step(eager, batch, smoothed))
+
+
+def test_double_backward_raises_clearly():
+    model = compiled_copy(Encoder())
+    (gradient,) = torch.autograd.grad(masked_loss(model, batches()[0]), model.token.weight, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"no double backward.*restore"):
+        gradient.square().sum().backward()
