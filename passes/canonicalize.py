@@ -68,12 +68,12 @@ def _part(node: fx.Node, build: Builder) -> fx.Node | None:
     whole, index = arguments(node)
     if packet(whole) is aten.unbind:
         return build.call(aten.select.int, operand(whole), argument(whole, "dim"), index)
-    if packet(whole) not in (aten.split, aten.split_with_sizes, aten.chunk, aten.unsafe_split):
+    if packet(whole) not in (aten.split, aten.split_with_sizes, aten.chunk, aten.unsafe_split, aten.tensor_split):
         return None
     dim = argument(whole, "dim")
     edges = [0, *itertools.accumulate(expression(part.shape[dim]) for part in value(whole))]
     bounds = edges[index : index + 2]
-    if not build.can_compute(*bounds):
+    if not build.can_compute(*bounds) or edges[-1] != shape(operand(whole))[dim]:  # tensor_split's parts may overlap
         return None
     return build.call(aten.slice.Tensor, operand(whole), dim, *build.sizes(bounds))
 

@@ -19,6 +19,8 @@ from ragged_compile._options import Options
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.integrations.overrides import Override
 from ragged_compile.integrations.targets import PadRowTest, Target
+from ragged_compile.integrations.transformers import models_behind, traceable_hooks
+from ragged_compile.kernels import cpp_build
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +46,7 @@ class Entry:
     ) -> None:  # fmt: skip
         self.original, self.options, self.reads_pad_rows = original, options, reads_pad_rows
         self.ledger = Ledger(_ledger.PROCESS)
-        self._why_no_graph = _backend.NO_ATTENTION
+        self._why_no_graph, self._library_models = _backend.NO_ATTENTION, models_behind(original)
         backend = _backend.Backend(options, explained)
         self._compiled = _compat.optimize(_private_copy(original), backend, self._on_trouble)
         self.context = _compat.compile_context(self._compiled)
@@ -61,11 +63,12 @@ class Entry:
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
-        with call:
+        with call, traceable_hooks(self._library_models):
             if lock := self._first_call:  # or each waiting thread would compile a graph of its own
                 with lock:
                     if self.options.compiler != "eager" and not torch.cuda.is_available():
                         _compat.probe_cpu_in_background()
+                        cpp_build.start_in_background()
                     result = self._compiled(*args, **kwargs)
                 self._first_call = None
             else:

@@ -9,6 +9,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import AttentionState
+from tests.support import plans
 from tests.support.plans import assert_attends
 
 CAPTURABLE = ["auto", "triton", "flash", "flashinfer"]

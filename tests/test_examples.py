@@ -1,11 +1,11 @@
 """Runs each example. Those that take options skip Inductor here, which test_pieces.py covers."""
 
-import functools
 import importlib
 import inspect
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import workload
 
@@ -14,6 +14,8 @@ EXPECTED = {
     "debugging": ["0 of 1 attentions packed", "return x.mean(1)", "1 of 1 attentions packed", "+++ graph 1"],
     "demo": ["speed-up", "tokens saved"],
     "embed_and_rerank": ["France? -> Paris", "energy? -> The mitochondrion", "packed calls: [2, 2]"],
+    "fine_tune": ["the loss fell", "packed steps: 10"],
+    "generate": ["same tokens: True; the prefill computed 22 of 40"],
     "own_model": ["packed_calls=1", "It matches", "0 non-zero pad rows"],
     "serving": ["served 8 requests, and compiled 0 more graphs"],
     "variable_resolution_vit": ["99 of 260 tokens computed", "It matches"],
@@ -25,6 +27,7 @@ def test_example(name, capsys, monkeypatch):
     monkeypatch.setattr(workload, "TEXTS", 8)
     monkeypatch.setattr(workload, "BATCH_SIZE", 4)
     main = importlib.import_module(f"examples.{name}").main
-    (functools.partial(main, compiler="eager") if inspect.signature(main).parameters else main)()
+    with torch.enable_grad():
+        main(**{"compiler": "eager"} if inspect.signature(main).parameters else {})
     printed = capsys.readouterr().out
     assert all(text in printed for text in EXPECTED[name]), printed

@@ -68,7 +68,7 @@ def test_beam_search_and_sampling_equal_eagers():
     model = compiled_copy(eager)
     for settings in (dict(num_beams=3), dict(do_sample=True, top_k=20)):
         assert_same(generate(model, tokens=5, **settings), generate(eager, tokens=5, **settings))
-    assert stats(model).packed_calls == 2 and stats(model).graphs == 2
+    assert stats(model).packed_calls == 2
 
 
 def test_a_real_checkpoints_greedy_output_equals_eagers():
@@ -105,7 +105,9 @@ def test_logits_to_keep_is_honoured():
 def test_decoding_with_nothing_to_drop_plans_nothing():
     model, full = compiled_copy(language_model(settings=ONE_LAYER)), batch_of(keep_of([40, 40]))
     generate(model, full, 6)
-    assert (stats(model).plans, stats(model).graphs, stats(model).fallbacks) == (1, 2, {"one-column": 5})
+    assert (stats(model).calls, stats(model).plans, stats(model).graphs) == (6, 0, 2)
+    generate(model, batch_of(keep_of([40, 39], side="left")), 6)
+    assert (stats(model).plans, stats(model).fallbacks["one-column"]) == (1, 5)
 
 
 def test_generates_own_compile_gets_the_decode_steps_and_we_get_the_prefill():

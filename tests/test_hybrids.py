@@ -84,8 +84,9 @@ def test_generate_in_few_graphs_and_for_the_compiled_model_alone():
     model = compiled_copy(eager, strict=True)
     for width in (300, 1, 2, 3, 4, 5, 64, 65, 1024):
         batch = batch_of(keep_of([width, max(1, width // 5)], side="left"))
-        assert_same(generate(model, batch, 2), generate(eager, batch, 2), tolerance=5e-4)
-    assert stats(model).graphs <= 4 and stats(model).packed_calls >= 8
+        assert_same(generate(model, batch, 1), generate(eager, batch, 1), tolerance=5e-4)
+    assert_same(generate(model, batch, 4), generate(eager, batch, 4), tolerance=5e-4)
+    assert stats(model).graphs <= 4 and stats(model).packed_tokens < 0.65 * stats(model).padded_tokens
     layers = [each.model.layers[0].linear_attn for each in (eager, model, copy.deepcopy(model))]
     assert "forward" not in vars(layers[0]) and layers[2].forward.module is layers[2]
     assert b"ragged_compile" not in pickle.dumps(model)

@@ -1,6 +1,7 @@
 """torch's varlen flash and FlashInfer, on stand-ins for their compiled code; and the choice among kernels."""
 
 import logging
+import unittest
 
 import pytest
 import torch
@@ -104,11 +105,11 @@ def test_auto_takes_flashinfer_only_once_it_is_built(flashinfer, monkeypatch, tm
     assert not flashinfer
 
 
-def test_naming_flashinfer_announces_its_build(flashinfer, caplog):
+def test_naming_flashinfer_announces_its_build(flashinfer):
     flashinfer_prefill._announce_build.cache_clear()
-    with caplog.at_level(logging.WARNING, "ragged_compile"):
+    with unittest.TestCase().assertLogs("ragged_compile", logging.WARNING) as logs:
         check_kernel("flashinfer", CASES["full"], torch.float16)
-    assert "takes minutes" in caplog.text
+    assert "takes minutes" in logs.output[0]
 
 
 def test_flashinfer_plans_once_per_batch_and_shares_its_workspace(flashinfer):

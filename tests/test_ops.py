@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from ragged_compile.kernels import cpp_build
 from ragged_compile.kernels.plan import Pattern, Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.experts import expert_matmul
@@ -34,6 +35,7 @@ def test_plan_and_oracle_equal_dense_attention(case):
     torch.testing.assert_close(lse[:queries], scores.logsumexp(2))
     assert not out[queries:].any()
     check_kernel("torch", case)
+    check_kernel("cpp", case, head_dim=13, value_dim=70)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,8 @@ def test_plan_and_oracle_equal_dense_attention(case):
     [
         ("full", Pattern.FULL, [0, 70, 71, 201]),
         ("chunks", Pattern.CAUSAL, [0, 8, 16, 20, 28, 29]),
+        ("cached", Pattern.CAUSAL, [0, 3, 4, 44, 45]),
+        ("cached-window", Pattern.WINDOW, [0, 3, 23, 24]),
         ("window", Pattern.WINDOW, [0, 200, 209]),
     ],
 )
@@ -56,8 +60,19 @@ def test_the_torch_kernel_takes_any_type_and_size(dtype, sizes):
         check_kernel("torch", CASES[name], dtype, **sizes)
 
 
-def test_nan_stays_in_its_sequence():
-    check_nan_stays_in_its_sequence("torch", torch.float32)
+@pytest.mark.parametrize("kernel", ["torch", "cpp"])
+def test_nan_stays_in_its_sequence(kernel):
+    check_nan_stays_in_its_sequence(kernel, torch.float32)
+
+
+def test_with_no_compiler_the_portable_kernel_serves(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(cpp_build, "_load", cpp_build._load.__wrapped__)
+    case = padding([5, 3])
+    operands, plan = case.operands(), case.plan()
+    torch.testing.assert_close(library.run(*operands, *plan, 0.2, "auto"), by_oracle(*operands, *plan, 0.2))
+    (chosen,) = Plan.of(*plan).choices.values()
+    assert chosen.kernel.name == "torch" and "needs g++" in chosen.passed_over["cpp"]
 
 
 @pytest.mark.parametrize("case", [padding([5, 0, 3], causal=True), Case(CASES["hidden-keys"].facts)])
@@ -84,3 +99,4 @@ def test_run_refuses_operands_that_the_plan_is_not_for():
 def test_biases_and_soft_caps(seed, softcap):
     case = random_case(seed) if seed else CASES["full"]
     check_kernel("torch", case, scores=case.score_changes(softcap=softcap))
+    check_kernel("auto", case, scores=case.score_changes(softcap=softcap), expected="torch" if softcap else "cpp")

@@ -57,6 +57,7 @@ def test_a_model_runs_on_it():
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_it_compiles_for_real_gpus(architecture):
     configurations = [("bf16", 64, False), ("fp16", 72, True), ("fp32", 32, False), ("bf16", 256, False)]
+    configurations += [("bf16", 64, True, "queries"), ("bf16", 128, True, "keys")]  # the backward
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [
         sys.executable,
@@ -65,7 +66,7 @@ def test_it_compiles_for_real_gpus(architecture):
         json.dumps([[architecture, *c] for c in configurations]),
     ]
     builds = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-    for (type_name, _, _), build in zip(configurations, builds, strict=True):
+    for (type_name, _, _, *backward), build in zip(configurations, builds, strict=True):
         assert build["shared"] <= 99 * 1024 and not build["tf32"]
-        assert type_name == "fp32" or build["wgmma" if architecture == 90 else "mma"]
+        assert type_name == "fp32" or build["wgmma" if architecture == 90 and not backward else "mma"]
     assert builds[0]["pipelined"]

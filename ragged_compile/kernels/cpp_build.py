@@ -56,3 +56,9 @@ def library() -> ctypes.CDLL | str:
     """The kernel, or why there is none."""
     with _lock:
         return _load()
+
+
+@functools.cache
+def start_in_background() -> None:
+    """It builds while Dynamo traces."""
+    threading.Thread(target=library, name="ragged-kernel-build").start()

@@ -102,7 +102,8 @@ def by_oracle(q, k, v, table, header, scale, **scores):
     return out, lse
 
 
-def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, **sizes):
+def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, expected=None, **sizes):
+    name = expected or kernel
     q, k, v = case.operands(dtype=dtype, device=device, **sizes)
     table, header = case.plan(device)
     scale = 0.7 * q.shape[2] ** -0.5
@@ -115,7 +116,7 @@ def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, *
     actual = library.run(q, k, v, table, header, scale, kernel, **scores)
     tolerance = TOLERANCES[dtype]
     torch.testing.assert_close((into, *actual), (expected[0], *expected), atol=tolerance, rtol=tolerance)
-    assert {choice.kernel.name for choice in Plan.of(table, header).choices.values()} <= {kernel}
+    assert {choice.kernel.name for choice in Plan.of(table, header).choices.values()} <= {name}
 
 
 def dense_attention(case, q, k, v, scale, softcap=0.0, sinks=None, bias=None, dropout=0.0, seed=None, **places):
