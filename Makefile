@@ -1,12 +1,13 @@
 PYTHON ?= python3
 # The versions that CI tests. `make test-compat` tests the oldest that we support.
 TORCH ?= torch==2.13.0
-LIBRARIES = transformers==5.27.1 triton==3.7.1
+LIBRARIES = transformers==5.27.1 triton==3.7.1 sentence-transformers==6.3.0 peft==0.22.0
 OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
 # Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
-CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,stock_models api serving pieces ops triton simulator attention_state))
+CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,stock_models api serving pieces ops triton simulator attention_state \
+	backward generate hybrids training row_sets reports verify))
 
 .PHONY: coverage demo test lint test-compat test-install bench gpu-check
 
@@ -27,13 +28,12 @@ test-compat: .venv-compat/.dev
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check
 
-bench: .venv/.demo
-	.venv/bin/python -m benchmarks.speed --rounds 3
-	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 1 --brief
+bench: .venv/.bench
+	.venv/bin/python -m benchmarks.speed
+	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 1
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
-	.venv/bin/python -m benchmarks.long_windows
-	.venv/bin/python -m benchmarks.startup
-	.venv/bin/python -m benchmarks.planning
+	for name in padding_curve libraries cases generation training long_windows startup planning; do \
+		.venv/bin/python -m benchmarks.$$name || exit 1; done
 
 coverage: .venv/.demo
 	.venv/bin/python -m benchmarks.coverage $(FAMILIES)
@@ -50,6 +50,10 @@ gpu-check:
 .venv/.dev: .venv/.demo
 	.venv/bin/pip install -q $(TORCH) $(LIBRARIES) $(FLASHINFER_NEEDS) -e '.[dev]'
 	.venv/bin/pip install -q --no-deps $(FLASHINFER)
+	touch $@
+
+.venv/.bench: .venv/.demo
+	.venv/bin/pip install -q $(TORCH) sentence-transformers onnxruntime onnx matplotlib
 	touch $@
 
 .venv-compat/.dev: pyproject.toml Makefile

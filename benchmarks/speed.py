@@ -3,65 +3,53 @@
 import argparse
 import copy
 import functools
-import statistics
 from typing import Any
 
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 import ragged_compile
-from benchmarks import workload
+from benchmarks import peers, workload
 from benchmarks.hand_packed import HandPacked
-from benchmarks.timing import interleave, ratio, seconds
+from benchmarks.timing import compare, ratio, run_all
 
 MODELS = {"minilm": workload.MINILM, "bert-base": workload.BERT_BASE, "mpnet": workload.MPNET}
+OURS, FROZEN, FLOOR = "ragged_compile", "ragged_compile, freeze", "the bare matrix products"
 
 
-def run_all(model: Any, batches: list[workload.Batch]) -> None:
-    for batch in batches:
-        model(**batch)
-
-
-def largest_difference(model: Any, eager: Any, batch: workload.Batch) -> float:
-    return float((model(**batch)[0] - eager(**batch)[0])[batch["attention_mask"].bool()].abs().max())
+def largest_difference(model: Any, expected: torch.Tensor, batch: workload.Batch) -> float:
+    return float((model(**batch)[0] - expected)[batch["attention_mask"].bool()].abs().max())
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="minilm")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--brief", action="store_true", help="only eager, hand-packed and ragged_compile")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     eager, tokenizer = (auto.from_pretrained(MODELS[args.model]) for auto in (AutoModel, AutoTokenizer))
     shuffled, by_length = workload.batches(tokenizer), workload.batches(tokenizer, sort_by_length=True)
-    packed = ragged_compile.compile(copy.deepcopy(eager), strict=True)
-    contenders = {
-        "padded eager": (eager, shuffled),
-        "torch.compile": (torch.compile(copy.deepcopy(eager), dynamic=True), shuffled),
-        "eager, sorted by length": (eager, by_length),
-        "hand-packed": (HandPacked(eager), shuffled),
-        "hand-packed with Inductor": (HandPacked(eager, inductor=True), shuffled),
-        "ragged_compile": (packed, shuffled),
-        "ragged_compile, sorted by length": (packed, by_length),
-    }
-    if args.brief or args.model == "mpnet":  # the hand-packed forward is BERT's
-        kept = "padded eager", "ragged_compile", *["hand-packed"] * (args.model != "mpnet")
-        contenders = {name: contenders[name] for name in kept}
-    runs = {name: functools.partial(run_all, *pair) for name, pair in contenders.items()}
-    first = {
-        name: seconds(functools.partial(run_all, model, batches[:1])) for name, (model, batches) in contenders.items()
-    }
-    times = interleave(runs, args.rounds)
+    models = {"padded eager": eager, OURS: ragged_compile.compile(copy.deepcopy(eager), strict=True)}
+    if args.model != "mpnet":  # these are written for BERT
+        models[FROZEN] = ragged_compile.compile(copy.deepcopy(eager), strict=True, freeze=True)
+        models |= {"hand-packed": HandPacked(eager), FLOOR: peers.Floor(eager)}
+    if args.model == "minilm":
+        models["torch.compile"] = torch.compile(copy.deepcopy(eager), dynamic=True)
+        models |= {"ONNX Runtime": peers.OnnxRuntime(eager.config), "nn.TransformerEncoder": peers.NestedEncoder(eager)}
+    runs = {name: functools.partial(run_all, model, shuffled) for name, model in models.items()}
+    for name in ("padded eager", "torch.compile", "ONNX Runtime") if args.model == "minilm" else ():
+        runs[f"{name}, sorted by length"] = functools.partial(run_all, models[name], by_length)
 
     print(f"{MODELS[args.model]}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"real tokens: {workload.real_share(shuffled):.0%}, or {workload.real_share(by_length):.0%} when sorted")
-    print(f"{'':34}{'speed-up':>9}{'seconds':>9}{'first call':>12}{'largest difference':>20}")
-    for name, (model, batches) in contenders.items():
-        speed_up, error = ratio(times, "padded eager", name), largest_difference(model, eager, batches[0])
-        print(f"{name:34}{speed_up:8.2f}x{statistics.median(times[name]):9.2f}{first[name]:12.1f}{error:20.1e}")
-    if "hand-packed" in times:
-        print(f"ragged_compile takes {ratio(times, 'ragged_compile', 'hand-packed'):.2f} of the hand-packed time")
+    expected = eager(**shuffled[0])[0]
+    for name in models.keys() - {FLOOR, "padded eager"}:  # this also compiles them
+        print(f"{name}: largest difference {largest_difference(models[name], expected, shuffled[0]):.1e}")
+    times = compare(runs, args.rounds, warm=False)
+    if FLOOR in times:
+        for name in (OURS, FROZEN):
+            by_hand, floor = (ratio(times, other, name) for other in ("hand-packed", FLOOR))
+            print(f"{name}: {by_hand:.2f}x hand-packed, {floor:.0%} of the floor's speed")
 
 
 if __name__ == "__main__":

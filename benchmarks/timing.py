@@ -1,8 +1,14 @@
-"""Interleaved timing: each round runs every contender once, so that a noisy spell hits them all."""
+"""Interleaved timing: each round runs every contender once, so that a noisy spell hits them all. And memory."""
 
+import json
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -22,3 +28,32 @@ def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> d
 def ratio(times: Mapping[str, list[float]], slow: str, fast: str) -> float:
     """The median over rounds of one contender's time over another's."""
     return statistics.median(a / b for a, b in zip(times[slow], times[fast], strict=True))
+
+
+def run_all(model: Callable[..., object], batches: list[dict[str, Any]]) -> None:
+    for batch in batches:
+        model(**batch)
+
+
+def compare(runs: Mapping[str, Callable[[], object]], rounds: int, warm: bool = True) -> dict[str, list[float]]:
+    """Prints each contender's speed-up over the first."""
+    interleave(runs, rounds=int(warm))
+    times = interleave(runs, rounds)
+    for name, own in times.items():
+        print(f"  {name:36}{ratio(times, next(iter(times)), name):6.2f}x{statistics.median(own):9.3f} s", flush=True)
+    return times
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most tensor memory held at once, from the allocator's own events. Weights aren't counted."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(trace))
+        events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event["ts"]):
+        held += event["args"]["Bytes"]
+        peak = max(peak, held)
+    return peak

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from gpu_check import correctness, speed, workloads
+from gpu_check import correctness, models, speed, workloads
 from gpu_check.context import Context
 
 PARTS: dict[str, Callable[[Context], None]] = {
@@ -12,6 +12,9 @@ PARTS: dict[str, Callable[[Context], None]] = {
     "graphs": correctness.graphs,
     "safety": correctness.safety,
     "attention-state": correctness.attention_state,
+    "caches": models.caches,
+    "recurrent-state": models.recurrent_state,
+    "backward": models.backward,
     "flashinfer": correctness.flashinfer,
     "flashinfer-fa3": correctness.flashinfer_fa3,
     "speed-kernels": speed.kernel_speed,

@@ -1,6 +1,7 @@
-"""Makes a graph's gradient modes explicit, so that it means the same with gradients on throughout.
+"""Finds the values that a gradient flows through, and refuses the writes that autograd doesn't see.
 
-with no_grad(): y = f(x)   ->   y = f(detach(x))
+The lowering has already turned `no_grad` regions into detached operands, so the graph means the same with
+gradients on throughout.
 """
 
 from torch import Tensor, fx
@@ -8,7 +9,7 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile._remarks import Reason, Refusal
-from ragged_compile.passes.nodes import Builder, arguments, is_tensor, packet, source_line, value
+from ragged_compile.passes.nodes import is_tensor, operand, packet, source_line, value
 
 
 def _carries_gradient(node: fx.Node, learned: set[fx.Node]) -> bool:
@@ -20,7 +21,7 @@ def _carries_gradient(node: fx.Node, learned: set[fx.Node]) -> bool:
 
 
 def learned_values(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that a gradient may flow through. Empty unless the call records gradients."""
+    """Empty unless the call records gradients."""
     learned: set[fx.Node] = set()
     for node in graph.nodes:
         if _carries_gradient(node, learned):
@@ -28,31 +29,20 @@ def learned_values(graph: fx.Graph) -> set[fx.Node]:
     return learned
 
 
-def make_detaches_explicit(build: Builder, enabled: bool) -> None:
-    """`enabled` is the gradient mode on entry."""
-    learned: set[fx.Node] = set()
-    storages: set[int] = set()  # of those
-    for node in list(build.graph.nodes):
-        if node.target is _compat.SET_GRAD_ENABLED:
-            (enabled,) = arguments(node)
-            build.graph.erase_node(node)
+def refuse_unseen_writes(graph: fx.Graph) -> None:
+    """A write through `detach`, `.data` or `no_grad` has no out-of-place form with the same gradients."""
+    detached: set[fx.Node] = set()  # with their views
+    for node in graph.nodes:
+        if not (isinstance(node.target, OpOverload) and is_tensor(node) and node.args and is_tensor(node.args[0])):
             continue
-        if isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable and is_tensor(node.args[0]):
-            written = arguments(node)[0]
-            unseen = not enabled or written not in learned or packet(node) is aten.detach_
-            if unseen and _compat.storage_id(value(written)) in storages:
-                detail = f"{node.target} changes a tensor that has a gradient, out of autograd's sight"
-                raise Refusal(Reason.GRADIENTS, detail, source_line(node))
-        for source in learned.intersection(node.all_input_nodes) if not enabled and node.op != "output" else ():
-            if is_tensor(source):
-                node.replace_input_with(source, build.before(node).call(aten.detach.default, source))
-        if _carries_gradient(node, learned):
-            learned.add(node)
-            if is_tensor(node):
-                storages.add(_compat.storage_id(value(node)))
-                if isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable:
-                    learned |= {other for other in build.graph.nodes if _shares_memory(other, node)}
-
-
-def _shares_memory(node: fx.Node, other: fx.Node) -> bool:
-    return is_tensor(node) and _compat.storage_id(value(node)) == _compat.storage_id(value(other))
+        source = operand(node)
+        is_constant = source.target is aten.lift_fresh_copy.default
+        if _compat.schema(node.target).is_mutable and (
+            source in detached or (packet(node) is aten.detach_ and not is_constant)
+        ):
+            raise Refusal(
+                Reason.GRADIENTS, f"{node.target} changes a tensor out of autograd's sight", source_line(node)
+            )
+        is_view = _compat.storage_id(value(node)) == _compat.storage_id(value(source))
+        if packet(node) is aten.detach or (is_view and source in detached):
+            detached.add(node)

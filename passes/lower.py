@@ -3,6 +3,7 @@
     y = F.linear(x, w).relu()   ->   y = aten.relu(aten.linear(x, w))
 
 The lowering would silently drop tensor hooks and custom backwards, so those go through it opaque.
+Where the call has gradients, an op under `no_grad` gets detached operands.
 """
 
 import itertools
@@ -19,8 +20,8 @@ from ragged_compile._remarks import Reason, Refusal
 from ragged_compile.ops import library
 from ragged_compile.passes import opaque
 from ragged_compile.passes.fused import SPELLED_OUT
-from ragged_compile.passes.gradients import make_detaches_explicit
-from ragged_compile.passes.nodes import Builder, argument, attribute_path, packet, source_line
+from ragged_compile.passes.gradients import refuse_unseen_writes
+from ragged_compile.passes.nodes import argument, attribute_path, packet, source_line
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
 _ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
@@ -40,15 +41,32 @@ def _is_opaque(target: Any) -> bool:
 
 
 class _Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, calls: opaque.OpaqueCalls, checkpoint: int | None = None) -> None:
+    def __init__(
+        self, module: fx.GraphModule, calls: opaque.OpaqueCalls, trains: bool, checkpoint: int | None = None
+    ) -> None:
         super().__init__(module)
-        self._calls, self._checkpoint = calls, checkpoint
+        self._calls, self._trains, self._checkpoint = calls, trains, checkpoint
 
     def run_node(self, node: fx.Node) -> Any:
         self._node = node
         if self._checkpoint is not None:  # the nodes traced from this one inherit it
             node.meta["custom"] = {**node.meta.get("custom", {}), "ragged_checkpoint": self._checkpoint}
-        return super().run_node(node)
+        if torch.is_grad_enabled() or not self._trains or node.op == "output":
+            return super().run_node(node)
+        given = {source: self.env[source] for source in node.all_input_nodes}
+        originals: dict[int, Tensor] = {}
+
+        def detached(tensor: Tensor) -> Tensor:
+            alias = tensor.detach() if tensor.requires_grad else tensor
+            originals[id(alias)] = tensor
+            return alias
+
+        self.env |= _compat.tree_map_only(Tensor, detached, given)
+        result = super().run_node(node)
+        # A cast that changes nothing returns its very operand, gradient and all.
+        result = _compat.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+        self.env |= given
+        return result
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in _compat.INFERENCE_MODE_SWITCHES:
@@ -57,7 +75,7 @@ class _Interpreter(fx.Interpreter):
             return args[0].detach()
         if _is_checkpoint(target):  # its steps are wrapped again once the graph is split
             own = next(_checkpoints) if torch.is_grad_enabled() else None
-            return _Interpreter(args[0], self._calls, self._checkpoint or own).run(*args[1:])
+            return _Interpreter(args[0], self._calls, self._trains, self._checkpoint or own).run(*args[1:])
         if _is_opaque(target):
             return self._calls.trace(self._node, args, kwargs)
         return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
@@ -121,7 +139,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), opaque.OpaqueCalls()
     _scan(module, inputs, trains)
     with torch.set_grad_enabled(grad_mode):
-        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls).run(*args), inputs, mode)
+        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls, trains).run(*args), inputs, mode)
         if torch.is_grad_enabled() != grad_mode:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode changed")
 
@@ -130,8 +148,11 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
         node.meta["is_state"] = _compat.is_model_state(original, example)
         node.meta["requires_grad"] = trains and isinstance(example, Tensor) and example.requires_grad
         node.meta["input_name"] = attribute_path(_compat.input_source(original))
-    for node in lowered.graph.nodes:
+    for node in list(lowered.graph.nodes):
         _refuse_hidden_state(node)
+        if node.target is _compat.SET_GRAD_ENABLED:
+            lowered.graph.erase_node(node)
     calls.restore(lowered.graph)
-    make_detaches_explicit(Builder(lowered.graph, mode), grad_mode)
+    if trains:
+        refuse_unseen_writes(lowered.graph)
     return lowered

@@ -87,7 +87,15 @@ class Needs:
     def may_hold_zeros(self, node: fx.Node) -> bool:
         """Integers are left exact: a zero there would pass for a real id. So is a convolution's history."""
         is_float = self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
-        return is_float and not self._is_history(node)
+        return is_float and not self._is_history(node) and not self._is_filled_later(node)
+
+    def _is_filled_later(self, node: fx.Node) -> bool:
+        """A cache that is written after it was attended. Its masks tell of the slots as they were before."""
+        space, joins = self._axes.tokens[node].space, ancestors([node], lambda part: part not in self.inputs.attended)
+        caches = (operand(part) for part in joins if packet(part) in JOINS and is_tensor(part.args[0]))
+        return any(
+            not self._is_activation(cache) and self._axes.tokens.get(cache, (None,))[0] is space for cache in caches
+        )
 
     def _is_history(self, node: fx.Node) -> bool:
         """The last columns of a convolution's input, which the next call reads with no mask."""
@@ -179,7 +187,7 @@ class Needs:
         if need != ALL and self._is_linear_layer(node):
             self.refused[node] = Remark(Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node))
         passes_on = need != ALL and node in self.analysis.computed
-        per_token = passes_on and axes.is_per_token(node)
+        per_token = passes_on and axes.is_per_token(node) and not self._sums_gradients(node)
         if not (per_token or (passes_on and (node in axes.shifts or node in axes.windows))):
             need = ALL
         elif per_token or not (node in axes.windows or packet(node) in JOINS):  # those leave each row right or zero
@@ -196,6 +204,11 @@ class Needs:
                 self._read(node, source, rows)
         return None
 
+    def _sums_gradients(self, node: fx.Node) -> bool:
+        """Over rows that, were it inexact, could hold NaN."""
+        learned = self.analysis.learned.intersection(node.all_input_nodes)
+        return any(is_tensor(source) and not self._is_activation(source) for source in learned)
+
     def _is_linear_layer(self, node: fx.Node) -> bool:
         weights = [source for source in node.all_input_nodes if source not in self.analysis.data and is_tensor(source)]
         return packet(node) in rules.MATRIX_PRODUCTS and any(len(shape(weight)) == 2 for weight in weights)
@@ -204,7 +217,7 @@ class Needs:
         """Cheap work on a convolution's neighbour rows stays padded, or they would join every layer's row set."""
         neighbours = any(all(isinstance(atom, Shifted) and atom.taps > 1 for atom in term) for term in need.terms)
         cheap = packet(node) not in rules.MATRIX_PRODUCTS and is_tensor(node) and node.target is not operator.getitem
-        return neighbours and cheap and node not in self._read_by_packed
+        return neighbours and cheap and node not in self._read_by_packed and node not in self.analysis.learned
 
     def _can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""

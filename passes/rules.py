@@ -261,8 +261,13 @@ def linear(node: fx.Node) -> Links | None:
     return _with_weights(node, operand(node), 1) if _rank(operand(node, 1)) == 2 else None
 
 
-def embedding(node: fx.Node) -> Links:
-    return _with_weights(node, operand(node, 1), 1)
+def embedding(node: fx.Node) -> Links | None:
+    """A gradient that is scaled by frequency counts the padding too, and Inductor has no sparse one."""
+    return (
+        None
+        if argument(node, "scale_grad_by_freq") or argument(node, "sparse")
+        else _with_weights(node, operand(node, 1), 1)
+    )
 
 
 def matmul(node: fx.Node) -> Links | None:

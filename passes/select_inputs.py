@@ -21,6 +21,7 @@ class SelectInputs:
         self._analysis, self._axes = analysis, analysis.axes
         self.values: dict[Any, Ref] = {}  # keyed by node, or by size expression
         self.pinned: set[fx.Node] = set()
+        self.attended = ancestors(x for found in analysis.attentions.values() for x in (found.key, found.value))
         for mask in analysis.masks.values():
             for node in mask.read_on_each_call:
                 self.ref(node)
@@ -76,7 +77,7 @@ class SelectInputs:
             cache = self._axes.tokens[node]
             for source, shift in shifts.items() if cache.space is not space and packet(node) in JOINS else ():
                 joins = self._axes.tokens.get(source) == Tokens(space, cache.layout) and space.rows == cache.space.rows
-                if joins and (seen := self._seen_as_keys(cache.space)) != NONE:
+                if joins and node in self.attended and (seen := self._seen_as_keys(cache.space)) != NONE:
                     need |= self.moved(seen, cache.space, space, shift)
         return self._real_rows_of_window(space) if need == NONE else need
 

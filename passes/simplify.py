@@ -79,7 +79,11 @@ def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
 
 def simplify(build: Builder, trains: bool) -> None:
     graph = build.graph
-    written = [operand(node, 1) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written, overwritten = (
+        [operand(node, 1) for node in writes],
+        {_compat.storage_id(value(operand(n))) for n in writes},
+    )
     handed_out = {_compat.storage_id(value(node)) for node in outputs(graph) + written if is_tensor(node)}
     seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
@@ -97,7 +101,8 @@ def simplify(build: Builder, trains: bool) -> None:
         if packet(node) is aten.cat:
             _drop_empty_parts(node)
         same = _unchanged_operand(node) if packet(node) in _VIEWS + _COPIES else None
-        same = None if trains and packet(node) is aten.detach else same
+        if trains and same is not None and packet(node) in _COPIES:  # a backward may need what is overwritten
+            same = None if packet(node) is aten.detach or _compat.storage_id(value(same)) in overwritten else same
         if same is not None and not (escapes and packet(node) in _COPIES):
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:

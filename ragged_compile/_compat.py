@@ -89,6 +89,11 @@ def is_contiguous(fake: Tensor) -> bool:
     return torch._prims_common.is_contiguous_or_false(fake)
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place that autograd sees."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -46,11 +46,15 @@ class Entry:
     ) -> None:  # fmt: skip
         self.original, self.options, self.reads_pad_rows = original, options, reads_pad_rows
         self.ledger = Ledger(_ledger.PROCESS)
-        self._why_no_graph, self._library_models = _backend.NO_ATTENTION, models_behind(original)
+        self._why_no_graph = _backend.NO_ATTENTION
         backend = _backend.Backend(options, explained)
         self._compiled = _compat.optimize(_private_copy(original), backend, self._on_trouble)
         self.context = _compat.compile_context(self._compiled)
         self._first_call: threading.RLock | None = threading.RLock()
+
+    @functools.cached_property
+    def _library_models(self) -> list[nn.Module]:
+        return models_behind(self.original)  # not at once: a deep copy's module isn't filled in yet
 
     def _on_trouble(self, error: Exception | None) -> None:
         self._why_no_graph = _backend.RECOMPILE_LIMIT

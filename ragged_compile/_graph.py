@@ -106,9 +106,9 @@ class CompiledGraph:
             if variant.packs:
                 options, no_graphs = self._options, why_no_graphs(self._analysis)
                 row_sets = RowSets(needs, specialises=bool(no_graphs) or options.cudagraphs == "off")
-                program = Program(
-                    pipeline.rewrite(row_sets, options.kernel, stages.observe), options.compiler, depyf.dump
-                )
+                parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
+                freezes = options.freeze and row_sets.specialises and not self._analysis.learned
+                program = Program(parts, options.compiler, freezes, depyf.dump)
                 variant = dataclasses.replace(variant, runner=Runner(program, options, no_graphs), row_sets=row_sets)
             return dataclasses.replace(variant, stages=tuple(stages.kept))
         except Exception as error:

@@ -9,7 +9,7 @@ from ragged_compile.kernels.choice import KERNELS
 CHOICES = {
     "pad_rows": ("auto", "zero", "exact"),
     "compiler": ("auto", "inductor", "eager"),
-    "kernel": ("auto", *KERNELS),
+    "kernel": ("auto", *reversed(KERNELS)),
     "cudagraphs": ("auto", "off", "piecewise", "full"),
 }
 _CUDAGRAPHS_BY_MODE = {

@@ -196,3 +196,23 @@ def test_every_kernel_attends_over_a_cache(kernel, flashinfer, jobs):
     run_cached(eager, model, [(0, 30), (30, 60), (60, 65)], torch.float16, 1e-2)
     assert stats(model).replays and {job.plan.pattern for job in jobs} == {Pattern.CAUSAL}
     assert {chosen.kernel.name for job in jobs for chosen in job.plan.choices.values()} == {kernel}
+
+
+def test_a_memory_that_is_attended_and_then_written_gets_its_real_entries():
+    class Bank(Cached):
+        def forward(self, ids, keep, filled, columns, keys, values):
+            q, k, v = self.qkv(self.token(ids)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+            y = F.scaled_dot_product_attention(q, k, v, keep[:, None, None])
+            y = y + F.scaled_dot_product_attention(q, keys, values, filled[:, None, None])
+            self.write(keys, columns, k), self.write(values, columns, v)
+            return self.out(y.transpose(1, 2).flatten(2))
+
+    eager, keep, banks = Bank(by_index_copy, None).eval(), keep_of([7, 2, 4]), torch.randn(2, 3, 2, 20, 16)
+    model, inputs = (
+        compiled_copy(eager),
+        (batch_of(keep)["input_ids"], keep, keep_of([10, 3, 5], 20), torch.arange(10, 17)),
+    )
+    own, expected = ([bank.clone() for bank in banks] for _ in range(2))
+    assert_same(model(*inputs, *own), eager(*inputs, *expected), keep)
+    assert_same(own, expected)
+    assert stats(model).packed_calls == 1

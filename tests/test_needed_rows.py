@@ -126,7 +126,7 @@ def test_two_towers_both_pack(lengths):
     compiled = check_packs(model, [batch], share=1, entry="backend")
     assert ragged_compile.stats(compiled).packed_tokens == 2 * sum(map(sum, lengths))
     work = work_of(lambda: compiled(**batch))
-    assert (work.plans, work.runs) == (2, 4)
+    assert (work.plans, work.runs) == (3, 4)  # the document's last layer has a narrow plan
 
 
 def test_nan_in_a_needed_row_remains_and_stays_in_its_sequence():

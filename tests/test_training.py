@@ -269,8 +269,8 @@ def hooked(x, keep):
 
 def partly_without_gradient(x, keep):
     with torch.no_grad():
-        scale = x.sin()
-    return x * scale + x.detach().cos() + x.data.tanh()
+        scale, same = x.float().sin(), x.to(x.device)
+    return x * scale + same + x.detach().cos() + x.data.tanh()
 
 
 @pytest.mark.parametrize("between, share", [(reversed_gradient, 0.75), (hooked, 0.75), (partly_without_gradient, 0.5)])
@@ -285,9 +285,47 @@ def clamps_unseen(x, keep):
     return x
 
 
-def test_a_write_that_autograd_doesnt_see_runs_padded():
-    eager, batch = Encoder(between=clamps_unseen), batches()[0]
-    with pytest.warns(ragged_compile.FallbackWarning, match=r"\[gradients\] aten.clamp_"):
+def adds_through_data(x, keep):
+    average = torch.zeros(WIDTH)
+    average.data.add_(x[:, 0].mean(0))
+    return x - average
+
+
+class WithQueue(Encoder):
+    def __init__(self):
+        super().__init__(head=pooled)
+        self.queue = nn.Buffer(torch.randn(WIDTH, WIDTH))
+
+    def forward(self, **batch):
+        embedded = super().forward(**batch)
+        scores = embedded @ self.queue.clone().detach()
+        with torch.no_grad():
+            self.queue[: len(embedded)] = embedded / 10
+        return scores / 10
+
+
+def test_a_buffer_that_is_read_and_then_overwritten():
+    check_trains(WithQueue(), plain_loss, share=0.6, tolerance=1e-3)
+
+
+def test_zeroed_rows_put_no_nan_into_a_gradient_and_padding_counts_as_frequency():
+    class Model(Encoder):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.conv = nn.Parameter(torch.ones(WIDTH)), nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+            self.token.scale_grad_by_freq = True
+
+        def forward(self, input_ids, attention_mask):
+            x = super().forward(input_ids % 5, attention_mask)
+            return self.conv((x / x.norm(dim=-1, keepdim=True) * self.gain).mT).mT
+
+    check_trains(Model(), masked_loss, share=0.55)
+
+
+@pytest.mark.parametrize("between", [clamps_unseen, adds_through_data])
+def test_a_write_that_autograd_doesnt_see_runs_padded(between):
+    eager, batch = Encoder(between=between), batches()[0]
+    with pytest.warns(ragged_compile.FallbackWarning, match=r"\[gradients\] aten.* out of autograd's sight"):
         assert_same(step(compiled_copy(eager), batch, masked_loss), step(eager, batch, masked_loss))
 
 

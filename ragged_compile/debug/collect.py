@@ -50,8 +50,7 @@ def _regions(run: GraphRun) -> list[Region]:
     program, regions = run.variant.runner.program, list[Region]()
     pieces: dict[Any, int] = {}
     for step in (*program.head, *program.body):
-        computes = step.kind is Kind.PIECE and step.function.computes  # type: ignore[attr-defined]
-        piece = pieces.setdefault(step.function, len(pieces) + 1) if computes else None
+        piece = pieces.setdefault(step.piece, len(pieces) + 1) if step.piece and step.piece.computes else None
         module = module_path(step.nodes[0]) if step.kind in (Kind.PIECE, Kind.RUN) else ""
         ops_on_tensors = (node for node in step.nodes if is_tensor(node) or "origin" not in node.meta)
         for kind, ops in collections.Counter(_region_kind(node, step.kind) for node in ops_on_tensors).items():

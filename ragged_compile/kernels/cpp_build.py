@@ -1,4 +1,4 @@
-"""Builds the C++ attention kernel on first use, and keeps it beside Inductor's cache for later processes."""
+"""Builds the C++ kernels on first use, and keeps them beside Inductor's cache for later processes."""
 
 import contextlib
 import ctypes
@@ -14,8 +14,19 @@ from pathlib import Path
 
 from ragged_compile import _compat
 
-_SOURCE = Path(__file__).with_name("cpp_attention.cpp")
-_FLAGS = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_HEADER, *_SOURCES = (
+    Path(__file__).with_name(name) for name in ("cpp_vectors.h", "cpp_attention.cpp", "cpp_linear.cpp")
+)
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+]
 _lock = threading.Lock()
 
 
@@ -30,7 +41,9 @@ def _compile(compiler: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # other processes may be building it too
         built = Path(folder, target.name)
-        done = subprocess.run([compiler, *_FLAGS, str(_SOURCE), "-o", str(built)], capture_output=True, text=True)
+        done = subprocess.run(
+            [compiler, *_FLAGS, *map(str, _SOURCES), "-o", str(built)], capture_output=True, text=True
+        )
         if done.returncode:
             raise OSError(done.stderr.strip().partition("\n")[0] or f"{compiler} failed")
         built.replace(target)
@@ -43,8 +56,9 @@ def _load() -> ctypes.CDLL | str:
     if compiler is None:
         return "it needs g++, on Linux"
     try:
-        key = hashlib.sha256(repr((_SOURCE.read_bytes(), compiler, _FLAGS, _processor())).encode()).hexdigest()
-        path = Path(_compat.cache_folder(), "ragged", f"attention-{key[:24]}.so")
+        code = [file.read_bytes() for file in (_HEADER, *_SOURCES)]
+        key = hashlib.sha256(repr((code, compiler, _FLAGS, _processor())).encode()).hexdigest()
+        path = Path(_compat.cache_folder(), "ragged", f"kernels-{key[:24]}.so")
         if not path.exists():
             _compile(compiler, path)
         return ctypes.CDLL(str(path))
@@ -53,7 +67,7 @@ def _load() -> ctypes.CDLL | str:
 
 
 def library() -> ctypes.CDLL | str:
-    """The kernel, or why there is none."""
+    """The kernels, or why there are none."""
     with _lock:
         return _load()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _ledger, kernels
+from ragged_compile.kernels import cpp_linear
 from ragged_compile.kernels.job import Job
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import planning, transfer
@@ -128,6 +129,11 @@ check_index = define(
     "check_index(Tensor index, int size, bool wraps, int ignored=0) -> Tensor",
     _check_index,
     lambda index, *rest: index.clone(),
+)
+packed_linear = define(
+    "packed_linear(Tensor x, Tensor panels, Tensor bias, int outputs, bool with_gelu) -> Tensor",
+    cpp_linear.linear,
+    lambda x, panels, bias, outputs, with_gelu: x.new_empty(*x.shape[:-1], outputs),
 )
 torch.library.register_autograd(run, _backward, setup_context=_save_for_backward)
 torch.library.register_autograd(run_backward, no_double_backward)

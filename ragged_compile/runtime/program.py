@@ -14,7 +14,9 @@ from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes.forms import Spec
+from ragged_compile.passes.freeze import freeze
 from ragged_compile.passes.split import Kind
+from ragged_compile.runtime.frozen import FrozenPiece
 from ragged_compile.runtime.pieces import Piece
 
 
@@ -51,6 +53,7 @@ class Step:
     outputs: tuple[int, ...]
     row_set: int = 0  # of a piece, or of a run's queries
     frees: tuple[int, ...] = ()  # the slots that no later step reads
+    piece: Piece | None = None
     nodes: Sequence[fx.Node] = ()  # what it computes, for reports
     checkpoint: int | None = None  # neighbours with one number are recomputed together in the backward
 
@@ -93,9 +96,11 @@ def _returning_a_tuple(part: fx.GraphModule) -> int:
 class Program:
     """`head` runs up to select, and `body` after the dispatcher has chosen sizes. Slots start with the inputs."""
 
-    def __init__(self, split: fx.GraphModule, compiler: str, show: Callable[[str, fx.GraphModule], None]) -> None:
+    def __init__(
+        self, split: fx.GraphModule, compiler: str, freezes: bool, show: Callable[[str, fx.GraphModule], None]
+    ) -> None:
         """`show` is given each module that will run, and may point its `forward` at a file for a debugger."""
-        self._show = show
+        self._show, self._freezes = show, freezes
         self._slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
         self.inputs = len(self._slots)
         self._initial: list[Any] = [None] * self.inputs
@@ -138,11 +143,13 @@ class Program:
         outputs = tuple(self._new_slot() for _ in range(_returning_a_tuple(part)))
         placeholders = part.graph.find_nodes(op="placeholder")
         if kind is Kind.PIECE:
-            last = part.graph.output_node().prev.meta
-            piece = Piece.of(part, "eager" if last["tiny"] else compiler)
+            last, is_weight = part.graph.output_node().prev.meta, [slot in self.weights for slot in inputs]
+            self.specs.update((slot, given.meta["spec"]) for slot, given in zip(inputs, placeholders, strict=True))
+            frozen = freeze(part, is_weight) if self._freezes and any(is_weight) else None
+            piece = Piece.of(frozen.main if frozen else part, "eager" if last["tiny"] else compiler)
             self._show(f"ragged_piece_{piece.number}", piece.module)
-            self.specs.update(zip(inputs, piece.specs, strict=True))
-            return Step(kind, piece, inputs, outputs, last["row_set"])
+            function: Any = FrozenPiece(piece, frozen.prepare, is_weight) if frozen else piece
+            return Step(kind, function, inputs, outputs, last["row_set"], piece=piece)
         if kind is Kind.RUN:
             (run,) = part.graph.find_nodes(op="call_function", target=library.run)
             *tensors, scale, kernel = run.args

@@ -13,7 +13,6 @@ from ragged_compile.ops.select import Selection
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.checkpoints import Checkpointed
-from ragged_compile.runtime.pieces import Piece
 from ragged_compile.runtime.program import Program, Step, run_steps
 from ragged_compile.runtime.stretch import Stretch
 
@@ -43,7 +42,7 @@ class Runner:
     def __init__(self, program: Program, options: Options, no_graphs: str | None) -> None:
         """`no_graphs` is `why_no_graphs`."""
         self.program, self._buckets = program, options.token_buckets
-        computes = any(isinstance(step.function, Piece) and step.function.computes for step in program.body)
+        computes = any(step.piece and step.piece.computes for step in program.body)
         captures = computes and not no_graphs and options.cudagraphs != "off" and len(program.devices) == 1
         self._gpu = gpu.of(program.devices[0]) if captures else None
         self._parts = _with_stretches(program, self._gpu) if self._gpu else [program.body]

@@ -1,0 +1,47 @@
+// A linear layer whose weight was packed ahead, in fp32, with its bias and GELU applied while a tile is in cache.
+
+#include <cstring>
+
+#include "cpp_vectors.h"
+
+constexpr int ROWS = 96, PANELS = 4;  // of one task, so that its inputs stay in the second-level cache
+
+// cpp_linear.py fills this in, in this order.
+struct Linear {
+  const float *x, *panels, *bias;  // [rows, inputs]; [outputs / TILE, inputs, TILE]; [outputs], both rounded up
+  float *out;
+  int64_t rows, inputs, outputs, with_gelu, threads;
+};
+
+// x * Phi(x), by Abramowitz and Stegun's 7.1.26 for erfc, whose error is below fp32's rounding of 1.
+INLINE Floats gelu(Floats x) {
+  Floats t = 1.0f / (1.0f + 0.23164189f * (x < 0 ? -x : x));
+  Floats series = t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
+  Floats tail = series * exp2_of(x * x * (-0.5f * LOG2_E));
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+extern "C" int panel_width() { return TILE; }
+
+extern "C" void linear(const Linear *call) {
+  const int64_t panels = (call->outputs + TILE - 1) / TILE, groups = (panels + PANELS - 1) / PANELS;
+  const int64_t inputs = call->inputs, outputs = call->outputs;
+#pragma omp parallel for schedule(guided) num_threads(call->threads)
+  for (int64_t task = 0; task < (call->rows + ROWS - 1) / ROWS * groups; task++) {
+    const int64_t first = task / groups * ROWS, first_panel = task % groups * PANELS;
+    const int rows = call->rows - first < ROWS ? call->rows - first : ROWS;
+    const float *x = call->x + first * inputs;
+    for (int64_t panel = first_panel; panel < first_panel + PANELS && panel < panels; panel++) {
+      const Floats *bias = (const Floats *)(call->bias + panel * TILE);
+      Floats sums[ROWS][2];
+      auto input = [=](int row, int i) { return x[row * inputs + i]; };
+      products<2>(rows, inputs, [=](int, int n) { return bias[n]; }, input, (const Floats(*)[2])call->panels + panel * inputs, sums);
+      for (int row = 0; call->with_gelu && row < rows; row++) sums[row][0] = gelu(sums[row][0]), sums[row][1] = gelu(sums[row][1]);
+      const int64_t width = outputs - panel * TILE;
+      for (int row = 0; row < rows; row++) {
+        float *out = call->out + (first + row) * outputs + panel * TILE;
+        width >= TILE ? memcpy(out, sums[row], 4 * TILE) : memcpy(out, sums[row], 4 * width);
+      }
+    }
+  }
+}
