@@ -31,7 +31,8 @@ def planner(rows: int, columns: int, device: torch.device) -> Callable[[], None]
         _, selection = runner.program.select(arguments)
         runner.dispatch(selection)
         selection.rows(0)
-        torch.ops.ragged.plan.default(*selection.plan_inputs(0), device)
+        facts, settings, _ = selection.plan_inputs(0)
+        torch.ops.ragged.plan.default(facts, settings, device)
 
     return plan
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Both must be set before torch is imported: it imports Triton, which reads the first once.
@@ -11,6 +12,13 @@ import torch
 from ragged_compile.kernels import choice
 from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
+
+# Tracing is most of the suite's time. On models this small, the cache of fake results costs more than it saves.
+torch._dynamo.config.fake_tensor_cache_enabled = False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the libraries imported
 
 
 def pytest_configure(config):

@@ -18,7 +18,7 @@ pytest.importorskip("accelerate")
 
 NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, num_hidden_layers=1)
 QUIET = dict(use_cpu=True, logging_steps=1, report_to=[], disable_tqdm=True, save_strategy="no")
-TEXTS = [" ".join(text.split()[: 2 + 5 * (at % 4)]) for at, text in enumerate(workload.corpus()[:200])]
+TEXTS = [" ".join(text.split()[: 2 + 5 * (at % 4)]) for at, text in enumerate(workload.corpus()[:50])]
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +36,9 @@ def test_fifty_steps_of_trainer_follow_eagers_loss_curve(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MINILM)
     eager = transformers.AutoModelForSequenceClassification.from_pretrained(workload.MINILM, **NO_DROPOUT)
     eager.bert.embeddings.word_embeddings.requires_grad_(False)  # most of the optimiser's time
-    data = [tokenizer(text) | {"label": int(len(text) > 40)} for text in TEXTS]
+    data = [tokenizer(text) | {"label": int(" the " in text)} for text in TEXTS[:20]]
     settings = transformers.TrainingArguments(
-        tmp_path, max_steps=50, per_device_train_batch_size=4, learning_rate=1e-4, **QUIET
+        tmp_path, max_steps=50, per_device_train_batch_size=4, learning_rate=1e-3, **QUIET
     )
     model = compiled_copy(eager)
     trainers = [

@@ -73,8 +73,9 @@ def _give_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _swapped(handles: list[Any]) -> Iterator[None]:
-    tables = [(handle.hooks_dict_ref() or {}, handle.id) for handle in handles]
-    hooks = [(table, key, table[key]) for table, key in tables if table.get(key, _give_gradient) is not _give_gradient]
+    tables = [handle.hooks_dict_ref() or {} for handle in handles]  # PEFT adds the hook again, and drops its old handle
+    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
+    hooks = [entry for entry in hooks if getattr(entry[2], "__name__", "") == "make_inputs_require_grads"]
     try:
         for table, key, _ in hooks:
             table[key] = _give_gradient
