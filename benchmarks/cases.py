@@ -12,13 +12,13 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import ragged_compile
 from benchmarks import workload
 from benchmarks.hand_packed import HandPacked
-from benchmarks.timing import compare, run_all
+from benchmarks.timing import compare, per_batch
 from ragged_compile.ops import prefixes
 
 
 def contest(title: str, models: dict[str, Any], batches: list[workload.Batch], rounds: int) -> None:
     print(title)
-    compare({name: functools.partial(run_all, model, batches) for name, model in models.items()}, rounds)
+    compare({name: per_batch(model, batches) for name, model in models.items()}, rounds)
 
 
 def reranker() -> None:
@@ -34,7 +34,7 @@ def reranker() -> None:
     torch.testing.assert_close(
         models["ragged_compile"](**batches[0]).logits, models["hand-packed"](**batches[0]), atol=1e-3, rtol=0
     )
-    contest("A MiniLM reranker", models, batches, 7)
+    contest("A MiniLM reranker", models, batches, 5)
 
 
 def shared_prefix() -> None:
@@ -70,8 +70,8 @@ def no_padding() -> None:
         "ragged_compile": ragged_compile.compile(copy.deepcopy(eager), strict=True),
         "ragged_compile, freeze": ragged_compile.compile(copy.deepcopy(eager), strict=True, freeze=True),
     }
-    contest("No padding, 32 x 64", models, [workload.synthetic([64] * 32)], 15)
-    contest("One query of 16 tokens, 20 times", models, [workload.synthetic([16])] * 20, 25)
+    contest("No padding, 32 x 64", models, [workload.synthetic([64] * 32)], 9)
+    contest("One query of 16 tokens, 20 times", models, [workload.synthetic([16])] * 20, 9)
 
 
 CASES = {"reranker": reranker, "shared-prefix": shared_prefix, "no-padding": no_padding}

@@ -22,7 +22,7 @@ def main() -> None:
         ).max()
         print(f"{title}, {len(inputs)} inputs, largest difference {difference:.1e}")
         compare(
-            {name: functools.partial(getattr(each, method), inputs) for name, each in models.items()}, 3, warm=False
+            {name: functools.partial(getattr(each, method), inputs) for name, each in models.items()}, 2, warm=False
         )
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import functools
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 import ragged_compile
 from benchmarks import peers, workload
 from benchmarks.hand_packed import HandPacked
-from benchmarks.timing import compare, ratio, run_all
+from benchmarks.timing import compare, per_batch, ratio
 
 MODELS = {"minilm": workload.MINILM, "bert-base": workload.BERT_BASE, "mpnet": workload.MPNET}
 OURS, FROZEN, FLOOR = "ragged_compile", "ragged_compile, freeze", "the bare matrix products"
@@ -25,7 +24,7 @@ def largest_difference(model: Any, expected: torch.Tensor, batch: workload.Batch
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="minilm")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     eager, tokenizer = (auto.from_pretrained(MODELS[args.model]) for auto in (AutoModel, AutoTokenizer))
     shuffled, by_length = workload.batches(tokenizer), workload.batches(tokenizer, sort_by_length=True)
@@ -36,9 +35,9 @@ def main() -> None:
     if args.model == "minilm":
         models["torch.compile"] = torch.compile(copy.deepcopy(eager), dynamic=True)
         models |= {"ONNX Runtime": peers.OnnxRuntime(eager.config), "nn.TransformerEncoder": peers.NestedEncoder(eager)}
-    runs = {name: functools.partial(run_all, model, shuffled) for name, model in models.items()}
+    runs = {name: per_batch(model, shuffled) for name, model in models.items()}
     for name in ("padded eager", "torch.compile", "ONNX Runtime") if args.model == "minilm" else ():
-        runs[f"{name}, sorted by length"] = functools.partial(run_all, models[name], by_length)
+        runs[f"{name}, sorted by length"] = per_batch(models[name], by_length)
 
     print(f"{MODELS[args.model]}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"real tokens: {workload.real_share(shuffled):.0%}, or {workload.real_share(by_length):.0%} when sorted")

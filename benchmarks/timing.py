@@ -1,5 +1,6 @@
 """Interleaved timing: each round runs every contender once, so that a noisy spell hits them all. And memory."""
 
+import functools
 import json
 import statistics
 import tempfile
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 
+Run = Callable[[], object]
+
 
 def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -17,11 +20,14 @@ def seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+def interleave(contenders: Mapping[str, Run | list[Run]], rounds: int) -> dict[str, list[float]]:
+    """A list holds the parts of one round, such as batches. The contenders then take turns at each part."""
+    parts = {name: runs if isinstance(runs, list) else [runs] for name, runs in contenders.items()}
+    times = {name: [0.0] * rounds for name in contenders}
     for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            times[name].append(seconds(contenders[name]))
+        for index, runs in enumerate(zip(*parts.values(), strict=True)):
+            for name, run in list(zip(parts, runs, strict=True))[:: -1 if (turn + index) % 2 else 1]:
+                times[name][turn] += seconds(run)
     return times
 
 
@@ -30,12 +36,11 @@ def ratio(times: Mapping[str, list[float]], slow: str, fast: str) -> float:
     return statistics.median(a / b for a, b in zip(times[slow], times[fast], strict=True))
 
 
-def run_all(model: Callable[..., object], batches: list[dict[str, Any]]) -> None:
-    for batch in batches:
-        model(**batch)
+def per_batch(model: Callable[..., object], batches: list[dict[str, Any]]) -> list[Run]:
+    return [functools.partial(model, **batch) for batch in batches]
 
 
-def compare(runs: Mapping[str, Callable[[], object]], rounds: int, warm: bool = True) -> dict[str, list[float]]:
+def compare(runs: Mapping[str, Run | list[Run]], rounds: int, warm: bool = True) -> dict[str, list[float]]:
     """Prints each contender's speed-up over the first."""
     interleave(runs, rounds=int(warm))
     times = interleave(runs, rounds)

@@ -32,8 +32,8 @@ def contest(title: str, contenders: dict[str, tuple[Any, list[workload.Batch]]])
         optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-6, fused=True)
         steps(model, optimizer, batches[:1])
         peaks[name] = peak_bytes(functools.partial(steps, model, optimizer, batches[:1]))
-        runs[name] = functools.partial(steps, model, optimizer, batches)
-    compare(runs, 3, warm=False)
+        runs[name] = [functools.partial(steps, model, optimizer, [batch]) for batch in batches]
+    compare(runs, 2, warm=False)
     print("  peak memory of a step:", ", ".join(f"{name} {peak / 2**20:.0f} MiB" for name, peak in peaks.items()))
 
 

@@ -4,7 +4,6 @@
 // read where they lie, a scalar at a time. It includes no torch header, and so builds in a moment.
 
 #include <cmath>
-#include <cstring>
 
 #include "cpp_vectors.h"
 
@@ -39,13 +38,15 @@ template <int N>
 struct Tile {
   const Call &call;
   int kv_head, count, start = INT32_MAX, end = 0, latest_start = 0, earliest_end = INT32_MAX, keys = 0, first_key = 0;
+  bool leads;  // a row is a stride away from the last, so the first tile of each head fetches the next head's keys
   int64_t slot[TILE];  // token * heads + head
   const float *queries[TILE], *bias_rows[TILE], *k[BLOCK], *v[BLOCK];
   Ints lo[2] = {}, hi[2] = {};
   Bits streams[2] = {};
   Floats query[MAX_DIM][2], scores[BLOCK][2];
 
-  Tile(const Call &call, int kv_head, int64_t first, int count) : call(call), kv_head(kv_head), count(count) {
+  Tile(const Call &call, int kv_head, int64_t first, int count, bool leads)
+      : call(call), kv_head(kv_head), count(count), leads(leads) {
     int group = call.heads / call.kv_heads;
     for (int lane = 0; lane < count; lane++) {
       int64_t token = group == 1 ? first + lane : (first + lane) / group;
@@ -55,6 +56,8 @@ struct Tile {
       latest_start = from > latest_start ? from : latest_start, earliest_end = to < earliest_end ? to : earliest_end;
       slot[lane] = token * call.heads + head;
       queries[lane] = call.q + token * call.q_stride + head * call.q_head_stride;
+      prefetch(queries[lane] + group * call.q_head_stride, call.head_dim);
+      prefetch(call.out + (slot[lane] + group) * call.value_dim, call.value_dim);
       if (call.seed) streams[lane / LANES][lane % LANES] = mix(uint32_t(call.seed[0] ^ slot[lane]));
       if (call.bias)
         bias_rows[lane] = call.bias + call.q_places[2 * token] * call.bias_row_stride + head * call.bias_head_stride +
@@ -64,14 +67,25 @@ struct Tile {
   }
 
   void to_lanes(const float *const *rows, int size, float factor, Floats (*lanes)[2]) const {
-    if (count < N * LANES) for (int d = 0; d < size; d++) lanes[d][N - 1] = Floats{};
-    for (int lane = 0; lane < count; lane++)
-      for (int d = 0; d < size; d++) ((float *)lanes[d])[lane] = rows[lane][d] * factor;
+    for (int n = 0; n < N; n++)
+      for (int d = 0; d < size; d += LANES) {
+        Floats square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++)
+          square[i] = n * LANES + i < count ? load(rows[n * LANES + i] + d, size - d) * factor : Floats{};
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++) lanes[d + i][n] = square[i];
+      }
   }
 
   void from_lanes(const Floats (*lanes)[2], int size, float *rows) const {
-    for (int lane = 0; lane < count; lane++)
-      for (int d = 0; d < size; d++) rows[slot[lane] * size + d] = ((const float *)lanes[d])[lane];
+    for (int n = 0; n < N; n++)
+      for (int d = 0; d < size; d += LANES) {
+        Floats square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = d + i < size ? lanes[d + i][n] : Floats{};
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++)
+          if (n * LANES + i < count) store(rows + slot[n * LANES + i] * size + d, square[i], size - d);
+      }
   }
 
   void score(int first) {  // in base 2, and -inf where hidden
@@ -80,6 +94,7 @@ struct Tile {
       int64_t row = call.key_index ? call.key_index[first + j] : first + j;
       k[j] = call.k + row * call.k_stride + kv_head * call.k_head_stride;
       v[j] = call.v + row * call.v_stride + kv_head * call.v_head_stride;
+      if (leads) prefetch(k[j] + call.k_head_stride, call.head_dim), prefetch(v[j] + call.v_head_stride, call.value_dim);
     }
     products<N>(keys, call.head_dim, [](int, int) { return Floats{}; }, [&](int j, int d) { return k[j][d]; }, query, scores);
     for (int j = 0; call.bias && j < keys; j++) {
@@ -173,16 +188,20 @@ static void run_tiles(const Call &call, int kv_head, int64_t first_token, int64_
   int64_t group = call.heads / call.kv_heads;
   for (int64_t first = first_token * group, end = end_token * group; first < end; first += TILE) {
     int count = end - first < TILE ? end - first : TILE;
-    if (count > LANES) BACKWARD ? Tile<2>(call, kv_head, first, count).backward() : Tile<2>(call, kv_head, first, count).forward();
-    else BACKWARD ? Tile<1>(call, kv_head, first, count).backward() : Tile<1>(call, kv_head, first, count).forward();
+    auto run = [](auto &&tile) { BACKWARD ? tile.backward() : tile.forward(); };
+    bool leads = first == first_token * group && call.hi[first_token] - call.lo[first_token] <= 4 * BLOCK;
+    count > LANES ? run(Tile<2>(call, kv_head, first, count, leads)) : run(Tile<1>(call, kv_head, first, count, leads));
   }
 }
+
+// A thread takes a task's heads together, which lie side by side, if there are tasks enough for all.
+static int heads_at_once(const Call &call, int64_t tasks) { return tasks >= 8 * call.threads ? call.kv_heads : 1; }
 
 // Segment s owns the tasks from offsets[s] / QUERIES_PER_TASK + s on, which is always enough.
 extern "C" void forward(const Call *call) {
   const int32_t *offsets = call->offsets;
   int64_t tasks = offsets[call->segments] / QUERIES_PER_TASK + call->segments;
-#pragma omp parallel for schedule(dynamic, 2) num_threads(call->threads)
+#pragma omp parallel for schedule(dynamic, heads_at_once(*call, tasks)) num_threads(call->threads)
   for (int64_t index = 0; index < tasks * call->kv_heads; index++) {
     int64_t task = index / call->kv_heads, segment = 0;
     for (int64_t after = call->segments; after - segment > 1;) {
@@ -197,7 +216,7 @@ extern "C" void forward(const Call *call) {
 
 // One task has all of a segment's keys for one head, so no two add to the same gradient.
 extern "C" void backward(const Call *call) {
-#pragma omp parallel for schedule(dynamic) num_threads(call->threads)
+#pragma omp parallel for schedule(dynamic, heads_at_once(*call, call->segments)) num_threads(call->threads)
   for (int64_t index = 0; index < call->segments * call->kv_heads; index++) {
     const int32_t *bounds = call->offsets + index / call->kv_heads;
     run_tiles<true>(*call, index % call->kv_heads, bounds[0], bounds[1]);

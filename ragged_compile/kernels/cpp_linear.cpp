@@ -1,7 +1,5 @@
 // A linear layer whose weight was packed ahead, in fp32, with its bias and GELU applied while a tile is in cache.
 
-#include <cstring>
-
 #include "cpp_vectors.h"
 
 constexpr int ROWS = 96, PANELS = 4;  // of one task, so that its inputs stay in the second-level cache

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16;
@@ -18,9 +19,32 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 
 INLINE Floats splat(float x) { return x - Floats{}; }
+
+INLINE Floats load(const float *from, int available) {
+  Floats x = {};
+  available >= LANES ? memcpy(&x, from, sizeof x) : memcpy(&x, from, 4 * available);
+  return x;
+}
+
+INLINE void store(float *to, Floats x, int room) { room >= LANES ? memcpy(to, &x, sizeof x) : memcpy(to, &x, 4 * room); }
+
+INLINE void prefetch(const float *row, int size) {
+  for (int i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
+
+INLINE void transpose(Floats (&square)[LANES]) {  // swaps the off-diagonal blocks, at each size of block
+  Ints lane;
+  UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
+  UNROLLED for (int step = 1; step < LANES; step *= 2) UNROLLED for (int i = 0; i < LANES; i++) {
+    if (i & step) continue;
+    Floats upper = square[i], lower = square[i + step];
+    square[i] = __builtin_shuffle(upper, lower, (lane & step) != 0 ? lane - step + LANES : lane);
+    square[i + step] = __builtin_shuffle(upper, lower, (lane & step) != 0 ? lane + LANES : lane + step);
+  }
+}
 
 INLINE Floats exp2_of(Floats x) {  // for x <= 0; NaN stays NaN
   Floats shifted = x + 12582912.0f, f = x - (shifted - 12582912.0f);  // 1.5 * 2^23 rounds to an integer

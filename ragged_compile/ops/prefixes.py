@@ -27,7 +27,10 @@ def find_sources(members: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
 
     # Sorted, a row shares its longest prefix with a neighbour. The order only proposes pairs.
     firsts = [x.as_strided(x.shape[:2], x.stride()[:2]).gather(1, columns).real.double() for x in inputs]
-    keys = [row[: length * len(inputs)] for row, length in zip(torch.stack(firsts, 2).flatten(1).tolist(), lengths.tolist(), strict=True)]
+    keys = [
+        row[: length * len(inputs)]
+        for row, length in zip(torch.stack(firsts, 2).flatten(1).tolist(), lengths.tolist(), strict=True)
+    ]
     order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), device="cpu")
     columns, present = columns[order], ranks < lengths[order, None]
 
