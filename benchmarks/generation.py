@@ -19,7 +19,7 @@ MODELS = {
     "llama": functools.partial(workload.small_llama, AutoModelForCausalLM),
     "hybrid": functools.partial(workload.small_hybrid, AutoModelForCausalLM),
 }
-NEW_TOKENS, BATCHES, ROUNDS = 4, 3, 2
+NEW_TOKENS, BATCHES, ROUNDS = 9, 3, 2
 
 
 class Clock(LogitsProcessor):

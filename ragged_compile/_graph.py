@@ -107,8 +107,7 @@ class CompiledGraph:
                 options, no_graphs = self._options, why_no_graphs(self._analysis)
                 row_sets = RowSets(needs, specialises=bool(no_graphs) or options.cudagraphs == "off")
                 parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
-                freezes = options.freeze and row_sets.specialises and not self._analysis.learned
-                program = Program(parts, options.compiler, freezes, depyf.dump)
+                program = Program(parts, options, row_sets.specialises and not self._analysis.learned, depyf.dump)
                 variant = dataclasses.replace(variant, runner=Runner(program, options, no_graphs), row_sets=row_sets)
             return dataclasses.replace(variant, stages=tuple(stages.kept))
         except Exception as error:

@@ -1,4 +1,4 @@
-"""`freeze=True`: linear layers are joined, and their weights packed ahead."""
+"""`freeze=True`: linear layers are joined, and their weights packed ahead. And the C++ kernels for that."""
 
 import gc
 import weakref
@@ -31,6 +31,16 @@ def test_the_kernel_equals_linear_and_gelu(rows, inputs, outputs):
     packed, exact = (cpp_linear.pack_weight(weight), cpp_linear.pack_bias(bias), outputs), F.linear(x, weight, bias)
     torch.testing.assert_close(library.packed_linear(x, *packed, False), exact, atol=2e-5, rtol=1e-5)
     torch.testing.assert_close(library.packed_linear(x, *packed, True), F.gelu(exact), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 8, 17, 64, 65])
+def test_the_kernel_for_a_few_rows_equals_linear(rows):
+    x, weight = torch.randn(1, rows, 203), torch.randn(411, 203)
+    for bias in (None, torch.randn(411)):
+        with Work() as work:
+            actual = cpp_linear.linear_of_any(x, weight, bias)
+        torch.testing.assert_close(actual, F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+        assert bool(work.linear) == (rows in (1, 65))
 
 
 def test_its_gelu_is_as_close_as_torchs_own():

@@ -5,6 +5,8 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
+from ragged_compile.kernels import cpp_linear
+from ragged_compile.ops import library
 from ragged_compile.passes import verify
 from tests.support.checks import compiled_copy, run_both
 from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, stock
@@ -30,6 +32,8 @@ def test_equal_layers_compile_once_for_every_token_count(compiles):
     sizes = [[0, 0], [1, 0], [2, 0], [7], [512] * 9]
     run_both(eager, model, [batch_of(keep_of(lengths, max(9, *lengths))) for lengths in sizes])
     assert len(compiles) == 3  # before the first attention, between two, and after the last
+
+    assert (library.linear in {node.target for node in compiles[1].graph.nodes}) == cpp_linear.serves_few_rows()
 
     bad = batches()[0]
     bad["input_ids"][0, 0] = 1000

@@ -1,4 +1,6 @@
-// A linear layer whose weight was packed ahead, in fp32, with its bias and GELU applied while a tile is in cache.
+// Linear layers in fp32, for the cases in which they beat BLAS: a weight that was packed ahead, or only a few rows.
+
+#include <vector>
 
 #include "cpp_vectors.h"
 
@@ -21,6 +23,7 @@ INLINE Floats gelu(Floats x) {
 
 extern "C" int panel_width() { return TILE; }
 
+// The bias and GELU are applied while a tile is in cache.
 extern "C" void linear(const Linear *call) {
   const int64_t panels = (call->outputs + TILE - 1) / TILE, groups = (panels + PANELS - 1) / PANELS;
   const int64_t inputs = call->inputs, outputs = call->outputs;
@@ -40,6 +43,35 @@ extern "C" void linear(const Linear *call) {
         float *out = call->out + (first + row) * outputs + panel * TILE;
         width >= TILE ? memcpy(out, sums[row], 4 * TILE) : memcpy(out, sums[row], 4 * width);
       }
+    }
+  }
+}
+
+// For a few rows, packing the weight would take longer than the product, so this reads it where it lies, a scalar at a
+// time. `panels` is a plain [outputs, inputs] weight, and the lanes are rows.
+extern "C" void linear_by_rows(const Linear *call) {
+  const int64_t inputs = call->inputs, outputs = call->outputs, tiles = (call->rows + TILE - 1) / TILE;
+  std::vector<Floats> turned(tiles * inputs * 2);
+  for (int64_t first = 0; first < call->rows; first += LANES)
+    for (int64_t i = 0; i < inputs; i += LANES) {
+      Floats square[LANES];
+      UNROLLED for (int r = 0; r < LANES; r++)
+        square[r] = first + r < call->rows ? load(call->x + (first + r) * inputs + i, inputs - i) : Floats{};
+      transpose(square);
+      for (int r = 0; r < LANES && i + r < inputs; r++) turned[(first / TILE * inputs + i + r) * 2 + first / LANES % 2] = square[r];
+    }
+  constexpr int SPAN = 24;  // outputs
+#pragma omp parallel for schedule(guided) num_threads(call->threads)
+  for (int64_t first = 0; first < outputs; first += SPAN) {
+    const int span = outputs - first < SPAN ? outputs - first : SPAN;
+    const float *weight = call->panels + first * inputs;
+    auto bias = [=](int r, int) { return splat(call->bias ? call->bias[first + r] : 0); };
+    auto scalar = [=](int r, int i) { return weight[r * inputs + i]; };
+    for (int64_t tile = 0; tile < tiles; tile++) {
+      Floats sums[SPAN][2];
+      products<2>(span, inputs, bias, scalar, (const Floats(*)[2])turned.data() + tile * inputs, sums);
+      for (int64_t row = tile * TILE; row < call->rows && row < (tile + 1) * TILE; row++)
+        for (int r = 0; r < span; r++) call->out[row * outputs + first + r] = ((float *)sums[r])[row % TILE];
     }
   }
 }

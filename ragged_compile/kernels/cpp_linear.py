@@ -1,4 +1,4 @@
-"""Packs a frozen weight for the C++ linear kernel, and calls that."""
+"""Calls the C++ linear kernels, and packs a frozen weight for them."""
 
 import struct
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from ragged_compile.kernels import cpp_build
 
 _CALL = struct.Struct("4P5q")  # `Linear` in cpp_linear.cpp
+_FEW_ROWS, _LARGE_WEIGHT = range(8, 65), 1 << 16
 
 
 def is_available() -> bool:
@@ -38,4 +39,22 @@ def linear(x: Tensor, panels: Tensor, bias: Tensor, outputs: int, with_gelu: boo
     _kernels().linear(
         _CALL.pack(*pointers, out.numel() // outputs, x.shape[-1], outputs, with_gelu, torch.get_num_threads())
     )
+    return out
+
+
+def serves_few_rows() -> bool:
+    """The gain has been measured with AVX2 alone."""
+    return is_available() and _kernels().panel_width() == 16
+
+
+def linear_of_any(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """BLAS takes all but a few rows."""
+    outputs, inputs = weight.shape
+    rows = x.numel() // inputs
+    if rows not in _FEW_ROWS or inputs * outputs < _LARGE_WEIGHT or not weight.is_contiguous():
+        return F.linear(x, weight, bias).contiguous()
+    x, bias, out = x.contiguous(), None if bias is None else bias.contiguous(), x.new_empty(*x.shape[:-1], outputs)
+    assert x.dtype == weight.dtype == torch.float32 and x.shape[-1] == inputs
+    pointers = x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
+    _kernels().linear_by_rows(_CALL.pack(*pointers, rows, inputs, outputs, False, torch.get_num_threads()))
     return out

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile import _ledger
+from ragged_compile._options import Options
 from ragged_compile.kernels.job import Job
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
+from ragged_compile.passes.few_rows import use_own_linear
 from ragged_compile.passes.forms import Spec
 from ragged_compile.passes.freeze import freeze
 from ragged_compile.passes.split import Kind
@@ -97,10 +99,14 @@ class Program:
     """`head` runs up to select, and `body` after the dispatcher has chosen sizes. Slots start with the inputs."""
 
     def __init__(
-        self, split: fx.GraphModule, compiler: str, freezes: bool, show: Callable[[str, fx.GraphModule], None]
+        self, split: fx.GraphModule, options: Options, infers: bool, show: Callable[[str, fx.GraphModule], None]
     ) -> None:
-        """`show` is given each module that will run, and may point its `forward` at a file for a debugger."""
-        self._show, self._freezes = show, freezes
+        """`infers`: with neither gradients nor CUDA graphs.
+
+        `show` is given each module that will run, and may point its `forward` at a file for a debugger.
+        """
+        self._show, self._freezes = show, infers and options.freeze
+        self._tunes, compiler = infers and options.compiler != "eager", options.compiler
         self._slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
         self.inputs = len(self._slots)
         self._initial: list[Any] = [None] * self.inputs
@@ -146,6 +152,8 @@ class Program:
             last, is_weight = part.graph.output_node().prev.meta, [slot in self.weights for slot in inputs]
             self.specs.update((slot, given.meta["spec"]) for slot, given in zip(inputs, placeholders, strict=True))
             frozen = freeze(part, is_weight) if self._freezes and any(is_weight) else None
+            if self._tunes and not frozen:
+                use_own_linear(part)
             piece = Piece.of(frozen.main if frozen else part, "eager" if last["tiny"] else compiler)
             self._show(f"ragged_piece_{piece.number}", piece.module)
             function: Any = FrozenPiece(piece, frozen.prepare, is_weight) if frozen else piece
@@ -158,6 +166,8 @@ class Program:
             settings = {name: given for name, given in run.kwargs.items() if name not in named}
             attend = Attend(scale, kernel, run.meta["attention"], settings, tuple(named))
             return Step(kind, attend, inputs, outputs, run.meta["queries"])
+        if self._tunes:
+            use_own_linear(part)
         self._show(f"ragged_eager_{node.target.removeprefix('submod_')}", part)  # type: ignore[union-attr]
         return Step(kind, part.forward, inputs, outputs)
 

@@ -1,0 +1,30 @@
+"""Sends a CPU graph's linear layers through `ragged::linear`, which is faster than BLAS on a few rows.
+
+That is one short query, a classifier's last layer, or a decode step. With more rows, the op calls BLAS.
+"""
+
+import torch
+from torch import fx
+
+from ragged_compile._compat import aten
+from ragged_compile.kernels import cpp_linear
+from ragged_compile.ops import library
+from ragged_compile.passes.nodes import argument, operand, replace
+
+
+def _sizes(node: fx.Node) -> tuple[int, ...]:
+    """Of an fp32 tensor on the CPU whose shape is fixed; else empty."""
+    spec = node.meta.get("spec")
+    is_plain = spec and spec.token_dim is None and spec.dtype == torch.float32 and spec.device.type == "cpu"
+    return spec.shape if spec and is_plain and 0 not in spec.shape else ()
+
+
+def use_own_linear(part: fx.GraphModule) -> None:
+    for node in list(part.graph.find_nodes(op="call_function", target=aten.linear.default)):
+        sizes, bias = _sizes(operand(node, 1)), argument(node, "bias")
+        if len(sizes) == 2 and (bias is None or _sizes(bias) == sizes[:1]) and cpp_linear.serves_few_rows():
+            with part.graph.inserting_before(node):
+                own = part.graph.call_function(library.linear, (*node.args[:2], bias))
+            own.meta = node.meta
+            replace(node, own)
+    part.recompile()
