@@ -18,6 +18,7 @@ from ragged_compile.kernels import cpp_linear
 from ragged_compile.ops import library
 from ragged_compile.passes.forms import Spec
 from ragged_compile.passes.nodes import argument, arguments, descendants, is_random, operand, remove_dead_nodes, replace
+from ragged_compile.passes.own_linear import absorb_gelu
 
 
 class Frozen(NamedTuple):
@@ -56,9 +57,7 @@ def _pack_linear_layers(graph: fx.Graph, varying: set[fx.Node]) -> None:
             groups[found[0], node.target].append((node, *found[1:]))
     for (_, target), members in groups.items():
         nodes, weights, biases = map(list, zip(*members, strict=True))
-        sizes, user = [node.meta["spec"].shape[-1] for node in nodes], next(iter(nodes[0].users))
-        is_gelu = user.target is aten.gelu.default and argument(user, "approximate") == "none"
-        with_gelu = is_gelu and len(nodes) == len(nodes[0].users) == 1
+        sizes, with_gelu = [node.meta["spec"].shape[-1] for node in nodes], len(nodes) == 1 and absorb_gelu(nodes[0])
         x = operand(nodes[0], int(target is aten.addmm.default))  # an earlier group may have replaced it
         with graph.inserting_before(graph.output_node()):  # these move to the other graph
             panels = graph.call_function(_joined_weights, (weights, target is aten.addmm.default))
@@ -72,8 +71,6 @@ def _pack_linear_layers(graph: fx.Graph, varying: set[fx.Node]) -> None:
                 else [joined]
             )
         for node, part in zip(nodes, parts, strict=True):
-            if with_gelu:
-                replace(user, node)
             replace(node, part)
 
 

@@ -348,12 +348,13 @@ def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
 
 @functools.cache
 def probe_cpu_in_background() -> threading.Thread:
-    """Inductor's first act is to build and run test programs, for seconds. They can run while Dynamo traces."""
-    from torch._inductor import codecache, cpu_vec_isa  # noqa: F401  # imported here, so the thread needn't
+    """Inductor's first acts are to run test programs and to hash torch's source. Both can overlap Dynamo's tracing."""
+    from torch._inductor import codecache, cpu_vec_isa  # imported here, so the thread needn't
 
     def probe() -> None:
         with contextlib.suppress(Exception):  # the compile itself will say what is wrong
             cpu_vec_isa.valid_vec_isa_list()
+            codecache.torch_key()
 
     thread = threading.Thread(target=probe, name="ragged-cpu-probe")
     thread.start()

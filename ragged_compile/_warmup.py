@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ragged_compile import _compat, _ledger
 from ragged_compile._api import stats
+from ragged_compile.integrations.libraries import usual_call
 
 log = logging.getLogger("ragged_compile")
 
@@ -21,6 +22,9 @@ def _other_shapes(example: Any) -> Iterator[Any]:
         return  # such as a cache, which each extra call would change
     first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1), None)
     if first is None:
+        args, kwargs = example
+        if args and isinstance(args[0], list) and args[0]:  # texts
+            yield (args[0][:1] * (1 if args[0][1:] else 2), *args[1:]), kwargs
         return
     rows, columns = first.shape[:2]
 
@@ -45,6 +49,7 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     without gradients: on the example, and on the example cut to one row and to one column.
     """
     stats(model)  # raises if the model isn't compiled
+    model = usual_call(model, args, kwargs)
     with torch.no_grad(), _ledger.warming_up():
         model(*args, **kwargs)
         for other_args, other_kwargs in _other_shapes((args, kwargs)):

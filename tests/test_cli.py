@@ -7,8 +7,10 @@ import torch
 
 from ragged_compile.cli import UsageError, bench, texts
 from ragged_compile.cli.main import main
+from ragged_compile.cli.models import uncompiled_twin
 from ragged_compile.passes import rules
-from tests.support.models import ENCODER, stock
+from tests.support.checks import compiled_copy, work_of
+from tests.support.models import ENCODER, Encoder, batches, stock
 
 FACTORIES = """
 from tests.support.models import Encoder, batches
@@ -16,6 +18,8 @@ print("noise on stdout")
 def packs(): return Encoder(), batches()[:2]
 def averages(): return Encoder(head=lambda x, keep: x.mean(1)), batches()[0]
 def sums(): return Encoder(between=lambda x, keep: x.cumsum(1)), batches()[0]
+def compiled(): return __import__("ragged_compile").compile(Encoder(), pad_rows="exact"), batches()[0]
+def late(): return Encoder(), [batches()[0], {"wrong": 1}]
 def bare(): return Encoder()
 def unfit(): return Encoder(), {"wrong": 1}
 def fails(): raise KeyError("oops")
@@ -65,6 +69,7 @@ def test_explain_and_diff_with_saved_reports(run, tmp_path):
 def test_verify(run, monkeypatch):
     code, out, err = run("verify mine.py:packs --json")
     assert code == 0 and json.loads(out)["zeroed_rows"] == 18 + 20 and "verifying" in err
+    assert run("verify mine.py:compiled")[0] == 3  # its own pad_rows holds
     monkeypatch.setitem(rules.RULES, torch.ops.aten.cumsum, rules.pointwise)
     code, out, _ = run("verify mine.py:sums")
     assert code == 1 and "aten.cumsum" in out
@@ -94,6 +99,12 @@ def test_bench_says_when_there_is_little_to_gain(sorted_by_length, ours, verdict
     assert verdict in bench._verdict({bench.EAGER: 1.0, bench.SORTED: sorted_by_length, bench.OURS: ours}, stats)
 
 
+def test_a_baseline_is_never_packed():
+    model = compiled_copy(Encoder())
+    assert not work_of(lambda: uncompiled_twin(model)(**batches()[0])).runs
+    assert work_of(lambda: model(**batches()[0])).runs
+
+
 def test_remote_code_runs_only_when_asked(run, folder):
     config = json.loads((folder / "config.json").read_text())
     config |= {"model_type": "mine", "auto_map": {"AutoConfig": "own.Config"}}
@@ -112,6 +123,7 @@ def test_remote_code_runs_only_when_asked(run, folder):
         ("explain mine.py:bare", "returned a Encoder; it must return (model, inputs)"),
         ("explain mine.py:fails", "failed (KeyError: 'oops')"),
         ("explain mine.py:unfit", "fails on these inputs even uncompiled"),
+        ("verify mine.py:late", "fails on these inputs even uncompiled"),
         ("explain ./absent", "there is no folder"),
         ("explain .", "can't load '.'"),
         ("explain mine.py:packs --html absent/page.html", "no such folder"),
@@ -154,6 +166,7 @@ def test_files_as_people_save_them(tmp_path, encoding, ending):
         ("a.csv", b"1,a\n2,b\n", "2", ["a", "b"]),
         ("a.csv", b'text\n"two\nlines"\n', None, ["two\nlines"]),
         ("a.csv", b"title,review\na,b\n", None, "choose one of 'title', 'review' with --column"),
+        ("a.csv", b"id,type,message\n1,text,hello\n2,image,x\n", None, "choose one of 'id', 'type', 'message'"),
         ("a.csv", b"id,text\n1,one, two\n", None, "line 2 has 3 fields, not 2"),
         ("a.csv", b'id,text\n1,"one\n2,two\n', None, "quote"),
         ("a.csv", b"PK\x03\x04", None, "a zip or Excel file"),
@@ -165,7 +178,7 @@ def test_files_as_people_save_them(tmp_path, encoding, ending):
         ("a.txt", "é".encode() + b"\xff", None, "isn't valid utf-8 at byte 2"),
         ("a.txt", b"x" * (2**20 + 1), None, "over the limit of 1 MiB"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_columns_and_files_that_are_refused(tmp_path, monkeypatch, name, contents, column, outcome):
     monkeypatch.setattr(texts, "MOST_MEBIBYTES", 1)

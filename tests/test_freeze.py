@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ragged_compile.kernels import cpp_linear
+from ragged_compile.kernels import cpp_build, cpp_linear
 from ragged_compile.ops import library
 from ragged_compile.runtime import frozen
 from tests.support.checks import Work, assert_same, compiled_copy, run_both
@@ -33,14 +33,15 @@ def test_the_kernel_equals_linear_and_gelu(rows, inputs, outputs):
     torch.testing.assert_close(library.packed_linear(x, *packed, True), F.gelu(exact), atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 8, 17, 64, 65])
-def test_the_kernel_for_a_few_rows_equals_linear(rows):
-    x, weight = torch.randn(1, rows, 203), torch.randn(411, 203)
-    for bias in (None, torch.randn(411)):
+@pytest.mark.parametrize("rows", [0, 1, 8, 17, 64, 65, 200])
+def test_the_kernels_for_a_plain_weight_equal_linear(rows, monkeypatch):
+    monkeypatch.setattr(cpp_build, "is_amd", lambda: True)
+    x, weight = torch.randn(1, rows, 203), torch.randn(403, 203)
+    for bias, finish in ((None, torch.clone), (torch.randn(403), F.gelu)):
         with Work() as work:
-            actual = cpp_linear.linear_of_any(x, weight, bias)
-        torch.testing.assert_close(actual, F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
-        assert bool(work.linear) == (rows in (1, 65))
+            actual = cpp_linear.linear_of_any(x, weight, bias, finish is F.gelu)
+        torch.testing.assert_close(actual, finish(F.linear(x, weight, bias)), atol=1e-4, rtol=1e-5)
+        assert bool(work.linear) == (rows == 1)
 
 
 def test_its_gelu_is_as_close_as_torchs_own():

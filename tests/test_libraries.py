@@ -85,6 +85,8 @@ def test_cross_encoder_and_the_tools_take_texts():
     assert "1 of 1 attentions packed" in str(ragged_compile.explain(eager, pairs))
     assert ragged_compile.verify(model.predict, pairs).packed
     assert_packed(model, 1)
+    ragged_compile.warmup(model, pairs)
+    assert ragged_compile.stats(model).graphs == 2  # for one row too
     assert not work_of(lambda: eager.predict(pairs)).runs
     assert not work_of(lambda: ragged_compile.restore(model).predict(pairs)).runs
 

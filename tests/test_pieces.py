@@ -33,7 +33,7 @@ def test_equal_layers_compile_once_for_every_token_count(compiles):
     run_both(eager, model, [batch_of(keep_of(lengths, max(9, *lengths))) for lengths in sizes])
     assert len(compiles) == 3  # before the first attention, between two, and after the last
 
-    assert (library.linear in {node.target for node in compiles[1].graph.nodes}) == cpp_linear.serves_few_rows()
+    assert (library.linear in {node.target for node in compiles[1].graph.nodes}) == cpp_linear.serves_plain_weights()
 
     bad = batches()[0]
     bad["input_ids"][0, 0] = 1000

@@ -62,12 +62,22 @@ def test_it_leaves_the_model_as_it_was():
     class Counting(Encoder):
         def forward(self, **batch):
             self.calls += 1
+            self.longest = 13
             return super().forward(**batch)
 
     model = Counting()
-    model.calls = torch.nn.Buffer(torch.zeros(()))
+    model.calls, model.longest = torch.nn.Buffer(torch.zeros(())), 0
     explain(model, **BATCH), ragged_compile.verify(model, **BATCH)
-    assert model.calls == 0 and "forward" not in vars(model)
+    assert model.calls == model.longest == 0 and "forward" not in vars(model)
+
+
+def test_a_method_that_goes_round_forward_is_traced_itself():
+    class Model(Encoder):
+        def embed(self, **batch):
+            return Encoder.forward(self, **batch)[:, 0].numpy()
+
+    assert "2 of 2 attentions packed" in str(explain(Model().embed, **BATCH))
+    assert ragged_compile.verify(Model().embed, **BATCH).tensors == 1
 
 
 def test_diff_has_shapes_and_folds_layers(report):

@@ -37,7 +37,7 @@ def _add_shared(command: argparse.ArgumentParser, texts: int | None) -> None:
     add("--device", default="cpu", help="(cpu)")
     add("--dtype", choices=("float32", "float16", "bfloat16"), default="float32", help="of a loaded model (float32)")
     for option in ("pad_rows", "compiler", "kernel"):
-        add(f"--{option.replace('_', '-')}", choices=CHOICES[option], default="auto", help="as in compile (auto)")
+        add(f"--{option.replace('_', '-')}", choices=CHOICES[option], help="as in compile")
     add("--trust-remote-code", action="store_true", help="run the code that comes with MODEL")
     add("--json", action="store_true", help="print the result as JSON")
 

@@ -1,16 +1,14 @@
 """Times a model four ways, in turn, so that a noisy spell hits them all."""
 
-import copy
 import statistics
 import time
 from typing import Any
 
 import torch
-from torch import nn
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile.cli.models import Batch, Workload
+from ragged_compile.cli.models import Batch, Workload, uncompiled_twin
 
 EAGER, COMPILED, SORTED, OURS = "padded eager", "torch.compile", "eager, sorted by length", "ragged_compile"
 _WORTH_HAVING = 1.15
@@ -23,13 +21,6 @@ def _seconds(model: Any, batches: list[Batch], device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter() - start
-
-
-def _twin(model: Any) -> Any:
-    """A copy that shares the weights."""
-    if not isinstance(model, nn.Module):
-        return model
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 def _verdict(speed_ups: dict[str, float], stats: Any) -> str:
@@ -49,10 +40,11 @@ def _verdict(speed_ups: dict[str, float], stats: Any) -> str:
 def measure(workload: Workload, texts: list[str], size: int, rounds: int, options: dict[str, Any], skip: bool) -> Any:
     """`skip` leaves out plain torch.compile, which takes longest to start."""
     model, device, batches = workload.model, workload.loading.device, workload.batches(texts, size)
-    ours = ragged_compile.compile(_twin(model), **options)
+    ours = ragged_compile.compile(uncompiled_twin(model), **options)
+    model = uncompiled_twin(model)
     contenders = {EAGER: (model, batches)}
     if not skip:
-        contenders[COMPILED] = torch.compile(_twin(model), dynamic=True), batches
+        contenders[COMPILED] = torch.compile(uncompiled_twin(model), dynamic=True), batches
     if workload.tokenize:
         contenders[SORTED] = model, workload.batches(workload.by_length(texts), size)
     contenders[OURS] = ours, batches

@@ -13,6 +13,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
+from ragged_compile._api import options_of
 from ragged_compile._remarks import UnavailableError
 from ragged_compile.cli import UsageError, arguments, bench, models, texts
 from ragged_compile.debug.diff import wants_color
@@ -48,16 +49,16 @@ class _Job:
             raise UsageError("--column needs --texts")
         found = texts.read(flags.texts, flags.column, _tell) if flags.texts else texts.samples()
         self.texts = found[: flags.limit or flags.batch_size]
-        self.options = {name: getattr(flags, name) for name in ("pad_rows", "compiler", "kernel")}
         settings = _device(flags.device), getattr(torch, flags.dtype), flags.max_length, flags.trust_remote_code
         _tell(f"loading {flags.model}")
         self.workload = models.load(flags.model, models.Loading(*settings))
+        given = {name: getattr(flags, name) for name in ("pad_rows", "compiler", "kernel") if getattr(flags, name)}
+        self.options = dataclasses.asdict(options_of(self.workload.model)) | given
         if self.workload.tokenize:
             _tell(f"using {len(self.texts)} of {counted(len(found), 'text')} from {flags.texts or 'the samples'}")
         elif flags.texts:
             raise UsageError("the factory gives its own inputs; return (model, tokenizer) to use --texts")
-        self.batches = self.workload.batches(self.texts, flags.batch_size)
-        models.require_working(self.workload, self.batches[0])
+        self.batches = models.working_batches(self.workload, self.texts, flags.batch_size)
 
     def compiled(self) -> Any:
         return ragged_compile.compile(self.workload.model, **self.options)

@@ -1,5 +1,6 @@
 """Turns the command's MODEL and texts into a callable and its batches."""
 
+import copy
 import dataclasses
 import importlib.util
 import inspect
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import ragged_compile
 from ragged_compile import _compat
+from ragged_compile._entry import uncompiled
 from ragged_compile.cli import UsageError
 from ragged_compile.integrations import sentence_transformers
 from ragged_compile.integrations.targets import is_a
@@ -65,9 +68,8 @@ def _with_tokenizer(model: nn.Module, tokenizer: Any, loading: Loading) -> Workl
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     prefills = "logits_to_keep" in takes  # as `generate` would call it
-    longest = min(
-        loading.max_length, tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0) or 2**31
-    )
+    limits = loading.max_length, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 0
+    longest = min(limit for limit in limits if limit > 0)
 
     def tokenize(texts: list[str]) -> Batch:
         side = {"padding_side": "left"} if prefills else {}
@@ -139,6 +141,7 @@ def _from_factory(file: Path, name: str, loading: Loading) -> Workload:
         prepare = getattr(made, "preprocess", None) or made.tokenize
         as_input = (lambda text: (text[:60], text)) if hasattr(made, "predict") else str  # a reranker takes pairs
         model = made.eval().to(loading.device)
+        model.max_seq_length = min(loading.max_length, model.max_seq_length or loading.max_length)
         return Workload(model, loading, lambda texts: Batch((dict(prepare([as_input(x) for x in texts])),), {}))
     if not (isinstance(made, tuple) and len(made) == 2 and callable(made[0])):
         raise UsageError(f"{file}:{name} returned a {type(made).__name__}; it must return {_FACTORY_FORMS}")
@@ -161,9 +164,30 @@ def load(name: str, loading: Loading) -> Workload:
     return _from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, loading)
 
 
-def require_working(workload: Workload, batch: Batch) -> None:
-    """A model that fails on its own inputs is the user's to mend."""
+def working_batches(workload: Workload, texts: list[str], size: int) -> list[Batch]:
+    """A model that fails on its own inputs is the user's to mend. Of texts, the widest batch tells."""
     try:
-        workload.model(*_compat.tree_map_only(Tensor, Tensor.clone, batch.args), **batch.kwargs)
+        batches = workload.batches(texts, size)
     except Exception as error:
-        raise UsageError(f"the model fails on these inputs even uncompiled ({_first_line(error)})") from error
+        raise UsageError(f"the texts can't be tokenised into a padded batch ({_first_line(error)})") from error
+    model = uncompiled_twin(workload.model)
+    for batch in [max(batches, key=_width)] if workload.tokenize else batches:
+        try:
+            args, kwargs = _compat.tree_map_only(Tensor, Tensor.clone, tuple(batch))
+            model(*args, **kwargs)
+        except Exception as error:
+            raise UsageError(f"the model fails on these inputs even uncompiled ({_first_line(error)})") from error
+    return batches
+
+
+def _width(batch: Batch) -> int:
+    return max((x.shape[-1] for x in _compat.tree_leaves(batch) if isinstance(x, Tensor) and x.ndim > 1), default=0)
+
+
+def uncompiled_twin(model: Any) -> Any:
+    """An uncompiled copy that shares the weights. A factory's model may be compiled already."""
+    model = _compat.original_module(model)
+    if not isinstance(model, nn.Module):
+        return uncompiled(model)
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    return ragged_compile.restore(copy.deepcopy(model, shared))

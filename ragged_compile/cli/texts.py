@@ -115,10 +115,26 @@ def _parse(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
 
 
+def _header_at(rows: Sequence[list[str]], names: Sequence[str]) -> int | None:
+    """Title rows above a header have fewer cells. Below a row as full as itself, it is data."""
+    fullest = 0
+    for at, row in enumerate(rows[:10]):
+        filled = sum(bool(cell.strip()) for cell in row)
+        if _find(row, names) is not None and (filled > fullest or (filled == fullest > 1 and _is_title(rows[at - 1]))):
+            return at
+        fullest = max(fullest, filled)
+    return None
+
+
+def _is_title(row: list[str]) -> bool:
+    """Prose that a comma happened to cut."""
+    return len(row[0].split()) > 3
+
+
 def _delimiter(text: str, names: Sequence[str]) -> str | None:
     """The one that shows a known header, or else cuts nearly every row alike. None: there is one column."""
     samples = {mark: [row for _, row in _parse(text[: 1 << 16], mark)] for mark in _DELIMITERS}
-    headers = {mark: row for mark, rows in samples.items() for row in rows[9::-1] if _find(row, names) is not None}
+    headers = {mark: rows[at] for mark, rows in samples.items() if (at := _header_at(rows, names)) is not None}
     if headers:
         mark = max(headers, key=lambda mark: len(headers[mark]))
         return mark if len(headers[mark]) > 1 else None
@@ -137,7 +153,9 @@ def _from_table(text: str, column: str | None, tell: Tell) -> list[str]:
     rows = _parse(text, delimiter or "\x1f")
     if rows and "\n" in rows[-1][1][-1] and not text.rstrip().endswith('"'):
         raise UsageError(f"a quote is opened after line {rows[-2][0] if rows[1:] else 0} and never closed")
-    start = next((at for at, (_, row) in enumerate(rows[:10]) if _find(row, wanted) is not None), None)
+    start = _header_at([row for _, row in rows[:10]], wanted)
+    if start:
+        tell(f"its header is line {rows[start][0]}, so the lines above were skipped")
     if start is not None:
         header, rows = rows[start][1], rows[start + 1 :]
         index = _find(header, wanted) or 0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile._api import options_of, require_function
@@ -22,19 +22,34 @@ StandIn = Callable[[Callable[..., Any], PadRowTest | None], Callable[..., Any]] 
 _one_at_a_time = threading.RLock()
 
 
+def _plain_state(module: nn.Module) -> dict[str, Any]:
+    attributes = {name: item for name, item in vars(module).items() if isinstance(item, int | float | Tensor | None)}
+    return attributes | dict(module.named_buffers(recurse=False))
+
+
 @contextlib.contextmanager
-def keeping_buffers(modules: list[nn.Module]) -> Iterator[None]:
-    """Undoes writes to running statistics, and to caches that a model keeps as buffers."""
-    saved = [(part, *named) for m in modules for part in m.modules() for named in part.named_buffers(recurse=False)]
-    copies = [buffer.clone() for _, _, buffer in saved]
+def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
+    """Undoes a call's writes to buffers, such as statistics and caches, and to the numbers that describe them."""
+    saved = [(part, type(part), _plain_state(part), set(dir(part))) for module in modules for part in module.modules()]
+    buffers = [buffer for module in modules for buffer in module.buffers() if buffer.layout == torch.strided]
+    contents = [buffer.clone() for buffer in buffers]
     try:
         yield
     finally:
-        for (part, name, buffer), contents in zip(saved, copies, strict=True):
-            setattr(part, name, buffer)
-            if buffer.layout == torch.strided and not buffer.is_meta and not torch.equal(buffer, contents):
+        for part, kind, before, known in saved:
+            if type(part) is kind:  # a lazy module stays as it was built
+                now = _plain_state(part)
+                for name in now.keys() - before.keys():
+                    if name in known and not hasattr(kind, name):  # a buffer that was None
+                        setattr(part, name, None)
+                    else:
+                        delattr(part, name)
+                for name in (name for name, item in before.items() if now.get(name, item) is not item):
+                    setattr(part, name, before[name])
+        for buffer, old in zip(buffers, contents, strict=True):
+            if not buffer.is_meta and not torch.equal(buffer, old):
                 with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                    buffer.copy_(contents)
+                    buffer.copy_(old)
 
 
 @contextlib.contextmanager
@@ -76,13 +91,27 @@ class Subject:
         self.name = getattr(model, "__qualname__", None) or type(self._owner).__name__
 
     def call(self, make: StandIn, args: Any, kwargs: Any) -> None:
-        usual = usual_call(self._owner, args)
-        with _one_at_a_time, keeping_buffers(self.modules), contextlib.ExitStack() as stack:
+        with _one_at_a_time, keeping_state(self.modules):
+            if not (self._targets and self._reaches_a_forward(make, args, kwargs)):
+                make(uncompiled(self._method or self._owner), None)(*args, **kwargs)
+
+    def _reaches_a_forward(self, make: StandIn, args: Any, kwargs: Any) -> bool:
+        """False for a method that goes round `forward`, which is then traced itself."""
+        reached = []
+
+        def make_watched(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
+            stand_in = make(forward, reads_pad_rows)
+
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                reached.append(forward)
+                return stand_in(*args, **kwargs)
+
+            return watched
+
+        function = self._method or usual_call(self._owner, args, kwargs)
+        with contextlib.ExitStack() as stack:
             for target in self._targets:
-                stack.enter_context(_standing_in(target, make))
-            if not self._targets:
-                make(uncompiled(self._owner), None)(*args, **kwargs)
-            elif self._method is None and self._owner is self._targets[0].module and usual is self._owner:
-                self._owner.forward(*args, **kwargs)  # `Module.compile` would trace the stand-in
-            else:
-                (self._method or usual)(*args, **kwargs)
+                stack.enter_context(_standing_in(target, make_watched))
+            # A module's own call may be under `Module.compile`, which would trace the stand-in.
+            (function.forward if function is self._targets[0].module else function)(*args, **kwargs)
+        return bool(reached) or self._method is None

@@ -1,5 +1,6 @@
 """Finds the tensors in any result, and tells rounding from a real difference."""
 
+import dataclasses
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,19 +11,27 @@ from torch import Tensor, nn
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
-def tensors_in(item: Any, path: str, within: frozenset[int] = frozenset()) -> Iterator[tuple[str, Tensor]]:
-    """Looks inside containers, and inside objects such as caches."""
+def _parts(item: Any, path: str) -> dict[str, Any]:
+    if isinstance(item, Mapping):
+        return {f"{path}.{key}": part for key, part in item.items()}
+    if isinstance(item, list | tuple):
+        return {f"{path}[{index}]": part for index, part in enumerate(item)}
+    names = [field.name for field in dataclasses.fields(item)] if dataclasses.is_dataclass(item) else ()
+    return {f"{path}.{name}": getattr(item, name, None) for name in (*names, *getattr(item, "__dict__", ()))}
+
+
+def tensors_in(
+    item: Any, path: str, numbers: bool = False, within: frozenset[int] = frozenset()
+) -> Iterator[tuple[str, Tensor]]:
+    """Looks inside containers, and inside objects such as caches. With `numbers`, arrays and numbers count too."""
+    is_array = getattr(getattr(item, "dtype", None), "kind", "") in tuple("fiub")
     if isinstance(item, Tensor):
         yield path, item
+    elif numbers and (is_array or isinstance(item, float) or (type(item) is int and abs(item) < 2**63)):
+        yield path, torch.tensor(item, device="cpu")
     elif id(item) not in within and not isinstance(item, nn.Module | type | types.ModuleType | types.FunctionType):
-        if isinstance(item, Mapping):
-            parts = {f"{path}.{key}": part for key, part in item.items()}
-        elif isinstance(item, list | tuple):
-            parts = {f"{path}[{index}]": part for index, part in enumerate(item)}
-        else:
-            parts = {f"{path}.{name}": part for name, part in getattr(item, "__dict__", {}).items()}
-        for inner_path, part in parts.items():
-            yield from tensors_in(part, inner_path, within | {id(item)})
+        for inner_path, part in _parts(item, path).items():
+            yield from tensors_in(part, inner_path, numbers, within | {id(item)})
 
 
 def tolerance_for(dtypes: set[torch.dtype]) -> float:

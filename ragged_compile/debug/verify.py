@@ -15,7 +15,7 @@ from ragged_compile._graph import GraphRun
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile.debug.locate import Culprit, first_difference
 from ragged_compile.debug.sizes import Sizes, rows_in
-from ragged_compile.debug.subject import Subject, keeping_buffers
+from ragged_compile.debug.subject import Subject, keeping_state
 from ragged_compile.debug.text import counted, printable
 from ragged_compile.debug.values import differs, tensors_in, tolerance_for
 from ragged_compile.integrations.targets import PadRowTest
@@ -109,7 +109,7 @@ class _Verifier:
             copies = {id(tensor): tensor.detach().clone() for _, tensor in tensors_in((args, kwargs), "")}
             own_args, own_kwargs = copy.deepcopy((args, kwargs), copies | {id(m): m for m in self._subject.modules})
             seed = torch.get_rng_state()
-            with keeping_buffers(self._subject.modules):
+            with keeping_state(self._subject.modules):
                 expected = forward(*own_args, **own_kwargs)
             is_random = not torch.equal(seed, torch.get_rng_state()) or any(m.training for m in self._subject.modules)
             torch.set_rng_state(seed)
@@ -162,7 +162,11 @@ class _Verifier:
 
 def _named(result: Any, args: Any, kwargs: Any) -> dict[str, Tensor]:
     """The arguments are compared too, as a model may write to them."""
-    return dict(itertools.chain(tensors_in(result, "output"), tensors_in(args, "args"), tensors_in(kwargs, "kwargs")))
+    return dict(
+        itertools.chain(
+            tensors_in(result, "output", numbers=True), tensors_in(args, "args"), tensors_in(kwargs, "kwargs")
+        )
+    )
 
 
 def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
@@ -175,4 +179,6 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     verifier = _Verifier(subject)
     with torch.no_grad():
         subject.call(verifier.stand_in, args, kwargs)
+    if not verifier.result.tensors:
+        raise ValueError(f"{subject.name} returned no tensor, array or number, so there was nothing to compare")
     return verifier.result

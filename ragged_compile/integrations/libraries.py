@@ -43,9 +43,10 @@ def candidates_in(model: Any) -> list[nn.Module]:
     return list(inner.modules()) if sentence_transformers.is_model(inner) or colbert.is_model(inner) else [inner]
 
 
-def usual_call(model: Any, args: Sequence[Any]) -> Callable[..., Any]:
+def usual_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
     """What people call with these arguments: `encode` or `predict` for texts, else the model itself."""
-    if sentence_transformers.is_model(model) and args and not isinstance(args[0], Mapping | Tensor):
+    given = args[0] if args else kwargs.get("input")
+    if sentence_transformers.is_model(model) and not isinstance(given, Mapping | Tensor):
         method = model.predict if hasattr(model, "predict") else model.encode
         return functools.partial(method, show_progress_bar=False)
     return model

@@ -30,11 +30,16 @@ _FLAGS = [
 _lock = threading.Lock()
 
 
+@functools.cache
 def _processor() -> str:
     """The build is for this processor alone, and machines may share a cache."""
     with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as facts:
         return next(line for line in facts if line.startswith(("flags", "Features")))
     return platform.node()
+
+
+def is_amd() -> bool:
+    return "sse4a" in _processor().split()  # no other maker has it
 
 
 def _compile(compiler: str, target: Path) -> None:

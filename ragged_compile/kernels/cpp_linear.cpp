@@ -1,4 +1,4 @@
-// Linear layers in fp32, for the cases in which they beat BLAS: a weight that was packed ahead, or only a few rows.
+// Linear layers in fp32, with their bias and GELU, for the cases in which they beat BLAS.
 
 #include <vector>
 
@@ -19,6 +19,16 @@ INLINE Floats gelu(Floats x) {
   Floats series = t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
   Floats tail = series * exp2_of(x * x * (-0.5f * LOG2_E));
   return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+// Up to LANES rows of `size`, as every other vector of a panel.
+static void to_lanes(const float *rows, int64_t count, int64_t size, Floats *panel) {
+  for (int64_t i = 0; i < size; i += LANES) {
+    Floats square[LANES];
+    UNROLLED for (int r = 0; r < LANES; r++) square[r] = r < count ? load(rows + r * size + i, size - i) : Floats{};
+    transpose(square);
+    UNROLLED for (int r = 0; r < LANES; r++) if (i + r < size) panel[2 * (i + r)] = square[r];
+  }
 }
 
 extern "C" int panel_width() { return TILE; }
@@ -47,19 +57,30 @@ extern "C" void linear(const Linear *call) {
   }
 }
 
+// `panels` is a plain [outputs, inputs] weight, which is packed first, into memory that every call reuses.
+extern "C" void pack_and_linear(const Linear *call) {
+  static thread_local std::vector<Floats> memory;
+  const int64_t inputs = call->inputs, outputs = call->outputs, vectors = (outputs + TILE - 1) / TILE * 2;
+  if (memory.size() < size_t(vectors * (inputs + 1))) memory.resize(vectors * (inputs + 1));
+  Floats *panels = memory.data(), *bias = panels + vectors * inputs;
+#pragma omp parallel for num_threads(call->threads)
+  for (int64_t vector = 0; vector < vectors; vector++) {
+    const int64_t first = vector * LANES;
+    bias[vector] = call->bias && first < outputs ? load(call->bias + first, outputs - first) : Floats{};
+    to_lanes(call->panels + first * inputs, outputs - first, inputs, panels + vector / 2 * inputs * 2 + vector % 2);
+  }
+  Linear packed = *call;
+  packed.panels = (const float *)panels, packed.bias = (const float *)bias;
+  linear(&packed);
+}
+
 // For a few rows, packing the weight would take longer than the product, so this reads it where it lies, a scalar at a
 // time. `panels` is a plain [outputs, inputs] weight, and the lanes are rows.
 extern "C" void linear_by_rows(const Linear *call) {
   const int64_t inputs = call->inputs, outputs = call->outputs, tiles = (call->rows + TILE - 1) / TILE;
   std::vector<Floats> turned(tiles * inputs * 2);
   for (int64_t first = 0; first < call->rows; first += LANES)
-    for (int64_t i = 0; i < inputs; i += LANES) {
-      Floats square[LANES];
-      UNROLLED for (int r = 0; r < LANES; r++)
-        square[r] = first + r < call->rows ? load(call->x + (first + r) * inputs + i, inputs - i) : Floats{};
-      transpose(square);
-      for (int r = 0; r < LANES && i + r < inputs; r++) turned[(first / TILE * inputs + i + r) * 2 + first / LANES % 2] = square[r];
-    }
+    to_lanes(call->x + first * inputs, call->rows - first, inputs, &turned[first / TILE * inputs * 2 + first / LANES % 2]);
   constexpr int SPAN = 24;  // outputs
 #pragma omp parallel for schedule(guided) num_threads(call->threads)
   for (int64_t first = 0; first < outputs; first += SPAN) {
@@ -70,6 +91,7 @@ extern "C" void linear_by_rows(const Linear *call) {
     for (int64_t tile = 0; tile < tiles; tile++) {
       Floats sums[SPAN][2];
       products<2>(span, inputs, bias, scalar, (const Floats(*)[2])turned.data() + tile * inputs, sums);
+      for (int r = 0; call->with_gelu && r < span; r++) sums[r][0] = gelu(sums[r][0]), sums[r][1] = gelu(sums[r][1]);
       for (int64_t row = tile * TILE; row < call->rows && row < (tile + 1) * TILE; row++)
         for (int r = 0; r < span; r++) call->out[row * outputs + first + r] = ((float *)sums[r])[row % TILE];
     }

@@ -10,7 +10,8 @@ from torch import Tensor
 from ragged_compile.kernels import cpp_build
 
 _CALL = struct.Struct("4P5q")  # `Linear` in cpp_linear.cpp
-_FEW_ROWS, _LARGE_WEIGHT = range(8, 65), 1 << 16
+_FEW_ROWS = range(8, 65)
+_WEIGHT_SIZES = range(1 << 16, 1 << 22)  # each calling thread keeps room to pack the largest
 
 
 def is_available() -> bool:
@@ -42,19 +43,28 @@ def linear(x: Tensor, panels: Tensor, bias: Tensor, outputs: int, with_gelu: boo
     return out
 
 
-def serves_few_rows() -> bool:
+def serves_plain_weights() -> bool:
     """The gain has been measured with AVX2 alone."""
     return is_available() and _kernels().panel_width() == 16
 
 
-def linear_of_any(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """BLAS takes all but a few rows."""
+def _kernel_for(rows: int, weight: Tensor) -> Any:
+    if rows < _FEW_ROWS.start or weight.numel() < _WEIGHT_SIZES.start or not weight.is_contiguous():
+        return None
+    if rows in _FEW_ROWS:
+        return _kernels().linear_by_rows
+    return _kernels().pack_and_linear if weight.numel() in _WEIGHT_SIZES and cpp_build.is_amd() else None
+
+
+def linear_of_any(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+    """BLAS takes the cases in which ours is no faster."""
     outputs, inputs = weight.shape
     rows = x.numel() // inputs
-    if rows not in _FEW_ROWS or inputs * outputs < _LARGE_WEIGHT or not weight.is_contiguous():
-        return F.linear(x, weight, bias).contiguous()
+    if (kernel := _kernel_for(rows, weight)) is None:
+        out = F.linear(x, weight, bias).contiguous()
+        return F.gelu(out) if with_gelu else out
     x, bias, out = x.contiguous(), None if bias is None else bias.contiguous(), x.new_empty(*x.shape[:-1], outputs)
     assert x.dtype == weight.dtype == torch.float32 and x.shape[-1] == inputs
     pointers = x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-    _kernels().linear_by_rows(_CALL.pack(*pointers, rows, inputs, outputs, False, torch.get_num_threads()))
+    kernel(_CALL.pack(*pointers, rows, inputs, outputs, with_gelu, torch.get_num_threads()))
     return out

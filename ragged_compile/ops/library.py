@@ -131,9 +131,9 @@ check_index = define(
     lambda index, *rest: index.clone(),
 )
 linear = define(
-    "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    "linear(Tensor x, Tensor weight, Tensor? bias, bool with_gelu) -> Tensor",
     cpp_linear.linear_of_any,
-    lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]),
+    lambda x, weight, *rest: x.new_empty(*x.shape[:-1], weight.shape[0]),
 )
 packed_linear = define(
     "packed_linear(Tensor x, Tensor panels, Tensor bias, int outputs, bool with_gelu) -> Tensor",

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from ragged_compile import _compat
 from ragged_compile.passes.nodes import outputs
@@ -33,9 +33,9 @@ class FrozenPiece:
 
     def __call__(self, size: int, *tensors: Tensor) -> Any:
         weights = [tensors[at] for at in self._weights]
-        stamp = [(id(weight), weight.data_ptr(), _compat.version_of(weight)) for weight in weights]
+        stamp = [(WeakIdRef(weight), weight.data_ptr(), _compat.version_of(weight)) for weight in weights]
         known = _prepared.get(tensors[self._owner]) or _prepared.setdefault(tensors[self._owner], {})
-        stamped, prepared = known.get(key := (self._prepare.code, stamp[0][0]), (None, []))
+        stamped, prepared = known.get(key := (self._prepare.code, id(weights[0])), (None, []))
         if stamped != stamp:
             with torch.inference_mode(False), torch.no_grad():
                 # A weight that is passed on as it is isn't kept, or its own entry would keep it alive.

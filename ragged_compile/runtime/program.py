@@ -14,9 +14,9 @@ from ragged_compile.kernels.job import Job
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.ops import library
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.few_rows import use_own_linear
 from ragged_compile.passes.forms import Spec
 from ragged_compile.passes.freeze import freeze
+from ragged_compile.passes.own_linear import use_own_linear
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.frozen import FrozenPiece
 from ragged_compile.runtime.pieces import Piece

@@ -1,6 +1,6 @@
-"""Sends a CPU graph's linear layers through `ragged::linear`, which is faster than BLAS on a few rows.
+"""Sends a CPU graph's linear layers through `ragged::linear`, which picks our kernel or BLAS on each call.
 
-That is one short query, a classifier's last layer, or a decode step. With more rows, the op calls BLAS.
+gelu(linear(x, w, b))   ->   ragged.linear(x, w, b, with_gelu=True)
 """
 
 import torch
@@ -19,12 +19,21 @@ def _sizes(node: fx.Node) -> tuple[int, ...]:
     return spec.shape if spec and is_plain and 0 not in spec.shape else ()
 
 
+def absorb_gelu(linear: fx.Node) -> bool:
+    """Removes an exact GELU that is the node's only reader. If it does, the caller must apply one."""
+    user = next(iter(linear.users))
+    absorbs = len(linear.users) == 1 and user.target is aten.gelu.default and argument(user, "approximate") == "none"
+    if absorbs:
+        replace(user, linear)
+    return absorbs
+
+
 def use_own_linear(part: fx.GraphModule) -> None:
     for node in list(part.graph.find_nodes(op="call_function", target=aten.linear.default)):
         sizes, bias = _sizes(operand(node, 1)), argument(node, "bias")
-        if len(sizes) == 2 and (bias is None or _sizes(bias) == sizes[:1]) and cpp_linear.serves_few_rows():
+        if len(sizes) == 2 and (bias is None or _sizes(bias) == sizes[:1]) and cpp_linear.serves_plain_weights():
             with part.graph.inserting_before(node):
-                own = part.graph.call_function(library.linear, (*node.args[:2], bias))
+                own = part.graph.call_function(library.linear, (*node.args[:2], bias, absorb_gelu(node)))
             own.meta = node.meta
             replace(node, own)
     part.recompile()
