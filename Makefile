@@ -15,7 +15,7 @@ demo: .venv/.demo
 	.venv/bin/python -m examples.demo
 
 test: .venv/.dev
-	.venv/bin/python -m pytest -q -n 2
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -23,7 +23,7 @@ lint: .venv/.dev
 	.venv/bin/mypy
 
 test-compat: .venv-compat/.dev
-	.venv-compat/bin/python -m pytest -q -n 2 $(CORE_TESTS)
+	.venv-compat/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
 
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check

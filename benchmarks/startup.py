@@ -37,7 +37,7 @@ def main() -> None:
     for name in CONTENDERS:
         with tempfile.TemporaryDirectory() as empty:
             environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty}
-            for caches in ("warm",) if name == "padded eager" else ("cold", "warm"):
+            for caches in ("warm",) if name == "padded eager" else ("cold", "warm", "warm", "warm"):
                 subprocess.run([sys.executable, "-m", "benchmarks.startup", name, caches], env=environment, check=True)
 
 

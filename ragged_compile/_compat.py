@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 import logging
 import sys
@@ -250,6 +251,18 @@ def original_module(module: Any) -> Any:
 RECOMPILE_LIMIT = 128
 
 
+@contextlib.contextmanager
+def _tracing_alone() -> Iterator[None]:
+    """Holds Dynamo's lock, and collects garbage less often: tracing allocates a great deal, and frees little."""
+    with convert_frame.compile_lock:
+        youngest, *others = gc.get_threshold()
+        gc.set_threshold(youngest and max(youngest, 100_000), *others)
+        try:
+            yield
+        finally:
+            gc.set_threshold(youngest, *others)
+
+
 class _ConfiguredCallback:
     """Applies our settings while Dynamo converts a frame, so other threads and later calls never see them."""
 
@@ -274,7 +287,7 @@ class _ConfiguredCallback:
         for attempt in attempts:
             distinct_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
             try:
-                with convert_frame.compile_lock, distinct_sizes, config.patch(settings | attempt):
+                with _tracing_alone(), distinct_sizes, config.patch(settings | attempt):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
             except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError) as error:
@@ -314,7 +327,7 @@ def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Tracing sets process-wide flags; other threads' compiled calls tolerate them only in this state."""
-    with convert_frame.compile_lock:
+    with _tracing_alone():
         before = torch.compiler._is_compiling_flag
         torch.compiler._is_compiling_flag = True
         try:

@@ -1,4 +1,4 @@
-"""Installs a wheel, then the git URL, outside the checkout, and runs the README's example on each.
+"""Installs a wheel, then the git URL, outside the checkout, and runs the README's example and the command.
 
 It needs the network and a commit, so it isn't part of `make test`. It borrows this environment's torch.
 """
@@ -16,6 +16,8 @@ PROOF = """
 import importlib.util, sys
 assert ragged_compile.__file__.startswith(sys.prefix) and importlib.util.find_spec("passes") is None
 assert ragged_compile.stats(model).packed_calls == 1 and not ragged_compile.stats(model).fallbacks
+report = ragged_compile.explain(model, **batch)
+assert "kernel: cpp" in str(report) and "<style>:root" in report.to_html()  # the data files were packaged
 """
 
 
@@ -27,6 +29,9 @@ def check(requirement, folder):
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL).group(1)
     subprocess.run([python, "-c", example + PROOF], cwd=folder, check=True)
+    subprocess.run(
+        [folder / "bin" / "ragged-compile", "verify", f"{ROOT}/examples/own_model.py:example"], cwd=folder, check=True
+    )
     print(f"ok  {requirement}")
 
 
