@@ -10,10 +10,10 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from ragged_compile import _compat
+from ragged_compile import _compat, _remarks
 from ragged_compile._compat import OpOverload, aten, expression
 
-_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, _compat.__file__))
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, _remarks.__file__))
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint
 

@@ -67,6 +67,7 @@ class Entry:
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
+        _compat.note_calling_thread()
         with call, traceable_hooks(self._library_models):
             if lock := self._first_call:  # or each waiting thread would compile a graph of its own
                 with lock:

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +36,30 @@ def test_eight_threads_from_a_cold_start(entry):
         call_from_threads(eager, compiled_copy(eager, entry))
 
 
+def paused_in_guards(pool, cache_entry, call):
+    """Starts the call, and stops it in this entry's guards. Returns what finishes it."""
+    reached, resume = threading.Event(), threading.Event()
+    cache_entry.guard_manager.root.add_lambda_guard(lambda _: reached.set() or resume.wait(60), ["pause"], None)
+    future = pool.submit(torch.no_grad()(call))
+    assert reached.wait(60)
+    return lambda: resume.set() or future.result()
+
+
+def test_a_thread_finds_its_graph_when_another_hits_it_meanwhile():
+    eager, given = Encoder(layers=1), [batches()[0], batch_of(keep_of([3], 5))]
+    model = compiled_copy(eager)
+    run_both(eager, model, given)
+    code = torch._dynamo.eval_frame.innermost_fn(model.forward.entry._compiled).__code__
+    front, back = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
+    batch = given[back.compile_id.frame_compile_id]
+    with ThreadPoolExecutor(2) as pool:
+        finishers = [paused_in_guards(pool, entry, lambda: model(**batch)) for entry in (back, front)]
+        for finish in finishers:
+            assert_same(finish(), eager(**batch), real_of(batch))
+    stats = ragged_compile.stats(model)
+    assert (stats.graphs, stats.packed_calls) == (2, 4)
+
+
 def test_twelve_models_of_one_class_all_pack():
     for index in range(12):
         check_packs(Encoder(width=8 + 4 * index, layers=1), batches()[:1])
@@ -52,7 +77,7 @@ def test_twelve_models_with_one_decorated_forward_all_pack():
 
 @pytest.mark.parametrize("entry", ["compile", "backend"])
 def test_hitting_the_recompile_limit_is_told(entry, monkeypatch):
-    monkeypatch.setattr(_compat, "RECOMPILE_LIMIT", 1)
+    monkeypatch.setattr(_compat.dynamo, "RECOMPILE_LIMIT", 1)
     eager = Encoder(layers=1)
     model = compiled_copy(eager, entry)
     with (

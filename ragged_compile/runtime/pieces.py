@@ -111,15 +111,17 @@ class Piece:
 
     def _find(self, size: int, learned: Learned) -> Callable[..., Any] | None:
         """Dynamo never sees a piece's guards, so they are checked here."""
-        with _compat.compiling():
-            variants = self._variants.setdefault(learned, [])
-            hints = iter((size,) if variants else (_TYPICAL_TOKENS, size))
-            while not self._failure:
-                for compiled, serves in variants:
-                    if serves(size):
-                        return compiled
-                self._add_variant(next(hints), learned)
-        return None
+        variants = self._variants.setdefault(learned, [])
+
+        def known() -> Callable[..., Any] | None:
+            return next((compiled for compiled, serves in variants if serves(size)), None)
+
+        if not (known() or self._failure):  # a new size alone mustn't wait for another model's compile
+            with _compat.compiling():
+                hints = iter((size,) if variants else (_TYPICAL_TOKENS, size))
+                while not (known() or self._failure):
+                    self._add_variant(next(hints), learned)
+        return known()
 
     def _add_variant(self, hint: int, learned: Learned) -> None:
         try:

@@ -1,5 +1,7 @@
 """One rank of a two-process run: python -m tests.support.ddp RANK RENDEZVOUS_FILE"""
 
+import faulthandler
+import gc
 import sys
 import warnings
 
@@ -14,9 +16,7 @@ from tests.support.models import Encoder, batch_of, keep_of
 LENGTHS = [[[13, 2, 6], [4, 21, 1, 9]], [[8, 8], [17, 17, 17]]]  # rank 1 has no padding at all
 
 
-def main(rank, file):
-    warnings.simplefilter("error", ragged_compile.FallbackWarning)
-    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+def train(rank):
     torch.manual_seed(0)
     eager = Encoder(head=lambda x, keep: (x * keep[..., None]).sum(1))
     model = compiled_copy(eager, strict=True)
@@ -29,6 +29,15 @@ def main(rank, file):
         assert_same(*([p.grad for p in each.parameters()] for each in (model, eager)))
     stats = ragged_compile.stats(model)
     assert (stats.packed_calls, stats.graphs) == (2, 1), stats
+
+
+def main(rank, file):
+    faulthandler.dump_traceback_later(120, exit=True)
+    warnings.simplefilter("error", ragged_compile.FallbackWarning)
+    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    train(rank)
+    # The wrappers must go first. One that outlives the group joins gloo's threads while it holds the GIL they need.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -1,0 +1,69 @@
+"""Every private torch API that the package uses. Checked on torch 2.11 and 2.13."""
+
+from torch._dynamo.backends.registry import register_backend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ragged_compile._compat.cuda import abandon_capture, varlen_flash_attention, varlen_flash_backward
+from ragged_compile._compat.dynamo import keep_address, may_vary, note_calling_thread, optimize, watch_recompile_limit
+from ragged_compile._compat.frames import (
+    Caller,
+    backend_settings,
+    before_torch_compile,
+    compile_context,
+    find_caller,
+    original_module,
+    tail_call,
+)
+from ragged_compile._compat.graphs import (
+    graph_break_of,
+    input_source,
+    is_model_state,
+    trace_pre_dispatch,
+    tracing_fake_mode,
+)
+from ragged_compile._compat.inductor import (
+    cache_folder,
+    compiling,
+    inductor_compile,
+    outside_checkpoints,
+    probe_cpu_in_background,
+    require_cpp_compiler,
+    symbolic_size,
+)
+from ragged_compile._compat.tensors import (
+    ENTER_AUTOCAST,
+    ENTER_VMAP,
+    EXIT_AUTOCAST,
+    FUSED_ATTENTION,
+    FUSED_ENCODER_LAYER,
+    GET_DATA,
+    GROUPED_MM,
+    INFERENCE_MODE_SWITCHES,
+    SET_GRAD_ENABLED,
+    TO_COPY,
+    UNSAFE_VIEW,
+    HigherOrderOperator,
+    OpOverload,
+    aten,
+    borrow_memory,
+    build_expression,
+    cpu_flash_attention,
+    expression,
+    is_contiguous,
+    overloads_of,
+    schema,
+    size_hint,
+    storage_id,
+    version_of,
+    without_guards,
+)
+from ragged_compile._compat.tools import (
+    code_loader,
+    is_profiling,
+    log_graph_code,
+    offer_to_depyf,
+    progress,
+    wants_graph_code,
+)

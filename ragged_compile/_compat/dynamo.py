@@ -1,0 +1,114 @@
+"""The settings that `ragged_compile.compile` runs Dynamo with."""
+
+import contextlib
+import gc
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config as shape_config
+from torch import Tensor
+from torch._dynamo import convert_frame
+
+from ragged_compile._compat.frames import find_caller
+
+RECOMPILE_LIMIT = 128
+_calling_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def tracing_alone() -> Iterator[None]:
+    """Holds Dynamo's lock, and collects garbage less often: tracing allocates a great deal, and frees little."""
+    with convert_frame.compile_lock:
+        youngest, *others = gc.get_threshold()
+        gc.set_threshold(youngest and max(youngest, 100_000), *others)
+        try:
+            yield
+        finally:
+            gc.set_threshold(youngest, *others)
+
+
+class _ConfiguredCallback:
+    """Applies our settings while Dynamo converts a frame, so other threads and later calls never see them."""
+
+    def __init__(self, convert: Any, on_trouble: Callable[[Exception | None], None]) -> None:
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
+        self._on_trouble = on_trouble  # takes Dynamo's own error, or None at the recompile limit
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = torch._dynamo.config
+        settings = {
+            "assume_static_by_default": False,
+            "specialize_float": True,
+            "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
+            "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers' layers have one
+            "recompile_limit": RECOMPILE_LIMIT,
+            "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
+            "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},
+        }
+        # Tracing through values avoids breaks, but trips Dynamo up on some models. Last, the frame runs eagerly.
+        through_values = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+        attempts: list[dict[str, Any]] = [through_values, {}, {"suppress_errors": True}]
+        for attempt in attempts:
+            distinct_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+            try:
+                with tracing_alone(), distinct_sizes, config.patch(settings | attempt):
+                    result = self._torchdynamo_orig_backend(*args, **kwargs)
+                break
+            except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError) as error:
+                if attempt is attempts[-1]:
+                    raise
+                if attempt is attempts[-2]:
+                    self._on_trouble(error)
+        if result.frame_exec_strategy.cur_action == convert_frame.FrameAction.RUN_ONLY:
+            self._on_trouble(None)
+        return result
+
+
+def optimize(
+    function: Callable[..., Any], backend: Any, on_trouble: Callable[[Exception | None], None]
+) -> Callable[..., Any]:
+    """torch.compile with every size dynamic and a high recompile limit."""
+    context: Any = torch._dynamo.optimize(backend)
+    if hasattr(context, "callback"):  # absent when Dynamo is disabled
+        context.callback = _ConfiguredCallback(context.callback, on_trouble)
+    return context(function)
+
+
+def note_calling_thread() -> None:
+    """Fixes the order of Dynamo's cache, for the whole process, once a second thread calls.
+
+    A hit moves its graph to the front. A thread that is partway through the cache then misses that graph,
+    and compiles it again.
+    """
+    if len(_calling_threads) < 2:
+        _calling_threads.add(threading.get_ident())
+        if len(_calling_threads) > 1:
+            torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
+def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
+    """Calls `on_hit` with the `Caller.context` at fault. Dynamo tells a backend nothing, but it logs."""
+
+    def watch(record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("torch._dynamo hit config."):
+            on_hit(find_caller().context)
+        return True
+
+    convert_frame.log.addFilter(watch)
+
+
+def keep_address(tensor: Tensor) -> None:
+    """Lets a torch.compile with CUDA graphs write to this input."""
+    if getattr(tensor, "_dynamo_static_input_type", None) is None:
+        torch._dynamo.mark_static_address(tensor)
+
+
+def may_vary(tensor: Tensor) -> Tensor:
+    """Tells Dynamo not to specialise on this vector's length."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor

@@ -1,0 +1,93 @@
+"""Dynamo's frames and wrappers: who called a graph, and through which torch.compile."""
+
+import dataclasses
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import eval_frame, external_utils
+
+_RESUME = "torch_dynamo_resume_in_"
+_WRAPPER_FILE = eval_frame.__file__
+_PASS_THROUGH = {
+    torch.nn.Module._wrapped_call_impl.__code__,
+    torch.nn.Module._call_impl.__code__,
+}
+
+
+def tail_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function around any callable. Its frame reads no result, and `find_caller` knows that."""
+
+    def ragged_tail_call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return ragged_tail_call
+
+
+def _passes_result_through(code: types.CodeType) -> bool:
+    if code.co_filename == external_utils.__file__:
+        return code.co_name == "inner"
+    return code in _PASS_THROUGH or "ragged_tail_call" in code.co_name
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    context: Any  # identifies one torch.compile(...) call
+    reader: str | None  # where code that may read the graph's results is waiting; None if there is none
+    resumed: bool  # whether a graph break came before
+
+
+def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: False) -> Caller:
+    """Reads the stack between the function that calls this, a backend's result, and torch.compile's wrapper."""
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_filename == _WRAPPER_FILE:
+        frame = frame.f_back
+    frames = []
+    while frame and not (frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE):
+        frames.append(frame)
+        frame = frame.f_back
+    if frame is None:
+        return Caller(None, "an unknown caller", False)
+    resumes = 0
+    while resumes < len(frames) - 1 and frames[resumes].f_code.co_name.startswith(_RESUME):
+        resumes += 1
+    own_resume = f"{_RESUME}{frames[resumes].f_code.co_name}_at"
+    waiting = [f for f in frames[resumes + 1 :] if not (_passes_result_through(f.f_code) or is_harmless(f))]
+    if not all(f.f_code.co_name.startswith(own_resume) for f in frames[:resumes]):
+        waiting.append(frames[resumes])
+    reader = f"{waiting[0].f_code.co_filename}:{waiting[0].f_lineno}" if waiting else None
+    return Caller(frame.f_locals.get("self"), reader, resumes > 0)
+
+
+def compile_context(compiled: Any) -> Any:
+    """The `Caller.context` of something that torch.compile returned or changed, else None."""
+    if isinstance(compiled, eval_frame.OptimizedModule):
+        return compiled.dynamo_ctx
+    if isinstance(compiled, torch.nn.Module):
+        return compile_context(compiled._compiled_call_impl or compiled.forward)
+    code = getattr(compiled, "__code__", None)
+    if code is None or code.co_name != "compile_wrapper":
+        return None
+    return compiled.__closure__[code.co_freevars.index("self")].cell_contents
+
+
+def backend_settings(context: Any, backend: Any) -> tuple[dict[str, Any], str | None]:
+    """The `options` and `mode` that a torch.compile call gives `backend`; empty if it uses another."""
+    wrapper: Any = getattr(context, "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    settings = wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else {}
+    return settings.get("options", {}), settings.get("mode")
+
+
+def before_torch_compile(function: Any) -> Any:
+    if inspect.ismethod(function):
+        return types.MethodType(eval_frame.innermost_fn(function.__func__), function.__self__)
+    return eval_frame.innermost_fn(function)
+
+
+def original_module(module: Any) -> Any:
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module

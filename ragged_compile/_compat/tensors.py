@@ -1,0 +1,103 @@
+"""Operators, tensors and symbolic sizes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+aten = torch.ops.aten
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+INFERENCE_MODE_SWITCHES = (
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+ENTER_VMAP = torch._functorch.predispatch._vmap_increment_nesting
+UNSAFE_VIEW = aten._unsafe_view.default
+TO_COPY = aten._to_copy.default
+GROUPED_MM = "aten::_grouped_mm"
+FUSED_ATTENTION = torch._native_multi_head_attention
+FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """Of a `torch.library.custom_op`, or of anything under `torch.ops`; empty for other objects."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def expression(value: Any) -> Any:
+    """A size or scalar as a Python number, or as a sympy expression if it can vary. Adds no guard."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    expr = value.node.expr
+    if expr.free_symbols:
+        return expr
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](expr)
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The size in the example inputs; 0 if it depends on a tensor's values."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def is_contiguous(fake: Tensor) -> bool:
+    """Adds no guard."""
+    return torch._prims_common.is_contiguous_or_false(fake)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place that autograd sees."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], graph: fx.Graph) -> fx.Node:
+    """Inserts nodes that compute `expr`."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
+    with contextlib.suppress(fx.proxy.TraceError):
+        return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
+
+    def size(*values: Any) -> Any:  # slower, but it can branch
+        return sympy_interp(PythonReferenceAnalysis, dict(zip(order, values, strict=True)), expr)
+
+    order = list(proxies)
+    return graph.call_function(size, tuple(symbols[symbol] for symbol in order))
+
+
+@contextlib.contextmanager
+def without_guards(mode: FakeTensorMode) -> Iterator[None]:
+    assert mode.shape_env is not None
+    with mode, mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():  # noqa: SIM117
+        with enable_python_dispatcher():  # on torch 2.11, C++ composites such as matmul reject symbolic sizes
+            yield
+
+
+def borrow_memory(tensor: Tensor) -> Tensor:
+    """A view of `tensor`'s memory that doesn't keep it allocated."""
+    storage = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

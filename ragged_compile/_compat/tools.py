@@ -1,0 +1,48 @@
+"""torch's logging, tracing and profiling tools, and the hooks that depyf patches."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+_graph_log = torch._logging.getArtifactLogger("torch._dynamo.output_graph", "graph_code")
+
+
+def wants_graph_code() -> bool:
+    """Whether TORCH_LOGS=graph_code or TORCH_TRACE is on."""
+    traced = any(getattr(handler, "root_dir", True) for handler in torch._logging._internal.trace_log.handlers)
+    return traced or _graph_log.isEnabledFor(logging.DEBUG)
+
+
+def log_graph_code(label: str, code: str) -> None:
+    _graph_log.debug("===== %s =====\n%s", label, code)
+    torch._logging.trace_structured(
+        "artifact", lambda: {"name": label, "encoding": "string"}, payload_fn=lambda: code, expect_trace_id=False
+    )
+
+
+def offer_to_depyf(label: str, module: fx.GraphModule) -> None:
+    """depyf patches this function. It writes the source to a file, and points `module.forward` there."""
+    torch._dynamo.utils.lazy_format_graph_code(label, module)
+
+
+def code_loader() -> Any:
+    """The class through which Inductor loads what it generates."""
+    from torch._inductor.codecache import PyCodeCache
+
+    return PyCodeCache
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def progress(items: Sequence[Any], title: str) -> Iterator[Any]:
+    """A progress bar on stderr: tqdm's if that is installed, else torch's plain stand-in for it."""
+    with torch.hub.tqdm(total=len(items)) as bar:
+        bar.set_description(title)
+        for item in items:
+            yield item
+            bar.update(1)
