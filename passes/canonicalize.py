@@ -28,21 +28,21 @@ def _reshape(node: fx.Node, build: Builder) -> fx.Node | None:
     if changes_input or value(node).dtype != value(operand(node)).dtype:
         return None
     if build.can_compute(*shape(node)):
-        return build.call(aten.reshape.default, operand(node), build.sizes(shape(node)))
-    return build.call(aten.reshape.default, *node.args) if node.target is aten.view.default else None
+        return build.respell(node, aten.reshape.default, operand(node), build.sizes(shape(node)))
+    return build.respell(node, aten.reshape.default, *node.args) if node.target is aten.view.default else None
 
 
 def _expand(node: fx.Node, build: Builder) -> fx.Node | None:
     if not build.can_compute(*shape(node)):
         return None
-    return build.call(aten.expand.default, operand(node), build.sizes(shape(node)))
+    return build.respell(node, aten.expand.default, operand(node), build.sizes(shape(node)))
 
 
 def _permute(node: fx.Node, build: Builder) -> fx.Node:
     """Learns the order by applying the op to a tensor whose sizes number its axes."""
     numbered = torch.empty([axis + 2 for axis in range(value(node).ndim)], device="meta")
     order = [size - 2 for size in node.target(numbered, *node.args[1:]).shape]  # type: ignore[operator]
-    return build.call(aten.permute.default, operand(node), order)
+    return build.respell(node, aten.permute.default, operand(node), order)
 
 
 def _convert(node: fx.Node, build: Builder) -> fx.Node | None:

@@ -153,11 +153,21 @@ class Builder:
         self._cursor, self._origin = node, like or node
         return self
 
-    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def _insert(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
         with self.graph.inserting_before(self._cursor):
             node = self.graph.call_function(op, args, kwargs)
         node.meta.update(provenance(self._origin))
+        return node
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self._insert(op, args, kwargs)
         self._evaluate(node)
+        return node
+
+    def respell(self, original: fx.Node, op: Any, *args: Any) -> fx.Node:
+        """A call with the same result as `original`. Working a symbolic value out again is slow."""
+        node = self._insert(op, args, {})
+        node.meta["val"] = value(original)
         return node
 
     def _evaluate(self, node: fx.Node) -> None:

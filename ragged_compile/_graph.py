@@ -25,7 +25,7 @@ from ragged_compile.passes.lower import may_hold_attention
 from ragged_compile.passes.mutation import written_inputs
 from ragged_compile.passes.needs import Needs
 from ragged_compile.passes.row_sets import RowSets
-from ragged_compile.runtime.program import Program
+from ragged_compile.runtime.program import Program, StepMaker
 from ragged_compile.runtime.runner import Runner, why_no_graphs
 
 
@@ -107,7 +107,8 @@ class CompiledGraph:
                 options, no_graphs = self._options, why_no_graphs(self._analysis)
                 row_sets = RowSets(needs, specialises=bool(no_graphs) or options.cudagraphs == "off")
                 parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
-                program = Program(parts, options, row_sets.specialises and not self._analysis.learned, depyf.dump)
+                infers = row_sets.specialises and not self._analysis.learned
+                program = Program(parts, StepMaker(options, infers, depyf.dump))
                 variant = dataclasses.replace(variant, runner=Runner(program, options, no_graphs), row_sets=row_sets)
             return dataclasses.replace(variant, stages=tuple(stages.kept))
         except Exception as error:

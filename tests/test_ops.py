@@ -67,7 +67,7 @@ def test_nan_stays_in_its_sequence(kernel):
 
 def test_with_no_compiler_the_portable_kernel_serves(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(cpp_build, "_load", cpp_build._load.__wrapped__)
+    monkeypatch.setattr(cpp_build, "library", cpp_build._load.__wrapped__)  # past both caches
     case = padding([5, 3])
     operands, plan = case.operands(), case.plan()
     torch.testing.assert_close(library.run(*operands, *plan, 0.2, "auto"), by_oracle(*operands, *plan, 0.2))

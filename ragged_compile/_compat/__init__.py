@@ -28,7 +28,7 @@ from ragged_compile._compat.inductor import (
     compiling,
     inductor_compile,
     outside_checkpoints,
-    probe_cpu_in_background,
+    prepare_inductor_in_background,
     require_cpp_compiler,
     symbolic_size,
 )

@@ -52,25 +52,30 @@ def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
 
 
 @functools.cache
-def probe_cpu_in_background() -> threading.Thread:
-    """Inductor's first acts are to run test programs and to hash torch's source. Both can overlap Dynamo's tracing."""
-    from torch._inductor import codecache, cpu_vec_isa  # imported here, so the thread needn't
+def prepare_inductor_in_background() -> list[threading.Thread]:
+    """Inductor's first acts on a CPU are mostly waiting, so they can overlap Dynamo's tracing."""
+    from torch._inductor import codecache  # imported here, so the threads needn't
 
-    def probe() -> None:
+    def precompile_header() -> None:  # it first runs test programs; the kernel itself is never built
+        codecache.CppPythonBindingsCodeCache.load_pybinding_async([], 'extern "C" void kernel() {}')
+
+    def attempt(work: Callable[[], object]) -> None:
         with contextlib.suppress(Exception):  # the compile itself will say what is wrong
-            cpu_vec_isa.valid_vec_isa_list()
-            codecache.torch_key()
+            work()
 
-    thread = threading.Thread(target=probe, name="ragged-cpu-probe")
-    thread.start()
-    return thread
+    works = precompile_header, codecache.CacheBase.get_system  # the second hashes Triton
+    threads = [threading.Thread(target=attempt, args=(work,), name="ragged-prepare-inductor") for work in works]
+    for thread in threads:
+        thread.start()
+    return threads
 
 
 def require_cpp_compiler() -> None:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     get_cpp_compiler()
-    probe_cpu_in_background().join()
+    for thread in prepare_inductor_in_background():
+        thread.join()
 
 
 def inductor_compile(

@@ -71,9 +71,10 @@ def _load() -> ctypes.CDLL | str:
         return f"it couldn't be built ({error})"
 
 
+@functools.cache
 def library() -> ctypes.CDLL | str:
     """The kernels, or why there are none."""
-    with _lock:
+    with _lock:  # threads that come during the build wait for it
         return _load()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
-from ragged_compile.runtime.program import Step, run_steps, summary_of
+from ragged_compile.runtime.steps import Step, run_steps, summary_of
 
 
 class Checkpointed:

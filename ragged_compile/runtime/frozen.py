@@ -19,7 +19,7 @@ class FrozenPiece:
     """Called as the piece that it was made from. A weight that is replaced or updated in place is prepared again."""
 
     def __init__(self, piece: Piece, prepare: fx.GraphModule, is_weight: Sequence[bool]) -> None:
-        self.piece, self._prepare = piece, prepare
+        self._piece, self._prepare = piece, prepare
         self._weights = [at for at, flag in enumerate(is_weight) if flag]
         self._others = [at for at, flag in enumerate(is_weight) if not flag]
         graph = prepare.graph
@@ -42,4 +42,4 @@ class FrozenPiece:
                 prepared = [None if at in self._passed else x.clone() for at, x in enumerate(self._prepare(*weights))]
             known[key] = stamp, prepared
         given = (tensors[self._passed[at]] if x is None else x for at, x in enumerate(prepared))
-        return self.piece(size, *(tensors[at] for at in self._others), *given)
+        return self._piece(size, *(tensors[at] for at in self._others), *given)

@@ -16,7 +16,8 @@ from ragged_compile.kernels.gpu import Gpu, Replay
 from ragged_compile.kernels.static_plan import StaticPlan
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.buffers import Lease
-from ragged_compile.runtime.program import Program, Step, run_steps
+from ragged_compile.runtime.program import Program
+from ragged_compile.runtime.steps import Step, run_steps
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,8 @@ from ragged_compile.ops.select import Selection
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.checkpoints import Checkpointed
-from ragged_compile.runtime.program import Program, Step, run_steps
+from ragged_compile.runtime.program import Program
+from ragged_compile.runtime.steps import Step, run_steps
 from ragged_compile.runtime.stretch import Stretch
 
 

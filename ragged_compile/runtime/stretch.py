@@ -16,8 +16,9 @@ from ragged_compile.kernels.gpu import Gpu
 from ragged_compile.kernels.plan import Plan
 from ragged_compile.passes.split import Kind
 from ragged_compile.runtime.buffers import Buffers
-from ragged_compile.runtime.program import Program, Step, run_steps, summary_of
+from ragged_compile.runtime.program import Program
 from ragged_compile.runtime.recording import Recorder, Replayer
+from ragged_compile.runtime.steps import Step, run_steps, summary_of
 
 _WEIGHT_SETS = 32  # models of one class may share a graph, and each needs its own captures
 
