@@ -7,7 +7,8 @@ from torch import fx
 
 from ragged_compile._compat import aten, expression, size_hint
 from ragged_compile._remarks import Reason, Remark
-from ragged_compile.passes.nodes import Builder, argument, operand, packet, shape, source_line, value
+from ragged_compile.passes.gradients import learned_values
+from ragged_compile.passes.nodes import Builder, ancestors, argument, operand, packet, shape, source_line, value
 from ragged_compile.passes.spellings import Spelled, on_last_axis, spelled_attention
 
 
@@ -107,9 +108,19 @@ def equate_sizes(graph: fx.Graph) -> None:
                 bool(own - other == 0)  # as a difference, the terms that they share cancel
 
 
+def _hands_out_a_step(attention: Attention, learned: set[fx.Node]) -> bool:
+    """The caller may ask for the gradient of returned weights or scores, which a ragged op never forms."""
+    returned = learned.intersection(attention.node.graph.output_node().all_input_nodes)
+    if not (returned and attention.softmax):
+        return False
+    operands = attention.query, attention.key, attention.value, attention.mask, attention.sinks
+    return not returned.isdisjoint(ancestors([attention.node]) - ancestors(filter(None, operands)))
+
+
 def find_attention(build: Builder) -> dict[fx.Node, Attention]:
     """Every attention, in order."""
     found: dict[fx.Node, Attention] = {}
+    learned = learned_values(build.graph)
     for node in list(build.graph.nodes):
         if node.target is aten.scaled_dot_product_attention.default:
             attention = _from_sdpa(node)
@@ -117,7 +128,10 @@ def find_attention(build: Builder) -> dict[fx.Node, Attention]:
             attention = _from_spelled(node, spelled, build)
         else:
             continue
-        if problem := _problem(attention, build):
+        problem = _problem(attention, build)
+        if not problem and _hands_out_a_step(attention, learned):
+            problem = Reason.GRADIENTS, "this attention's weights are returned, and their gradient may be wanted"
+        if problem:
             found[attention.node] = dataclasses.replace(attention, problem=Remark(*problem, source_line(node)))
             continue
         key, values = _before_repeat(attention.key), _before_repeat(attention.value)

@@ -8,6 +8,7 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression, size_hint
 from ragged_compile.ops import layout as layout_ops
+from ragged_compile.ops import unpacking
 from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.ops.rowsets import Need
 from ragged_compile.ops.select import Selection, Selector
@@ -116,13 +117,16 @@ class Borders:
         dropped = self.ask(Selection.dropped, space, need)
         self.padded[node] = self.call(layout_ops.clear_rows, self.padded[node], dropped, self.places(layout))
 
-    def unpack(self, node: fx.Node, need: Need) -> None:
+    def unpack(self, node: fx.Node, need: Need, rejoins: bool) -> None:
         tokens, tensor = self.row_sets.tokens(node), value(node)
         whole_set = need == self.row_sets.members[tokens.space]
         unneeded = None if whole_set else self.ask(Selection.unneeded, tokens.space, need)
         order = list(range(tensor.ndim))
         if not node.meta.get("contiguous_output"):
             order.sort(key=lambda dim: -size_hint(tensor.stride(dim)))
-        where = self.ask(Selection.rows, tokens.space), unneeded, self.places(tokens.layout)
-        sizes = [self.size(size) for size in shape(node)]
-        self.padded[node] = self.call(layout_ops.unpack, self.to_rows(node, tokens), *where, sizes, order)
+        sizes, rows = [self.size(size) for size in shape(node)], self.to_rows(node, tokens)
+        where = self.ask(Selection.rows, tokens.space), unneeded, self.places(tokens.layout), sizes, order
+        self.padded[node] = self.call(unpacking.unpack, rows, *where)
+        if rejoins:
+            rejoined = self.call(unpacking.rejoin, rows, self.padded[node], *where)
+            self.packed[node, tokens] = self.from_rows(rejoined, tokens.space, self.form(node, tokens))

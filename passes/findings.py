@@ -5,7 +5,8 @@ import dataclasses
 from ragged_compile._remarks import Reason, Remark
 from ragged_compile.ops.rowsets import NONE
 from ragged_compile.passes.needs import Needs
-from ragged_compile.passes.nodes import module_path, source_line
+from ragged_compile.passes.nodes import ancestors, is_random, module_path, source_line
+from ragged_compile.passes.opaque import is_opaque_call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,3 +42,12 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
             continue
         findings.append(Finding(node.name, *what, module_path(node), source_line(node), remark, node in needs.refused))
     return tuple(findings)
+
+
+def unrepeatable_dropout(needs: Needs) -> Remark | None:
+    """Without gradients there is no custom backward to keep it padded, so it packs, and draws other numbers."""
+    calls = [node for node in needs.analysis.learned if is_opaque_call(node)]
+    if not any(map(is_random, ancestors(calls))):
+        return None
+    detail = "dropout before a custom backward runs padded, so a seed gives other masks here than without gradients"
+    return Remark(Reason.DROPOUT_DIFFERS, detail, source_line(min(calls)))

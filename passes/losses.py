@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile.passes.nodes import Builder, argument, operand, packet, replace, value
+from ragged_compile.passes.nodes import Builder, argument, operand, packet, replace, shape, value
 
 LOSSES = (aten.cross_entropy_loss, aten.nll_loss_nd)
 UNREDUCED, _MEAN = 0, 1
@@ -22,8 +22,17 @@ def _total_weight(node: fx.Node, build: Builder) -> fx.Node:
     return call(aten.sum.default, call(aten.mul.Tensor, weights, labelled))
 
 
+def _match_sizes(node: fx.Node, build: Builder) -> None:
+    """Flattened labels keep size symbols of their own, in which the scores' tokens can't be found."""
+    scores, target = shape(operand(node)), operand(node, 1)
+    sizes = scores[:1] + scores[2:]
+    if len(shape(target)) == len(sizes) < len(scores) and build.can_compute(*sizes):
+        node.update_arg(1, build.before(node).reshape(target, sizes))
+
+
 def separate_reductions(build: Builder) -> None:
     for node in [node for node in build.graph.nodes if packet(node) in LOSSES]:
+        _match_sizes(node, build)
         target, reduction = operand(node, 1), argument(node, "reduction")
         settings = [argument(node, name) for name in ("ignore_index", "label_smoothing")]
         by_class = value(target).dtype == torch.int64 and value(target).ndim

@@ -2,10 +2,11 @@
 
     x[:, 0] += y; f(x)   ->   x1 = select_scatter(x, select(x, 1, 0) + y, 1, 0); f(x1)
 
-Writes to the graph's inputs become one `copy_` each, at the very end. torch's own functionalization
-isn't used because it decomposes `linear` and SDPA.
+Writes to the graph's inputs, or to parts of them, become one `copy_` each, at the very end. torch's own
+functionalization isn't used because it decomposes `linear` and SDPA.
 """
 
+import collections
 from typing import Any
 
 import torch
@@ -118,11 +119,38 @@ def _result(node: fx.Node, op: Any, build: Builder) -> fx.Node:
     return build.call(aten.clone.default, build.cast(source, value(target).dtype))
 
 
+def _cant_overlap(views: list[fx.Node]) -> bool:
+    first = views[0]
+    if first.target is aten.slice.Tensor:
+        return len(views) == 1 and argument(first, "dim") == 0
+    if any(view.target is not aten.select.int or view.args[1] != first.args[1] for view in views):
+        return False
+    return len(views) == 1 or all(isinstance(view.args[2], int) and view.args[2] >= 0 for view in views)
+
+
+def _with_parts(whole: fx.Node) -> set[fx.Node]:
+    """An input that is used only as `kv[layer, 0]` and `kv[layer, 1]`, say, is as good as two inputs."""
+    equal = collections.defaultdict(list)
+    for user in sorted(whole.users):
+        equal[user.target, str(user.args[1:]), str(user.kwargs)].append(user)
+    views = [first for first, *_ in equal.values()]
+    if not (views and _cant_overlap(views)):
+        return {whole}
+    for first, *repeats in equal.values():
+        for repeat in repeats:
+            replace(repeat, first)
+    return {whole}.union(*map(_with_parts, views))
+
+
 def make_mutation_explicit(build: Builder) -> None:
     graph = build.graph
     written = {_storage(operand(node)) for node in graph.nodes if _writes(node) and is_tensor(node.args[0])}
     versions = _Versions(build)
     owners: dict[int | None, fx.Node] = {}
+    # Inputs may share a storage. Each call checks that they don't overlap.
+    inputs = {
+        part for node in graph.find_nodes(op="placeholder") if _storage(node) in written for part in _with_parts(node)
+    }
     for node in list(graph.nodes):
         build.before(node)
         if _writes(node):
@@ -130,13 +158,13 @@ def make_mutation_explicit(build: Builder) -> None:
             if torch.Tag.inplace_view in node.target.tags:
                 raise _refuse(node, "changes a tensor's shape in place")
         elif is_tensor(node) and _storage(node) in written:
-            if owners.setdefault(_storage(node), node) is not node:
+            if owners.setdefault(_storage(node), node) is not node and node not in inputs:
                 if not (node.args and is_tensor(node.args[0]) and _storage(operand(node)) == _storage(node)):
                     raise _refuse(node, "shares memory with a tensor that is written to")
                 versions.parent[node] = operand(node)
                 continue  # replayed wherever it is read
         elif node.op == "output":
-            for base in [base for base in versions.latest if base.op != "call_function"]:
+            for base in [base for base in versions.latest if base.op != "call_function" or base in inputs]:
                 versions.latest[base] = build.call(aten.copy_.default, base, versions.latest[base])
         if versions.latest:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), versions.read)
@@ -161,16 +189,15 @@ def _adds(node: fx.Node) -> bool:
     return bool(argument(node, "accumulate"))
 
 
-def _final_writes(graph: fx.Graph) -> dict[Any, Any]:
+def final_writes(graph: fx.Graph) -> dict[Any, Any]:
+    """What each input, or part of one, ends up holding."""
     return {node.args[0]: node.args[1] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
 
 
+def whole_of(part: fx.Node) -> fx.Node:
+    return whole_of(operand(part)) if part.target in (aten.select.int, aten.slice.Tensor) else part
+
+
 def written_inputs(graph: fx.Graph) -> list[int]:
-    writes = _final_writes(graph)
-    return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in writes]
-
-
-def written_values(graph: fx.Graph) -> list[fx.Node]:
-    """What each of `written_inputs` ends up holding."""
-    writes = _final_writes(graph)
-    return [writes[node] for node in graph.find_nodes(op="placeholder") if node in writes]
+    written = set(map(whole_of, final_writes(graph)))
+    return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written]

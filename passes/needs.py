@@ -14,16 +14,15 @@ from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile._remarks import Reason, Remark
-from ragged_compile.ops import recurrent
 from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.ops.rowsets import ALL, NONE, Between, Need, Shifted
 from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.attention import Attention
 from ragged_compile.passes.axes import Space, Tokens, carry
+from ragged_compile.passes.carried_state import is_read_unmasked_later
 from ragged_compile.passes.mask_axes import KEY, QUERY
 from ragged_compile.passes.nodes import (
-    ancestors,
     has_effects,
     is_tensor,
     operand,
@@ -85,30 +84,9 @@ class Needs:
         return node in self._axes.tokens and node in self.analysis.computed
 
     def may_hold_zeros(self, node: fx.Node) -> bool:
-        """Integers are left exact: a zero there would pass for a real id. So is a convolution's history."""
+        """Integers are left exact: a zero there would pass for a real id. So is state that a later call reads."""
         is_float = self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
-        return is_float and not self._is_history(node) and not self._is_filled_later(node)
-
-    def _is_filled_later(self, node: fx.Node) -> bool:
-        """A cache that is written after it was attended. Its masks tell of the slots as they were before."""
-        space, joins = self._axes.tokens[node].space, ancestors([node], lambda part: part not in self.inputs.attended)
-        caches = (operand(part) for part in joins if packet(part) in JOINS and is_tensor(part.args[0]))
-        return any(
-            not self._is_activation(cache) and self._axes.tokens.get(cache, (None,))[0] is space for cache in caches
-        )
-
-    def _is_history(self, node: fx.Node) -> bool:
-        """The last columns of a convolution's input, which the next call reads with no mask."""
-
-        def moves(part: fx.Node) -> bool:
-            return packet(part) in (*JOINS, aten.slice, aten.pad, aten.clone, aten.expand, aten.to, aten.roll)
-
-        copied = ancestors([node], moves)
-        if not any(part in self._axes.windows or part in self._axes.shifts for part in copied):
-            return False
-        sources = copied.union(*(part.all_input_nodes for part in copied))
-        readers = (user for source in sources if self._is_activation(source) for user in source.users)
-        return any(packet(user) is aten.conv1d or user.target is recurrent.causal_conv for user in readers)
+        return is_float and not is_read_unmasked_later(node, self.analysis, self.inputs.attended)
 
     def zeroed_in(self, output: fx.Node) -> tuple[Need, Need] | None:
         """The rows of an output that hold their values, and those that may be non-zero. Others of these are zeroed."""

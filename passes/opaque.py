@@ -41,6 +41,10 @@ def _call(
     return [result for result in _compat.tree_leaves(results) if isinstance(result, Tensor)]
 
 
+def is_opaque_call(node: fx.Node) -> bool:
+    return bool(node.meta.get("is_opaque"))
+
+
 class OpaqueCalls:
     def __init__(self) -> None:
         self._calls: list[Callable[..., Any]] = []
@@ -65,6 +69,6 @@ class OpaqueCalls:
             tensors, sizes, number = arguments(node)
             with graph.inserting_before(node):
                 call = graph.call_function(self._calls[number], (tensors, sizes))
-            call.meta = node.meta
+            call.meta = node.meta | {"is_opaque": True}
             node.replace_all_uses_with(call)
             graph.erase_node(node)

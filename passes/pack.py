@@ -20,7 +20,7 @@ from torch import fx
 from ragged_compile._compat import aten, expression
 from ragged_compile.kernels.dropout import new_seed
 from ragged_compile.ops import layout as layout_ops
-from ragged_compile.ops import library, recurrent
+from ragged_compile.ops import library, recurrent, unpacking
 from ragged_compile.ops.caches import cache_rows
 from ragged_compile.ops.layout import Layout
 from ragged_compile.ops.rowsets import ALL, NONE, Ref
@@ -76,7 +76,8 @@ class _Packer:
         self.new.packed[node, self.row_sets.tokens(node)] = result
         result.meta.setdefault("origin", node)
         if self.needs.unpacked[node] != NONE:
-            self.new.unpack(node, self.needs.unpacked[node])
+            handed_out = any(user.op == "output" for user in node.users) and is_tensor(node)
+            self.new.unpack(node, self.needs.unpacked[node], rejoins=handed_out and node in self.analysis.learned)
 
     def _output(self, node: fx.Node) -> fx.Node:
         new, result = self.new, self.new.padded[node]
@@ -86,7 +87,7 @@ class _Packer:
             return result
         space, layout = self.analysis.axes.tokens[node]
         return new.once(
-            layout_ops.guard_zeroed_rows, result, new.ask(Selection.dropped, space, *zeroed), new.places(layout)
+            unpacking.guard_zeroed_rows, result, new.ask(Selection.dropped, space, *zeroed), new.places(layout)
         )
 
     # What `select` reads

@@ -101,11 +101,9 @@ class RowSets:
         pitches = {rules.quotient(*(expression(value(source).stride(dim)) for dim in (0, 2))) for source in sources}
         pitch = pitches.pop()
         usable = not pitches and pitch is not None and self._axes.can_compute(pitch)
-        return (
-            pitch
-            if usable and self._axes.hint(pitch) >= self._axes.hint(keys.columns)
-            else shape(sources[0])[1] * keys.columns
-        )
+        if not usable:
+            return shape(sources[0])[1] * keys.columns  # that of a contiguous cache
+        return pitch if self._axes.hint(pitch) >= self._axes.hint(keys.columns) else keys.columns  # or it is copied
 
     def may_share_prefixes(self, space: Space) -> bool:
         """Whether a token's values follow from the gathered inputs of its own row, up to itself."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import ALL, NONE, Columns, Marked, Need, Ref, Shifted, Sliced, Written
+from ragged_compile.ops.rowsets import ALL, NONE, Columns, Embedded, Marked, Need, Ref, Shifted, Sliced, Written
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.axes import Space, Tokens
 from ragged_compile.passes.mask_axes import KEY, QUERY
@@ -72,14 +72,28 @@ class SelectInputs:
 
     def real_rows(self, space: Space) -> Need:
         """All but the padding positions: those that input values hide from every query, at every attention."""
-        need = self._seen_as_keys(space)
+        need = self._seen_in_cache(space)
         for node, shifts in self._axes.shifts.items():  # new tokens are seen from the cache that they join
             cache = self._axes.tokens[node]
             for source, shift in shifts.items() if cache.space is not space and packet(node) in JOINS else ():
                 joins = self._axes.tokens.get(source) == Tokens(space, cache.layout) and space.rows == cache.space.rows
-                if joins and node in self.attended and (seen := self._seen_as_keys(cache.space)) != NONE:
+                if joins and node in self.attended and (seen := self._seen_in_cache(cache.space)) != NONE:
                     need |= self.moved(seen, cache.space, space, shift)
         return self._real_rows_of_window(space) if need == NONE else need
+
+    def _seen_in_cache(self, space: Space) -> Need:
+        """Attention may take only `cache[:, :, start:end]`. No mask hides the other columns, so they count as seen."""
+        need = self._seen_as_keys(space)
+        for window in self._axes.windows if need == NONE else ():
+            cache = operand(window)
+            joined = packet(cache) in JOINS and self._axes.tokens[cache].space is space
+            if joined and (seen := self._seen_as_keys(self._axes.tokens[window].space)) != NONE:
+                if argument(window, "step") != 1 or not self._analysis.computed.isdisjoint(window.args[1:]):
+                    return ALL
+                start, end, _ = self.bounds(window)
+                for bounds, rows in (((0, start or 0, 1), ALL), ((start, end, 1), seen), ((end, None, 1), ALL)):
+                    need |= Need.of(Embedded(self.index(space), bounds, rows))
+        return need
 
     def _seen_as_keys(self, space: Space) -> Need:
         need = NONE

@@ -6,11 +6,10 @@ conv1d(x, w, padding=2), with 5 taps:  column j of the result reads columns j - 
 import itertools
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import fx
 
-from ragged_compile._compat import aten, expression
+from ragged_compile._compat import aten, expression, guard_or_false
 from ragged_compile.ops.layout import Layout
 from ragged_compile.passes.nodes import argument, arguments, operand, packet, shape, value
 
@@ -65,9 +64,9 @@ def _overwritten(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     """`x[:, a:b] = y`. Where `y` lands, `x` is read needlessly but harmlessly."""
     shifts = {operand(node): Shift()}
     start = argument(node, "start") or 0
-    start = expression(value(start)) if isinstance(start, fx.Node) else start
-    if packet(node) is aten.slice_scatter and argument(node, "step") == 1 and sympy.sympify(start).is_nonnegative:
-        shifts[operand(node, 1)] = Shift(-start)
+    start = value(start) if isinstance(start, fx.Node) else start
+    if packet(node) is aten.slice_scatter and argument(node, "step") == 1 and guard_or_false(start >= 0):
+        shifts[operand(node, 1)] = Shift(-expression(start))
     return None if node.args[0] is node.args[1] else shifts
 
 

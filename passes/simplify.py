@@ -58,6 +58,11 @@ def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
     return scatters and len(written.users) == 1 and value(written).dtype == value(result).dtype
 
 
+def _is_foreign(node: fx.Node) -> bool:
+    """A user's op may draw random numbers without saying so."""
+    return isinstance(node.target, _compat.OpOverload) and node.target.namespace not in ("aten", "prims", "ragged")
+
+
 def _identity(node: fx.Node) -> Any:
     # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
     leaves = fx.node.map_aggregate((node.args, node.kwargs), lambda a: a if isinstance(a, fx.Node) else repr(a))
@@ -107,6 +112,6 @@ def simplify(build: Builder, trains: bool) -> None:
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:
             replace(node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format))
-        elif not escapes and seen.setdefault(_identity(node), node) is not node:
+        elif not escapes and not _is_foreign(node) and seen.setdefault(_identity(node), node) is not node:
             replace(node, seen[_identity(node)])
     remove_dead_nodes(graph)

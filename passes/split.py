@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
-from ragged_compile.ops import layout, library, recurrent
+from ragged_compile.ops import library, recurrent, unpacking
 from ragged_compile.passes.nodes import ancestors, checkpoint_of, descendants, operand
 
 _RUNS = (library.run, recurrent.run_conv, recurrent.run_delta)
@@ -99,7 +99,7 @@ def split(module: fx.GraphModule) -> fx.GraphModule:
             continue
         current = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
         # An unpack starts a part, so that the previous one's packed input is freed.
-        if current != previous or node.target in (library.run, layout.unpack):
+        if current != previous or node.target in (library.run, unpacking.unpack):
             kinds.append(current)
         parts[node], previous = len(kinds) - 1, current
         node.meta["part"] = parts[node], current[0]

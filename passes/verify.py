@@ -4,6 +4,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
+from ragged_compile.passes.mutation import whole_of
 from ragged_compile.passes.nodes import has_effects
 from ragged_compile.passes.split import Kind
 
@@ -21,7 +22,7 @@ def pure(module: fx.GraphModule) -> None:
     well_formed(module)
     for node in module.graph.nodes:
         writes = isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable
-        if writes and not (node.target is aten.copy_.default and node.args[0].op == "placeholder"):
+        if writes and not (node.target is aten.copy_.default and whole_of(node.args[0]).op == "placeholder"):
             raise VerificationError(f"{node.name} still writes in place")
 
 

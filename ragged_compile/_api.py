@@ -9,9 +9,10 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from ragged_compile import _backend, _compat, _ledger
-from ragged_compile._entry import CompiledForward, decorate, decorated_state, uncompiled
+from ragged_compile._entry import CompiledForward, compiled_forward_of, decorate, decorated_state, uncompiled
 from ragged_compile._ledger import Stats
 from ragged_compile._options import Options, parse_options
+from ragged_compile._replicas import keep_replicas_plain
 from ragged_compile.integrations import overrides
 from ragged_compile.integrations.libraries import candidates_in, targets_of
 from ragged_compile.integrations.transformers import add_overrides
@@ -31,6 +32,7 @@ def _compile(model: Any, options: Options) -> Any:
         module = target.module
         forward = CompiledForward(target, module.forward, "forward" in vars(module), options)
         module.forward, forward.entry.ledger, forward.overrides = forward, ledger, add_overrides(module)
+        forward.overrides += keep_replicas_plain(forward)
     return model
 
 
@@ -46,17 +48,20 @@ def require_function(model: Any, verb: str) -> None:
         )
 
 
-def _compiled_modules(model: Any) -> list[nn.Module]:
+def _compiled_forwards(model: Any) -> dict[nn.Module, CompiledForward]:
     """A library's model may have changed since it was compiled, so its targets aren't worked out again."""
-    return [module for module in candidates_in(model) if isinstance(vars(module).get("forward"), CompiledForward)]
+    return {module: forward for module in candidates_in(model) if (forward := compiled_forward_of(module))}
 
 
 def _remove_compiled_forwards(model: Any) -> None:
-    for module in _compiled_modules(model):
-        forward = vars(module).pop("forward")
-        overrides.remove(forward.overrides)
-        if forward.shadowed:
-            module.forward = forward.original
+    for module, forward in _compiled_forwards(model).items():
+        if forward.target.module is module:  # not a shallow copy's
+            forward.enabled = False
+            overrides.remove(forward.overrides)
+        if module.forward is forward:
+            del module.forward
+            if forward.shadowed:
+                module.forward = forward.original
 
 
 @overload
@@ -88,8 +93,8 @@ def restore(model: Model) -> Model:
 
 
 def _function_of(model: Any) -> Any:
-    module = next(iter(_compiled_modules(model)), model)
-    return module.forward if isinstance(module, nn.Module) else module
+    own = model.forward if isinstance(model, nn.Module) else model
+    return next(iter(_compiled_forwards(model).values()), own)
 
 
 def options_of(model: Any) -> Options:

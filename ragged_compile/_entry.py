@@ -91,22 +91,34 @@ class CompiledForward:
         self.original = original
         self.shadowed = shadowed  # `original` was itself set on the instance
         self.entry = Entry(uncompiled(original), options, target.reads_pad_rows)
+        # Another library's wrapper may hold this object, so `restore` and the tools can't just replace it.
+        self.enabled = True
+        self.stand_ins: dict[int, Callable[..., Any]] = {}  # by thread
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
+        if torch.compiler.is_dynamo_compiling() or not self.enabled:  # an outer compile takes the whole model
             return self.original(*args, **kwargs)
+        if stand_in := self.stand_ins.get(threading.get_ident()):
+            return stand_in(*args, **kwargs)
         return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
         target, original, overrides = copy.deepcopy((self.target, self.original, self.overrides), memo)
         clone = CompiledForward(target, original, self.shadowed, self.entry.options)
-        clone.overrides = overrides
+        clone.overrides, clone.enabled = overrides, self.enabled
         clone.entry.ledger = memo.setdefault(id(self.entry.ledger), clone.entry.ledger)  # one model's parts share it
         return clone
 
     def __reduce__(self) -> Any:
         """A pickle holds the plain model, so that it loads where this package is absent."""
         return operator.getitem, ((self.original,), 0)
+
+
+def compiled_forward_of(module: nn.Module) -> CompiledForward | None:
+    """It may lie under wrappers, such as accelerate's for mixed precision."""
+    forward: Any = vars(module).get("forward")
+    found = inspect.unwrap(forward, stop=lambda inner: isinstance(inner, CompiledForward))
+    return found if isinstance(found, CompiledForward) and found.enabled else None
 
 
 class Decorated:

@@ -1,13 +1,12 @@
 """One of Dynamo's graphs, with its packed variants and the ways back to running it padded."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ragged_compile import _compat, _ledger
 from ragged_compile._ledger import Call
@@ -16,11 +15,12 @@ from ragged_compile._remarks import NotPackedError, Reason, Refusal, Remark, Una
 from ragged_compile.debug.records import Stage
 from ragged_compile.debug.stages import Stages
 from ragged_compile.integrations import depyf
+from ragged_compile.ops.caches import any_overlap
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.autocast import ambient_state, autocast_state
-from ragged_compile.passes.findings import Finding, findings_of
+from ragged_compile.passes.findings import Finding, findings_of, unrepeatable_dropout
 from ragged_compile.passes.lower import may_hold_attention
 from ragged_compile.passes.mutation import written_inputs
 from ragged_compile.passes.needs import Needs
@@ -39,11 +39,12 @@ class Variant:
     refusal: Remark | None = None  # why the graph as a whole runs padded
     error: Exception | None = None
     row_sets: RowSets | None = None
+    caution: Remark | None = None
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
 
     @staticmethod
     def of(needs: Needs) -> "Variant":
-        return Variant(needs, findings_of(needs))
+        return Variant(needs, findings_of(needs), caution=unrepeatable_dropout(needs))
 
     @property
     def packs(self) -> int:
@@ -83,7 +84,8 @@ class CompiledGraph:
             self._variants = dict.fromkeys((False, True), Variant())
             return
         try:
-            self._analysis = pipeline.analyse(module, inputs, self._stages.observe)
+            with _compat.outside_checkpoints():
+                self._analysis = pipeline.analyse(module, inputs, self._stages.observe)
             self._written = written_inputs(self._analysis.module.graph)
         except (Refusal, pipeline.PassError) as error:
             self._variants = dict.fromkeys((False, True), _failed(error))
@@ -135,6 +137,8 @@ class CompiledGraph:
         for finding in findings:
             if finding.remark:
                 self._fall_back(call, finding.remark, finding.wasteful)
+        if variant.caution:
+            call.remark(variant.caution)
         refusal, error, result = variant.refusal, variant.error, None
         if call.explaining:
             before = [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
@@ -142,7 +146,7 @@ class CompiledGraph:
             try:
                 result = self._run_packed(variant.runner, arguments)
                 call.packed = True
-            except UnavailableError:
+            except (UnavailableError, _compat.StopRecomputation):
                 raise
             except Refusal as declined:
                 refusal = declined.remark
@@ -169,12 +173,10 @@ class CompiledGraph:
         call.remark(remark)
 
     def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> Any:
-        if self._written:
-            storages = collections.Counter(
-                _compat.storage_id(value) for value in arguments if isinstance(value, Tensor)
-            )
-            if any(storages[_compat.storage_id(arguments[position])] > 1 for position in self._written):
-                raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
+        if _compat.in_forward_mode():
+            raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
+        if self._written and any_overlap(arguments, self._written):
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
         trains = bool(self._analysis and self._analysis.learned)
         with torch.set_grad_enabled(trains), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
             if _ledger.is_warming_up():

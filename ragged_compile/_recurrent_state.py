@@ -110,8 +110,9 @@ class RecurrentState:
         history = [total - length for total, length in zip(totals, lengths, strict=True)]
         self._check_rows(slots, history, lengths)
 
-        split = _split(lengths, history, flags)
         working = [row for row in range(rows) if lengths[row] and slots[row] != SPARE]
+        used = max(working, default=-1) + 1  # later rows are padding; an earlier spare one still takes up its tokens
+        split = _split(lengths[:used] + [0] * (rows - used), history, flags)
         entries = {row: (offsets[row], slots[row], int(history[row] > 0), 1) for row in working}
         decodes = [entries[row] for row in working if row < split.num_decodes]
         prefills = [row for row in working if row >= split.num_decodes]

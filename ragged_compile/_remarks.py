@@ -27,6 +27,11 @@ class Reason(enum.Enum):
     ONE_COLUMN = "one-column", "None needed: a batch one token wide has nothing to drop.", True
     ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
     GRADIENTS = "gradients", "Move that step out of the compiled function, or use torch.no_grad()."
+    DROPOUT_DIFFERS = (
+        "dropout-differs",
+        "Turn dropout off for a cached loss or a reentrant checkpoint around the model.",
+    )
+    DATA_PARALLEL = "data-parallel", "Use DistributedDataParallel."
     GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
     HIDDEN_ROW = "hidden-row", "Use a boolean mask, or don't read rows that see no key."
     UNSUPPORTED_ATTENTION = "unsupported-attention", "Use [batch, heads, tokens, size] inputs."

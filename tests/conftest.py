@@ -13,6 +13,8 @@ from ragged_compile.kernels import choice
 from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
 
+torch.manual_seed(0)  # for the data that test modules make on import
+
 # Tracing is most of the suite's time. On models this small, the cache of fake results costs more than it saves.
 torch._dynamo.config.fake_tensor_cache_enabled = False
 

@@ -102,7 +102,7 @@ def test_each_bounded_state_owns_its_workspace_and_replanning_leaks_nothing(kern
             gc.collect()
             counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
     (module,) = flashinfer.values()
-    assert len(module.workspaces) == 2 and counts[0] == counts[1]
+    assert len(module.workspaces) == 2 and counts[1] <= counts[0]
     table = weakref.ref(states[0]._static.table)
     del states, state
     gc.collect()

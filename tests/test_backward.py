@@ -7,7 +7,7 @@ import ragged_compile
 from ragged_compile._remarks import UnavailableError
 from ragged_compile.kernels import choice, dropout
 from ragged_compile.kernels.plan import Plan
-from ragged_compile.ops import layout, library
+from ragged_compile.ops import layout, library, unpacking
 from ragged_compile.ops.experts import expert_matmul
 from tests.support import plans
 from tests.support.models import keep_of
@@ -81,7 +81,7 @@ def test_gradcheck_of_pack_unpack_and_experts():
     places = torch.cat([keep_of([3, 1]).nonzero(), torch.zeros(2, 2, dtype=torch.long)])  # two filler rows
     rows, where = layout.Rows(2, 3, 4, places), ((0, 1), (2, 1))
     _gradcheck(lambda x: layout.pack(x, rows, where), torch.randn(2, 2, 3))
-    _gradcheck(lambda x: layout.unpack(x, rows, places[1:2], where, [2, 2, 3], [0, 2, 1]), torch.randn(6, 2))
+    _gradcheck(lambda x: unpacking.unpack(x, rows, places[1:2], where, [2, 2, 3], [0, 2, 1]), torch.randn(6, 2))
     experts = torch.tensor([2, 0, 3, 0])
     _gradcheck(lambda x, weights: expert_matmul(x, weights, experts), torch.randn(4, 2), torch.randn(3, 2, 3))
 

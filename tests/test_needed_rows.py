@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ragged_compile
-from ragged_compile.ops import layout
+from ragged_compile.ops import layout, unpacking
 from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, run_both, work_of
 from tests.support.models import WIDTH, Encoder, TwoTowers, batch_of, batches, keep_of, key_mask, tower_batch
 
@@ -114,7 +114,7 @@ def test_exact_pad_rows():
 def test_one_pack_per_input_and_one_unpack(rewrites):
     check_packs(Encoder(layers=3), batches())
     targets = [node.target for part in rewrites[0][1].children() for node in part.graph.nodes]
-    assert (targets.count(layout.pack), targets.count(layout.unpack)) == (
+    assert (targets.count(layout.pack), targets.count(unpacking.unpack)) == (
         2,
         1,
     )  # ids and positions; the result

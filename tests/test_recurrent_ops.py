@@ -89,6 +89,11 @@ def test_the_split_into_decodes_and_prefills(rows, expected):
     )
 
 
+def test_spare_rows_at_the_end_count_as_no_work():
+    split = Server().check([1, 1, 4], [0, -1, -1], [1, 1, 4])
+    assert (split.num_prefills, split.num_decode_tokens, split.num_prefill_tokens) == (0, 1, 0)
+
+
 def test_one_captured_graph_serves_every_decode_batch(gpu):
     server = Server(max_segments=4)
     recurrence.check_captured_decodes(server, gpu.capture_as_user)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ragged_compile
-from ragged_compile.ops import layout
+from ragged_compile.ops import unpacking
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import packet
@@ -29,7 +29,7 @@ def chain(ops):
 def test_a_per_token_op_runs_packed(name, rewrites):
     check_packs(Encoder(head=PER_TOKEN[name], layers=1), batches(), strict=True)
     targets = [node.target for part in rewrites[0][1].children() for node in part.graph.nodes]
-    assert targets.count(layout.unpack) == 1
+    assert targets.count(unpacking.unpack) == 1
 
 
 def test_every_rule_has_a_case(rewrites):

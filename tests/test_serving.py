@@ -22,8 +22,13 @@ from tests.support.models import WIDTH, Encoder, batch_of, batches, keep_of, key
 
 def call_from_threads(eager, model, calls=64):
     given = [batch_of(keep_of(torch.randint(1, 15, (1 + i % 4,)).tolist(), 15)) for i in range(calls)]
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(torch.no_grad()(lambda batch: model(**batch)), given))
+
+    def call(batch):
+        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):  # newer releases keep it per thread
+            return model(**batch)
+
+    with torch._dynamo.config.patch(recompile_limit=64), ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(call, given))
     for got, batch in zip(results, given, strict=True):
         assert_same(got, eager(**batch), real_of(batch))
     assert ragged_compile.stats(model).packed_calls == calls
@@ -32,8 +37,7 @@ def call_from_threads(eager, model, calls=64):
 @pytest.mark.parametrize("entry", ["compile", "backend"])
 def test_eight_threads_from_a_cold_start(entry):
     eager = Encoder()
-    with torch._dynamo.config.patch(recompile_limit=64):
-        call_from_threads(eager, compiled_copy(eager, entry))
+    call_from_threads(eager, compiled_copy(eager, entry))
 
 
 def paused_in_guards(pool, cache_entry, call):
@@ -141,6 +145,39 @@ def test_a_pickle_holds_the_plain_model():
     assert_same(loaded(**batch), eager(**batch))
     run_both(eager, ragged_compile.compile(loaded, compiler="eager"), [batch])
     assert ragged_compile.stats(loaded).packed_calls == 1
+
+
+def test_a_data_parallel_replica_uses_its_own_weights_and_says_that_it_runs_padded():
+    model, batch = compiled_copy(Encoder(layers=1)), batches()[0]
+    with pytest.warns(ragged_compile.FallbackWarning, match="Use DistributedDataParallel"):
+        replica = model._replicate_for_data_parallel()
+    replica.token = nn.Embedding(97, WIDTH)
+    assert_same(replica(**batch), Encoder.forward(replica, **batch))
+    with pytest.raises(ragged_compile.NotPackedError, match="data-parallel"):
+        compiled_copy(Encoder(), strict=True)._replicate_for_data_parallel()
+    assert vars(ragged_compile.restore(model)).keys() == vars(Encoder()).keys()
+
+
+def test_a_model_under_another_librarys_wrapper_is_still_reached():
+    eager, batch = Encoder(layers=1), batches()[0]
+    model = compiled_copy(eager)
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)  # as accelerate does for mixed precision
+    run_both(eager, model, [batch])
+    assert ragged_compile.verify(model, **batch).zeroed_rows == 18
+    assert ragged_compile.stats(model).packed_calls == 1
+    run_both(eager, ragged_compile.restore(model), [batch], real=None)
+    with pytest.raises(ValueError, match="isn't compiled"):
+        ragged_compile.stats(model)
+
+
+def test_equal_calls_of_a_users_random_op_stay_apart():
+    @torch.library.custom_op("tests::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    noise.register_fake(torch.empty_like)
+    model = compiled_copy(Encoder(layers=1, head=lambda x, keep: noise(x[:, 0]) - noise(x[:, 0])))
+    assert model(**batches()[0]).any() and ragged_compile.stats(model).packed_calls == 1
 
 
 def test_a_dropped_model_is_freed():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import ragged_compile
@@ -126,7 +127,9 @@ def few_labels(model, batch):
     return model(**batch, labels=labels_of(batch).masked_fill(torch.arange(batch["input_ids"].shape[1]) % 9 != 0, -100))
 
 
-@pytest.mark.parametrize("settings", [{"reduction": "sum"}, {"label_smoothing": 0.1, "weight": torch.rand(500)}])
+@pytest.mark.parametrize(
+    "settings", [{"reduction": "sum"}, {"label_smoothing": 0.1, "weight": torch.linspace(0.1, 1, 500)}]
+)
 def test_ignored_rows_need_no_logits(settings):
     check_trains(Labeller(**settings), few_labels, share=0.13, tolerance=3e-4)
 
@@ -349,6 +352,35 @@ def test_a_loss_outside_that_reads_a_zeroed_row_raises():
     with pytest.raises(RuntimeError, match=r"reads a padding position .*row 1, column 10.* pad_rows='exact'"):
         step(model, batch, smoothed)
     assert_same(step(compiled_copy(eager, pad_rows="exact"), batch, smoothed), step(eager, batch, smoothed))
+
+
+def test_a_checkpoint_around_the_whole_model():
+    def loss_of(model, batch):
+        return checkpoint(model, *batch.values(), use_reentrant=False).square().mean()
+
+    eager = Encoder(layers=1, head=pooled)
+    model = compiled_copy(eager, strict=True)
+    for batch in batches():
+        assert_same(step(model, batch, loss_of), step(eager, batch, loss_of))
+    assert stats(model).packed_calls >= 3 and not stats(model).fallbacks
+
+
+def test_dropout_that_a_seed_cant_repeat_without_gradients_is_told():
+    model = compiled_copy(Encoder(between=lambda x, keep: Reverse.apply(F.dropout(x, 0.1)), head=pooled))
+    with pytest.warns(ragged_compile.FallbackWarning, match=r"dropout-differs.* at .*test_training"):
+        model(**batches()[0])
+
+
+def test_forward_mode_runs_padded():
+    class Model(Encoder):
+        def forward(self, x, keep):
+            return pooled(self.layers[0](x, key_mask(keep)), keep)
+
+    eager = Model(layers=1, attend=lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -1e9).softmax(-1) @ v)
+    model, keep = compiled_copy(eager), batches()[0]["attention_mask"].bool()
+    with torch.no_grad(), forward_ad.dual_level(), pytest.warns(ragged_compile.FallbackWarning, match="forward-mode"):
+        dual = forward_ad.make_dual(*torch.randn(2, 3, 13, WIDTH))
+        assert_same(*(forward_ad.unpack_dual(each(dual, keep)) for each in (model, eager)))
 
 
 def test_double_backward_raises_clearly():

@@ -2,12 +2,20 @@
 
 from torch._dynamo.backends.registry import register_backend
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ragged_compile._compat.autograd import (
+    StopRecomputation,
+    backward_names_its_inputs,
+    in_forward_mode,
+    outside_checkpoints,
+)
 from ragged_compile._compat.cuda import abandon_capture, varlen_flash_attention, varlen_flash_backward
 from ragged_compile._compat.dynamo import keep_address, may_vary, note_calling_thread, optimize, watch_recompile_limit
 from ragged_compile._compat.frames import (
+    REPLICATE,
     Caller,
     backend_settings,
     before_torch_compile,
@@ -27,7 +35,6 @@ from ragged_compile._compat.inductor import (
     cache_folder,
     compiling,
     inductor_compile,
-    outside_checkpoints,
     prepare_inductor_in_background,
     require_cpp_compiler,
     symbolic_size,

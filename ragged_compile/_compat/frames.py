@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo import eval_frame, external_utils
 
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies each module
 _RESUME = "torch_dynamo_resume_in_"
 _WRAPPER_FILE = eval_frame.__file__
 _PASS_THROUGH = {

@@ -28,20 +28,6 @@ def compiling() -> Iterator[None]:
             torch.compiler._is_compiling_flag = before
 
 
-@contextlib.contextmanager
-def outside_checkpoints() -> Iterator[None]:
-    """A checkpoint counts the tensors that are saved inside it, and would count those of a trace."""
-    autograd, hooks = torch._C._autograd, []
-    while top := autograd._top_saved_tensors_default_hooks(True):
-        hooks.append(top)
-        autograd._pop_saved_tensors_default_hooks()
-    try:
-        yield
-    finally:
-        for pair in reversed(hooks):
-            autograd._push_saved_tensors_default_hooks(*pair)
-
-
 def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
     """A fake mode of its own, with one size that may be anything from 2 up."""
     shape_env, source = ShapeEnv(), ConstantSource("tokens")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile._api import options_of, require_function
-from ragged_compile._entry import CompiledForward, uncompiled
+from ragged_compile._entry import CompiledForward, compiled_forward_of, uncompiled
 from ragged_compile.integrations import overrides
 from ragged_compile.integrations.libraries import targets_of, usual_call
 from ragged_compile.integrations.targets import PadRowTest, Target
@@ -55,6 +55,13 @@ def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
 @contextlib.contextmanager
 def _standing_in(target: Target, make: StandIn) -> Iterator[None]:
     module, thread = target.module, threading.get_ident()
+    if compiled := compiled_forward_of(module):
+        compiled.stand_ins[thread] = make(uncompiled(compiled), target.reads_pad_rows)
+        try:
+            yield
+        finally:
+            del compiled.stand_ins[thread]
+        return
     before, own = module.forward, "forward" in vars(module)
     stand_in = make(uncompiled(before), target.reads_pad_rows)
 

@@ -21,8 +21,8 @@ from ragged_compile.debug.values import differs, tensors_in, tolerance_for
 from ragged_compile.integrations.targets import PadRowTest
 from ragged_compile.ops.layout import tokens_first
 from ragged_compile.passes.autocast import ambient_state
-from ragged_compile.passes.mutation import written_values
-from ragged_compile.passes.nodes import outputs
+from ragged_compile.passes.mutation import final_writes, written_inputs
+from ragged_compile.passes.nodes import is_tensor, outputs, value
 
 _ROWS_SHOWN = 8
 
@@ -76,7 +76,18 @@ def _paddings(run: GraphRun) -> Iterator[_Padding]:
         return
     graph = needs.analysis.module.graph
     size = Sizes(graph, run.arguments)
-    for node, tensor in zip([*outputs(graph), *written_values(graph)], run.results, strict=True):
+    inputs, writes, returned = graph.find_nodes(op="placeholder"), final_writes(graph), outputs(graph)
+    wholes = dict(zip((inputs[at] for at in written_inputs(graph)), run.results[len(returned) :], strict=True))
+
+    def written(part: fx.Node) -> Any:
+        if is_tensor(part) and part not in wholes:
+            return part.target(*fx.map_arg(part.args, written))  # type: ignore[operator]
+        return wholes[part] if part in wholes else size(_compat.expression(value(part)))
+
+    for node, tensor in [
+        *zip(returned, run.results, strict=False),
+        *((new, written(part)) for part, new in writes.items()),
+    ]:
         if isinstance(node, fx.Node) and needs.may_hold_zeros(node):
             space, layout = needs.analysis.axes.tokens[node]
             dropped = ~rows_in(needs.inputs.real_rows(space), needs.inputs.index(space), selection)
@@ -126,14 +137,14 @@ class _Verifier:
         given = [argument for run in call.runs for argument in run.arguments if isinstance(argument, Tensor)]
         dtypes = {tensor.dtype for tensor in (*given, *expected.values())} | set(ambient_state().values())
         tolerance = tolerance_for(dtypes)
-        paddings = {_compat.storage_id(each.tensor): each for run in call.runs for each in _paddings(run)}
+        paddings = [padding for run in call.runs for padding in _paddings(run)]
         largest, zeroed = 0.0, 0
         for path, wanted in expected.items():
             got = actual[path]
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 found, due = (f"{x.dtype} {tuple(x.shape)}" for x in (got, wanted))
                 raise MismatchError(printable(f"{path} is {found}, but the uncompiled model's is {due}"))
-            if padding := paddings.get(_compat.storage_id(got)):
+            for padding in (each for each in paddings if _compat.storage_id(each.tensor) == _compat.storage_id(got)):
                 excused = padding.within(got) & (got == 0) & (wanted != 0)
                 wanted = wanted.masked_fill(excused, 0)
                 if got.shape == padding.tensor.shape:

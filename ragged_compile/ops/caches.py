@@ -1,7 +1,13 @@
 """Reading and writing a KV cache where it lies."""
 
+import collections
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from ragged_compile import _compat
 
 
 def cache_rows(cache: Tensor, row_pitch: int) -> Tensor:
@@ -22,3 +28,24 @@ def write_slice(
     """`slice_scatter`, in place."""
     torch.ops.aten.slice.Tensor(cache, dim, start, end, step).copy_(new)
     return cache
+
+
+def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def any_overlap(arguments: Sequence[Any], written: Sequence[int]) -> bool:
+    """Whether an argument at one of these positions may share memory with another."""
+    sharers = collections.defaultdict(list)
+    for at, given in enumerate(arguments):
+        if isinstance(given, Tensor) and given.numel():
+            sharers[_compat.storage_id(given)].append(at)
+    for positions in (positions for positions in sharers.values() if len(positions) > 1):
+        spans = [(*_bytes_spanned(arguments[at]), at in written) for at in positions]
+        reach = written_reach = 0
+        for start, end, is_written in sorted(spans):
+            if start < (reach if is_written else written_reach):
+                return True
+            reach, written_reach = max(reach, end), max(written_reach, end * is_written)
+    return False

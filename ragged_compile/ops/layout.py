@@ -1,4 +1,4 @@
-"""Where a tensor keeps its tokens, and moving them between padded and packed form."""
+"""Where a tensor keeps its tokens, and gathering them into packed form."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 Places = Sequence[tuple[int, Any] | None]  # a layout as plain tuples, the form that an FX graph can hold
 
 
-def _layout(places: Places) -> Layout:
+def layout_of(places: Places) -> Layout:
     return Layout(*(place and Place(*place) for place in places))
 
 
@@ -84,7 +84,7 @@ class Rows:
 
 def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
     """Gathers the row set into a contiguous [tokens, *features]."""
-    layout = _layout(places)
+    layout = layout_of(places)
     source = tokens_first(padded, layout, rows.rows, rows.columns)
     if layout.row is None:
         packed = source[0].index_select(0, rows.column)
@@ -97,75 +97,6 @@ def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
     return packed.contiguous()
 
 
-def _scatter(
-    packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
-) -> Tensor:
-    padded = torch.empty_permuted(shape, order, dtype=packed.dtype, device=packed.device).zero_()
-    target = tokens_first(padded, _layout(places), rows.rows, rows.columns)  # a view: axes are only split and moved
-    real = slice(rows.count)
-    if target.is_contiguous():
-        target.flatten(0, 1).index_copy_(0, rows.flat[real], packed[real])
-    else:
-        target[rows.row[real], rows.column[real]] = packed[real]
-    if rows.repeats is not None:
-        row, column, source = rows.repeats.unbind(1)
-        target[row, column] = packed.index_select(0, source)
-    if unneeded is not None:
-        target[unneeded.unbind(1)] = packed.new_zeros(())
-    return padded
-
-
-class _Unpack(torch.autograd.Function):
-    """Its backward is a gather. Autograd's own, through writes to views, would copy the padded gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, packed: Tensor, *where: Any) -> Tensor:
-        ctx.where = where[:3]
-        return _scatter(packed, *where)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, unneeded, places = ctx.where
-        assert rows.repeats is None
-        packed = pack(gradient, rows, places)
-        if unneeded is not None or rows.count < len(packed):
-            unread = torch.arange(len(packed), device=packed.device) >= rows.count
-            if unneeded is not None:
-                unread |= torch.isin(rows.flat, unneeded[:, 0] * rows.columns + unneeded[:, 1])
-            packed = packed.masked_fill(unread.view(-1, *[1] * (packed.ndim - 1)), 0)
-        return packed, None, None, None, None, None
-
-
-def unpack(
-    packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
-) -> Tensor:
-    """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
-    scatter = _Unpack.apply if packed.requires_grad and torch.is_grad_enabled() else _scatter
-    return scatter(packed, rows, unneeded, places, shape, order)
-
-
-def guard_zeroed_rows(output: Tensor, zeroed: Tensor, places: Places) -> Tensor:
-    """A gradient in a row that we zeroed proves that the caller read it."""
-
-    def check(gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        found = tokens_first(gradient, _layout(places), *zeroed.shape)
-        largest = found.abs().flatten(2).amax(2) if found.ndim > 2 else found.abs()
-        # An overflow under GradScaler makes NaN of 0 * inf in rows that were rightly masked.
-        if (read := zeroed & (largest > 0) & largest.isfinite()).any():
-            row, column = read.nonzero()[0].tolist()
-            raise RuntimeError(
-                f"the loss reads a padding position of the model's output (row {row}, column {column}), which "
-                "ragged_compile zeroed, so its value and gradients are wrong. Mask it, compute the loss inside the "
-                "model, or pass pad_rows='exact'."
-            )
-
-    if output.requires_grad and output.numel():
-        output.register_hook(check)
-    return output
-
-
 def places_of(rows: Rows) -> Tensor:
     return rows.places.contiguous()
 
@@ -173,6 +104,6 @@ def places_of(rows: Rows) -> Tensor:
 def clear_rows(padded: Tensor, dropped: Tensor, places: Places) -> Tensor:
     """A copy of `padded` with zeros at the tokens that the [rows, columns] `dropped` marks."""
     padded = padded.clone()
-    target = tokens_first(padded, _layout(places), *dropped.shape)
+    target = tokens_first(padded, layout_of(places), *dropped.shape)
     target.masked_fill_(dropped.view(*dropped.shape, *[1] * (target.ndim - 2)), 0)
     return padded

@@ -1,0 +1,65 @@
+"""Finds the outputs that a later call reads under no mask of this one. Their padding positions must stay exact."""
+
+from torch import fx
+
+from ragged_compile._compat import aten
+from ragged_compile.ops import recurrent
+from ragged_compile.passes import rules
+from ragged_compile.passes.analysis import Analysis
+from ragged_compile.passes.nodes import ancestors, is_tensor, operand, packet
+from ragged_compile.passes.shifts import JOINS
+
+_MOVES = (
+    *(*JOINS, aten.select_scatter, aten.slice, aten.select, aten.pad, aten.roll, aten.stack),
+    *(aten.clone, aten.contiguous, aten.detach, aten.expand, aten.to, aten.permute, aten.reshape),
+)
+_READS_NEIGHBOURS = {aten.conv1d, aten.conv2d, aten.convolution, aten.unfold, aten.avg_pool1d, recurrent.causal_conv}
+
+
+def _moves(node: fx.Node) -> bool:
+    return packet(node) in _MOVES
+
+
+def _is_filled_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
+    """A cache that is written after it was attended. Its masks tell of the slots as they were before."""
+    tokens, joins = analysis.axes.tokens, ancestors([node], lambda part: part not in attended)
+    caches = (operand(part) for part in joins if packet(part) in JOINS and is_tensor(part.args[0]))
+    return any(
+        cache not in analysis.computed and tokens.get(cache, (None,))[0] is tokens[node].space for cache in caches
+    )
+
+
+def _holds_other_caches(copied: set[fx.Node], analysis: Analysis) -> bool:
+    """After `kv[layer] = new`, the masks tell nothing of the other layers."""
+    writes = (part for part in copied if packet(part) in (aten.select_scatter, aten.slice_scatter))
+    wholes = (operand(write) for write in writes if write not in analysis.axes.shifts)
+    return any(whole in analysis.data and whole not in analysis.computed for whole in wholes)
+
+
+def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:
+    """The last columns of a convolution's input, however the convolution is spelled."""
+    along_columns = analysis.axes.windows | analysis.axes.shifts.keys()
+    if copied.isdisjoint(along_columns):
+        return False
+    pending = list(analysis.computed.intersection(copied.union(*(part.all_input_nodes for part in copied))))
+    reached, shifted = set(pending), analysis.axes.windows - copied
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            is_pointwise = not _moves(user) and rules.rule_of(user) is rules.pointwise
+            if (is_pointwise and node in shifted) or {user.target, packet(user)} & _READS_NEIGHBOURS:
+                return True
+            if (is_pointwise or _moves(user)) and user not in reached:
+                reached.add(user)
+                pending.append(user)
+                shifted |= {user} if node in shifted else set()
+    return False
+
+
+def is_read_unmasked_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
+    copied = ancestors([node], _moves)
+    return (
+        _is_history(copied, analysis)
+        or _holds_other_caches(copied, analysis)
+        or _is_filled_later(node, analysis, attended)
+    )
