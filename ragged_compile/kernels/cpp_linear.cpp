@@ -4,7 +4,7 @@
 
 #include "cpp_vectors.h"
 
-constexpr int ROWS = 96, PANELS = 4;  // of one task, so that its inputs stay in the second-level cache
+constexpr int ROWS = 48, PANELS = 8;  // of one task, so that its inputs stay in the second-level cache
 
 // cpp_linear.py fills this in, in this order.
 struct Linear {
@@ -25,6 +25,7 @@ INLINE Floats gelu(Floats x) {
 static void to_lanes(const float *rows, int64_t count, int64_t size, Floats *panel) {
   for (int64_t i = 0; i < size; i += LANES) {
     Floats square[LANES];
+    prefetch(rows + LANES * (size + i), LANES * LANES);  // the next call's rows, in order
     UNROLLED for (int r = 0; r < LANES; r++) square[r] = r < count ? load(rows + r * size + i, size - i) : Floats{};
     transpose(square);
     UNROLLED for (int r = 0; r < LANES; r++) if (i + r < size) panel[2 * (i + r)] = square[r];
@@ -46,11 +47,16 @@ extern "C" void linear(const Linear *call) {
       const Floats *bias = (const Floats *)(call->bias + panel * TILE);
       Floats sums[ROWS][2];
       auto input = [=](int row, int i) { return x[row * inputs + i]; };
-      products<2>(rows, inputs, [=](int, int n) { return bias[n]; }, input, (const Floats(*)[2])call->panels + panel * inputs, sums);
+      float *tile = call->out + first * outputs + panel * TILE;
+      auto start = [=](int row, int n) {  // the result's memory is fetched while its sums are made
+        __builtin_prefetch(tile + row * outputs + n * LANES, 1);
+        return bias[n];
+      };
+      products<2>(rows, inputs, start, input, (const Floats(*)[2])call->panels + panel * inputs, sums);
       for (int row = 0; call->with_gelu && row < rows; row++) sums[row][0] = gelu(sums[row][0]), sums[row][1] = gelu(sums[row][1]);
       const int64_t width = outputs - panel * TILE;
       for (int row = 0; row < rows; row++) {
-        float *out = call->out + (first + row) * outputs + panel * TILE;
+        float *out = tile + row * outputs;
         width >= TILE ? memcpy(out, sums[row], 4 * TILE) : memcpy(out, sums[row], 4 * width);
       }
     }

@@ -58,7 +58,7 @@ template <int R, int N, typename Start, typename Scalar>
 INLINE void product(int first, int length, Start start, Scalar scalar, const Floats (*vectors)[2], Floats (*result)[2]) {
   Floats sums[R][N];
   UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < N; n++) sums[r][n] = start(first + r, n);
-  for (int i = 0; i < length; i++) UNROLLED for (int r = 0; r < R; r++) {
+  _Pragma("GCC unroll 4") for (int i = 0; i < length; i++) UNROLLED for (int r = 0; r < R; r++) {
     Floats factor = splat(scalar(first + r, i));
     UNROLLED for (int n = 0; n < N; n++) sums[r][n] += factor * vectors[i][n];
   }
