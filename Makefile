@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Byte-compiling every module of these libraries would take longer than installing them.
+INSTALL = pip install -q --no-compile
 # The versions that CI tests. `make test-compat` tests the oldest that we support.
 TORCH ?= torch==2.13.0
 LIBRARIES = transformers==5.27.1 triton==3.7.1 sentence-transformers==6.3.0 peft==0.22.0
@@ -44,20 +46,20 @@ gpu-check:
 
 .venv/.demo: pyproject.toml Makefile
 	test -d .venv || $(PYTHON) -m venv .venv
-	.venv/bin/pip install -q $(TORCH) $(firstword $(LIBRARIES)) -e .
+	.venv/bin/$(INSTALL) $(TORCH) $(firstword $(LIBRARIES)) -e .
 	touch $@
 
 .venv/.dev: .venv/.demo
-	.venv/bin/pip install -q $(TORCH) $(LIBRARIES) $(FLASHINFER_NEEDS) -e '.[dev]'
-	.venv/bin/pip install -q --no-deps $(FLASHINFER)
+	.venv/bin/$(INSTALL) $(TORCH) $(LIBRARIES) $(FLASHINFER_NEEDS) -e '.[dev]'
+	.venv/bin/$(INSTALL) --no-deps $(FLASHINFER)
 	touch $@
 
 .venv/.bench: .venv/.demo
-	.venv/bin/pip install -q $(TORCH) sentence-transformers onnxruntime onnx matplotlib
+	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers onnxruntime onnx matplotlib
 	touch $@
 
 .venv-compat/.dev: pyproject.toml Makefile
 	test -d .venv-compat || $(PYTHON) -m venv .venv-compat
-	.venv-compat/bin/pip install -q $(OLDEST) $(FLASHINFER_NEEDS) -e '.[dev]'
-	.venv-compat/bin/pip install -q --no-deps $(FLASHINFER)
+	.venv-compat/bin/$(INSTALL) $(OLDEST) $(FLASHINFER_NEEDS) -e '.[dev]'
+	.venv-compat/bin/$(INSTALL) --no-deps $(FLASHINFER)
 	touch $@

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 from transformers import AutoModel, AutoTokenizer
@@ -28,16 +29,18 @@ def measure(name: str, caches: str) -> None:
     eager = AutoModel.from_pretrained(workload.MINILM)
     first = seconds(lambda: (models.append(CONTENDERS[name](eager)), models[0](**batches[0])))
     second = seconds(lambda: models[0](**batches[1]))  # of another shape
-    peak = max(peak_bytes(lambda batch=batch: models[0](**batch)) for batch in batches) if caches == "warm" else None
+    peak = max(peak_bytes(lambda batch=batch: models[0](**batch)) for batch in batches) if caches == "cold" else None
     memory = f"   peak memory {peak / 2**20:4.0f} MiB" if peak else ""
     print(f"{name:16}{caches}: first call {first:5.1f} s   second {second:5.1f} s{memory}", flush=True)
 
 
 def main() -> None:
-    for name in CONTENDERS:
-        with tempfile.TemporaryDirectory() as empty:
-            environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty}
-            for caches in ("warm",) if name == "padded eager" else ("cold", "warm", "warm", "warm"):
+    with tempfile.TemporaryDirectory() as root:
+        for caches in ("cold", *["warm"] * 5):  # the contenders take turns
+            for name in CONTENDERS:
+                folder = Path(root, name.replace(" ", "-"))
+                folder.mkdir(exist_ok=True)
+                environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder)}
                 subprocess.run([sys.executable, "-m", "benchmarks.startup", name, caches], env=environment, check=True)
 
 

@@ -108,9 +108,8 @@ def equate_sizes(graph: fx.Graph) -> None:
                 bool(own - other == 0)  # as a difference, the terms that they share cancel
 
 
-def _hands_out_a_step(attention: Attention, learned: set[fx.Node]) -> bool:
+def _hands_out_a_step(attention: Attention, returned: set[fx.Node]) -> bool:
     """The caller may ask for the gradient of returned weights or scores, which a ragged op never forms."""
-    returned = learned.intersection(attention.node.graph.output_node().all_input_nodes)
     if not (returned and attention.softmax):
         return False
     operands = attention.query, attention.key, attention.value, attention.mask, attention.sinks
@@ -128,13 +127,14 @@ def find_attention(build: Builder) -> dict[fx.Node, Attention]:
             attention = _from_spelled(node, spelled, build)
         else:
             continue
+        returned = learned.intersection(build.graph.output_node().all_input_nodes)
         problem = _problem(attention, build)
-        if not problem and _hands_out_a_step(attention, learned):
+        if not problem and _hands_out_a_step(attention, returned):
             problem = Reason.GRADIENTS, "this attention's weights are returned, and their gradient may be wanted"
         if problem:
             found[attention.node] = dataclasses.replace(attention, problem=Remark(*problem, source_line(node)))
             continue
         key, values = _before_repeat(attention.key), _before_repeat(attention.value)
-        grouped = shape(key)[1] == shape(values)[1]
+        grouped = shape(key)[1] == shape(values)[1] and returned.isdisjoint((attention.key, attention.value))
         found[attention.node] = dataclasses.replace(attention, key=key, value=values) if grouped else attention
     return found

@@ -3,8 +3,6 @@
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile.ops import recurrent
-from ragged_compile.passes import rules
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.nodes import ancestors, is_tensor, operand, packet
 from ragged_compile.passes.shifts import JOINS
@@ -13,7 +11,6 @@ _MOVES = (
     *(*JOINS, aten.select_scatter, aten.slice, aten.select, aten.pad, aten.roll, aten.stack),
     *(aten.clone, aten.contiguous, aten.detach, aten.expand, aten.to, aten.permute, aten.reshape),
 )
-_READS_NEIGHBOURS = {aten.conv1d, aten.conv2d, aten.convolution, aten.unfold, aten.avg_pool1d, recurrent.causal_conv}
 
 
 def _moves(node: fx.Node) -> bool:
@@ -36,20 +33,27 @@ def _holds_other_caches(copied: set[fx.Node], analysis: Analysis) -> bool:
     return any(whole in analysis.data and whole not in analysis.computed for whole in wholes)
 
 
+def _compares_tokens(node: fx.Node, analysis: Analysis) -> bool:
+    """Attention, or its scores. They come with a mask."""
+    is_product = packet(node) in (aten.matmul, aten.bmm, aten.baddbmm, aten.einsum)
+    return node in analysis.attentions or (is_product and len(analysis.computed.intersection(node.all_input_nodes)) > 1)
+
+
 def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:
-    """The last columns of a convolution's input, however the convolution is spelled."""
-    along_columns = analysis.axes.windows | analysis.axes.shifts.keys()
-    if copied.isdisjoint(along_columns):
+    """The last columns of something that goes on to a convolution, a pool, or any op that may read neighbours."""
+    axes = analysis.axes
+    if copied.isdisjoint(axes.windows | axes.shifts.keys()):
         return False
     pending = list(analysis.computed.intersection(copied.union(*(part.all_input_nodes for part in copied))))
-    reached, shifted = set(pending), analysis.axes.windows - copied
+    reached, shifted = set(pending), axes.windows - copied
     while pending:
         node = pending.pop()
         for user in node.users:
-            is_pointwise = not _moves(user) and rules.rule_of(user) is rules.pointwise
-            if (is_pointwise and node in shifted) or {user.target, packet(user)} & _READS_NEIGHBOURS:
+            if not is_tensor(user) or packet(user) in (aten.copy_, aten.index) or _compares_tokens(user, analysis):
+                continue
+            if not _moves(user) and (node in shifted or user not in axes.links):
                 return True
-            if (is_pointwise or _moves(user)) and user not in reached:
+            if user not in reached and (_moves(user) or axes.is_per_token(user)):
                 reached.add(user)
                 pending.append(user)
                 shifted |= {user} if node in shifted else set()

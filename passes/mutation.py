@@ -142,15 +142,14 @@ def _with_parts(whole: fx.Node) -> set[fx.Node]:
     return {whole}.union(*map(_with_parts, views))
 
 
-def make_mutation_explicit(build: Builder) -> None:
+def make_mutation_explicit(build: Builder, trains: bool) -> None:
     graph = build.graph
     written = {_storage(operand(node)) for node in graph.nodes if _writes(node) and is_tensor(node.args[0])}
     versions = _Versions(build)
     owners: dict[int | None, fx.Node] = {}
-    # Inputs may share a storage. Each call checks that they don't overlap.
-    inputs = {
-        part for node in graph.find_nodes(op="placeholder") if _storage(node) in written for part in _with_parts(node)
-    }
+    # Each call checks that these don't overlap. Autograd would take a write to one for a write to all.
+    wholes = [] if trains else [node for node in graph.find_nodes(op="placeholder") if _storage(node) in written]
+    inputs = {part for whole in wholes for part in _with_parts(whole)}
     for node in list(graph.nodes):
         build.before(node)
         if _writes(node):

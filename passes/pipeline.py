@@ -57,7 +57,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
     with autocast_state({}):
         with _stage("simplify"):
             canonicalize(build)
-            make_mutation_explicit(build)
+            make_mutation_explicit(build, trains=bool(learned_values(graph)))
             canonicalize(build)
             simplify(build, trains=bool(learned_values(graph)))
             separate_reductions(build)

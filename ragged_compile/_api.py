@@ -56,7 +56,7 @@ def _compiled_forwards(model: Any) -> dict[nn.Module, CompiledForward]:
 def _remove_compiled_forwards(model: Any) -> None:
     for module, forward in _compiled_forwards(model).items():
         if forward.target.module is module:  # not a shallow copy's
-            forward.enabled = False
+            forward.enabled = module.forward is forward  # under a wrapper it can't be taken out
             overrides.remove(forward.overrides)
         if module.forward is forward:
             del module.forward

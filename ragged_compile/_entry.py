@@ -16,10 +16,10 @@ from torch import nn
 from ragged_compile import _backend, _compat, _ledger
 from ragged_compile._ledger import Call, Ledger
 from ragged_compile._options import Options
-from ragged_compile._remarks import Reason, Remark
+from ragged_compile._remarks import Reason, Remark, first_line
 from ragged_compile.integrations.overrides import Override
 from ragged_compile.integrations.targets import PadRowTest, Target
-from ragged_compile.integrations.transformers import models_behind, traceable_hooks
+from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
 from ragged_compile.kernels import cpp_build
 
 
@@ -59,10 +59,8 @@ class Entry:
     def _on_trouble(self, error: Exception | None) -> None:
         self._why_no_graph = _backend.RECOMPILE_LIMIT
         if error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            self._why_no_graph = Remark(
-                Reason.INTERNAL_ERROR, f"Dynamo failed on a frame ({cause}), so it runs eagerly"
-            )
+            detail = f"Dynamo failed on a frame ({first_line(error)}), so it runs eagerly"
+            self._why_no_graph = Remark(Reason.INTERNAL_ERROR, detail)
         _ledger.report(self._why_no_graph)
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
@@ -166,4 +164,5 @@ def uncompiled(function: Any) -> Callable[..., Any]:
     if state := decorated_state(function):
         original = state.entry.original
         return types.MethodType(original, function.__self__) if inspect.ismethod(function) else original
-    return _compat.before_torch_compile(function)
+    inner = _compat.before_torch_compile(function)
+    return uncompiled(inner) if isinstance(inner, CompiledForward) else inner

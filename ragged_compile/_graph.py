@@ -175,9 +175,9 @@ class CompiledGraph:
     def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> Any:
         if _compat.in_forward_mode():
             raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
-        if self._written and any_overlap(arguments, self._written):
-            raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
         trains = bool(self._analysis and self._analysis.learned)
+        if self._written and any_overlap(arguments, self._written, whole_storages=trains):
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
         with torch.set_grad_enabled(trains), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
             if _ledger.is_warming_up():
                 runner.warm_up(arguments)

@@ -64,3 +64,8 @@ class Refusal(Exception):
     def __init__(self, reason: Reason, detail: str, source: str = "") -> None:
         self.remark = Remark(reason, detail, source)
         super().__init__(str(self.remark))
+
+
+def first_line(error: BaseException) -> str:
+    """Enough of another library's error to name the cause."""
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}"

@@ -18,7 +18,9 @@ def _plain_replica(module: nn.Module) -> nn.Module:
     replica: Any = getattr(type(module), _compat.REPLICATE)(module)
     for name in [name for name, item in vars(replica).items() if isinstance(item, Override | CompiledForward)]:
         delattr(replica, name)
-    if forward := compiled_forward_of(module):
+    if (forward := compiled_forward_of(module)) and forward is module.forward:
+        if forward.shadowed:
+            replica.forward = forward.original
         if forward.entry.options.strict:
             raise NotPackedError(str(_UNCOMPILED))
         with Call(forward.entry.ledger, None) as call:

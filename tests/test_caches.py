@@ -98,6 +98,8 @@ def test_only_bytes_in_common_count_as_an_overlap():
     memory = torch.zeros(4, 6)
     assert not any_overlap([memory[0], memory[1:], memory[2], 5, memory[:0]], [0])
     assert any_overlap([memory[0], memory[1:], memory[2]], [2]) and any_overlap([memory[:, 0], memory[1]], [0])
+    assert any_overlap([memory[0].expand(2, 6)], [0]) and not any_overlap([memory.t()[::2]], [0])
+    assert any_overlap([memory[0], memory[1]], [0], whole_storages=True)
 
 
 def by_padding(x, weight):
@@ -114,7 +116,17 @@ def by_shifted_sums(x, weight):
     return sum(wide[:, tap : tap + width].float() * weight[:, 0, tap] for tap in range(4)), x[:, -3:]
 
 
-@pytest.mark.parametrize("spelling", [by_padding, transposed, by_shifted_sums])
+def by_joined_shifts(x, weight):
+    wide, width = F.pad(x, (0, 0, 3, 0)), x.shape[1]
+    joined = torch.cat([wide[:, tap : tap + width] for tap in range(4)], -1)
+    return F.linear(joined, weight.flatten().expand(16, 64)), x[:, -3:]
+
+
+def pooled_after_a_norm(x, weight):
+    return F.max_pool1d(F.pad(F.layer_norm(x, [16]).mT, (3, 0)), 4, 1).mT, x[:, -3:]
+
+
+@pytest.mark.parametrize("spelling", [by_padding, transposed, by_shifted_sums, by_joined_shifts, pooled_after_a_norm])
 def test_a_convolutions_history_keeps_its_pad_rows(spelling):
     class Convolved(Block):
         def forward(self, ids, keep, weight):

@@ -7,7 +7,7 @@ import torch
 
 from ragged_compile.cli import UsageError, bench, texts
 from ragged_compile.cli.main import main
-from ragged_compile.cli.models import uncompiled_twin
+from ragged_compile.cli.workload import uncompiled_twin
 from ragged_compile.passes import rules
 from tests.support.checks import compiled_copy, work_of
 from tests.support.models import ENCODER, Encoder, batches, stock
@@ -22,6 +22,11 @@ def compiled(): return __import__("ragged_compile").compile(Encoder(), pad_rows=
 def late(): return Encoder(), [batches()[0], {"wrong": 1}]
 def bare(): return Encoder()
 def unfit(): return Encoder(), {"wrong": 1}
+def locked():
+    model = Encoder()
+    model.lock = __import__("threading").Lock()
+    return model, batches()[0]
+def silent(): return lambda **batch: None, batches()[0]
 def fails(): raise KeyError("oops")
 """
 TEXTS = ["One, two; three", 'Café "quoted"', "last"]
@@ -60,6 +65,7 @@ def test_explain_and_diff_with_saved_reports(run, tmp_path):
     assert code == 3
     (tmp_path / "new.json").write_text(out)
     assert run("diff old.json old.json")[:2] == (0, "The reports agree.\n")
+    assert run("explain new.json")[0] == 3
     code, out, _ = run("diff old.json new.json")
     assert code == 1 and "+padded: attention" in out
     code, out, _ = run("diff old.json --before read-masks --after pack")
@@ -99,6 +105,12 @@ def test_bench_says_when_there_is_little_to_gain(sorted_by_length, ours, verdict
     assert verdict in bench._verdict({bench.EAGER: 1.0, bench.SORTED: sorted_by_length, bench.OURS: ours}, stats)
 
 
+def test_a_crash_isnt_taken_for_a_mismatch(run, monkeypatch):
+    monkeypatch.setattr("ragged_compile.verify", lambda *args, **kwargs: 1 / 0)
+    code, _, err = run("verify mine.py:packs")
+    assert code == 4 and "ZeroDivisionError" in err
+
+
 def test_a_baseline_is_never_packed():
     model = compiled_copy(Encoder())
     assert not work_of(lambda: uncompiled_twin(model)(**batches()[0])).runs
@@ -124,6 +136,9 @@ def test_remote_code_runs_only_when_asked(run, folder):
         ("explain mine.py:fails", "failed (KeyError: 'oops')"),
         ("explain mine.py:unfit", "fails on these inputs even uncompiled"),
         ("verify mine.py:late", "fails on these inputs even uncompiled"),
+        ("explain mine.py:locked", "the model can't be copied"),
+        ("verify mine.py:silent", "nothing to compare"),
+        ("explain ~absent/model", "there is no folder"),
         ("explain ./absent", "there is no folder"),
         ("explain .", "can't load '.'"),
         ("explain mine.py:packs --html absent/page.html", "no such folder"),
@@ -169,6 +184,14 @@ def test_files_as_people_save_them(tmp_path, encoding, ending):
         ("a.csv", b"id,type,message\n1,text,hello\n2,image,x\n", None, "choose one of 'id', 'type', 'message'"),
         ("a.csv", b"id,text\n1,one, two\n", None, "line 2 has 3 fields, not 2"),
         ("a.csv", b'id,text\n1,"one\n2,two\n', None, "quote"),
+        ("a.csv", b'id,text\n1,"one\n2,two\n3,so "bad" too\n', None, "a quote is opened on line 2"),
+        ("a.csv", b'id,text\n1,"one\ntwo"\n2,"so" bad\n', None, ["one\ntwo", "so bad"]),
+        ("a.tsv", b'id\ttext\n1\t"one\n2\t"Jaws" too\n', None, ['"one', '"Jaws" too']),
+        ("a.csv", b"id,2023\n1,a\n", "2023", ["a"]),
+        ("a.json", b'{"version": "1.0", "data": [{"text": "a"}, {"text": NaN}]}', None, ["a"]),
+        ("a.json", b'{"texts": ["a", "b"], "ids": [1, 2]}', None, ["a", "b"]),
+        ("a.json", b'[\n "a",\n "b",\n]', None, "line [34] isn't valid JSON"),
+        ("a.jsonl", b'{"id": "a", "messages": []}\n{"id": "b", "messages": []}', None, "inside 'messages'"),
         ("a.csv", b"PK\x03\x04", None, "a zip or Excel file"),
         ("a.jsonl", b'{"a": "x", "b": "y"}', None, "several fields hold text"),
         ("a.jsonl", b'{"text": "x"}\n{"text": \n', None, "line 2 isn't valid JSON"),
@@ -178,7 +201,7 @@ def test_files_as_people_save_them(tmp_path, encoding, ending):
         ("a.txt", "é".encode() + b"\xff", None, "isn't valid utf-8 at byte 2"),
         ("a.txt", b"x" * (2**20 + 1), None, "over the limit of 1 MiB"),
     ],
-    ids=range(15),
+    ids=range(23),
 )
 def test_columns_and_files_that_are_refused(tmp_path, monkeypatch, name, contents, column, outcome):
     monkeypatch.setattr(texts, "MOST_MEBIBYTES", 1)

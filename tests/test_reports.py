@@ -115,6 +115,18 @@ def test_a_saved_report_is_whole_and_comparable(report, tmp_path):
     assert "\n-packed: attention" in changes and "\n+padded: attention" in changes
 
 
+def test_a_comparison_keeps_each_reason_whole_and_drops_folders_and_lines(report):
+    changes = report.compare(explain(Encoder(layers=1, head=lambda x, keep: torch.cat([x, x], 1).mean(1)), **BATCH))
+    assert "aten.cat reads every row, padding too" in changes and "test_reports.py" in changes
+    assert "test_reports.py:" not in changes and "/test_reports" not in changes
+
+
+def test_the_models_own_hooks_run():
+    model = Encoder(layers=1)
+    model.register_forward_pre_hook(lambda module, args: (args[0], args[0] != 0))
+    assert "1 of 1 attentions packed" in str(explain(model, BATCH["input_ids"]))
+
+
 def test_a_report_of_format_1_still_opens():
     stored = Path(__file__).parent / "data" / "report-v1.json"
     report = Report.load(stored)

@@ -55,6 +55,16 @@ def test_a_hidden_state(compiler):
     check_gradients(eager, compiled_copy(eager, compiler=compiler, strict=True), batch, lambda each: each(**batch))
 
 
+def test_batched_gradients():
+    eager, batch, results = WithHiddenState(), batches()[0], []
+    for each in (model := compiled_copy(eager), eager):
+        results.append(
+            torch.autograd.grad(each(**batch)[0], each.token.weight, torch.arange(3.0), is_grads_batched=True)
+        )
+    assert_same(*results)
+    assert stats(model).packed_calls == 1
+
+
 def test_logits_whose_loss_reads_a_pad_row_and_cost_nothing_unless_watched():
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=1, use_cache=False))
     model, batch = compiled_copy(eager, strict=True), batches("left")[0]

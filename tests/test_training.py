@@ -311,6 +311,19 @@ def test_a_buffer_that_is_read_and_then_overwritten():
     check_trains(WithQueue(), plain_loss, share=0.6, tolerance=1e-3)
 
 
+def test_a_buffer_with_one_part_written_and_another_read():
+    class Model(Encoder):
+        def __init__(self):
+            super().__init__(layers=1, head=pooled)
+            self.moments = nn.Buffer(torch.ones(2, WIDTH))
+
+        def forward(self, **batch):
+            self.moments[0].mul_(0.9)
+            return super().forward(**batch) / self.moments[1]
+
+    check_trains(Model(), plain_loss, tolerance=1e-3)
+
+
 def test_zeroed_rows_put_no_nan_into_a_gradient_and_padding_counts_as_frequency():
     class Model(Encoder):
         def __init__(self):

@@ -18,6 +18,7 @@ from ragged_compile._compat.frames import (
     REPLICATE,
     Caller,
     backend_settings,
+    before_module_compile,
     before_torch_compile,
     compile_context,
     find_caller,

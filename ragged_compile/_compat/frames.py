@@ -90,5 +90,10 @@ def before_torch_compile(function: Any) -> Any:
     return eval_frame.innermost_fn(function)
 
 
+def before_module_compile(function: Any) -> Any:
+    """A module's call, with its hooks, as it was before `Module.compile`."""
+    return function._call_impl if getattr(function, "_compiled_call_impl", None) else function
+
+
 def original_module(module: Any) -> Any:
     return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module

@@ -8,10 +8,10 @@ from ragged_compile.cli.texts import MOST_MEBIBYTES
 from ragged_compile.debug.stages import NAMES
 
 _ENDING = """MODEL is a hub name, a folder, or file.py:factory, where factory() returns (model, inputs),
-(model, tokenizer), a pipeline or a SentenceTransformer.
+(model, tokenizer), a pipeline or a SentenceTransformer. explain and diff also take a saved report.json.
 
 exit codes: 0 done; 1 verify found a mismatch, or two reports differ; 2 a mistake in the command or its files;
-3 nothing was packed"""
+3 nothing was packed; 4 a crash; 130 interrupted"""
 _COMMANDS = {
     "explain": "tell what packs, what doesn't and why",
     "diff": "show the graph before and after, or compare two saved reports",

@@ -1,5 +1,6 @@
 """Times a model four ways, in turn, so that a noisy spell hits them all."""
 
+import contextlib
 import statistics
 import time
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile.cli.models import Batch, Workload, uncompiled_twin
+from ragged_compile._remarks import first_line
+from ragged_compile.cli.workload import Batch, Workload, uncompiled_twin
 
 EAGER, COMPILED, SORTED, OURS = "padded eager", "torch.compile", "eager, sorted by length", "ragged_compile"
 _WORTH_HAVING = 1.15
@@ -49,6 +51,9 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
         contenders[SORTED] = model, workload.batches(workload.by_length(texts), size)
     contenders[OURS] = ours, batches
 
+    if not skip:  # or whichever went first would pay for starting Dynamo and Inductor
+        with contextlib.suppress(Exception):
+            torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     first, failures = {}, {}
     for name in _compat.progress(list(contenders), "compiling"):
         runner, inputs = contenders[name]
@@ -58,7 +63,7 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
         except Exception as error:
             if name != COMPILED:
                 raise
-            failures[name] = str(error).strip().partition("\n")[0]
+            failures[name] = first_line(error)
             del contenders[name]
     times: dict[str, list[float]] = {name: [] for name in contenders}
     turns = [name for turn in range(rounds) for name in list(contenders)[:: -1 if turn % 2 else 1]]

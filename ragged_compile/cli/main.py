@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ import torch
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile._api import options_of
-from ragged_compile._remarks import UnavailableError
+from ragged_compile._remarks import UnavailableError, first_line
 from ragged_compile.cli import UsageError, arguments, bench, models, texts
+from ragged_compile.cli.workload import Loading, working_batches
 from ragged_compile.debug.diff import wants_color
 from ragged_compile.debug.report import Report
 from ragged_compile.debug.text import counted, printable
-from ragged_compile.debug.verify import Verification
+from ragged_compile.debug.verify import NothingToCompare, Verification
 
-DONE, DIFFERS, MISTAKE, NOT_PACKED, INTERRUPTED = 0, 1, 2, 3, 130
+DONE, DIFFERS, MISTAKE, NOT_PACKED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
 
 class _Outcome(NamedTuple):
@@ -38,7 +40,7 @@ def _device(name: str) -> torch.device:
     try:
         return torch.ones(1, device=name).cpu().to(name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UsageError(f"can't use --device {name} ({str(error).strip().splitlines()[0][:200]})") from None
+        raise UsageError(f"can't use --device {name} ({first_line(error)})") from None
 
 
 class _Job:
@@ -48,25 +50,23 @@ class _Job:
         if flags.column and not flags.texts:
             raise UsageError("--column needs --texts")
         found = texts.read(flags.texts, flags.column, _tell) if flags.texts else texts.samples()
-        self.texts = found[: flags.limit or flags.batch_size]
+        self.texts = found[: flags.limit]
+        if flags.command in ("explain", "diff"):  # they report on one call
+            self.texts = self.texts[: flags.batch_size]
         settings = _device(flags.device), getattr(torch, flags.dtype), flags.max_length, flags.trust_remote_code
         _tell(f"loading {flags.model}")
-        self.workload = models.load(flags.model, models.Loading(*settings))
+        self.workload = models.load(flags.model, Loading(*settings))
         given = {name: getattr(flags, name) for name in ("pad_rows", "compiler", "kernel") if getattr(flags, name)}
-        self.options = dataclasses.asdict(options_of(self.workload.model)) | given
+        self.options = dataclasses.asdict(options_of(self.workload.model)) | given | {"strict": False}
         if self.workload.tokenize:
-            _tell(f"using {len(self.texts)} of {counted(len(found), 'text')} from {flags.texts or 'the samples'}")
+            source = f"{len(self.texts)} of {counted(len(found), 'text')} from {flags.texts or 'the samples'}"
+            _tell(f"running a {type(self.workload.model).__name__}, using {source}")
         elif flags.texts:
             raise UsageError("the factory gives its own inputs; return (model, tokenizer) to use --texts")
-        self.batches = models.working_batches(self.workload, self.texts, flags.batch_size)
+        self.batches = working_batches(self.workload, self.texts, flags.batch_size)
 
     def compiled(self) -> Any:
         return ragged_compile.compile(self.workload.model, **self.options)
-
-    def report(self) -> tuple[Report, int]:
-        _tell("tracing")
-        report = ragged_compile.explain(self.compiled(), *self.batches[0].args, **self.batches[0].kwargs)
-        return report, DONE if json.loads(report.to_json())["padded_tokens"] else NOT_PACKED
 
 
 def _load_report(path: str) -> Report:
@@ -78,17 +78,28 @@ def _load_report(path: str) -> Report:
         raise UsageError(str(error)) from None
 
 
+def _report(flags: argparse.Namespace) -> tuple[Report, _Outcome]:
+    if flags.model.endswith(".json"):
+        report = _load_report(flags.model)
+    else:
+        job = _Job(flags)
+        for batch in _compat.progress(job.batches[:1], "tracing"):
+            report = ragged_compile.explain(job.compiled(), *batch.args, **batch.kwargs)
+    data = json.loads(report.to_json())
+    return report, _Outcome(DONE if data["padded_tokens"] else NOT_PACKED, str(report), data)
+
+
 def _explain(flags: argparse.Namespace) -> _Outcome:
     if flags.html and (flags.html.is_dir() or not flags.html.parent.is_dir()):
         raise UsageError(f"can't write {flags.html}: {'it is a folder' if flags.html.is_dir() else 'no such folder'}")
-    report, code = (_load_report(flags.model), DONE) if flags.model.endswith(".json") else _Job(flags).report()
+    report, outcome = _report(flags)
     if flags.html:
         try:
             report.to_html(flags.html)
         except OSError as error:
             raise UsageError(f"can't write {flags.html}: {error.strerror}") from None
         _tell(f"wrote {flags.html}")
-    return _Outcome(code, str(report), json.loads(report.to_json()))
+    return outcome
 
 
 def _diff(flags: argparse.Namespace) -> _Outcome:
@@ -96,9 +107,9 @@ def _diff(flags: argparse.Namespace) -> _Outcome:
     if flags.newer:
         changes = _load_report(flags.model).compare(_load_report(flags.newer), color=color)
         return _Outcome(DIFFERS if changes else DONE, changes or "The reports agree.", {"diff": changes})
-    report, code = (_load_report(flags.model), DONE) if flags.model.endswith(".json") else _Job(flags).report()
+    report, outcome = _report(flags)
     changes = report.diff(flags.before, flags.after, color=color)
-    return _Outcome(code, changes or "No change.", {"diff": changes})
+    return _Outcome(outcome.code, changes or "No change.", {"diff": changes})
 
 
 def _verify(flags: argparse.Namespace) -> _Outcome:
@@ -125,11 +136,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):  # a model's prints mustn't spoil the result
             outcome = command(flags)
-    except (UsageError, UnavailableError) as error:
+    except (UsageError, UnavailableError, NothingToCompare) as error:
         _tell(f"ragged-compile: error: {error}")
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED
+    except Exception:  # Python's own status for this would mean a mismatch
+        traceback.print_exc()
+        return CRASHED
     result, encoding = (
         json.dumps(outcome.data, indent=1) if flags.json else outcome.text,
         sys.stdout.encoding or "utf-8",

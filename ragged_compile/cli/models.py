@@ -1,21 +1,18 @@
-"""Turns the command's MODEL and texts into a callable and its batches."""
+"""Loads the command's MODEL."""
 
-import copy
-import dataclasses
 import importlib.util
 import inspect
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-import ragged_compile
-from ragged_compile import _compat
-from ragged_compile._entry import uncompiled
+from ragged_compile._remarks import first_line
 from ragged_compile.cli import UsageError
+from ragged_compile.cli.workload import Batch, Loading, Workload
 from ragged_compile.integrations import sentence_transformers
 from ragged_compile.integrations.targets import is_a
 
@@ -23,48 +20,11 @@ _FACTORY_FORMS = "(model, inputs), (model, tokenizer), a pipeline or a SentenceT
 _HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 
 
-class Batch(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Loading:
-    device: torch.device
-    dtype: torch.dtype
-    max_length: int
-    trust_remote_code: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    model: Any
-    loading: Loading
-    tokenize: Callable[[list[str]], Batch] | None = None
-    given: Sequence[Batch] = ()  # by a factory, in place of texts
-
-    def batches(self, texts: list[str], size: int) -> list[Batch]:
-        tokenize = self.tokenize
-        made = [tokenize(texts[at : at + size]) for at in range(0, len(texts), size)] if tokenize else self.given
-        return [_compat.tree_map_only(Tensor, lambda x: x.to(self.loading.device), batch) for batch in made]
-
-    def by_length(self, texts: list[str]) -> list[str]:
-        tokenize = self.tokenize
-        assert tokenize
-        return sorted(
-            texts, key=lambda x: sum(t.numel() for t in _compat.tree_leaves(tokenize([x])) if isinstance(t, Tensor))
-        )
-
-
-def _first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-
-
 def _with_tokenizer(model: nn.Module, tokenizer: Any, loading: Loading) -> Workload:
     config: Any = getattr(model, "config", None)
     if getattr(config, "is_encoder_decoder", False):  # the texts feed the encoder
         model = model.get_encoder()  # type: ignore[operator]
-    takes = inspect.signature(model.forward).parameters
+    takes = inspect.signature(getattr(model, "forward", model)).parameters
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     prefills = "logits_to_keep" in takes  # as `generate` would call it
@@ -103,7 +63,7 @@ def _from_pretrained(name: str, loading: Loading) -> Workload:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{name} comes with code of its own; pass --trust-remote-code to run it") from None
-        raise UsageError(f"can't load {name!r} as a hub name or a model folder ({_first_line(error)})") from None
+        raise UsageError(f"can't load {name!r} as a hub name or a model folder ({first_line(error)})") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when its files are missing
         raise UsageError(f"{name} has no tokenizer files; save the tokenizer there too")
     return _with_tokenizer(model.eval().to(loading.device), tokenizer, loading)
@@ -124,7 +84,7 @@ def _call_factory(file: Path, name: str) -> Any:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"{file}:{name} failed ({_first_line(error)})") from error
+        raise UsageError(f"{file}:{name} failed ({first_line(error)})") from error
 
 
 def _batch(inputs: Any) -> Batch:
@@ -136,6 +96,8 @@ def _batch(inputs: Any) -> Batch:
 def _from_factory(file: Path, name: str, loading: Loading) -> Workload:
     made = _call_factory(file, name)
     if is_a(made, "transformers", "Pipeline"):
+        if made.tokenizer is None:
+            raise UsageError(f"the pipeline of {file}:{name} takes no text; return (model, inputs) instead")
         made = made.model, made.tokenizer
     if sentence_transformers.is_model(made):
         prepare = getattr(made, "preprocess", None) or made.tokenize
@@ -159,35 +121,6 @@ def load(name: str, loading: Loading) -> Workload:
     file, _, factory = name.rpartition(":")
     if file.endswith(".py") or name.endswith(".py"):
         return _from_factory(*((Path(file), factory) if file.endswith(".py") else (Path(name), "")), loading)
-    if name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
+    if name.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(name)):
         raise UsageError(f"there is no folder {name}")
-    return _from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, loading)
-
-
-def working_batches(workload: Workload, texts: list[str], size: int) -> list[Batch]:
-    """A model that fails on its own inputs is the user's to mend. Of texts, the widest batch tells."""
-    try:
-        batches = workload.batches(texts, size)
-    except Exception as error:
-        raise UsageError(f"the texts can't be tokenised into a padded batch ({_first_line(error)})") from error
-    model = uncompiled_twin(workload.model)
-    for batch in [max(batches, key=_width)] if workload.tokenize else batches:
-        try:
-            args, kwargs = _compat.tree_map_only(Tensor, Tensor.clone, tuple(batch))
-            model(*args, **kwargs)
-        except Exception as error:
-            raise UsageError(f"the model fails on these inputs even uncompiled ({_first_line(error)})") from error
-    return batches
-
-
-def _width(batch: Batch) -> int:
-    return max((x.shape[-1] for x in _compat.tree_leaves(batch) if isinstance(x, Tensor) and x.ndim > 1), default=0)
-
-
-def uncompiled_twin(model: Any) -> Any:
-    """An uncompiled copy that shares the weights. A factory's model may be compiled already."""
-    model = _compat.original_module(model)
-    if not isinstance(model, nn.Module):
-        return uncompiled(model)
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    return ragged_compile.restore(copy.deepcopy(model, shared))
+    return _from_pretrained(os.path.expanduser(name), loading)

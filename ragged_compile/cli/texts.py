@@ -2,9 +2,11 @@
 
 import codecs
 import collections
+import contextlib
 import csv
 import io
 import json
+import math
 import random
 import re
 from collections.abc import Callable, Sequence
@@ -72,47 +74,88 @@ def _ask_for_column(problem: str, names: Sequence[str]) -> UsageError:
     return UsageError(f"{problem}; choose one of {', '.join(repr(name[:40]) for name in names[:12])} with --column")
 
 
-def _json_items(text: str) -> list[tuple[str, Any]]:
-    try:
-        whole = json.loads(text)
-        return [(f"item {at}", item) for at, item in enumerate(whole if isinstance(whole, list) else [whole], 1)]
-    except (ValueError, RecursionError):
-        items = []
+def _json_lines(text: str, as_one: Exception) -> list[tuple[str, Any]]:
+    """`as_one` is why the file isn't one JSON value. That is the fault to name, if even its first line isn't."""
+    items: list[tuple[str, Any]] = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
             items += [(f"line {number}", json.loads(line))] if line.strip() else []
         except (ValueError, RecursionError) as error:
-            raise UsageError(f"line {number} isn't valid JSON ({getattr(error, 'msg', 'too deep')})") from None
+            fault, number = (error, number) if items else (as_one, getattr(as_one, "lineno", number))
+            raise UsageError(f"line {number} isn't valid JSON ({getattr(fault, 'msg', 'too deep')})") from None
     return items
 
 
-def _from_json(text: str, column: str | None) -> list[str]:
-    items = _json_items(text)
-    objects = [item for _, item in items if isinstance(item, dict)]
-    names = list(dict.fromkeys(name for item in objects for name, field in item.items() if isinstance(field, str)))
-    index = _find(names, [column] if column else _TEXT_NAMES)
-    if objects and not names:
+def _json_items(text: str, wanted: Sequence[str], tell: Tell) -> list[tuple[str, Any]]:
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return _json_lines(text, error)
+    if isinstance(whole, dict):
+        named = [] if (at := _find(list(whole), wanted)) is None else [list(whole)[at]]
+        lists = [name for name in named or whole if isinstance(whole[name], list)]
+        if len(lists) == 1:
+            tell(f"its items are the list {lists[0][:40]!r}")
+            whole = whole[lists[0]]
+    return [(f"item {at}", item) for at, item in enumerate(whole if isinstance(whole, list) else [whole], 1)]
+
+
+def _text_field(objects: list[dict[str, Any]], column: str | None, tell: Tell) -> str:
+    fields = [field for item in objects for field in item.items()]
+    names = list(dict.fromkeys(name for name, field in fields if isinstance(field, str)))
+    if not names:
         raise UsageError("none of its fields holds text")
-    if objects and index is None and (column or len(names) > 1):
+    if (index := _find(names, [column] if column else _TEXT_NAMES)) is not None:
+        return names[index]
+    if column or len(names) > 1:
         raise _ask_for_column(f"it has no field {column!r}" if column else "several fields hold text", names)
+    if nested := next((name for name, field in fields if isinstance(field, list | dict)), None):
+        raise _ask_for_column(f"texts inside {nested[:40]!r} can't be read", names)
+    tell(f"its texts are the field {names[0][:40]!r}")
+    return names[0]
+
+
+def _from_json(text: str, column: str | None, tell: Tell) -> list[str]:
+    items = _json_items(text, [column] if column else _TEXT_NAMES, tell)
+    objects = [item for _, item in items if isinstance(item, dict)]
+    name = _text_field(objects, column, tell) if objects else ""
     texts = []
     for where, item in items:
         if isinstance(item, dict):
-            at = _find(list(item), [names[index or 0]])
+            at = _find(list(item), [name])
             if at is None:
-                raise UsageError(f"{where} has no field {names[index or 0]!r}")
+                raise UsageError(f"{where} has no field {name!r}")
             item = list(item.values())[at]
+        item = None if isinstance(item, float) and math.isnan(item) else item  # as pandas writes a blank
         if not isinstance(item, str | None):
             raise UsageError(f"{where} holds a {type(item).__name__}, not text")
         texts.append(item or "")
     return texts
 
 
-def _parse(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def _parse(text: str, delimiter: str, **dialect: Any) -> list[tuple[int, list[str]]]:
     """Each row that isn't blank, after its line number."""
     csv.field_size_limit(MOST_MEBIBYTES << 20)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **dialect)
     return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+
+
+def _rows(text: str, delimiter: str, tell: Tell) -> list[tuple[int, list[str]]]:
+    """A stray quote would join all the rows up to the next one."""
+    with contextlib.suppress(csv.Error):
+        return _parse(text, delimiter, strict=True)
+    if delimiter == "\t":
+        tell("its quotes don't pair up, so they were read as text")
+        return _parse(text, delimiter, quoting=csv.QUOTE_NONE)
+    rows = _parse(text, delimiter)
+    lines = text.split("\n")
+    for line, row in rows:
+        if spanned := sum(cell.rstrip("\n").count("\n") for cell in row):
+            try:
+                _parse("\n".join(lines[line - 1 - spanned : line]), delimiter, strict=True)
+            except csv.Error:
+                raise UsageError(f"a quote is opened on line {line - spanned} and never closed") from None
+    return rows
 
 
 def _header_at(rows: Sequence[list[str]], names: Sequence[str]) -> int | None:
@@ -146,13 +189,12 @@ def _delimiter(text: str, names: Sequence[str]) -> str | None:
 
 
 def _from_table(text: str, column: str | None, tell: Tell) -> list[str]:
-    wanted = [] if column and column.isdecimal() else [column] if column else list(_TEXT_NAMES)
+    is_number = column and column.isdecimal() and len(column) < 3  # a longer one is a name, such as a year
+    wanted = [] if is_number else [column] if column else list(_TEXT_NAMES)
     if stated := re.match(r'"?sep=(.)"?\n', text):  # Excel's own hint
         text = "\n" + text[stated.end() :]
     delimiter = stated[1] if stated else _delimiter(text, wanted)
-    rows = _parse(text, delimiter or "\x1f")
-    if rows and "\n" in rows[-1][1][-1] and not text.rstrip().endswith('"'):
-        raise UsageError(f"a quote is opened after line {rows[-2][0] if rows[1:] else 0} and never closed")
+    rows = _rows(text, delimiter or "\x1f", tell)
     start = _header_at([row for _, row in rows[:10]], wanted)
     if start:
         tell(f"its header is line {rows[start][0]}, so the lines above were skipped")
@@ -192,7 +234,7 @@ def read(path: Path, column: str | None, tell: Tell) -> list[str]:
         if suffix in (".jsonl", ".ndjson", ".json") or (
             suffix not in (".csv", ".tsv") and re.match(r'\s*\{\s*"', text)
         ):
-            texts = _from_json(text, column)
+            texts = _from_json(text, column, tell_of_file)
         elif suffix in (".csv", ".tsv") or column:
             texts = _from_table(text, column, tell_of_file)
         else:

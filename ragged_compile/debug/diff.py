@@ -60,9 +60,11 @@ def between_stages(record: Record, before: str, after: str, color: bool | None) 
 def _comparable(record: Record) -> list[str]:
     """An upgrade moves every file and line, so only a file's name is compared."""
     settings = [f"{name}: {given}" for name, given in (record.versions | record.options).items()]
-    verdicts = re.sub(r"(at:? +)[^\n]*?([^\s/\\]+):\d+", r"\1\2", text.render(record)).splitlines()
+    verdicts = text.render(record)
+    for source in sorted(record.sources, key=len, reverse=True):
+        verdicts = verdicts.replace(text.printable(source), re.split(r"[/\\]", source.rpartition(":")[0])[-1])
     graphs = [line for graph in record.graphs for line in ("", *_texts(graph, NAMES[-1]))]
-    return [f"model: {record.model}", *settings, "", *verdicts, *graphs]
+    return [f"model: {record.model}", *settings, "", *verdicts.splitlines(), *graphs]
 
 
 def between_reports(old: Record, new: Record, color: bool | None) -> str:

@@ -55,12 +55,12 @@ def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
 @contextlib.contextmanager
 def _standing_in(target: Target, make: StandIn) -> Iterator[None]:
     module, thread = target.module, threading.get_ident()
-    if compiled := compiled_forward_of(module):
+    if (compiled := compiled_forward_of(module)) and _compat.compile_context(module.forward) is None:
         compiled.stand_ins[thread] = make(uncompiled(compiled), target.reads_pad_rows)
         try:
             yield
         finally:
-            del compiled.stand_ins[thread]
+            compiled.stand_ins.pop(thread, None)
         return
     before, own = module.forward, "forward" in vars(module)
     stand_in = make(uncompiled(before), target.reads_pad_rows)
@@ -120,5 +120,5 @@ class Subject:
             for target in self._targets:
                 stack.enter_context(_standing_in(target, make_watched))
             # A module's own call may be under `Module.compile`, which would trace the stand-in.
-            (function.forward if function is self._targets[0].module else function)(*args, **kwargs)
+            _compat.before_module_compile(function)(*args, **kwargs)
         return bool(reached) or self._method is None

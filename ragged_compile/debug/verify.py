@@ -31,6 +31,10 @@ class MismatchError(AssertionError):
     """`verify` found a value that breaks the contract."""
 
 
+class NothingToCompare(ValueError):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class Verification:
     """What `verify` found, where the call matched."""
@@ -191,5 +195,5 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     with torch.no_grad():
         subject.call(verifier.stand_in, args, kwargs)
     if not verifier.result.tensors:
-        raise ValueError(f"{subject.name} returned no tensor, array or number, so there was nothing to compare")
+        raise NothingToCompare(f"{subject.name} returned no tensor, array or number, so there was nothing to compare")
     return verifier.result

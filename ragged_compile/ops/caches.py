@@ -35,14 +35,25 @@ def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def any_overlap(arguments: Sequence[Any], written: Sequence[int]) -> bool:
-    """Whether an argument at one of these positions may share memory with another."""
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in () if tensor.is_contiguous() else sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def any_overlap(arguments: Sequence[Any], written: Sequence[int], whole_storages: bool = False) -> bool:
+    """Whether an argument at one of these positions may share memory with another, or with itself."""
+    if any(_may_overlap_itself(arguments[at]) for at in written):
+        return True
     sharers = collections.defaultdict(list)
     for at, given in enumerate(arguments):
         if isinstance(given, Tensor) and given.numel():
             sharers[_compat.storage_id(given)].append(at)
     for positions in (positions for positions in sharers.values() if len(positions) > 1):
-        spans = [(*_bytes_spanned(arguments[at]), at in written) for at in positions]
+        spans = [(*((0, 1) if whole_storages else _bytes_spanned(arguments[at])), at in written) for at in positions]
         reach = written_reach = 0
         for start, end, is_written in sorted(spans):
             if start < (reach if is_written else written_reach):

@@ -66,21 +66,21 @@ def _run_into(
 
 def _run_backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     q, k, v, table, header, scale, kernel, *scores = run
     job = Job.of(q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores)
     job = job._replace(config=job.config._replace(trains=True, trains_bias=to_bias))
     # A named kernel that can't train a bias still served the forward.
     found = kernels.attend_backward("auto" if to_bias and kernel == "cpp" else kernel, job, d_out, d_lse)
-    return [q.new_empty(0) if gradient is None else gradient for gradient in found]
+    return tuple(q.new_empty(0) if gradient is None else gradient for gradient in found)
 
 
 def _fake_backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     given = [*run, *[None] * _ARGUMENTS]
     inputs = *run[:3], given[_SINKS], given[_BIAS] if to_bias else None
-    return [run[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs]
+    return tuple(run[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -121,7 +121,7 @@ run = define(f"run({_RUN_ARGUMENTS}, {_SCORES}) -> (Tensor, Tensor)", _run, _res
 run_into = define(f"run_into({_RUN_ARGUMENTS}, Tensor(a!) out, {_SCORES}) -> ()", _run_into, lambda *arguments: None)
 run_backward = define(
     f"run_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool to_bias, {_RUN_ARGUMENTS}, {_SCORES})"
-    " -> Tensor[]",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",  # not a list, which vmap couldn't loop over
     _run_backward,
     _fake_backward,
 )

@@ -14,7 +14,10 @@ from ragged_compile.ops.layout import Places, Rows, layout_of, pack, tokens_firs
 def _scatter(
     packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
 ) -> Tensor:
-    padded = torch.empty_permuted(shape, order, dtype=packed.dtype, device=packed.device).zero_()
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * max(shape[dim], 1)
+    padded = packed.new_empty_strided(shape, strides).zero_()  # made from `packed`, so that vmap can batch it
     target = tokens_first(padded, layout_of(places), rows.rows, rows.columns)  # a view: axes are only split and moved
     real = slice(rows.count)
     if target.is_contiguous():
