@@ -5,7 +5,7 @@ from torch import fx
 from ragged_compile._compat import aten
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.nodes import ancestors, is_tensor, operand, packet
-from ragged_compile.passes.shifts import JOINS
+from ragged_compile.passes.shifts import JOINS, Shift
 
 _MOVES = (
     *(*JOINS, aten.select_scatter, aten.slice, aten.select, aten.pad, aten.roll, aten.stack),
@@ -42,7 +42,7 @@ def _compares_tokens(node: fx.Node, analysis: Analysis) -> bool:
 def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:
     """The last columns of something that goes on to a convolution, a pool, or any op that may read neighbours."""
     axes = analysis.axes
-    if copied.isdisjoint(axes.windows | axes.shifts.keys()):
+    if not any(part in axes.windows or set(axes.shifts.get(part, {}).values()) - {Shift()} for part in copied):
         return False
     pending = list(analysis.computed.intersection(copied.union(*(part.all_input_nodes for part in copied))))
     reached, shifted = set(pending), axes.windows - copied

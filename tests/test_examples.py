@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from benchmarks import workload
 
@@ -22,10 +23,21 @@ EXPECTED = {
 }
 
 
+def first_layer_of(load):
+    def from_pretrained(kind, name, *args, config, **settings):
+        config.num_hidden_layers = 1
+        return load(kind, name, *args, config=config, **settings)
+
+    return from_pretrained
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in Path(__file__).parents[1].glob("examples/*.py")))
 def test_example(name, capsys, monkeypatch):
     monkeypatch.setattr(workload, "TEXTS", 8)
     monkeypatch.setattr(workload, "BATCH_SIZE", 4)
+    if name in ("generate", "serving"):  # what they print doesn't rest on the checkpoint's depth
+        load = transformers.PreTrainedModel.from_pretrained.__func__
+        monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(first_layer_of(load)))
     main = importlib.import_module(f"examples.{name}").main
     with torch.enable_grad():
         main(**{"compiler": "eager"} if inspect.signature(main).parameters else {})

@@ -5,7 +5,7 @@ import torch
 
 import ragged_compile
 from ragged_compile.kernels.static_plan import StaticPlan
-from ragged_compile.ops import layout, library
+from ragged_compile.ops import library, unpacking
 from ragged_compile.runtime.stretch import Stretch
 from tests.support.checks import compiled_copy, run_both
 from tests.support.models import Encoder, batch_of, batches, keep_of
@@ -84,8 +84,8 @@ def test_an_output_that_aliased_the_pool_would_be_caught(gpu, monkeypatch):
     def unpack(packed, rows, unneeded, places, shape, order):
         return packed[: rows.count].view(shape)
 
-    unpack.__module__ = layout.__name__
-    monkeypatch.setattr(layout, "unpack", unpack)
+    unpack.__module__ = unpacking.__name__
+    monkeypatch.setattr(unpacking, "unpack", unpack)
     eager, nothing_padded = Encoder(), [batch_of(keep_of([5, 5]))]
     run_both(eager, compiled_copy(eager, kernel="torch", cudagraphs="off"), nothing_padded)
     with pytest.raises(AssertionError, match="is off by nan"):

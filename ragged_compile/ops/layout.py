@@ -91,7 +91,7 @@ def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
     elif layout.column is None:
         packed = source[:, 0].index_select(0, rows.row)
     elif source.is_contiguous():
-        packed = source.flatten(0, 1).index_select(0, rows.flat)
+        packed = source.view(rows.rows * rows.columns, *source.shape[2:]).index_select(0, rows.flat)
     else:
         packed = source[rows.row, rows.column]
     return packed.contiguous()

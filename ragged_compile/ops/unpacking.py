@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.ops.layout import Places, Rows, layout_of, pack, tokens_first
+from ragged_compile.ops.library import define
 
 
 def _scatter(
@@ -21,7 +22,7 @@ def _scatter(
     target = tokens_first(padded, layout_of(places), rows.rows, rows.columns)  # a view: axes are only split and moved
     real = slice(rows.count)
     if target.is_contiguous():
-        target.flatten(0, 1).index_copy_(0, rows.flat[real], packed[real])
+        target.view(rows.rows * rows.columns, *target.shape[2:]).index_copy_(0, rows.flat[real], packed[real])
     else:
         target[rows.row[real], rows.column[real]] = packed[real]
     if rows.repeats is not None:
@@ -97,10 +98,7 @@ def rejoin(packed: Tensor, padded: Tensor, *where: Any) -> Tensor:
     return _Rejoin.apply(packed, padded, hooks, *where)
 
 
-def _refuse_read(zeroed: Tensor, places: Places, gradient: Tensor | None) -> None:
-    if gradient is None:
-        return
-    found = tokens_first(gradient, layout_of(places), *zeroed.shape)
+def _check_unread(found: Tensor, zeroed: Tensor) -> Tensor:
     largest = found.abs().flatten(2).amax(2) if found.ndim > 2 else found.abs()
     # An overflow under GradScaler makes NaN of 0 * inf in rows that were rightly masked.
     if (read := zeroed & (largest > 0) & largest.isfinite()).any():
@@ -110,6 +108,17 @@ def _refuse_read(zeroed: Tensor, places: Places, gradient: Tensor | None) -> Non
             "ragged_compile zeroed, so its value and gradients are wrong. Mask it, compute the loss inside the "
             "model, or pass pad_rows='exact'."
         )
+    return read
+
+
+# An op, so that vmap can loop over it.
+_checked = define("check_unread(Tensor gradient, Tensor zeroed) -> Tensor", _check_unread, lambda _, rows: rows.clone())
+
+
+def _refuse_read(zeroed: Tensor, places: Places, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        with torch.no_grad():
+            _checked(tokens_first(gradient, layout_of(places), *zeroed.shape), zeroed)
 
 
 def guard_zeroed_rows(output: Tensor, zeroed: Tensor, places: Places) -> Tensor:
