@@ -70,7 +70,6 @@ class Entry:
             if lock := self._first_call:  # or each waiting thread would compile a graph of its own
                 with lock:
                     if self.options.compiler != "eager" and not torch.cuda.is_available():
-                        _compat.prepare_inductor_in_background()
                         cpp_build.start_in_background()
                     result = self._compiled(*args, **kwargs)
                 self._first_call = None

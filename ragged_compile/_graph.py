@@ -21,6 +21,7 @@ from ragged_compile.passes import pipeline
 from ragged_compile.passes.analysis import Analysis
 from ragged_compile.passes.autocast import ambient_state, autocast_state
 from ragged_compile.passes.findings import Finding, findings_of, unrepeatable_dropout
+from ragged_compile.passes.fusion import is_worth_fusing
 from ragged_compile.passes.lower import may_hold_attention
 from ragged_compile.passes.mutation import written_inputs
 from ragged_compile.passes.needs import Needs
@@ -110,7 +111,8 @@ class CompiledGraph:
                 row_sets = RowSets(needs, specialises=bool(no_graphs) or options.cudagraphs == "off")
                 parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
                 infers = row_sets.specialises and not self._analysis.learned
-                program = Program(parts, StepMaker(options, infers, depyf.dump))
+                fuses = not (infers and options.compiler == "auto") or is_worth_fusing(parts)
+                program = Program(parts, StepMaker(options, infers, fuses, depyf.dump))
                 variant = dataclasses.replace(variant, runner=Runner(program, options, no_graphs), row_sets=row_sets)
             return dataclasses.replace(variant, stages=tuple(stages.kept))
         except Exception as error:

@@ -49,6 +49,18 @@ def test_a_decoder_under_autocast_and_inference_mode(compiles):
     assert ragged_compile.stats(model).packed_calls == 3 and len(compiles) == 3
 
 
+@pytest.mark.parametrize(
+    "model_type, compiler, compiled", [("bert", "auto", False), ("bert", "inductor", True), ("llama", "auto", True)]
+)
+def test_auto_compiles_only_where_there_is_much_to_fuse(model_type, compiler, compiled, monkeypatch):
+    seen = []
+    monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: seen.append(module) or (module, bool))
+    eager = stock(model_type, **DECODER | dict(hidden_size=384, intermediate_size=2048, num_hidden_layers=2))
+    model = compiled_copy(eager, compiler=compiler, strict=True)
+    run_both(eager, model, batches()[:1], tolerance=1e-3)
+    assert bool(seen) == compiled and ragged_compile.stats(model).packed_calls == 1
+
+
 def test_a_size_outside_a_pieces_guards_gets_its_own_code(monkeypatch):
     served = []
 

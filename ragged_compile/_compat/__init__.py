@@ -36,7 +36,7 @@ from ragged_compile._compat.inductor import (
     cache_folder,
     compiling,
     inductor_compile,
-    prepare_inductor_in_background,
+    probe_cpu_in_background,
     require_cpp_compiler,
     symbolic_size,
 )

@@ -38,30 +38,24 @@ def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
 
 
 @functools.cache
-def prepare_inductor_in_background() -> list[threading.Thread]:
-    """Inductor's first acts on a CPU are mostly waiting, so they can overlap Dynamo's tracing."""
-    from torch._inductor import codecache  # imported here, so the threads needn't
+def probe_cpu_in_background() -> threading.Thread:
+    """Inductor's first act is to build and run test programs, which can overlap Dynamo's tracing."""
+    from torch._inductor import cpu_vec_isa  # imported here, so the thread needn't
 
-    def precompile_header() -> None:  # it first runs test programs; the kernel itself is never built
-        codecache.CppPythonBindingsCodeCache.load_pybinding_async([], 'extern "C" void kernel() {}')
-
-    def attempt(work: Callable[[], object]) -> None:
+    def probe() -> None:
         with contextlib.suppress(Exception):  # the compile itself will say what is wrong
-            work()
+            cpu_vec_isa.valid_vec_isa_list()
 
-    works = precompile_header, codecache.CacheBase.get_system  # the second hashes Triton
-    threads = [threading.Thread(target=attempt, args=(work,), name="ragged-prepare-inductor") for work in works]
-    for thread in threads:
-        thread.start()
-    return threads
+    thread = threading.Thread(target=probe, name="ragged-cpu-probe")
+    thread.start()
+    return thread
 
 
 def require_cpp_compiler() -> None:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     get_cpp_compiler()
-    for thread in prepare_inductor_in_background():
-        thread.join()
+    probe_cpu_in_background().join()
 
 
 def inductor_compile(

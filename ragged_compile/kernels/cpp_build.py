@@ -42,6 +42,10 @@ def is_amd() -> bool:
     return "sse4a" in _processor().split()  # no other maker has it
 
 
+def _folder() -> Path:
+    return Path(_compat.cache_folder(), "ragged")
+
+
 def _compile(compiler: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # other processes may be building it too
@@ -63,7 +67,7 @@ def _load() -> ctypes.CDLL | str:
     try:
         code = [file.read_bytes() for file in (_HEADER, *_SOURCES)]
         key = hashlib.sha256(repr((code, compiler, _FLAGS, _processor())).encode()).hexdigest()
-        path = Path(_compat.cache_folder(), "ragged", f"kernels-{key[:24]}.so")
+        path = _folder() / f"kernels-{key[:24]}.so"
         if not path.exists():
             _compile(compiler, path)
         return ctypes.CDLL(str(path))
@@ -80,5 +84,8 @@ def library() -> ctypes.CDLL | str:
 
 @functools.cache
 def start_in_background() -> None:
-    """It builds while Dynamo traces."""
+    """It builds while Dynamo traces. With an empty cache, Inductor's slow test programs do too."""
+    with contextlib.suppress(OSError):
+        if not _folder().exists():
+            _compat.probe_cpu_in_background()
     threading.Thread(target=library, name="ragged-kernel-build").start()

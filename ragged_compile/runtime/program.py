@@ -37,6 +37,7 @@ class StepMaker:
 
     options: Options
     infers: bool  # with neither gradients nor CUDA graphs
+    fuses: bool  # whether pieces are compiled
     show: Callable[[str, fx.GraphModule], None]  # is given each module that will run, for a debugger
 
     def make(self, name: str, part: Any, inputs: Slots, outputs: Slots, weights: set[int]) -> Step:
@@ -61,7 +62,8 @@ class StepMaker:
         frozen = freeze(part, is_weight) if self.infers and self.options.freeze and any(is_weight) else None
         if not frozen:
             self._tune(part)
-        piece = Piece.of(frozen.main if frozen else part, "eager" if last["tiny"] else self.options.compiler)
+        compiler = self.options.compiler if self.fuses and not last["tiny"] else "eager"
+        piece = Piece.of(frozen.main if frozen else part, compiler)
         self.show(f"ragged_piece_{piece.number}", piece.module)
         function: Any = FrozenPiece(piece, frozen.prepare, is_weight) if frozen else piece
         return Step(Kind.PIECE, function, inputs, outputs, last["row_set"], piece=piece)
