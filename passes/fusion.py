@@ -6,13 +6,14 @@ minute on a gain too small to measure. A model that spells out its norms, activa
 
 import math
 
+import torch
 from torch import fx
 
 from ragged_compile.passes import rules
 from ragged_compile.passes.nodes import packet
 from ragged_compile.passes.split import Kind
 
-_MULTIPLICATIONS_PER_FUSED_VALUE = 1000
+_MULTIPLICATIONS_PER_FUSED_VALUE = 1000  # MiniLM has about 1,700
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -36,9 +37,9 @@ def is_worth_fusing(split: fx.GraphModule) -> bool:
         spec = node.meta.get("spec")
         if spec is None or spec.token_dim is None or node.meta["tiny"] or _is_view(node):
             continue
-        if spec.device.type != "cpu":
-            return True
         if packet(node) in rules.MATRIX_PRODUCTS:
+            if spec.device.type != "cpu" or spec.dtype != torch.float32:  # products are then far cheaper
+                return True
             operands = (source.meta.get("spec") for source in node.all_input_nodes)
             multiplications += sum(math.prod(given.shape) for given in operands if given and given.token_dim is None)
         elif _stays_in_registers(node):

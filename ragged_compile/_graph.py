@@ -40,7 +40,7 @@ class Variant:
     refusal: Remark | None = None  # why the graph as a whole runs padded
     error: Exception | None = None
     row_sets: RowSets | None = None
-    caution: Remark | None = None
+    caution: Remark | None = None  # told on each call, though it keeps nothing padded
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
 
     @staticmethod
