@@ -9,7 +9,7 @@ OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
 CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,stock_models api serving pieces ops triton simulator attention_state \
-	backward generate hybrids training row_sets reports verify))
+	backward generate caches hybrids training saliency row_sets reports verify))
 
 .PHONY: coverage demo test lint test-compat test-install bench gpu-check
 
