@@ -36,8 +36,8 @@ def measure(name: str, caches: str) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as root:
-        for caches in ("cold", *["warm"] * 5):  # the contenders take turns
-            for name in CONTENDERS:
+        for caches in ("cold", *["warm"] * 9):  # the contenders take turns
+            for name in list(CONTENDERS)[caches == "warm" :]:  # eager has no caches
                 folder = Path(root, name.replace(" ", "-"))
                 folder.mkdir(exist_ok=True)
                 environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder)}

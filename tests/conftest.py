@@ -9,6 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 
+from ragged_compile._compat import FakeTensorMode
 from ragged_compile.kernels import choice
 from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
@@ -17,6 +18,10 @@ torch.manual_seed(0)  # for the data that test modules make on import
 
 # Tracing is most of the suite's time. On models this small, the cache of fake results costs more than it saves.
 torch._dynamo.config.fake_tensor_cache_enabled = False
+
+# With no GPU, torch 2.11's CUDA build keeps a pointer into the first thread that traces, and crashes once that is gone.
+with FakeTensorMode():
+    pass
 
 
 def pytest_collection_finish():
