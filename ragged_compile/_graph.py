@@ -85,7 +85,7 @@ class CompiledGraph:
             self._variants = dict.fromkeys((False, True), Variant())
             return
         try:
-            with _compat.outside_checkpoints():
+            with _compat.compiling(), _compat.outside_checkpoints():
                 self._analysis = pipeline.analyse(module, inputs, self._stages.observe)
             self._written = written_inputs(self._analysis.module.graph)
         except (Refusal, pipeline.PassError) as error:

@@ -15,7 +15,7 @@ from torch import nn
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.ops import planning
-from ragged_compile.passes import pipeline
+from ragged_compile.passes import lower, pipeline
 from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, real_of, run_both
 from tests.support.models import WIDTH, Encoder, batch_of, batches, keep_of, key_mask
 
@@ -62,6 +62,22 @@ def test_a_thread_finds_its_graph_when_another_hits_it_meanwhile():
             assert_same(finish(), eager(**batch), real_of(batch))
     stats = ragged_compile.stats(model)
     assert (stats.graphs, stats.packed_calls) == (2, 4)
+
+
+def test_a_model_is_served_while_another_is_lowered(monkeypatch):
+    eager, batch, run, served = Encoder(layers=1), batches()[0], lower._Interpreter.run, []
+    warmed = compiled_copy(eager)
+    warmed(**batch)
+
+    def run_after_a_request(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            served.append(pool.submit(torch.no_grad()(warmed), **batch).result(60))
+        return run(*arguments)
+
+    monkeypatch.setattr(lower._Interpreter, "run", run_after_a_request)
+    compiled_copy(eager, strict=True)(**batch)
+    assert_same(served[0], eager(**batch), real_of(batch))
+    assert ragged_compile.stats(warmed).packed_calls == 2
 
 
 def test_twelve_models_of_one_class_all_pack():
