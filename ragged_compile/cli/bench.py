@@ -47,13 +47,12 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
     contenders = {EAGER: (model, batches)}
     if not skip:
         contenders[COMPILED] = torch.compile(uncompiled_twin(model), dynamic=True), batches
+        with contextlib.suppress(Exception):  # or whichever went first would pay for starting Dynamo and Inductor
+            torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     if workload.tokenize:
         contenders[SORTED] = model, workload.batches(workload.by_length(texts), size)
     contenders[OURS] = ours, batches
 
-    if not skip:  # or whichever went first would pay for starting Dynamo and Inductor
-        with contextlib.suppress(Exception):
-            torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     first, failures = {}, {}
     for name in _compat.progress(list(contenders), "compiling"):
         runner, inputs = contenders[name]

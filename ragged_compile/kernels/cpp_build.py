@@ -30,7 +30,6 @@ _FLAGS = [
 _lock = threading.Lock()
 
 
-@functools.cache
 def _processor() -> str:
     """The build is for this processor alone, and machines may share a cache."""
     with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as facts:
@@ -38,6 +37,7 @@ def _processor() -> str:
     return platform.node()
 
 
+@functools.cache
 def is_amd() -> bool:
     return "sse4a" in _processor().split()  # no other maker has it
 
