@@ -8,8 +8,10 @@ OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
 # Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
-CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,stock_models api serving pieces ops triton simulator attention_state \
-	backward generate caches hybrids training saliency row_sets reports verify))
+CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_attention_state.py tests/debug/test_reports.py \
+	tests/debug/test_verify.py tests/kernels/test_triton.py tests/ops/test_ops.py tests/ops/test_backward.py \
+	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_simulator.py \
+	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate hybrids training saliency))
 
 .PHONY: coverage demo test lint test-compat test-install bench gpu-check
 

@@ -16,9 +16,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 
-from gpu_check.context import Context, Skipped, append_result
 from gpu_check.parts import ON_REQUEST, PARTS
 from gpu_check.report import read_results, results_file, summary, write_report
+from tests.gpu.context import Context, Skipped, append_result
 
 
 def run_here(part: str, args: argparse.Namespace) -> None:

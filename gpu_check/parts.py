@@ -3,20 +3,21 @@
 import functools
 from collections.abc import Callable
 
-from gpu_check import correctness, models, speed, workloads
-from gpu_check.context import Context
+from benchmarks.gpu import speed, workloads
+from tests.gpu import test_correctness, test_models
+from tests.gpu.context import Context
 
 PARTS: dict[str, Callable[[Context], None]] = {
-    "kernels": correctness.kernels,
-    "score-changes": correctness.score_changes,
-    "graphs": correctness.graphs,
-    "safety": correctness.safety,
-    "attention-state": correctness.attention_state,
-    "caches": models.caches,
-    "recurrent-state": models.recurrent_state,
-    "backward": models.backward,
-    "flashinfer": correctness.flashinfer,
-    "flashinfer-fa3": correctness.flashinfer_fa3,
+    "kernels": test_correctness.kernels,
+    "score-changes": test_correctness.score_changes,
+    "graphs": test_correctness.graphs,
+    "safety": test_correctness.safety,
+    "attention-state": test_correctness.attention_state,
+    "caches": test_models.caches,
+    "recurrent-state": test_models.recurrent_state,
+    "backward": test_models.backward,
+    "flashinfer": test_correctness.flashinfer,
+    "flashinfer-fa3": test_correctness.flashinfer_fa3,
     "speed-kernels": speed.kernel_speed,
     # One row is a compile of its own for every contender, so it is a part of its own.
     **{

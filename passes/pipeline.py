@@ -7,26 +7,26 @@ from typing import Any
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile._remarks import Refusal
-from ragged_compile.passes import verify
-from ragged_compile.passes.analysis import Analysis, activations, input_values
-from ragged_compile.passes.attention import equate_sizes, find_attention
-from ragged_compile.passes.autocast import autocast_state, make_casts_explicit
-from ragged_compile.passes.axes import Axes
-from ragged_compile.passes.canonicalize import canonicalize
-from ragged_compile.passes.experts import unsort_experts
-from ragged_compile.passes.gradients import learned_values
-from ragged_compile.passes.losses import separate_reductions
-from ragged_compile.passes.lower import lower
-from ragged_compile.passes.masks import MaskReader
-from ragged_compile.passes.mutation import make_mutation_explicit, write_caches_in_place
-from ragged_compile.passes.needs import Needs
-from ragged_compile.passes.nodes import Builder, is_tensor, outputs, value
-from ragged_compile.passes.pack import pack
-from ragged_compile.passes.row_sets import RowSets
-from ragged_compile.passes.scans import find_scans, separate_histories
-from ragged_compile.passes.simplify import simplify
-from ragged_compile.passes.split import split
+from ragged_compile.core.remarks import Refusal
+from ragged_compile.passes import checks
+from ragged_compile.passes.axes.track import Axes
+from ragged_compile.passes.graph.gradients import learned_values
+from ragged_compile.passes.graph.nodes import Builder, is_tensor, outputs, value
+from ragged_compile.passes.lower.autocast import autocast_state, make_casts_explicit
+from ragged_compile.passes.lower.canonicalize import canonicalize
+from ragged_compile.passes.lower.experts import unsort_experts
+from ragged_compile.passes.lower.losses import separate_reductions
+from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
+from ragged_compile.passes.lower.simplify import simplify
+from ragged_compile.passes.lower.trace import lower
+from ragged_compile.passes.masks.terms import MaskReader
+from ragged_compile.passes.mixers.attention import equate_sizes, find_attention
+from ragged_compile.passes.mixers.gated_delta import find_scans, separate_histories
+from ragged_compile.passes.needs.analysis import Analysis, activations, input_values
+from ragged_compile.passes.needs.propagate import Needs
+from ragged_compile.passes.pack.rewrite import pack
+from ragged_compile.passes.pack.row_sets import RowSets
+from ragged_compile.passes.split.partition import split
 
 Observer = Callable[[str, fx.GraphModule], None]  # is shown the graph after each stage that changes it
 
@@ -66,7 +66,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
             for node, promised in zip(outputs(graph), contiguous, strict=True):
                 if promised:
                     node.meta["contiguous_output"] = True
-            verify.pure(module)
+            checks.pure(module)
         observe("simplify", module)
         with _stage("find attention"):
             attentions = find_attention(build)
@@ -75,7 +75,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
             data = input_values(graph)
             reader = MaskReader(build, data, activations(graph, data) | learned_values(graph))
             masks = {node: reader.read(found) for node, found in attentions.items() if not found.problem}
-            verify.well_formed(module)
+            checks.well_formed(module)
         observe("read-masks", module)
         with _stage("track axes"):
             data, scans = input_values(graph), find_scans(graph)
@@ -91,12 +91,12 @@ def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
 def rewrite(row_sets: RowSets, kernel: str, observe: Observer) -> fx.GraphModule:
     with _stage("pack"):
         packed = pack(row_sets, kernel)
-        verify.pure(packed)
+        checks.pure(packed)
         if not row_sets.needs.analysis.learned:
             write_caches_in_place(packed.graph)
     observe("pack", packed)
     with _stage("split"):
         parts = split(packed)
-        verify.capturable(parts)
+        checks.capturable(parts)
     observe("split", packed)  # now in running order, with each node's part marked
     return parts

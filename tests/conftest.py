@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ragged_compile._compat import FakeTensorMode
-from ragged_compile.kernels import choice
+from ragged_compile.kernels.attention import dispatch
 from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
 
@@ -37,7 +37,7 @@ def pytest_configure(config):
 def fresh_state():
     torch._dynamo.reset()
     torch.manual_seed(0)
-    choice._verdicts.clear()
+    dispatch._verdicts.clear()
     with torch.no_grad():
         yield
 

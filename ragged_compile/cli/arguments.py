@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from ragged_compile._options import CHOICES
 from ragged_compile.cli.texts import MOST_MEBIBYTES
-from ragged_compile.debug.stages import NAMES
+from ragged_compile.core.options import CHOICES
+from ragged_compile.frontend.stages import NAMES
 
 _ENDING = """MODEL is a hub name, a folder, or file.py:factory, where factory() returns (model, inputs),
 (model, tokenizer), a pipeline or a SentenceTransformer. explain and diff also take a saved report.json.

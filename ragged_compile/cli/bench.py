@@ -9,8 +9,8 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile._remarks import first_line
 from ragged_compile.cli.workload import Batch, Workload, uncompiled_twin
+from ragged_compile.core.remarks import first_line
 
 EAGER, COMPILED, SORTED, OURS = "padded eager", "torch.compile", "eager, sorted by length", "ragged_compile"
 _WORTH_HAVING = 1.15

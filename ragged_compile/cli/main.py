@@ -14,13 +14,13 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile._api import options_of
-from ragged_compile._remarks import UnavailableError, first_line
+from ragged_compile.api.compile import options_of
 from ragged_compile.cli import UsageError, arguments, bench, models, texts
 from ragged_compile.cli.workload import Loading, working_batches
+from ragged_compile.core.remarks import UnavailableError, first_line
 from ragged_compile.debug.diff import wants_color
+from ragged_compile.debug.render_text import counted, printable
 from ragged_compile.debug.report import Report
-from ragged_compile.debug.text import counted, printable
 from ragged_compile.debug.verify import NothingToCompare, Verification
 
 DONE, DIFFERS, MISTAKE, NOT_PACKED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 4, 130

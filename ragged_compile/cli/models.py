@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from ragged_compile._remarks import first_line
 from ragged_compile.cli import UsageError
 from ragged_compile.cli.workload import Batch, Loading, Workload
+from ragged_compile.core.remarks import first_line
 from ragged_compile.integrations import sentence_transformers
 from ragged_compile.integrations.targets import is_a
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile._entry import uncompiled
-from ragged_compile._remarks import first_line
 from ragged_compile.cli import UsageError
+from ragged_compile.core.remarks import first_line
+from ragged_compile.frontend.entry import uncompiled
 
 
 class Batch(NamedTuple):

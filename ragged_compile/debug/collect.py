@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import fx
 
-from ragged_compile._graph import GraphRun
-from ragged_compile._ledger import Call
-from ragged_compile._options import DEFAULT_BUCKETS, Options
-from ragged_compile._remarks import Reason, Remark
+from ragged_compile.core.options import DEFAULT_BUCKETS, Options
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.core.stats import Call
 from ragged_compile.debug.flops import count_flops
 from ragged_compile.debug.pictures import pictures_of
 from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet
-from ragged_compile.passes.nodes import is_tensor, module_path
-from ragged_compile.passes.split import Kind
+from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.passes.graph.nodes import is_tensor, module_path
+from ragged_compile.passes.split.partition import Kind
 
 
 def _note(remark: Remark) -> Note:

@@ -6,9 +6,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from ragged_compile.debug import text
+from ragged_compile.debug import render_text
 from ragged_compile.debug.records import Graph, Record, Stage
-from ragged_compile.debug.stages import NAMES
+from ragged_compile.frontend.stages import NAMES
 
 _COLOURS = {"+": "32", "-": "31", "@": "36"}
 _CONTEXT = 3
@@ -36,7 +36,7 @@ def wants_color() -> bool:
 
 def _joined(lines: list[str], color: bool | None) -> str:
     color = wants_color() if color is None else color
-    lines = [text.printable(line) for line in lines]
+    lines = [render_text.printable(line) for line in lines]
     return "\n".join(f"\x1b[{_COLOURS[s[0]]}m{s}\x1b[0m" if color and s[:1] in _COLOURS else s for s in lines)
 
 
@@ -60,9 +60,9 @@ def between_stages(record: Record, before: str, after: str, color: bool | None) 
 def _comparable(record: Record) -> list[str]:
     """An upgrade moves every file and line, so only a file's name is compared."""
     settings = [f"{name}: {given}" for name, given in (record.versions | record.options).items()]
-    verdicts = text.render(record)
+    verdicts = render_text.render(record)
     for source in sorted(record.sources, key=len, reverse=True):
-        verdicts = verdicts.replace(text.printable(source), re.split(r"[/\\]", source.rpartition(":")[0])[-1])
+        verdicts = verdicts.replace(render_text.printable(source), re.split(r"[/\\]", source.rpartition(":")[0])[-1])
     graphs = [line for graph in record.graphs for line in ("", *_texts(graph, NAMES[-1]))]
     return [f"model: {record.model}", *settings, "", *verdicts.splitlines(), *graphs]
 

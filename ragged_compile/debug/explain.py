@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ragged_compile._entry import Entry
-from ragged_compile._ledger import Call, Ledger
+from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.debug.collect import Collector
 from ragged_compile.debug.report import Report
-from ragged_compile.debug.subject import Subject
+from ragged_compile.debug.trial_call import Subject
+from ragged_compile.frontend.entry import Entry
 from ragged_compile.integrations.targets import PadRowTest
 
 

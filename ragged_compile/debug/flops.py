@@ -6,12 +6,12 @@ from typing import Any
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile._graph import GraphRun
 from ragged_compile.debug.sizes import Sizes
+from ragged_compile.frontend.compiled_graph import GraphRun
 from ragged_compile.ops.experts import expert_matmul
-from ragged_compile.ops.rowsets import NONE
+from ragged_compile.ops.row_expressions import NONE
 from ragged_compile.passes import rules
-from ragged_compile.passes.nodes import arguments, operand, packet, shape
+from ragged_compile.passes.graph.nodes import arguments, operand, packet, shape
 
 
 def _summed_length(node: fx.Node) -> Any:

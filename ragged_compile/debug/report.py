@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ragged_compile.debug import diff, page, records, text
+from ragged_compile.debug import diff, records, render_html, render_text
 
 File = str | os.PathLike[str]
 
@@ -26,12 +26,12 @@ class Report:
         return Report(records.from_json(Path(path).read_bytes(), os.fspath(path)))
 
     def __str__(self) -> str:
-        return text.render(self._record)
+        return render_text.render(self._record)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return page.render_inline(self._record)
+        return render_html.render_inline(self._record)
 
     def diff(self, before: str = "lower", after: str = "split", *, color: bool | None = None) -> str:
         """A unified diff of the graph after one pass and after another. By default, coloured only on a terminal.
@@ -47,7 +47,7 @@ class Report:
 
     def to_html(self, path: File | None = None) -> str:
         """One self-contained page, also written to `path` if that is given."""
-        return _written(page.render(self._record), path)
+        return _written(render_html.render(self._record), path)
 
     def to_json(self, path: File | None = None) -> str:
         """The whole report, also written to `path` if that is given."""

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from ragged_compile._compat import expression
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.rowsets import Evaluator, Need, reads_of
+from ragged_compile.ops.row_expressions import Evaluator, Need, reads_of
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.nodes import value
+from ragged_compile.passes.graph.nodes import value
 
 
 class Sizes:

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile import _compat
-from ragged_compile._entry import Entry
-from ragged_compile._graph import GraphRun
-from ragged_compile._ledger import Call, Ledger
-from ragged_compile.debug.locate import Culprit, first_difference
+from ragged_compile.core.stats import Call, Ledger
+from ragged_compile.debug.compare import differs, tensors_in, tolerance_for
+from ragged_compile.debug.first_mismatch import Culprit, first_difference
+from ragged_compile.debug.render_text import counted, printable
 from ragged_compile.debug.sizes import Sizes, rows_in
-from ragged_compile.debug.subject import Subject, keeping_state
-from ragged_compile.debug.text import counted, printable
-from ragged_compile.debug.values import differs, tensors_in, tolerance_for
+from ragged_compile.debug.trial_call import Subject, keeping_state
+from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.frontend.entry import Entry
 from ragged_compile.integrations.targets import PadRowTest
 from ragged_compile.ops.layout import tokens_first
-from ragged_compile.passes.autocast import ambient_state
-from ragged_compile.passes.mutation import final_writes, written_inputs
-from ragged_compile.passes.nodes import is_tensor, outputs, value
+from ragged_compile.passes.graph.nodes import is_tensor, outputs, value
+from ragged_compile.passes.lower.autocast import ambient_state
+from ragged_compile.passes.lower.mutation import final_writes, written_inputs
 
 _ROWS_SHOWN = 8
 

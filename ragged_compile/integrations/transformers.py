@@ -7,10 +7,11 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from ragged_compile import _compat
-from ragged_compile.integrations import gated_delta, overrides
-from ragged_compile.integrations.overrides import Override
+from ragged_compile.core import stand_in
+from ragged_compile.core.stand_in import Override
+from ragged_compile.integrations import transformers_gated_delta
 from ragged_compile.integrations.targets import is_a
-from ragged_compile.passes import experts
+from ragged_compile.passes.lower import experts
 
 experts.GROUPED_MATMULS.add("transformers::grouped_mm_fallback")
 
@@ -45,11 +46,11 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
 
 def add_overrides(model: nn.Module) -> list[Override]:
     added = (
-        overrides.add(model, "get_compiled_call", _compiled_call)
+        stand_in.add(model, "get_compiled_call", _compiled_call)
         if is_a(model, "transformers", "PreTrainedModel")
         else []
     )
     for module in model.modules():
-        if module is not model and (forward := gated_delta.forward_of(cast(Any, type(module)))):
-            added += overrides.add(module, "forward", forward)
+        if module is not model and (forward := transformers_gated_delta.forward_of(cast(Any, type(module)))):
+            added += stand_in.add(module, "forward", forward)
     return added

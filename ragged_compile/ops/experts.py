@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile.ops.library import define, no_double_backward
+from ragged_compile.ops.define import define, no_double_backward
 
 
 def _expert_matmul(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile import _ledger
-from ragged_compile.kernels import causal_conv as conv
-from ragged_compile.kernels import delta_choice
-from ragged_compile.kernels.delta_rule import Inputs, state_type
-from ragged_compile.kernels.spans import Spans
-from ragged_compile.ops.library import define
+from ragged_compile.core import stats
+from ragged_compile.kernels.recurrent import causal_conv as conv
+from ragged_compile.kernels.recurrent import fla
+from ragged_compile.kernels.recurrent.delta_rule import Inputs, state_type
+from ragged_compile.kernels.recurrent.plan import Spans
+from ragged_compile.ops.define import define
 
 
 def _plan_spans(tokens: Tensor, positions: Tensor) -> Tensor:
     """`tokens` is [rows, columns], with one run in each row. `positions` gives their packed rows."""
-    _ledger.count("plans")
+    stats.count("plans")
     starts = positions.gather(1, tokens.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
     return torch.stack([starts.clamp(min=0), tokens.sum(1)])
 
@@ -49,7 +49,7 @@ def _run_delta(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool, spans: Tensor
 ) -> tuple[Tensor, Tensor]:
     state = _zero_state(spans.shape[1], k, v) if state is None else state
-    out, state = delta_choice.chunked(Inputs(q, k, v, g, beta), state, normalize, Spans.of(spans))
+    out, state = fla.chunked(Inputs(q, k, v, g, beta), state, normalize, Spans.of(spans))
     return out, state.contiguous()
 
 
@@ -59,9 +59,9 @@ def _gated_delta(
     (rows, columns), inputs = v.shape[:2], Inputs(*(x.flatten(0, 1) for x in (q, k, v, g, beta)))
     state = _zero_state(rows, k, v) if state is None else state
     if columns == 1:
-        out, state = delta_choice.step(inputs, state, normalize)
+        out, state = fla.step(inputs, state, normalize)
     else:
-        out, state = delta_choice.chunked(inputs, state, normalize, Spans.whole(rows, columns))
+        out, state = fla.chunked(inputs, state, normalize, Spans.whole(rows, columns))
     return out.contiguous().view(v.shape), state.contiguous()
 
 

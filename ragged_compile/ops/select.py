@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile._remarks import Reason, Refusal
-from ragged_compile.ops import prefixes, transfer
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.ops import host_transfer, prefixes
 from ragged_compile.ops.layout import Layout, Rows, tokens_first
-from ragged_compile.ops.rowsets import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
+from ragged_compile.ops.row_expressions import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
 from ragged_compile.ops.visibility import MaskSpec, Visibility
 
 # A decode step pays for a plan only if that skips this many keys in a row, and this share of them.
@@ -55,7 +55,7 @@ class Selection:
         self.shapes = [(resolve(s.rows, values), resolve(s.columns, values)) for s in selector.spaces]
         facts = [atom.read(values, *self.shapes[atom.space]) for atom in selector.reads]
         facts += [fact for mask in selector.masks for fact in mask.device_facts(values)]
-        on_host = iter(transfer.to_host(facts))
+        on_host = iter(host_transfer.to_host(facts))
 
         self.evaluate = Evaluator(values, self.shapes, {atom: next(on_host) for atom in selector.reads})
         self.masks = [Visibility(mask, values, on_host, self.evaluate) for mask in selector.masks]
@@ -126,7 +126,7 @@ class Selection:
         return Rows(*self.shapes[space], count, self._to_device(places, space), repeats)
 
     def _to_device(self, tensor: Tensor, space: int) -> Tensor:
-        return transfer.to_device(tensor, self.selector.spaces[space].device)
+        return host_transfer.to_device(tensor, self.selector.spaces[space].device)
 
     def _kept(self, space: int, need: int) -> Tensor:
         return self.evaluate(self.selector.kept[need], space)

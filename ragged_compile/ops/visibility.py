@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile.ops import transfer
-from ragged_compile.ops.rowsets import ALL, Evaluator, Need, Ref
+from ragged_compile.ops import host_transfer
+from ragged_compile.ops.row_expressions import ALL, Evaluator, Need, Ref
 
 
 class Comparison(NamedTuple):
@@ -126,10 +126,12 @@ class Visibility:
         first, end = self.runs
         if self.gaps:  # rare enough to afford a second read
             device = self.gaps[0].device
-            first, end, keys = (transfer.to_device(x.contiguous(), device) for x in (first, end, self.keys))
+            first, end, keys = (host_transfer.to_device(x.contiguous(), device) for x in (first, end, self.keys))
             column = torch.arange(keys.shape[1], device=device)
             inside = (column >= first[..., None]) & (column < end[..., None]) & keys[:, None]
-            (sees,) = transfer.to_host([functools.reduce(torch.logical_and, self.gaps, inside[:, None]).any(3).all(1)])
+            (sees,) = host_transfer.to_host(
+                [functools.reduce(torch.logical_and, self.gaps, inside[:, None]).any(3).all(1)]
+            )
         else:
             seen_before = F.pad(self.keys.cumsum(1), (1, 0))
             sees = seen_before.gather(1, end) > seen_before.gather(1, first)

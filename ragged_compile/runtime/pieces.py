@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ragged_compile import _compat, _ledger
+from ragged_compile import _compat
 from ragged_compile._compat import aten
-from ragged_compile._remarks import Reason, Remark, UnavailableError
-from ragged_compile.ops import library
-from ragged_compile.passes.forms import Spec
-from ragged_compile.passes.losses import LOSSES
-from ragged_compile.passes.nodes import argument, arguments, packet
+from ragged_compile.core import stats
+from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.ops import indices
+from ragged_compile.passes.graph.nodes import argument, arguments, packet
+from ragged_compile.passes.lower.losses import LOSSES
+from ragged_compile.passes.pack.shapes import Spec
 
 log = logging.getLogger("ragged_compile")
 
@@ -60,7 +61,7 @@ def _with_checked_indices(module: fx.GraphModule) -> fx.GraphModule:
         with graph.inserting_before(node):
             size = args[1] if op is aten.one_hot else graph.call_function(aten.sym_size.int, (args[0], dim))
             rules = op is aten.index, argument(node, "ignore_index", 0)
-            node.replace_input_with(index, graph.call_function(library.check_index, (index, size, *rules)))
+            node.replace_input_with(index, graph.call_function(indices.check_index, (index, size, *rules)))
     return fx.GraphModule({}, graph)
 
 
@@ -102,7 +103,7 @@ class Piece:
         compiled = self._for_size(size, learned) if self._compiler != "eager" and self.computes and size > 1 else None
         if compiled is None:
             if self._failure:
-                _ledger.report(self._failure)
+                stats.report(self._failure)
             return self.module.forward(size, *tensors)
         arguments = list(tensors)
         for position in self._loose:

@@ -5,20 +5,21 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ragged_compile import _compat, _ledger
-from ragged_compile._options import Options
-from ragged_compile._remarks import Reason, Remark
-from ragged_compile.kernels import gpu
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.options import Options
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.kernels import cuda
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.analysis import Analysis
-from ragged_compile.passes.split import Kind
+from ragged_compile.passes.needs.analysis import Analysis
+from ragged_compile.passes.split.partition import Kind
+from ragged_compile.program import Program
 from ragged_compile.runtime.checkpoints import Checkpointed
-from ragged_compile.runtime.program import Program
 from ragged_compile.runtime.steps import Step, run_steps
-from ragged_compile.runtime.stretch import Stretch
+from ragged_compile.runtime.strategies.stretch import Stretch
 
 
-def _with_stretches(program: Program, device: gpu.Gpu) -> list[list[Step] | Stretch]:
+def _with_stretches(program: Program, device: cuda.Gpu) -> list[list[Step] | Stretch]:
     by_row_set = itertools.groupby(program.body, lambda step: None if step.kind is Kind.EAGER else step.row_set)
     groups = [(row_set, list(steps)) for row_set, steps in by_row_set]
     parts: list[list[Step] | Stretch] = []
@@ -34,7 +35,7 @@ def _with_stretches(program: Program, device: gpu.Gpu) -> list[list[Step] | Stre
 
 def why_no_graphs(analysis: Analysis) -> str | None:
     devices = {space.device for space in analysis.axes.spaces}
-    if len(devices) != 1 or gpu.of(devices.pop()) is None:
+    if len(devices) != 1 or cuda.of(devices.pop()) is None:
         return "CUDA graphs need all tokens on one CUDA device"
     return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
 
@@ -45,7 +46,7 @@ class Runner:
         self.program, self._buckets = program, options.token_buckets
         computes = any(step.piece and step.piece.computes for step in program.body)
         captures = computes and not no_graphs and options.cudagraphs != "off" and len(program.devices) == 1
-        self._gpu = gpu.of(program.devices[0]) if captures else None
+        self._gpu = cuda.of(program.devices[0]) if captures else None
         self._parts = _with_stretches(program, self._gpu) if self._gpu else [program.body]
         self._plain = Checkpointed(program.body)
         self._max_segments = options.max_segments if options.cudagraphs in ("auto", "full") else None
@@ -57,10 +58,10 @@ class Runner:
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         values, selection = self.program.select(arguments)
-        if (call := _ledger.active_call()) and call.explaining:
+        if (call := stats.active_call()) and call.explaining:
             call.selection = selection
         if self._shortfall:
-            _ledger.report(self._shortfall)
+            stats.report(self._shortfall)
         if self._gpu is None:
             self._plain.run(values, selection.sizes)
         else:
@@ -74,7 +75,7 @@ class Runner:
                     else:
                         part.run_plainly(values, selection.sizes)
         for name, count in zip(("padded_tokens", "packed_tokens"), selection.tokens, strict=True):
-            _ledger.count(name, count)
+            stats.count(name, count)
         return self.program.outputs(values)
 
     def dispatch(self, selection: Selection) -> None:
@@ -86,11 +87,9 @@ class Runner:
         ]
         rows = max(rows for rows, _ in selection.shapes)
         if largest > buckets[-1]:
-            _ledger.report(
-                Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran")
-            )
+            stats.report(Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran"))
         elif self._max_segments and rows > self._max_segments:
-            _ledger.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
+            stats.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
         elif self._max_segments:
             selection.segments = self._max_segments
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ragged_compile import _ledger
-from ragged_compile.kernels.job import Job
-from ragged_compile.kernels.plan import Plan
-from ragged_compile.ops import library
-from ragged_compile.passes.split import Kind
+from ragged_compile.core import stats
+from ragged_compile.kernels.attention.call import Job
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.ops import attention
+from ragged_compile.passes.split.partition import Kind
 from ragged_compile.runtime.pieces import Piece
 
 
@@ -30,11 +30,11 @@ class Attend:
         scores: dict[str, Any] = dict(zip(self.score_inputs, rest, strict=True), **self.settings)
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             scores["trains"] = True
-            out = library.run(q, k, v, table, header, self.scale, self.kernel, **scores)[0]
+            out = attention.run(q, k, v, table, header, self.scale, self.kernel, **scores)[0]
         else:
             out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
-            library.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
-        if (call := _ledger.active_call()) and call.explaining:
+            attention.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
+        if (call := stats.active_call()) and call.explaining:
             job = Job.of(q, k, v, Plan.of(table, header), self.scale, out, None, **scores)
             call.attended[self.name] = job.plan, job.config
         return (out,)

@@ -6,11 +6,11 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from ragged_compile.kernels import oracle
-from ragged_compile.kernels.dropout import kept as dropout_mask
-from ragged_compile.kernels.job import Job
-from ragged_compile.kernels.plan import Plan
-from ragged_compile.ops import library
+from ragged_compile.kernels.attention import oracle
+from ragged_compile.kernels.attention.call import Job
+from ragged_compile.kernels.attention.dropout import kept as dropout_mask
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.ops import attention
 from tests.support.models import keep_of
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float64: 1e-12}
@@ -27,7 +27,7 @@ class Case:
         return int(self.facts[0].sum()) + self.filler
 
     def plan(self, device="cpu"):
-        return library.plan(self.facts, [self.causal, self.size, 0], torch.device(device))
+        return attention.plan(self.facts, [self.causal, self.size, 0], torch.device(device))
 
     def operands(self, heads=4, kv_heads=2, head_dim=32, dtype=torch.float32, device="cpu", value_dim=None):
         """Filler rows are NaN, so reading one shows."""
@@ -97,7 +97,7 @@ CASES = SEGMENT_CASES | INTERVAL_CASES
 
 
 def by_oracle(q, k, v, table, header, scale, **scores):
-    out, lse = library._results(q, k, v)
+    out, lse = attention._results(q, k, v)
     oracle.attend(Job.of(q, k, v, Plan.of(table, header), scale, out, lse, **scores))
     return out, lse
 
@@ -112,8 +112,8 @@ def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, e
     }
     expected = by_oracle(q, k, v, table, header, scale, **scores)
     into = torch.full_like(expected[0], torch.nan)
-    library.run_into(q, k, v, table, header, scale, kernel, into, **scores)
-    actual = library.run(q, k, v, table, header, scale, kernel, **scores)
+    attention.run_into(q, k, v, table, header, scale, kernel, into, **scores)
+    actual = attention.run(q, k, v, table, header, scale, kernel, **scores)
     tolerance = TOLERANCES[dtype]
     torch.testing.assert_close((into, *actual), (expected[0], *expected), atol=tolerance, rtol=tolerance)
     assert {choice.kernel.name for choice in Plan.of(table, header).choices.values()} <= {name}
@@ -148,7 +148,7 @@ def check_backward(kernel, case, dtype=torch.float32, device="cpu", scores=None,
     table, header = case.plan(device)
     with torch.enable_grad():
         named, exact_named = (dict(zip(learned, each[3:], strict=True)) for each in (inputs, exact))
-        out, _ = library.run(*inputs[:3], table, header, 0.2, kernel, trains=True, **moved | named)
+        out, _ = attention.run(*inputs[:3], table, header, 0.2, kernel, trains=True, **moved | named)
         expected = dense_attention(case, *exact[:3], 0.2, **scores | exact_named)
         d_out = torch.randn(out.shape).to(dtype)
         actual = out[: len(expected)], *torch.autograd.grad(out, inputs, d_out.to(device))
@@ -164,7 +164,7 @@ def check_nan_stays_in_its_sequence(kernel, dtype, device="cpu"):
     for poisoned in range(3):
         operands = case.operands(dtype=dtype, device=device, head_dim=128)
         operands[poisoned][5:9] = torch.nan
-        out, _ = library.run(*operands, *case.plan(device), 0.1, kernel)
+        out, _ = attention.run(*operands, *case.plan(device), 0.1, kernel)
         assert out.isnan().any(2).any(1).nonzero().flatten().tolist() == [5, 6, 7, 8]
 
 

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_compile._compat import borrow_memory
-from ragged_compile.kernels import gpu
-from ragged_compile.ops import library
+from ragged_compile.kernels import cuda
+from ragged_compile.ops import attention
 
 aten = torch.ops.aten
 READS_BACK = {
@@ -89,9 +89,9 @@ class Graph(TorchDispatchMode):
         kwargs = kwargs or {}
         if reads_back(op, args) or op.overloadpacket in HOST_WORK:
             raise CaptureError(f"{op} involves the host, which a capture forbids")
-        if op in (library.run, library.run_into):  # record what it launches, so its host decisions freeze
+        if op in (attention.run, attention.run_into):  # record what it launches, so its host decisions freeze
             with self, NoPythonReads():
-                return (library._run if op is library.run else library._run_into)(*args, **kwargs)
+                return (attention._run if op is attention.run else attention._run_into)(*args, **kwargs)
         if op._schema.is_mutable:
             self.undo.append((borrow_memory(args[0]), args[0].clone(), args[0].untyped_storage()))
             self.record(op, args, kwargs)
@@ -132,7 +132,7 @@ class NoPythonReads(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class SimulatedGpu(gpu.Gpu):
+class SimulatedGpu(cuda.Gpu):
     def __init__(self):
         self.capability, self.multiprocessors = (9, 0), 4
         self.pool = Pool()
@@ -200,5 +200,5 @@ class SimulatedGpu(gpu.Gpu):
 @contextlib.contextmanager
 def installed():
     simulated = SimulatedGpu()
-    with mock.patch.object(gpu, "of", lambda device: simulated):
+    with mock.patch.object(cuda, "of", lambda device: simulated):
         yield simulated

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ragged_compile.kernels import choice, flashinfer_prefill
+from ragged_compile.kernels.attention import dispatch, flashinfer_prefill
 
 NAN = float("nan")
 
@@ -169,7 +169,7 @@ def flashinfer(gpu):
         mock.patch.object(flashinfer.prefill, "get_batch_prefill_module", get_module),
         mock.patch.object(flashinfer.prefill, "torch", torch_without_pinning),
         mock.patch.object(flashinfer_prefill, "_workspaces", {}),
-        mock.patch.object(choice.KERNELS["flashinfer"], "_shared", {}),
-        mock.patch.object(choice.KERNELS["flashinfer-fa3"], "_shared", {}),
+        mock.patch.object(dispatch.KERNELS["flashinfer"], "_shared", {}),
+        mock.patch.object(dispatch.KERNELS["flashinfer-fa3"], "_shared", {}),
     ):
         yield modules

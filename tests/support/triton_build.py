@@ -8,10 +8,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ragged_compile.kernels.job import Config
-from ragged_compile.kernels.triton_attention import attention
-from ragged_compile.kernels.triton_backward import attention_backward
-from ragged_compile.kernels.triton_launch import backward_settings, settings
+from ragged_compile.kernels.attention.call import Config
+from ragged_compile.kernels.attention.triton_backward import attention_backward
+from ragged_compile.kernels.attention.triton_forward import attention
+from ragged_compile.kernels.attention.triton_launch import backward_settings, settings
 
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -1,0 +1,1 @@
+"""The GPU benchmark. `make gpu-check` runs it."""

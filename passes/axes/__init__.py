@@ -1,0 +1,1 @@
+"""Finds where each tensor keeps its tokens."""

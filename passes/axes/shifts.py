@@ -1,0 +1,106 @@
+"""Ops that move tokens along the columns, or read their neighbours. They run padded, and shift the need.
+
+conv1d(x, w, padding=2), with 5 taps:  column j of the result reads columns j - 2 to j + 2 of x
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ragged_compile._compat import aten, expression, guard_or_false
+from ragged_compile.ops.layout import Layout
+from ragged_compile.passes.graph.nodes import argument, arguments, operand, packet, shape, value
+
+JOINS = (aten.cat, aten.slice_scatter, aten.index_copy, aten.index_put)  # they only put their operands' rows in place
+
+
+class Shift(NamedTuple):
+    """Result column j reads operand columns j * stride + offset + t * dilation, for t below `taps`."""
+
+    offset: Any = 0
+    stride: int = 1
+    taps: int = 1
+    dilation: int = 1
+    columns: fx.Node | None = None  # or else: operand column j lands in result column columns[j]
+
+
+def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    if len(shape(node)) != 3 or layout.column.dim != 2 or (layout.row and layout.row.dim != 0):
+        return None
+    stride, padding, dilation = (argument(node, name) for name in ("stride", "padding", "dilation"))
+    stride, dilation = (given if isinstance(given, int) else given[0] for given in (stride, dilation))
+    taps = shape(operand(node, 1))[2]
+    if isinstance(padding, str):
+        padding = dilation * (taps - 1) // 2 if padding == "same" else 0
+    padding = padding[0] if isinstance(padding, list | tuple) else padding
+    if not all(isinstance(number, int) for number in (padding, stride, taps, dilation)):
+        return None
+    return {operand(node): Shift(-padding, stride, taps, dilation)}
+
+
+def _pad(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    widths = list(argument(node, "pad")) + [0] * 2 * len(shape(node))
+    before, after = ({len(shape(node)) - 1 - i: width for i, width in enumerate(widths[side::2])} for side in (0, 1))
+    moves_rows = layout.row and (before[layout.row.dim] != 0 or after[layout.row.dim] != 0)
+    if argument(node, "mode") != "constant" or moves_rows or not isinstance(before[layout.column.dim], int):
+        return None
+    return {operand(node): Shift(-before[layout.column.dim])}
+
+
+def _joined(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    parts, dim = argument(node, "tensors"), layout.column.dim
+    if len(set(parts)) < len(parts) or any(len(shape(part)) != len(shape(node)) for part in parts):
+        return None
+    starts = itertools.accumulate((shape(part)[dim] for part in parts), initial=0)
+    return {part: Shift(-start) for part, start in zip(parts, starts, strict=False)}
+
+
+def _overwritten(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """`x[:, a:b] = y`. Where `y` lands, `x` is read needlessly but harmlessly."""
+    shifts = {operand(node): Shift()}
+    start = argument(node, "start") or 0
+    start = value(start) if isinstance(start, fx.Node) else start
+    if packet(node) is aten.slice_scatter and argument(node, "step") == 1 and guard_or_false(start >= 0):
+        shifts[operand(node, 1)] = Shift(-expression(start))
+    return None if node.args[0] is node.args[1] else shifts
+
+
+def _written(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """`cache.index_copy(dim, columns, x)`, or `cache[:, :, columns] = x`."""
+    assert layout.column
+    if packet(node) is aten.index_copy:
+        cache, dim, columns, new = arguments(node)
+    else:
+        cache, (*skipped, columns), new = arguments(node)[:3]
+        dim = len(skipped)
+        if any(skipped) or columns is None or argument(node, "accumulate") or value(columns).dtype != torch.int64:
+            return None
+    dim %= len(shape(node))
+    fits = len(shape(columns)) == 1 and shape(new) == (*shape(cache)[:dim], *shape(columns), *shape(cache)[dim + 1 :])
+    return (
+        {cache: Shift(), new: Shift(columns=columns)}
+        if fits and dim == layout.column.dim and new is not cache
+        else None
+    )
+
+
+def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """The operands that share the result's layout but for a shift, if `node` is such an op."""
+    assert layout.column
+    op = packet(node)
+    if op is aten.conv1d:
+        return _convolution(node, layout)
+    if op is aten.pad:
+        return _pad(node, layout)
+    if node.target in (aten.index_copy.default, aten.index_put.default):
+        return _written(node, layout)
+    if op not in (aten.cat, aten.slice_scatter, aten.select_scatter):
+        return None
+    if argument(node, "dim") % len(shape(node)) != layout.column.dim:
+        return None
+    return _joined(node, layout) if op is aten.cat else _overwritten(node, layout)

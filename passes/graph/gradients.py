@@ -1,0 +1,48 @@
+"""Finds the values that a gradient flows through, and refuses the writes that autograd doesn't see.
+
+The lowering has already turned `no_grad` regions into detached operands, so the graph means the same with
+gradients on throughout.
+"""
+
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.passes.graph.nodes import is_tensor, operand, packet, source_line, value
+
+
+def _carries_gradient(node: fx.Node, learned: set[fx.Node]) -> bool:
+    if node.op == "placeholder":
+        return bool(node.meta.get("requires_grad"))
+    results = _compat.tree_leaves(value(node))
+    inexact = any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results)
+    return inexact and packet(node) is not aten.detach and not learned.isdisjoint(node.all_input_nodes)
+
+
+def learned_values(graph: fx.Graph) -> set[fx.Node]:
+    """Empty unless the call records gradients."""
+    learned: set[fx.Node] = set()
+    for node in graph.nodes:
+        if _carries_gradient(node, learned):
+            learned.add(node)
+    return learned
+
+
+def refuse_unseen_writes(graph: fx.Graph) -> None:
+    """A write through `detach`, `.data` or `no_grad` has no out-of-place form with the same gradients."""
+    detached: set[fx.Node] = set()  # with their views
+    for node in graph.nodes:
+        if not (isinstance(node.target, OpOverload) and is_tensor(node) and node.args and is_tensor(node.args[0])):
+            continue
+        source = operand(node)
+        is_constant = source.target is aten.lift_fresh_copy.default
+        if _compat.schema(node.target).is_mutable and (
+            source in detached or (packet(node) is aten.detach_ and not is_constant)
+        ):
+            raise Refusal(
+                Reason.GRADIENTS, f"{node.target} changes a tensor out of autograd's sight", source_line(node)
+            )
+        is_view = _compat.storage_id(value(node)) == _compat.storage_id(value(source))
+        if packet(node) is aten.detach or (is_view and source in detached):
+            detached.add(node)

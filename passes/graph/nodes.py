@@ -1,0 +1,249 @@
+"""Reading and inserting nodes."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+import ragged_compile
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten, expression
+
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, ragged_compile.__file__))
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, fx.Node) and isinstance(value(item), Tensor)
+
+
+def tensor_of(node: fx.Node) -> Any:
+    """The node's tensor. Ops with several results of one shape, such as `topk`, give their first."""
+    result = value(node)
+    return result[0] if isinstance(result, list | tuple) and result else result
+
+
+def shape(node: fx.Node) -> tuple[Any, ...]:
+    """Sizes as ints and sympy expressions, so that comparing them adds no guard."""
+    return tuple(map(expression, tensor_of(node).shape))
+
+
+def packet(node: fx.Node) -> Any:
+    return node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+
+
+def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
+    """An ATen node's argument, however it was passed. `absent` is for overloads that lack it."""
+    for position, declared in enumerate(_compat.schema(node.target).arguments):
+        if declared.name == name:
+            if position < len(node.args):
+                return node.args[position]
+            return node.kwargs.get(name, declared.default_value)
+    return absent
+
+
+def arguments(node: fx.Node) -> tuple[Any, ...]:
+    return node.args
+
+
+def operand(node: fx.Node, position: int = 0) -> fx.Node:
+    result = node.args[position]
+    assert isinstance(result, fx.Node)
+    return result
+
+
+def number(item: Any) -> float | None:
+    """The value of a Python number, or of a constant tensor with one element."""
+    if isinstance(item, fx.Node) and item.target is aten.full.default and set(shape(item)) <= {1}:
+        item = item.args[1]
+    return float(item) if isinstance(item, int | float) else None
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    return list(arguments(graph.output_node())[0])
+
+
+def is_random(node: fx.Node) -> bool:
+    if node.target is aten.scaled_dot_product_attention.default:
+        return argument(node, "dropout_p") != 0
+    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def has_effects(node: fx.Node) -> bool:
+    """Dropout has none: it may be packed or dropped, as a packed model has a random stream of its own."""
+    if packet(node) in (aten.dropout, aten.scaled_dot_product_attention):
+        return False
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    if isinstance(node.target, OpOverload):
+        declared = _compat.schema(node.target)
+        return declared.is_mutable or not declared.returns or is_random(node)
+    return node.is_impure()
+
+
+def ancestors(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda node: True) -> set[fx.Node]:
+    """`nodes` and all that they depend on, by way of nodes that satisfy `through`."""
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and through(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if is_root(node) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost line outside torch and this package."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    users = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    return ":".join(users[-1]) if users else ""
+
+
+def attribute_path(source: str) -> str:
+    """Dynamo's `L['self']._modules['head']._parameters['weight']`, as `head.weight`."""
+    path = re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
+    return re.sub(r"^[LG]\.(?:(?:self|kwargs|args\.0(?=\.))(?:\.|$))?", "", path)
+
+
+def module_path(node: fx.Node) -> str:
+    """Such as `encoder.layer.0.attention`, or empty."""
+    stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    stack = [path for path in stack if path.startswith("L[")] or stack  # a global helper is part of its caller
+    return attribute_path(re.sub(r"\[slice\([^)]*\)\]", "", stack[-1])) if stack else ""
+
+
+def checkpoint_of(node: fx.Node) -> int | None:
+    return node.meta.get("custom", {}).get("ragged_checkpoint")
+
+
+def provenance(node: fx.Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+
+
+class Builder:
+    """Inserts nodes into a lowered graph, each with its fake value."""
+
+    def __init__(self, graph: fx.Graph, mode: _compat.FakeTensorMode) -> None:
+        self.graph, self.mode = graph, mode
+        self._cursor = self._origin = graph.output_node()
+        self._symbols: dict[Any, fx.Node] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            if isinstance(value(node), torch.SymInt):
+                self._symbols.setdefault(expression(value(node)), node)
+
+    def before(self, node: fx.Node, like: fx.Node | None = None) -> "Builder":
+        """New nodes take the source line of `like`, or else of `node`."""
+        self._cursor, self._origin = node, like or node
+        return self
+
+    def _insert(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+        with self.graph.inserting_before(self._cursor):
+            node = self.graph.call_function(op, args, kwargs)
+        node.meta.update(provenance(self._origin))
+        return node
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self._insert(op, args, kwargs)
+        self._evaluate(node)
+        return node
+
+    def respell(self, original: fx.Node, op: Any, *args: Any) -> fx.Node:
+        """A call with the same result as `original`. Working a symbolic value out again is slow."""
+        node = self._insert(op, args, {})
+        node.meta["val"] = value(original)
+        return node
+
+    def _evaluate(self, node: fx.Node) -> None:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+        with _compat.without_guards(self.mode), torch.no_grad():
+            node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def can_compute(self, *sizes: Any) -> bool:
+        """False for sizes that depend on a tensor's values."""
+        return all(sympy.sympify(size).free_symbols <= self._symbols.keys() for size in sizes)
+
+    def hint(self, size: Any) -> int:
+        """Its value on the example inputs."""
+        if isinstance(size, int):
+            return size
+        return int(
+            size.xreplace({symbol: _compat.size_hint(value(self._symbols[symbol])) for symbol in size.free_symbols})
+        )
+
+    def size(self, size: Any) -> fx.Node | int:
+        """A size computed from the graph's integer inputs alone, so it depends on no tensor."""
+        if not sympy.sympify(size).free_symbols:
+            return int(size)
+        last = self._cursor.prev
+        with self.graph.inserting_before(self._cursor):
+            result = _compat.build_expression(size, self._symbols, self.graph)
+        while (last := last.next) is not self._cursor:
+            self._evaluate(last)
+        return result
+
+    def sizes(self, sizes: Sequence[Any]) -> list[fx.Node | int]:
+        return [self.size(size) for size in sizes]
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
+
+    def reshape(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
+        if shape(node) == tuple(sizes):
+            return node
+        result = self.call(aten.reshape.default, node, self.sizes(sizes))
+        if shape(result) != tuple(sizes):  # a fake reshape to equal example sizes keeps the operand's symbols
+            with _compat.without_guards(self.mode):
+                wanted = fx.map_arg(arguments(result)[1], value)
+                result.meta["val"] = value(result).as_strided(wanted, value(result).stride())
+        return result
+
+    def repeat(self, node: fx.Node, outer: Sequence[Any], inner: Sequence[Any]) -> fx.Node:
+        """Repeats each axis whole `outer` times, and each of its elements `inner` times."""
+        axes = list(zip(outer, shape(node), inner, strict=True))
+        sizes = [(size, part == 1) for axis in axes for part, size in enumerate(axis) if part == 1 or size != 1]
+        if all(own for _, own in sizes):
+            return node
+        widened = self.reshape(node, [size if own else 1 for size, own in sizes])
+        expanded = self.call(aten.expand.default, widened, self.sizes([size for size, _ in sizes]))
+        return self.reshape(expanded, [math.prod(axis) for axis in axes])
+
+    def repeat_each(self, node: fx.Node, dim: int, times: Any) -> fx.Node:
+        ones = [1] * len(shape(node))
+        return self.repeat(node, ones, [times if axis == dim % len(ones) else 1 for axis in range(len(ones))])
+
+
+def redirect(node: fx.Node, replacement: Any) -> None:
+    """The users of `node` take `replacement`, a node or a constant."""
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda used: replacement if used is node else used
+        )
+
+
+def replace(node: fx.Node, replacement: Any) -> None:
+    redirect(node, replacement)
+    node.graph.erase_node(node)
+
+
+def remove_dead_nodes(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effects(node):
+            graph.erase_node(node)

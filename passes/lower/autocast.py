@@ -1,0 +1,109 @@
+"""Makes autocast's casts explicit, so that the graph means the same with autocast off.
+
+    with autocast(bf16): y = linear(x, w)   ->   y = linear(x.to(bf16), w.to(bf16))
+
+Autocast's policy differs by device and release, so it is observed rather than copied: an op runs on fake
+tensors with autocast on, and a set of casts is accepted if, with autocast off, kernels see the same types.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.passes.graph.nodes import Builder, argument, arguments, is_tensor, source_line, tensor_of, value
+
+State = dict[str, torch.dtype]  # the device types that autocast is on for
+
+
+def ambient_state() -> State:
+    devices = ("cpu", "cuda", "xpu", "mps")
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+@contextlib.contextmanager
+def autocast_state(state: State) -> Iterator[None]:
+    """Exactly `state`, whatever was on before."""
+    with contextlib.ExitStack() as stack:
+        for device in ambient_state() | state:
+            stack.enter_context(torch.autocast(device, state.get(device), device in state, cache_enabled=False))
+        yield
+
+
+class _Kernels(_compat.TorchDispatchMode):
+    """Records the floating types that kernels compute in. Which kernels run also varies with strides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        moves_data = op.is_view or op in (_compat.TO_COPY, _compat.UNSAFE_VIEW, aten.clone.default)
+        if op.namespace != "prim" and not moves_data:
+            leaves = _compat.tree_leaves((args, kwargs))
+            dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
+            if dtypes and [dtypes] != self.seen[-1:]:
+                self.seen.append(dtypes)
+        return op(*args, **(kwargs or {}))
+
+
+def _castable(node: Any) -> bool:
+    return is_tensor(node) and value(node).is_floating_point() and value(node).dtype != torch.float64
+
+
+def _observe(node: fx.Node, build: Builder, state: State, cast: torch.dtype | None) -> Any:
+    def fetch(source: fx.Node) -> Any:
+        return value(source).to(cast) if cast and _castable(source) else value(source)
+
+    with _compat.without_guards(build.mode), torch.no_grad(), autocast_state(state):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), fetch)
+        try:
+            with _Kernels() as kernels:
+                result = node.target(*args, **kwargs)  # type: ignore[operator]
+        except RuntimeError:  # operands of mixed types, which only autocast reconciles
+            return None
+    return kernels.seen, [leaf.dtype for leaf in _compat.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _insert_casts(node: fx.Node, build: Builder, state: State) -> None:
+    wanted = _observe(node, build, state, None)
+    for cast in (None, tensor_of(node).dtype, *state.values(), torch.float32):
+        seen = _observe(node, build, {}, cast)
+        # For reductions such as `sum`, CUDA's policy passes dtype=float32, which means the same as a cast.
+        by_dtype = cast == torch.float32 and argument(node, "dtype", absent=False) is None
+        if wanted and seen and (seen == wanted or (by_dtype and seen[1] == wanted[1])):
+            for source in filter(_castable, node.all_input_nodes):
+                node.replace_input_with(source, build.before(node).cast(source, cast or value(source).dtype))
+            return
+    raise Refusal(Reason.UNSUPPORTED_GRAPH, f"autocast mixes types inside {node.target}", source_line(node))
+
+
+def make_casts_explicit(build: Builder) -> None:
+    states = [ambient_state()]
+    switches = []
+    with autocast_state({}):
+        for node in list(build.graph.nodes):
+            if node.target is _compat.ENTER_AUTOCAST:
+                device, dtype, enabled, _ = arguments(node)
+                state = {other: kept for other, kept in states[-1].items() if other != device}
+                states.append(state | {device: dtype or torch.get_autocast_dtype(device)} if enabled else state)
+                switches.append(node)
+            elif node.target is _compat.EXIT_AUTOCAST:
+                states.pop()
+                switches.append(node)
+            elif states[-1] and isinstance(node.target, OpOverload) and _may_be_cast(node):
+                _insert_casts(node, build, states[-1])
+    if len(states) != 1:
+        raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves autocast changed")
+    for node in reversed(switches):
+        build.graph.erase_node(node)
+
+
+def _may_be_cast(node: fx.Node) -> bool:
+    writes = _compat.schema(node.target).is_mutable
+    return not writes and isinstance(tensor_of(node), Tensor) and any(map(_castable, node.all_input_nodes))

@@ -1,0 +1,154 @@
+"""Makes a mixture of experts per-token, by cancelling its sort against its unsort.
+
+    ids_s, p = sort(ids); y = grouped_mm(x[p // k], W, cumsum(histc(ids_s))); out = y[argsort(p)]
+    ->   out = expert_matmul(x.repeat_interleave(k), W, ids)
+
+Between the sort and the unsort, every value is some per-row value in sorted order, and per-row ops commute
+with that order. If anything else reads one, as a capacity limit does, the graph is left alone.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten
+from ragged_compile.ops.experts import expert_matmul
+from ragged_compile.ops.layout import Place
+from ragged_compile.passes import rules
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    argument,
+    arguments,
+    operand,
+    outputs,
+    packet,
+    redirect,
+    remove_dead_nodes,
+    shape,
+    value,
+)
+
+# Ops with the meaning of grouped_mm(rows, weights, offs), by name. Integrations add to it.
+GROUPED_MATMULS: set[str] = {_compat.GROUPED_MM}
+
+
+def _uncast(node: Any) -> Any:
+    while isinstance(node, fx.Node) and packet(node) is aten.to:
+        node = operand(node)
+    return node
+
+
+def _sole_index(node: fx.Node) -> Any:
+    if node.target is aten.index_select.default and argument(node, "dim") == 0:
+        return argument(node, "index")
+    indices = argument(node, "indices") if node.target in (aten.index.Tensor, aten.index_put.default) else []
+    return indices[0] if len(indices) == 1 else None
+
+
+def _written(node: fx.Node) -> fx.Node:
+    return argument(node, "source") or argument(node, "values")
+
+
+class _Routing:
+    """One sort of expert ids, and the unsorted twin of each value that is in its order."""
+
+    def __init__(self, build: Builder, sort: fx.Node) -> None:
+        self.build, self.ids = build, operand(sort)
+        results = {user.args[1]: user for user in sort.users if user.target is operator.getitem}
+        self.order = sort if packet(sort) is aten.argsort else results.get(1)
+        self.unsorted: dict[fx.Node, fx.Node] = {results[0]: self.ids} if 0 in results else {}
+        self.restored: dict[fx.Node, fx.Node] = {}
+
+    def _is_inverse(self, node: Any) -> bool:
+        if not isinstance(node, fx.Node) or not node.args:
+            return False
+        if node.target is operator.getitem and node.args[1] == 1:
+            node = operand(node)
+        if packet(node) in (aten.argsort, aten.sort):
+            return node.args[0] is self.order and not argument(node, "descending")
+        if node.target is aten.scatter.src and argument(node, "index") is self.order:
+            return argument(node, "src").target is aten.arange.default
+        return self._scatters_back(node) and _written(node).target is aten.arange.default
+
+    def _scatters_back(self, node: fx.Node) -> bool:
+        """`empty[order] = rows`."""
+        if node.target is aten.index_copy.default:
+            writes = argument(node, "dim") == 0 and argument(node, "index") is self.order
+        else:
+            writes = node.target is aten.index_put.default and _sole_index(node) is self.order
+        return writes and not argument(node, "accumulate") and shape(node) == shape(_written(node))
+
+    def _are_offsets(self, node: Any, experts: Any) -> bool:
+        """Whether `node` is the running count of the ids 0, 1, ... `experts` - 1."""
+        node = _uncast(node)
+        if not isinstance(node, fx.Node) or packet(node) is not aten.cumsum:
+            return False
+        counts = _uncast(operand(node))
+        if packet(counts) is not aten.histc:
+            return False
+        counted = _uncast(operand(counts))
+        bins = [argument(counts, name) for name in ("bins", "min", "max")]
+        return self.unsorted.get(counted, counted) is self.ids and bins == [experts, 0, experts - 1]
+
+    def _gathered(self, node: fx.Node) -> fx.Node | None:
+        index, source = _sole_index(node), operand(node)
+        if index is None or node.target is aten.index_put.default or source in self.unsorted:
+            return None
+        floors = packet(index) is aten.floor_divide or index.kwargs.get("rounding_mode") == "floor"
+        copies = index.args[1] if floors and index.args[0] is self.order else 1 if index is self.order else None
+        if not isinstance(copies, int) or shape(source)[0] * copies != shape(node)[0]:
+            return None
+        return self.build.repeat_each(source, 0, copies)
+
+    def _twin(self, node: fx.Node) -> fx.Node | None:
+        if isinstance(node.target, _compat.OpOverload) and node.target.name() in GROUPED_MATMULS:
+            rows, weights, offsets = arguments(node)[0], operand(node, 1), argument(node, "offs")
+            plain = len(node.all_input_nodes) == 3 and value(node).dtype == value(rows).dtype
+            if (
+                plain
+                and rows in self.unsorted
+                and len(shape(weights)) == 3
+                and self._are_offsets(offsets, shape(weights)[0])
+            ):
+                return self.build.call(expert_matmul, self.unsorted[rows], weights, self.ids)
+            return None
+        if node.args and isinstance(node.args[0], fx.Node) and (gathered := self._gathered(node)):
+            return gathered
+        links = rules.links_of(node)
+        if not links or self.unsorted.keys().isdisjoint(links) or shape(node)[:1] != shape(self.ids):
+            return None
+        for source, link in links.items():
+            place = link.to_operand(Place(0), shape(node)[0])
+            if place != (Place(0) if source in self.unsorted else rules.BROADCAST):
+                return None
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: self.unsorted.get(source, source))
+        return self.build.call(node.target, *args, **kwargs)
+
+    def cancel(self) -> None:
+        for node in list(self.build.graph.nodes):
+            if node.op != "call_function" or self.order is None or not node > self.order:
+                continue
+            self.build.before(node)
+            if self._scatters_back(node) and _written(node) in self.unsorted:
+                self.restored[node] = self.unsorted[_written(node)]
+            elif (
+                packet(node) in (aten.index, aten.index_select)
+                and node.args[0] in self.unsorted
+                and self._is_inverse(_sole_index(node))
+            ):
+                self.restored[node] = self.unsorted[operand(node)]
+            elif twin := self._twin(node):
+                self.unsorted[node] = twin
+        for node, twin in self.restored.items():
+            if node not in outputs(self.build.graph):
+                redirect(node, twin)
+
+
+def unsort_experts(build: Builder) -> None:
+    for node in list(build.graph.nodes):
+        sorts = packet(node) in (aten.sort, aten.argsort) and not argument(node, "descending")
+        if sorts and len(shape(node)) == 1 and not value(operand(node)).is_floating_point():
+            _Routing(build, node).cancel()
+    remove_dead_nodes(build.graph)

@@ -1,0 +1,202 @@
+"""Makes mutation explicit, so that later passes may drop, merge and reorder nodes.
+
+    x[:, 0] += y; f(x)   ->   x1 = select_scatter(x, select(x, 1, 0) + y, 1, 0); f(x1)
+
+Writes to the graph's inputs, or to parts of them, become one `copy_` each, at the very end. torch's own
+functionalization isn't used because it decomposes `linear` and SDPA.
+"""
+
+import collections
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.ops.caches import write_slice
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    argument,
+    arguments,
+    is_tensor,
+    operand,
+    packet,
+    replace,
+    shape,
+    source_line,
+    value,
+)
+
+_RESHAPES = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.contiguous, aten.detach)
+_IN_PLACE: dict[Any, Any] = {
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+    aten.slice_scatter.default: write_slice,
+}
+_IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable
+
+
+def _storage(node: fx.Node) -> int | None:
+    return _compat.storage_id(value(node)) if is_tensor(node) else None
+
+
+def _refuse(node: fx.Node, what: str) -> Refusal:
+    return Refusal(Reason.UNSUPPORTED_GRAPH, f"{node.target} {what}", source_line(node))
+
+
+def _functional(node: fx.Node) -> Any:
+    """The op that returns what this in-place op would write, or None."""
+    declared = _compat.schema(node.target)
+    written = [a.name for a in declared.arguments if a.alias_info and a.alias_info.is_write]
+    if written != [declared.arguments[0].name] or len(declared.returns) != 1:
+        raise _refuse(node, "writes to its arguments")
+    namespace, name = declared.name.split("::")
+    candidates = getattr(getattr(torch.ops, namespace), _IN_PLACE_OPERATORS.get(name, name[:-1]), None)
+    signature = [(a.name, str(a.type)) for a in declared.arguments]
+    for overload in candidates.overloads() if candidates else ():
+        op = getattr(candidates, overload)
+        if [(a.name, str(a.type)) for a in _compat.schema(op).arguments] == signature:
+            return op
+    return None
+
+
+class _Versions:
+    """The current contents of each tensor, where views are replayed on their base's latest version."""
+
+    def __init__(self, build: Builder) -> None:
+        self.build = build
+        self.parent: dict[fx.Node, fx.Node] = {}
+        self.latest: dict[fx.Node, fx.Node] = {}
+
+    def base(self, node: fx.Node) -> fx.Node:
+        while node in self.parent:
+            node = self.parent[node]
+        return node
+
+    def read(self, node: fx.Node) -> fx.Node:
+        if self.base(node) not in self.latest:
+            return node
+        if node not in self.parent:
+            return self.latest[node]
+        return self.build.call(node.target, self.read(self.parent[node]), *node.args[1:], **node.kwargs)
+
+    def write(self, target: fx.Node, contents: fx.Node) -> None:
+        while target in self.parent:
+            contents = self._write_through(target, contents)
+            target = self.parent[target]
+        self.latest[target] = contents
+
+    def _write_through(self, view: fx.Node, contents: fx.Node) -> fx.Node:
+        build, parent = self.build, self.parent[view]
+        if view.target is aten.slice.Tensor:
+            return build.call(aten.slice_scatter.default, self.read(parent), contents, *view.args[1:])
+        if view.target is aten.select.int:
+            return build.call(aten.select_scatter.default, self.read(parent), contents, *view.args[1:])
+        if view.target is aten.permute.default:
+            order = [axis % value(view).ndim for axis in arguments(view)[1]]
+            return build.call(aten.permute.default, contents, [order.index(axis) for axis in range(len(order))])
+        if packet(view) in _RESHAPES and build.can_compute(*shape(parent)):
+            return build.reshape(contents, shape(parent))
+        raise _refuse(view, "makes a view that is written to")
+
+
+def _result(node: fx.Node, op: Any, build: Builder) -> fx.Node:
+    target = operand(node)
+    if op is None or (op is aten.copy.default and not build.can_compute(*shape(target))):
+        raise _refuse(node, "has no out-of-place form")
+    if op is not aten.copy.default:
+        return build.cast(build.call(op, *node.args, **node.kwargs), value(target).dtype)
+    source = operand(node, 1)
+    if value(source).device != value(target).device:
+        return build.call(op, *node.args)
+    source = build.call(aten.expand.default, source, build.sizes(shape(target)))
+    return build.call(aten.clone.default, build.cast(source, value(target).dtype))
+
+
+def _cant_overlap(views: list[fx.Node]) -> bool:
+    first = views[0]
+    if first.target is aten.slice.Tensor:
+        return len(views) == 1 and argument(first, "dim") == 0
+    if any(view.target is not aten.select.int or view.args[1] != first.args[1] for view in views):
+        return False
+    return len(views) == 1 or all(isinstance(view.args[2], int) and view.args[2] >= 0 for view in views)
+
+
+def _with_parts(whole: fx.Node) -> set[fx.Node]:
+    """An input that is used only as `kv[layer, 0]` and `kv[layer, 1]`, say, is as good as two inputs."""
+    equal = collections.defaultdict(list)
+    for user in sorted(whole.users):
+        equal[user.target, str(user.args[1:]), str(user.kwargs)].append(user)
+    views = [first for first, *_ in equal.values()]
+    if not (views and _cant_overlap(views)):
+        return {whole}
+    for first, *repeats in equal.values():
+        for repeat in repeats:
+            replace(repeat, first)
+    return {whole}.union(*map(_with_parts, views))
+
+
+def make_mutation_explicit(build: Builder, trains: bool) -> None:
+    graph = build.graph
+    written = {_storage(operand(node)) for node in graph.nodes if _writes(node) and is_tensor(node.args[0])}
+    versions = _Versions(build)
+    owners: dict[int | None, fx.Node] = {}
+    # Each call checks that these don't overlap. Autograd would take a write to one for a write to all.
+    wholes = [] if trains else [node for node in graph.find_nodes(op="placeholder") if _storage(node) in written]
+    inputs = {part for whole in wholes for part in _with_parts(whole)}
+    for node in list(graph.nodes):
+        build.before(node)
+        if _writes(node):
+            op, target = _functional(node), operand(node)
+            if torch.Tag.inplace_view in node.target.tags:
+                raise _refuse(node, "changes a tensor's shape in place")
+        elif is_tensor(node) and _storage(node) in written:
+            if owners.setdefault(_storage(node), node) is not node and node not in inputs:
+                if not (node.args and is_tensor(node.args[0]) and _storage(operand(node)) == _storage(node)):
+                    raise _refuse(node, "shares memory with a tensor that is written to")
+                versions.parent[node] = operand(node)
+                continue  # replayed wherever it is read
+        elif node.op == "output":
+            for base in [base for base in versions.latest if base.op != "call_function" or base in inputs]:
+                versions.latest[base] = build.call(aten.copy_.default, base, versions.latest[base])
+        if versions.latest:
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), versions.read)
+        if _writes(node):
+            versions.write(target, _result(node, op, build))
+            replace(node, target)
+
+
+def write_caches_in_place(graph: fx.Graph) -> None:
+    """Undoes that, where an input's old contents have no other reader. If the call is run again, so is the write."""
+    for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
+        cache, new = operand(write), operand(write, 1)
+        if new.target in _IN_PLACE and new.args[0] is cache and set(cache.users) == {new, write} and not _adds(new):
+            with graph.inserting_before(new):
+                in_place = graph.call_function(_IN_PLACE[new.target], new.args, new.kwargs)
+            in_place.meta = new.meta
+            replace(write, new)
+            replace(new, in_place)
+
+
+def _adds(node: fx.Node) -> bool:
+    return bool(argument(node, "accumulate"))
+
+
+def final_writes(graph: fx.Graph) -> dict[Any, Any]:
+    """What each input, or part of one, ends up holding."""
+    return {node.args[0]: node.args[1] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+
+def whole_of(part: fx.Node) -> fx.Node:
+    return whole_of(operand(part)) if part.target in (aten.select.int, aten.slice.Tensor) else part
+
+
+def written_inputs(graph: fx.Graph) -> list[int]:
+    written = set(map(whole_of, final_writes(graph)))
+    return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written]

@@ -1,0 +1,117 @@
+"""Removes nodes that change nothing, and merges equal ones, so that layers share masks and tables.
+
+    k = cat([empty, k[:, :]], -2).contiguous()   ->   k
+
+The graph is free of mutation by now, so a copy matters only where it keeps an output, or a value that is
+written to an input, from sharing memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    argument,
+    has_effects,
+    is_random,
+    is_tensor,
+    operand,
+    outputs,
+    packet,
+    remove_dead_nodes,
+    replace,
+    shape,
+    value,
+)
+
+_VIEWS = (aten.slice, aten.reshape, aten.expand, aten.permute)
+_WHOLE_WRITE = aten.slice_scatter.default
+_COPIES = (aten.detach, aten.clone, aten.contiguous, aten.pad, aten.cat)
+
+
+def _drop_empty_parts(node: fx.Node) -> None:
+    """A fresh KV cache concatenates onto `torch.tensor([])`."""
+    parts: Any = node.args[0]
+    kept = [part for part in parts if 0 not in shape(part)]
+    if kept and all(value(part).dtype == value(node).dtype for part in kept):
+        node.update_arg(0, kept)
+
+
+def _unchanged_operand(node: fx.Node) -> fx.Node | None:
+    if packet(node) is aten.cat:
+        parts: Any = node.args[0]
+        return parts[0] if len(parts) == 1 else None
+    if packet(node) is aten.permute and list(argument(node, "dims")) != list(range(len(shape(node)))):
+        return None
+    if packet(node) is aten.pad and any(node.args[1]):  # type: ignore[arg-type]
+        return None
+    return operand(node) if shape(node) == shape(operand(node)) else None
+
+
+def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
+    """Whether `written` can take the place of the copy that `result` is."""
+    scatters = packet(written) in (aten.index_put, aten.index_copy, aten.slice_scatter)
+    return scatters and len(written.users) == 1 and value(written).dtype == value(result).dtype
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    """A user's op may draw random numbers without saying so."""
+    return isinstance(node.target, _compat.OpOverload) and node.target.namespace not in ("aten", "prims", "ragged")
+
+
+def _identity(node: fx.Node) -> Any:
+    # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
+    leaves = fx.node.map_aggregate((node.args, node.kwargs), lambda a: a if isinstance(a, fx.Node) else repr(a))
+    return node.target, repr(leaves), tuple(node.all_input_nodes)
+
+
+def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
+    """`torch.tensor(0.0)` becomes `full([], 0.0)`, which the mask reader can see through."""
+    constant = getattr(build.graph.owning_module, str(operand(node).target), None)
+    constant = getattr(constant, "constant", constant)  # a fake tensor keeps a small literal's value there
+    if type(constant) is not torch.Tensor or constant.ndim:
+        return node
+    folded = build.before(node).call(
+        aten.full.default, [], constant.item(), dtype=constant.dtype, device=constant.device
+    )
+    replace(node, folded)
+    return folded
+
+
+def simplify(build: Builder, trains: bool) -> None:
+    graph = build.graph
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written, overwritten = (
+        [operand(node, 1) for node in writes],
+        {_compat.storage_id(value(operand(n))) for n in writes},
+    )
+    handed_out = {_compat.storage_id(value(node)) for node in outputs(graph) + written if is_tensor(node)}
+    seen: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function" or has_effects(node) or is_random(node):
+            continue
+        results = [leaf for leaf in _compat.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+        escapes = any(_compat.storage_id(result) in handed_out for result in results)
+        if node.target is aten.lift_fresh_copy.default:
+            node = _fold_scalar_constant(node, build)
+        if packet(node) is aten.reshape and packet(operand(node)) is aten.reshape and not escapes:
+            node.update_arg(0, operand(node).args[0])
+        if node.target is _WHOLE_WRITE and shape(node) == shape(operand(node, 1)) and _is_fresh(operand(node, 1), node):
+            replace(node, operand(node, 1))  # as in `cache[:, :, positions] = k`
+            continue
+        if packet(node) is aten.cat:
+            _drop_empty_parts(node)
+        same = _unchanged_operand(node) if packet(node) in _VIEWS + _COPIES else None
+        if trains and same is not None and packet(node) in _COPIES:  # a backward may need what is overwritten
+            same = None if packet(node) is aten.detach or _compat.storage_id(value(same)) in overwritten else same
+        if same is not None and not (escapes and packet(node) in _COPIES):
+            replace(node, same)
+        elif same is not None and packet(node) is aten.cat:
+            replace(node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format))
+        elif not escapes and not _is_foreign(node) and seen.setdefault(_identity(node), node) is not node:
+            replace(node, seen[_identity(node)])
+    remove_dead_nodes(graph)

@@ -1,0 +1,158 @@
+"""Lowers Dynamo's graph to pre-dispatch ATen, where `linear`, `layer_norm` and SDPA are still whole.
+
+    y = F.linear(x, w).relu()   ->   y = aten.relu(aten.linear(x, w))
+
+The lowering would silently drop tensor hooks and custom backwards, so those go through it opaque.
+Where the call has gradients, an op under `no_grad` gets detached operands.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.ops import attention as attention_ops
+from ragged_compile.passes.graph.gradients import refuse_unseen_writes
+from ragged_compile.passes.graph.nodes import argument, attribute_path, packet, source_line
+from ragged_compile.passes.lower import custom_backward
+from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
+
+_KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
+_ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
+_PLAIN = (Tensor, torch.nn.Parameter)
+_READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.as_strided_copy)
+_UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
+_AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
+_checkpoints = itertools.count(1)
+
+
+def _is_checkpoint(target: Any) -> bool:
+    return isinstance(target, _compat.HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
+
+
+def _is_opaque(target: Any) -> bool:
+    return isinstance(target, _compat.HigherOrderOperator) and target.name() in custom_backward.NAMES
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(
+        self, module: fx.GraphModule, calls: custom_backward.OpaqueCalls, trains: bool, checkpoint: int | None = None
+    ) -> None:
+        super().__init__(module)
+        self._calls, self._trains, self._checkpoint = calls, trains, checkpoint
+
+    def run_node(self, node: fx.Node) -> Any:
+        self._node = node
+        if self._checkpoint is not None:  # the nodes traced from this one inherit it
+            node.meta["custom"] = {**node.meta.get("custom", {}), "ragged_checkpoint": self._checkpoint}
+        if torch.is_grad_enabled() or not self._trains or node.op == "output":
+            return super().run_node(node)
+        given = {source: self.env[source] for source in node.all_input_nodes}
+        originals: dict[int, Tensor] = {}
+
+        def detached(tensor: Tensor) -> Tensor:
+            alias = tensor.detach() if tensor.requires_grad else tensor
+            originals[id(alias)] = tensor
+            return alias
+
+        self.env |= _compat.tree_map_only(Tensor, detached, given)
+        result = super().run_node(node)
+        # A cast that changes nothing returns its very operand, gradient and all.
+        result = _compat.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+        self.env |= given
+        return result
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in _compat.INFERENCE_MODE_SWITCHES:
+            return None
+        if target is _compat.GET_DATA:
+            return args[0].detach()
+        if _is_checkpoint(target):  # its steps are wrapped again once the graph is split
+            own = next(_checkpoints) if torch.is_grad_enabled() else None
+            return _Interpreter(args[0], self._calls, self._trains, self._checkpoint or own).run(*args[1:])
+        if _is_opaque(target):
+            return self._calls.trace(self._node, args, kwargs)
+        return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of its checkpoints."""
+    for node in module.graph.nodes:
+        yield node
+        if _is_checkpoint(node.target):
+            yield from _nodes(module.get_submodule(node.args[0].target))  # type: ignore[arg-type]
+
+
+def may_hold_attention(module: fx.GraphModule) -> bool:
+    """A cheap test on Dynamo's graph. A function from outside torch, which Dynamo left whole, may hold anything."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call_")):
+        home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+        foreign = node.op == "call_module" or (node.op == "call_function" and home not in _KNOWN_HOMES)
+        if foreign or _ATTENTION_WORDS.search(f"{node.target} {getattr(node.target, '__name__', '')}"):
+            return True
+    return False
+
+
+def _records_gradients(module: fx.GraphModule) -> bool:
+    examples = (node.meta.get("example_value") for node in _nodes(module) if node.op != "placeholder")
+    return any(isinstance(x, Tensor) and x.grad_fn is not None for x in _compat.tree_leaves(list(examples)))
+
+
+def _drives_autograd(node: fx.Node) -> bool:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    if name == "requires_grad_":  # transformers asks for it on embeddings that have a gradient already
+        return node.args[0].meta["example_value"].grad_fn is None or not all((*node.args[1:], *node.kwargs.values()))  # type: ignore[union-attr]
+    return (name in _AUTOGRAD_CALLS and not _is_opaque(node.target)) or node.target in _compat.INFERENCE_MODE_SWITCHES
+
+
+def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
+    for node in _nodes(module):
+        if trains and _drives_autograd(node):
+            raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
+        known = _is_checkpoint(node.target) or _is_opaque(node.target)
+        if isinstance(node.target, _compat.HigherOrderOperator) and not known:
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
+        if node.target is _compat.ENTER_VMAP:
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap", source_line(node))
+        if node.target in (attention_ops.run, attention_ops.run_into):
+            raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
+    for tensor in inputs:
+        if isinstance(tensor, Tensor) and (type(tensor) not in _PLAIN or tensor.layout != torch.strided):
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, f"an input is a {tensor.layout} {type(tensor).__name__}")
+
+
+def _refuse_hidden_state(node: fx.Node) -> None:
+    """Later passes trust schemas to declare every write, and may change strides."""
+    flag = _UPDATES_STATISTICS.get(packet(node))
+    if packet(node) in _READS_STRIDES or (flag and argument(node, flag) and argument(node, "running_mean")):
+        raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {packet(node)}", source_line(node))
+
+
+def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
+    grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), custom_backward.OpaqueCalls()
+    _scan(module, inputs, trains)
+    with torch.set_grad_enabled(grad_mode):
+        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls, trains).run(*args), inputs, mode)
+        if torch.is_grad_enabled() != grad_mode:
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode changed")
+
+    originals = module.graph.find_nodes(op="placeholder")
+    for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
+        node.meta["is_state"] = _compat.is_model_state(original, example)
+        node.meta["requires_grad"] = trains and isinstance(example, Tensor) and example.requires_grad
+        node.meta["input_name"] = attribute_path(_compat.input_source(original))
+    for node in list(lowered.graph.nodes):
+        _refuse_hidden_state(node)
+        if node.target is _compat.SET_GRAD_ENABLED:
+            lowered.graph.erase_node(node)
+    calls.restore(lowered.graph)
+    if trains:
+        refuse_unseen_writes(lowered.graph)
+    return lowered

@@ -1,0 +1,237 @@
+"""Recognises attention that is spelled out as matmul, softmax, matmul.
+
+    softmax((q @ k.mT * s + bias).masked_fill(m, -inf)) @ v   =>   scale s; mask (0 + bias).masked_fill(m, -inf)
+
+The steps between the first product and the softmax are replayed on zeros, which gives an additive mask that
+the mask reader takes like any other. The model's own nodes stay, in case this attention runs padded.
+"""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+from torch import fx
+
+from ragged_compile._compat import aten
+from ragged_compile.passes import rules
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    argument,
+    arguments,
+    is_tensor,
+    number,
+    operand,
+    packet,
+    shape,
+    value,
+)
+
+HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
+_PRODUCTS = (aten.matmul, aten.bmm)
+_LONGEST_CHAIN = 16
+
+
+@dataclasses.dataclass
+class Spelled:
+    """Operands are [batch, heads, tokens, size]."""
+
+    softmax: fx.Node
+    query: fx.Node
+    key: fx.Node
+    value: fx.Node
+    mask: fx.Node | None = None
+    scale: float = 1.0
+    softcap: float = 0.0
+    sinks: fx.Node | None = None
+    dropout: float = 0.0
+
+
+def _keeps_pairs(node: fx.Node) -> bool:
+    """A cast, or a reshape between [B, H, Q, K] and [B * H, Q, K]."""
+    if packet(node) is aten.reshape:
+        return shape(node)[-2:] == shape(operand(node))[-2:] and {len(shape(node)), len(shape(operand(node)))} <= {3, 4}
+    return node.target is aten.to.dtype and value(node).is_floating_point()
+
+
+def on_last_axis(node: fx.Node) -> bool:
+    dims, rank = argument(node, "dim"), len(shape(node.all_input_nodes[0]))
+    return [dim % rank for dim in (dims if isinstance(dims, list) else [dims])] == [rank - 1]
+
+
+def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
+    node = operand(node) if is_tensor(node) and packet(node) is aten.detach else node
+    node = (
+        operand(node) if is_tensor(node) and rules.rule_of(node) is rules.one_of_several and not node.args[1] else node
+    )
+    is_maximum = isinstance(node, fx.Node) and node.target in (aten.amax.default, aten.max.dim)
+    return is_maximum and node.args[0] is scores and argument(node, "keepdim") and on_last_axis(node)
+
+
+def _score_operands(node: fx.Node) -> list[Any]:
+    """The operands through which the scores may have come to `node`."""
+    op, args = packet(node), arguments(node)
+    candidates: tuple[Any, ...]
+    if _keeps_pairs(node) or op is aten.tanh or (op is aten.cat and len(args[0]) == 2 and on_last_axis(node)):
+        return [args[0][0] if op is aten.cat else args[0]]
+    if op in (aten.add, aten.mul, aten.sub, aten.div) and len(args) == 2 and not node.kwargs:
+        candidates = args if op in (aten.add, aten.mul) else args[:1]
+    elif op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp) and len(args) == 2:
+        candidates = args[:1] if (number(args[1]) or 0) <= HIDES and not node.kwargs else ()
+    else:
+        candidates = args[:1] if op is aten.masked_fill else args[1:] if op is aten.where else ()
+    return [item for item in candidates if is_tensor(item) and shape(item) == shape(node)]
+
+
+def _chain(node: fx.Node, room: int = _LONGEST_CHAIN) -> list[fx.Node] | None:
+    """The nodes from the product of queries and keys to `node`."""
+    if packet(node) in (*_PRODUCTS, aten.baddbmm):
+        return [node]
+    chains = [_chain(source, room - 1) for source in _score_operands(node)] if room else []
+    return next(([*chain, node] for chain in chains if chain), None)
+
+
+def _head_count(query: fx.Node) -> Any:
+    """How [B * H, Q, D] splits. Any split is correct, but only the true one lets the layers around pack."""
+    batch_heads, tokens, size = shape(query)
+    while query.op == "call_function" and is_tensor(query.args[0]) and rules.rule_of(query):
+        if math.prod(shape(operand(query))) != batch_heads * tokens * size:
+            break
+        query = operand(query)
+        sizes = shape(query)
+        heads = sizes[1] if len(sizes) == 4 and sizes[2:] == (tokens, size) else None
+        heads = sizes[2] if len(sizes) == 4 and heads is None and sizes[3] == size else heads
+        heads = rules.quotient(sizes[-1], size) if len(sizes) == 3 and sizes[-1] != size else heads
+        if isinstance(heads, int) and rules.quotient(batch_heads, heads) is not None:
+            return heads
+    return 1
+
+
+class _Replay:
+    def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
+        self.build, self.batch, self.heads = build, batch, heads
+        self._weakest_fill = float("-inf")  # it must still hide its keys after any later scaling
+
+    def four_axes(self, node: fx.Node, rank: int) -> fx.Node:
+        """An operand of an op whose result has `rank` axes, broadcast over [B, H, ...]."""
+        sizes = (1,) * (rank - len(shape(node))) + shape(node)
+        if rank == 3:
+            sizes = ((1, 1) if sizes[0] == 1 else (self.batch, self.heads)) + sizes[1:]
+        return self.build.reshape(node, sizes)
+
+    def _add(self, found: Spelled, term: fx.Node) -> None:
+        found.mask = term if found.mask is None else self.build.call(aten.add.Tensor, found.mask, term)
+
+    def _multiply(self, found: Spelled, factor: float) -> None:
+        found.scale, found.softcap = found.scale * factor, found.softcap * factor
+        if found.mask is not None and factor != 1:
+            found.mask = self.build.call(aten.mul.Tensor, found.mask, factor)
+
+    def first(self, found: Spelled, product: fx.Node) -> None:
+        if packet(product) is aten.baddbmm:
+            if beta := argument(product, "beta"):
+                self._add(found, self.four_axes(operand(product), 3))
+                self._multiply(found, beta)
+            found.scale = float(argument(product, "alpha"))
+
+    def step(self, found: Spelled, node: fx.Node, scores: fx.Node) -> bool:
+        """Folds one step into `found`, if it can be."""
+        op, call, rank = packet(node), self.build.call, len(shape(node))
+        other: Any = next((item for item in arguments(node)[op is aten.where :] if item is not scores), None)
+        if _keeps_pairs(node) or op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp):
+            return True  # a floor that low only keeps hidden keys finite
+        if op is aten.sub and _is_row_maximum(other, scores):
+            return True
+        if found.sinks is not None:
+            return False
+        if op is aten.cat:
+            return self._sinks(found, arguments(node)[0][1])
+        if op is aten.tanh:
+            capped, found.softcap = found.softcap, 1.0
+            return found.mask is None and not capped
+        if op in (aten.mul, aten.div):
+            return self._scale(found, other, op is aten.div, rank)
+        if op in (aten.add, aten.sub):
+            if is_tensor(other):
+                term = self.build.cast(self.four_axes(other, rank), value(node).dtype)
+                self._add(found, term if op is aten.add else call(aten.neg.default, term))
+            return is_tensor(other) or other == 0
+        fill = number(arguments(node)[2] if op is aten.masked_fill else other)
+        if fill is None or fill > HIDES:
+            return False
+        self._weakest_fill = max(self._weakest_fill, fill)
+        hidden = self.four_axes(operand(node, int(op is aten.masked_fill)), rank)
+        hidden = call(aten.logical_not.default, hidden) if op is aten.where and node.args[1] is scores else hidden
+        zero = call(aten.full.default, [1] * 4, 0, dtype=value(node).dtype, device=value(node).device)
+        found.mask = call(aten.where.ScalarSelf, hidden, float("-inf"), found.mask or zero)
+        return True
+
+    def _scale(self, found: Spelled, factor: Any, divides: bool, rank: int) -> bool:
+        if (constant := number(factor)) is not None:
+            constant = 1 / constant if divides and constant else constant
+            self._multiply(found, constant)
+            self._weakest_fill *= constant
+            return constant > 0 and self._weakest_fill <= HIDES
+        if not is_tensor(factor) or found.mask is not None or found.softcap:
+            return False
+        factor = self.four_axes(factor, rank)  # such as a learned temperature per head
+        if shape(factor)[3] != 1:
+            return False
+        scaled = self.build.call(aten.div.Tensor if divides else aten.mul.Tensor, found.query, factor)
+        found.query = self.build.cast(scaled, value(found.query).dtype)
+        return True
+
+    def _sinks(self, found: Spelled, column: fx.Node) -> bool:
+        column = operand(column) if packet(column) is aten.expand else column
+        if shape(column) != (1, self.heads, 1, 1):
+            return False
+        found.sinks = self.build.reshape(column, [self.heads])
+        return True
+
+
+def _weights(product: fx.Node) -> tuple[fx.Node, bool, float] | None:
+    """The softmax that `product` multiplies the values by, whether its last column is dropped, and its dropout."""
+    node, dropped, rate, unshared = operand(product), False, 0.0, True
+    while packet(node) is not aten.softmax:
+        unshared &= len(node.users) == 1  # another reader would see a different dropout mask
+        if packet(node) is aten.dropout and unshared and not rate and isinstance(argument(node, "p"), float):
+            rate = argument(node, "p")
+        elif packet(node) is aten.slice and not dropped and on_last_axis(node) and not argument(node, "start"):
+            if shape(operand(node))[-1] != shape(node)[-1] + 1:
+                return None
+            dropped = True
+        elif not _keeps_pairs(node):
+            return None
+        node = operand(node)
+    return (node, dropped, rate) if on_last_axis(node) else None
+
+
+def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
+    """The attention that ends in this matrix product, if there is one."""
+    weights = _weights(product) if packet(product) in _PRODUCTS else None
+    chain = _chain(operand(weights[0])) if weights else None
+    if not (weights and chain):
+        return None
+    query, keys = arguments(chain[0])[-2:]
+    values = operand(product, 1)
+    shapes = [shape(node) for node in (query, keys, values, product, *chain)]
+    if any(len(sizes) not in (3, 4) or not build.can_compute(*sizes) for sizes in shapes):
+        return None
+    if len(shapes[0]) != len(shapes[1]) or len(shapes[2]) != len(shapes[3]) or shapes[3][-2] != shapes[0][-2]:
+        return None
+    leading = {shape(node)[:2] for node in (product, *chain) if len(shape(node)) == 4}
+    if not leading:
+        heads = _head_count(query)
+        leading = {(rules.quotient(shapes[0][0], heads), heads)}
+    if len(leading) > 1 or math.prod(shapes[3][:-2]) != math.prod(shape(chain[0])[:-2]):
+        return None
+
+    replay = _Replay(build.before(product), *leading.pop())
+    keys = build.call(aten.permute.default, keys, [*range(len(shapes[1]) - 2), -1, -2])
+    query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
+    if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the rows
+        query = build.call(aten.expand.default, query, build.sizes((replay.batch, replay.heads, *shape(query)[2:])))
+    found = Spelled(weights[0], query, keys, build.cast(values, value(query).dtype), dropout=weights[2])
+    replay.first(found, chain[0])
+    understood = all(replay.step(found, node, scores) for scores, node in itertools.pairwise(chain))
+    return found if understood and (found.sinks is not None) == weights[1] else None

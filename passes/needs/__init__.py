@@ -1,0 +1,1 @@
+"""Finds which rows of each value are read. This is what makes packing sound."""

@@ -1,0 +1,69 @@
+"""Finds the outputs that a later call reads under no mask of this one. Their padding positions must stay exact."""
+
+from torch import fx
+
+from ragged_compile._compat import aten
+from ragged_compile.passes.axes.shifts import JOINS, Shift
+from ragged_compile.passes.graph.nodes import ancestors, is_tensor, operand, packet
+from ragged_compile.passes.needs.analysis import Analysis
+
+_MOVES = (
+    *(*JOINS, aten.select_scatter, aten.slice, aten.select, aten.pad, aten.roll, aten.stack),
+    *(aten.clone, aten.contiguous, aten.detach, aten.expand, aten.to, aten.permute, aten.reshape),
+)
+
+
+def _moves(node: fx.Node) -> bool:
+    return packet(node) in _MOVES
+
+
+def _is_filled_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
+    """A cache that is written after it was attended. Its masks tell of the slots as they were before."""
+    tokens, joins = analysis.axes.tokens, ancestors([node], lambda part: part not in attended)
+    caches = (operand(part) for part in joins if packet(part) in JOINS and is_tensor(part.args[0]))
+    return any(
+        cache not in analysis.computed and tokens.get(cache, (None,))[0] is tokens[node].space for cache in caches
+    )
+
+
+def _holds_other_caches(copied: set[fx.Node], analysis: Analysis) -> bool:
+    """After `kv[layer] = new`, the masks tell nothing of the other layers."""
+    writes = (part for part in copied if packet(part) in (aten.select_scatter, aten.slice_scatter))
+    wholes = (operand(write) for write in writes if write not in analysis.axes.shifts)
+    return any(whole in analysis.data and whole not in analysis.computed for whole in wholes)
+
+
+def _compares_tokens(node: fx.Node, analysis: Analysis) -> bool:
+    """Attention, or its scores. They come with a mask."""
+    is_product = packet(node) in (aten.matmul, aten.bmm, aten.baddbmm, aten.einsum)
+    return node in analysis.attentions or (is_product and len(analysis.computed.intersection(node.all_input_nodes)) > 1)
+
+
+def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:
+    """The last columns of something that goes on to a convolution, a pool, or any op that may read neighbours."""
+    axes = analysis.axes
+    if not any(part in axes.windows or set(axes.shifts.get(part, {}).values()) - {Shift()} for part in copied):
+        return False
+    pending = list(analysis.computed.intersection(copied.union(*(part.all_input_nodes for part in copied))))
+    reached, shifted = set(pending), axes.windows - copied
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            if not is_tensor(user) or packet(user) in (aten.copy_, aten.index) or _compares_tokens(user, analysis):
+                continue
+            if not _moves(user) and (node in shifted or user not in axes.links):
+                return True
+            if user not in reached and (_moves(user) or axes.is_per_token(user)):
+                reached.add(user)
+                pending.append(user)
+                shifted |= {user} if node in shifted else set()
+    return False
+
+
+def is_read_unmasked_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
+    copied = ancestors([node], _moves)
+    return (
+        _is_history(copied, analysis)
+        or _holds_other_caches(copied, analysis)
+        or _is_filled_later(node, analysis, attended)
+    )

@@ -1,0 +1,53 @@
+"""The verdict on each attention and each linear layer over tokens, as plain data."""
+
+import dataclasses
+
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.ops.row_expressions import NONE
+from ragged_compile.passes.graph.nodes import ancestors, is_random, module_path, source_line
+from ragged_compile.passes.lower.custom_backward import is_opaque_call
+from ragged_compile.passes.needs.propagate import Needs
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    name: str  # of the node
+    kind: str
+    mask: str
+    module: str
+    source: str
+    remark: Remark | None  # why it stays padded; None if it is packed
+    wasteful: bool  # it stays padded though only some of its rows are needed
+
+    @property
+    def all_rows_needed(self) -> bool:
+        return self.remark is not None and self.remark.reason is Reason.ALL_ROWS_NEEDED
+
+    def blaming(self, remark: Remark) -> "Finding":
+        return dataclasses.replace(self, remark=remark)
+
+
+def findings_of(needs: Needs) -> tuple[Finding, ...]:
+    analysis, findings = needs.analysis, []
+    for node in analysis.module.graph.nodes:
+        if node in analysis.attentions and needs.of[node] != NONE:
+            what = "attention", analysis.masks[node].describe() if node in analysis.masks else ""
+            remark = None if node in needs.packed else needs.why_padded(node)
+        elif (scan := analysis.scans.get(node)) and node is scan.output and needs.of[node] != NONE:
+            what = "causal convolution" if scan.is_convolution else "gated delta rule", ""
+            remark = None if node in needs.packed else needs.why_padded(node)
+        elif node in needs.refused:
+            what, remark = ("linear layer", ""), needs.refused[node]
+        else:
+            continue
+        findings.append(Finding(node.name, *what, module_path(node), source_line(node), remark, node in needs.refused))
+    return tuple(findings)
+
+
+def unrepeatable_dropout(needs: Needs) -> Remark | None:
+    """Without gradients there is no custom backward to keep it padded, so it packs, and draws other numbers."""
+    calls = [node for node in needs.analysis.learned if is_opaque_call(node)]
+    if not any(map(is_random, ancestors(calls))):
+        return None
+    detail = "dropout before a custom backward runs padded, so a seed gives other masks here than without gradients"
+    return Remark(Reason.DROPOUT_DIFFERS, detail, source_line(min(calls)))

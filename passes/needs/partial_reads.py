@@ -1,0 +1,169 @@
+"""Ops that run padded, yet read only some of an operand's rows.
+
+x[:, 0]: column 0      x * keep[..., None]: where keep != 0      cross_entropy(x, y): where y != ignore_index
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile._compat import aten, size_hint
+from ragged_compile.ops.row_expressions import ALL, Embedded, Gathered, Need, Picked
+from ragged_compile.passes import rules
+from ragged_compile.passes.axes.track import Tokens, carry, is_whole_axis
+from ragged_compile.passes.graph.nodes import argument, is_tensor, operand, packet, shape, value
+from ragged_compile.passes.needs.analysis import Analysis
+from ragged_compile.passes.needs.row_expressions import SelectInputs
+
+_NO_SECOND_STEP = 2**40
+
+
+class Reader:
+    """One padded `node` reading one `source` that has tokens."""
+
+    def __init__(self, node: fx.Node, source: fx.Node, analysis: Analysis, inputs: SelectInputs) -> None:
+        self.node, self.source, self.analysis, self.inputs = node, source, analysis, inputs
+        self.tokens = analysis.axes.tokens[source]
+        self.space = inputs.index(self.tokens.space)
+        row, column = self.tokens.layout
+        self.row_dim = row.dim if row and is_whole_axis(source, row, self.tokens.space.rows) else None
+        self.column_dim = column.dim if column and is_whole_axis(source, column, self.tokens.space.columns) else None
+
+    def rows_read(self, need: Need) -> Need:
+        """`need` is that of the node itself."""
+        if self.source in self.analysis.axes.shifts.get(self.node, ()):
+            return self.shifted(need)
+        rule = _READERS.get(packet(self.node))
+        return (rule and rule(self, need)) or ALL
+
+    def _along_columns(self) -> bool:
+        dim = argument(self.node, "dim") % value(self.source).ndim
+        return self.node.args[0] is self.source and dim == self.column_dim
+
+    def _known_early(self, *items: Any) -> bool:
+        """A mask with a gradient narrows nothing: that gradient reads the rows that it hides."""
+        nodes = [item for item in items if isinstance(item, fx.Node)]
+        return self.analysis.computed.isdisjoint(nodes) and self.analysis.learned.isdisjoint(nodes)
+
+    def shifted(self, need: Need) -> Need:
+        own, shift = self.analysis.axes.tokens[self.node], self.analysis.axes.shifts[self.node][self.source]
+        if own.layout != self.tokens.layout or own.space.rows != self.tokens.space.rows:
+            return ALL
+        return self.inputs.moved(need, own.space, self.tokens.space, shift)
+
+    def select(self, need: Need) -> Need | None:
+        index = argument(self.node, "index")
+        if not (self._along_columns() and self._known_early(index)):
+            return None
+        return Need.of(Embedded(self.space, (self.inputs.ref(index), None, _NO_SECOND_STEP), ALL))
+
+    def slice(self, need: Need) -> Need | None:
+        if self.column_dim is None or not (self._along_columns() and self._known_early(*self.node.args[1:])):
+            return None
+        width, whole = (size_hint(value(n).shape[self.column_dim]) for n in (self.node, self.source))
+        if need == ALL and 2 * width > whole:
+            return None  # too little to drop
+        return Need.of(Embedded(self.space, self.inputs.bounds(self.node), need))
+
+    def index(self, need: Need) -> Need | None:
+        indices = argument(self.node, "indices")
+        given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        if self.source in indices or not self._known_early(*indices):
+            return None
+        if any(value(index).dtype in (torch.bool, torch.uint8) for index in given.values()):
+            (dim, mask), *others = given.items()
+            axes = [
+                d - dim if 0 <= d - dim < value(mask).ndim else rules.BROADCAST for d in range(len(shape(self.source)))
+            ]
+            return None if others else self._marked_through(rules.Aligned(tuple(axes)), mask)
+        if self.column_dim not in given:
+            return None
+        row = None if self.row_dim is None else given.get(self.row_dim)
+        return Need.of(Picked(self.space, self.inputs.ref(row), self.inputs.ref(given[self.column_dim])))
+
+    def index_select(self, need: Need) -> Need | None:
+        index = argument(self.node, "index")
+        if not (self._along_columns() and self._known_early(index)):
+            return None
+        return Need.of(Picked(self.space, None, self.inputs.ref(index)))
+
+    def gather(self, need: Need) -> Need | None:
+        index = argument(self.node, "index")
+        if not (self._along_columns() and self._known_early(index)) or (
+            self.tokens.layout.row and self.row_dim is None
+        ):
+            return None
+        return Need.of(Gathered(self.space, self.inputs.ref(index), self.row_dim))
+
+    def loss(self, need: Need) -> Need | None:
+        target, ignored = argument(self.node, "target"), argument(self.node, "ignore_index")
+        if self.node.args[0] is not self.source or value(target).is_floating_point() or not isinstance(ignored, int):
+            return None
+        link = rules.Aligned((0, rules.MIXED, *range(1, value(target).ndim)))
+        return self._marked_through(link, target, mark=ignored) if value(target).ndim else None
+
+    def _marked_through(self, link: rules.Link, marks: fx.Node, mark: int = 0) -> Need | None:
+        layout = carry(link.to_operand, self.tokens)
+        if layout is None or layout.column is None or not self._known_early(marks):
+            return None
+        return self.inputs.marked(marks, Tokens(self.tokens.space, layout), mark)
+
+    def product(self, need: Need) -> Need | None:
+        others = [item for item in self.node.args if item is not self.source]
+        return self._masked_by(others[0], False, (aten.expand, aten.to, aten.reshape)) if len(others) == 1 else None
+
+    def weighted_sum(self, need: Need) -> Need | None:
+        """`keep[:, None, :] @ x`, a masked sum over the columns."""
+        weights, rank = operand(self.node), len(shape(self.source))
+        if self.node.args[1] is not self.source or weights not in self.analysis.data or len(shape(weights)) != rank:
+            return None
+        if self.column_dim != rank - 2 or shape(weights)[:-2] != shape(self.source)[:-2]:
+            return None
+        return self._marked_through(rules.Aligned((*range(rank - 2), rank - 1, rules.MIXED)), weights)
+
+    def masked_fill(self, need: Need) -> Need | None:
+        filled, mask, fill = self.node.args
+        return self._masked_by(mask, True) if filled is self.source and self.source not in (mask, fill) else None
+
+    def where(self, need: Need) -> Need | None:
+        if len(self.node.args) != 3 or self.node.args.count(self.source) != 1 or self.node.args[0] is self.source:
+            return None
+        return self._masked_by(self.node.args[0], self.node.args[2] is self.source)
+
+    def _masked_by(self, mask: Any, where_zero: bool, see_through: tuple[Any, ...] = (aten.expand,)) -> Need | None:
+        """A float mask must hold one value per token: a rotary table would narrow nothing."""
+        links = rules.links_of(self.node)
+        if not (links and is_tensor(mask) and self._known_early(mask)):
+            return None
+        space = self.tokens.space
+        layout = carry(links[self.source].to_result, self.tokens)
+        layout = layout and carry(links[mask].to_operand, Tokens(space, layout))
+        while layout and packet(mask) in see_through and (links := rules.links_of(mask)):
+            if not (inner := carry(links[operand(mask)].to_operand, Tokens(space, layout))):
+                break
+            mask, layout = operand(mask), inner
+        if layout is None or not space.spans(layout) or mask not in self.analysis.data:
+            return None
+        if value(mask).dtype == torch.bool:
+            return self.inputs.marked(mask, Tokens(space, layout), equal=where_zero)
+        per_token = rules.quotient(math.prod(shape(mask)), space.rows * space.columns) == 1
+        return self.inputs.marked(mask, Tokens(space, layout), equal=where_zero) if per_token else None
+
+
+_READERS: dict[Any, Callable[[Reader, Need], Need | None]] = {
+    aten.select: Reader.select,
+    aten.slice: Reader.slice,
+    aten.index: Reader.index,
+    aten.index_select: Reader.index_select,
+    aten.gather: Reader.gather,
+    aten.cross_entropy_loss: Reader.loss,
+    aten.nll_loss_nd: Reader.loss,
+    aten.mul: Reader.product,
+    aten.matmul: Reader.weighted_sum,
+    aten.bmm: Reader.weighted_sum,
+    aten.masked_fill: Reader.masked_fill,
+    aten.where: Reader.where,
+}

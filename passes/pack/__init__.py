@@ -1,0 +1,1 @@
+"""Moves the nodes that need only some rows onto packed rows."""

@@ -1,0 +1,132 @@
+"""Builds the packed graph's nodes, and those that move a value between padded form and a row set."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile.ops import layout as layout_ops
+from ragged_compile.ops import unpack
+from ragged_compile.ops.layout import Layout, Place
+from ragged_compile.ops.row_expressions import Need
+from ragged_compile.ops.select import Selection, Selector
+from ragged_compile.passes import rules
+from ragged_compile.passes.axes.track import Space, Tokens
+from ragged_compile.passes.graph.nodes import provenance, shape, value
+from ragged_compile.passes.pack.row_sets import RowSets
+from ragged_compile.passes.pack.shapes import Form, Spec, static_spec
+
+
+class Borders:
+    def __init__(self, row_sets: RowSets) -> None:
+        self.row_sets, self._hint = row_sets, row_sets.needs.analysis.axes.hint
+        source = row_sets.needs.analysis.module.graph
+        self.graph = fx.Graph()
+        self.origin = source.output_node()  # the node whose source line new nodes get
+        self.padded: dict[fx.Node, fx.Node] = {}
+        self.packed: dict[tuple[fx.Node, Tokens], fx.Node] = {}
+        self.gathered: list[tuple[fx.Node, Tokens]] = []  # what enters each row set, as nodes of the new graph
+        self._made: dict[Any, fx.Node] = {}
+        self._symbols: dict[Any, fx.Node] = {}
+        for node in source.find_nodes(op="placeholder"):
+            self.copy(node)
+            if isinstance(value(node), torch.SymInt):
+                self._symbols.setdefault(expression(value(node)), self.padded[node])
+        self.selection = self.call(Selector.select)  # its arguments are known last
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(op, args, kwargs)
+        node.meta.update(provenance(self.origin))
+        return node
+
+    def once(self, op: Any, *args: Any) -> fx.Node:
+        """A node that all layers share."""
+        if (op, args) not in self._made:
+            self._made[op, args] = self.graph.call_function(op, args)
+            self._made[op, args].meta["stack_trace"] = self.origin.meta.get("stack_trace")
+        return self._made[op, args]
+
+    def ask(self, method: Any, space: Space, *needs: Need) -> fx.Node:
+        return self.once(method, self.selection, self.row_sets.index(space), *map(self.row_sets.kept, needs))
+
+    def in_piece(self, space: Space, spec: Spec | None, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.call(op, *args, **kwargs)
+        node.meta.update(row_set=self.row_sets.index(space), tiny=self.row_sets.is_tiny(space), spec=spec)
+        return node
+
+    def size(self, size: Any) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._made:
+            self._made[size] = _compat.build_expression(size, self._symbols, self.graph)
+        return self._made[size]
+
+    def copy(self, node: fx.Node) -> None:
+        copy = self.padded[node] = self.graph.node_copy(node, self.padded.__getitem__)
+        copy.meta.update(origin=node, spec=static_spec(node), has_rule=rules.rule_of(node) is not None)
+
+    def form(self, node: fx.Node, tokens: Tokens, sizes: tuple[Any, ...] | None = None) -> Form:
+        space, hint = tokens.space, self._hint
+        layout = Layout(*(place and Place(place.dim, hint(place.inner)) for place in tokens.layout))
+        return Form.of(
+            node, [hint(size) for size in sizes or shape(node)], layout, hint(space.rows), hint(space.columns)
+        )
+
+    def places(self, layout: Layout) -> layout_ops.Places:
+        return tuple(place and (place.dim, self.size(place.inner)) for place in layout)
+
+    def move_axis(self, node: fx.Node, space: Space, rank: int, source: int, target: int) -> fx.Node:
+        order = [axis for axis in range(rank) if axis != source]
+        order.insert(target, source)
+        return node if source == target else self.in_piece(space, None, aten.permute.default, node, order)
+
+    def from_rows(self, rows: fx.Node, space: Space, form: Form) -> fx.Node:
+        """[T, *features] in the form that the node's ops expect."""
+        rows.meta["spec"] = form.gathered
+        moved = self.move_axis(rows, space, len(form.gathered.shape), 0, form.position)
+        return self.in_piece(space, form.packed, aten.reshape.default, moved, form.packed.view_sizes)
+
+    def to_rows(self, node: fx.Node, tokens: Tokens) -> fx.Node:
+        form = self.form(node, tokens)
+        sizes = list(form.gathered.shape[1:])
+        sizes.insert(form.position, -1)
+        rows = self.in_piece(tokens.space, None, aten.reshape.default, self.on(node, tokens), sizes)
+        return self.move_axis(rows, tokens.space, len(sizes), form.position, 0)
+
+    def gather(self, padded: fx.Node, tokens: Tokens, form: Form) -> fx.Node:
+        self.gathered.append((padded, tokens))
+        rows = self.call(layout_ops.pack, padded, self.ask(Selection.rows, tokens.space), self.places(tokens.layout))
+        return self.from_rows(rows, tokens.space, form)
+
+    def on(self, node: fx.Node, tokens: Tokens) -> fx.Node:
+        """The node's value on that row set."""
+        if (node, tokens) not in self.packed:
+            form, wide = self.form(node, tokens), self.row_sets.wide.get(tokens.space)
+            if wide and node in self.row_sets.needs.packed and (node, Tokens(wide, tokens.layout)) in self.packed:
+                index = self.once(Selection.narrowing, self.selection, *map(self.row_sets.index, (wide, tokens.space)))
+                rows = self.call(aten.index_select.default, self.to_rows(node, Tokens(wide, tokens.layout)), 0, index)
+                self.packed[node, tokens] = self.from_rows(rows, tokens.space, form)
+            else:
+                self.packed[node, tokens] = self.gather(self.padded[node], tokens, form)
+        return self.packed[node, tokens]
+
+    def clear(self, node: fx.Node, need: Need) -> None:
+        space, layout = self.row_sets.tokens(node)
+        dropped = self.ask(Selection.dropped, space, need)
+        self.padded[node] = self.call(layout_ops.clear_rows, self.padded[node], dropped, self.places(layout))
+
+    def unpack(self, node: fx.Node, need: Need, rejoins: bool) -> None:
+        tokens, tensor = self.row_sets.tokens(node), value(node)
+        whole_set = need == self.row_sets.members[tokens.space]
+        unneeded = None if whole_set else self.ask(Selection.unneeded, tokens.space, need)
+        order = list(range(tensor.ndim))
+        if not node.meta.get("contiguous_output"):
+            order.sort(key=lambda dim: -size_hint(tensor.stride(dim)))
+        sizes, rows = [self.size(size) for size in shape(node)], self.to_rows(node, tokens)
+        where = self.ask(Selection.rows, tokens.space), unneeded, self.places(tokens.layout), sizes, order
+        self.padded[node] = self.call(unpack.unpack, rows, *where)
+        if rejoins:
+            rejoined = self.call(unpack.rejoin, rows, self.padded[node], *where)
+            self.packed[node, tokens] = self.from_rows(rejoined, tokens.space, self.form(node, tokens))

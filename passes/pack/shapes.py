@@ -1,0 +1,60 @@
+"""The shapes that a tensor takes once it is packed. A padded [B, S, ...] becomes [1, T, ...]."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile._compat import expression
+from ragged_compile.ops.layout import Layout, factor_axes
+from ragged_compile.passes.graph.nodes import is_tensor, shape, tensor_of, value
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A tensor that a piece may take. Axis `token_dim`, if any, is its entry in `shape` times the token count."""
+
+    shape: tuple[int, ...]
+    token_dim: int | None
+    dtype: torch.dtype
+    device: torch.device
+    stride: tuple[int, ...] | None = None  # None: made contiguous on entry
+
+    def sizes(self, tokens: Any) -> list[Any]:
+        return [size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
+
+    @property
+    def view_sizes(self) -> list[int]:
+        return [-1 if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """One tensor as the gather makes it, [T, *features], and as its ops see it."""
+
+    gathered: Spec
+    position: int  # where T goes among the features
+    packed: Spec
+
+    @staticmethod
+    def of(node: fx.Node, padded: list[int], layout: Layout, rows: int, columns: int) -> "Form":
+        """Feature sizes are specialised, so the example's sizes give them."""
+        assert layout.column
+        factors, axes = factor_axes(padded, layout, rows, columns)
+        features = [size for axis, size in enumerate(factors) if axis not in axes]
+        packed, kind = list(padded), (tensor_of(node).dtype, tensor_of(node).device)
+        for place, size in zip(layout, (rows, columns), strict=True):
+            if place:
+                packed[place.dim] //= size
+        position = axes[-1] - sum(axis < axes[-1] for axis in axes)
+        return Form(Spec((1, *features), 0, *kind), position, Spec(tuple(packed), layout.column.dim, *kind))
+
+
+def static_spec(node: fx.Node) -> Spec | None:
+    if not is_tensor(node) or not all(isinstance(size, int) for size in shape(node)):
+        return None
+    tensor = value(node)
+    stride = tuple(map(expression, tensor.stride()))
+    keeps_stride = node.meta.get("is_state") and all(isinstance(step, int) for step in stride)
+    return Spec(shape(node), None, tensor.dtype, tensor.device, stride if keeps_stride else None)

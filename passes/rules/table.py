@@ -1,0 +1,296 @@
+"""The rule table: all that the passes know about an op.
+
+A rule says which axis of each operand lines up with each axis of the result. The op is per-token for a layout
+if the row and the column both lie in such axes. An op with no rule runs padded and needs all its rows.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import OpOverload, aten
+from ragged_compile.ops.experts import expert_matmul
+from ragged_compile.passes.graph.nodes import argument, has_effects, is_tensor, operand, packet, shape, tensor_of, value
+from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Apart, Link, Reshaped, broadcast
+
+Links = list[tuple[fx.Node, Link]]
+Rule = Callable[[fx.Node], Links | None]
+
+
+def _rank(node: fx.Node) -> int:
+    return tensor_of(node).ndim
+
+
+def _tensors(node: fx.Node) -> list[fx.Node]:
+    return list(filter(is_tensor, node.all_input_nodes))
+
+
+def _except(node: fx.Node, mixed: Iterable[int]) -> Aligned:
+    rank = _rank(node)
+    mixed = {dim % max(rank, 1) for dim in mixed}
+    return Aligned(tuple(MIXED if dim in mixed else dim for dim in range(rank)))
+
+
+def _dims(node: fx.Node, name: str) -> list[int]:
+    """No axis named means every axis."""
+    dims = argument(node, name)
+    return [dims] if isinstance(dims, int) else list(dims or range(_rank(_tensors(node)[0])))
+
+
+def _with_weights(node: fx.Node, source: fx.Node, mixed: int) -> Links:
+    """`source` lines up with all but the result's last `mixed` axes; the other operands are weights."""
+    weight = Aligned((BROADCAST,) * (_rank(node) - mixed) + (MIXED,) * mixed)
+    others = [leaf for leaf in _compat.tree_leaves((node.args, node.kwargs)) if is_tensor(leaf)]
+    others.remove(source)
+    return [(source, _except(node, range(-mixed, 0))), *((other, weight) for other in others)]
+
+
+def pointwise(node: fx.Node) -> Links:
+    return [(source, Aligned(broadcast(shape(source), shape(node)))) for source in _tensors(node)]
+
+
+def noise(node: fx.Node) -> Links:
+    """Pointwise, but not to be evaluated ahead or twice."""
+    return pointwise(node)
+
+
+def loss(node: fx.Node) -> Links | None:
+    """An unreduced loss, with the classes in axis 1."""
+    scores, target, weight = operand(node), operand(node, 1), argument(node, "weight")
+    if argument(node, "reduction") != 0 or value(target).is_floating_point() or not _rank(node):
+        return None
+    weights: Links = [(weight, Aligned((BROADCAST,) * _rank(node)))] if weight else []
+    return [(scores, Aligned((0, *range(2, _rank(scores))))), (target, _except(node, [])), *weights]
+
+
+def reshape(node: fx.Node) -> Links:
+    return [(operand(node), Reshaped(shape(operand(node)), shape(node)))]
+
+
+def permute(node: fx.Node) -> Links:
+    return [(operand(node), Aligned(tuple(dim % _rank(node) for dim in argument(node, "dims"))))]
+
+
+def along(name: str) -> Rule:
+    """Ops that keep their rank, and work along the axes that argument `name` gives."""
+    return lambda node: [(source, _except(node, _dims(node, name))) for source in _tensors(node)]
+
+
+def reduction(node: fx.Node) -> Links | None:
+    if len(_tensors(node)) > 1:  # max(a, b)
+        return pointwise(node)
+    rank = _rank(operand(node))
+    if _rank(node) == rank:
+        return along("dim")(node)
+    reduced = {dim % rank for dim in _dims(node, "dim")}
+    return [(operand(node), Aligned(tuple(dim for dim in range(rank) if dim not in reduced)))]
+
+
+def stack(node: fx.Node) -> Links:
+    axes: list[int | Apart] = list(range(_rank(node) - 1))
+    axes.insert(argument(node, "dim") % _rank(node), MIXED)
+    return [(source, Aligned(tuple(axes))) for source in _tensors(node)]
+
+
+def indexed(node: fx.Node) -> Links:
+    """`gather` and `scatter`, whose operands may be smaller than one another on any axis."""
+    differs = {dim for source in _tensors(node) for dim, size in enumerate(shape(source)) if size != shape(node)[dim]}
+    return [(source, _except(node, [argument(node, "dim"), *differs])) for source in _tensors(node)]
+
+
+def write_one(node: fx.Node) -> Links:
+    """`select_scatter`."""
+    return [(operand(node), _except(node, [argument(node, "dim")])), (operand(node, 1), stack(node)[0][1])]
+
+
+def lookup(node: fx.Node) -> Links | None:
+    """`table[ids]`, or `x[..., ids]` with fixed ids."""
+    indices: Any = argument(node, "indices") or [None] * (argument(node, "dim") % _rank(operand(node))) + [
+        operand(node, 2)
+    ]
+    *skipped, ids = indices
+    if any(skipped) or not is_tensor(ids) or value(ids).dtype not in (torch.int32, torch.int64):
+        return None
+    before, inside, after = len(skipped), _rank(ids), _rank(operand(node)) - len(indices)
+    if before + inside + after != _rank(node):
+        return None
+    table = (*range(before), *(BROADCAST,) * inside, *range(before + 1, before + 1 + after))
+    picks = (*(BROADCAST,) * before, *range(inside), *(BROADCAST,) * after)
+    return [(operand(node), Aligned(table)), (ids, Aligned(picks))]
+
+
+def last_axis(node: fx.Node) -> Links:
+    """Ops that add or consume one last axis."""
+    return [(operand(node), _same_leading_axes(node))]
+
+
+def one_hot(node: fx.Node) -> Links | None:
+    return last_axis(node) if argument(node, "num_classes") != -1 else None
+
+
+def channels(node: fx.Node) -> Links | None:
+    """A convolution with one tap, or a batch norm with fixed statistics: [N, channels, positions]."""
+    if packet(node) is aten.conv1d:
+        plain = all(
+            set(_compat.tree_leaves(argument(node, name))) <= {v} for name, v in (("stride", 1), ("padding", 0))
+        )
+        if not plain or shape(operand(node, 1))[2] != 1 or _rank(node) != 3:
+            return None
+    elif argument(node, "training"):
+        return None
+    weight = Aligned(tuple(MIXED if dim == 1 else BROADCAST for dim in range(_rank(node))))
+    return [(source, _except(node, [1]) if source is node.args[0] else weight) for source in _tensors(node)]
+
+
+def declared(names: list[str], feature_dims: int) -> Rule:
+    """The rule of an op whose arguments `names` hold tokens in all but their last `feature_dims` axes."""
+
+    def rule(node: fx.Node) -> Links | None:
+        holders = [leaf for name in names for leaf in _compat.tree_leaves(argument(node, name)) if is_tensor(leaf)]
+        leading = shape(holders[0])[: max(0, _rank(holders[0]) - feature_dims)] if holders else ()
+        results = [tuple(map(_compat.expression, result.shape)) for result in _compat.tree_leaves(value(node))]
+        if not leading or any(sizes[: len(leading)] != leading for sizes in results):
+            return None
+        features = (MIXED,) * (_rank(node) - len(leading))
+        own = {source: broadcast(shape(source)[: len(leading)], leading) for source in holders}
+        return [(s, Aligned(own.get(s, (BROADCAST,) * len(leading)) + features)) for s in _tensors(node)]
+
+    return rule
+
+
+def pad(node: fx.Node) -> Links | None:
+    if argument(node, "mode") != "constant":
+        return None
+    padded = [-1 - side // 2 for side, width in enumerate(argument(node, "pad")) if width != 0]
+    return [(operand(node), _except(node, padded))]
+
+
+def norm(node: fx.Node) -> Links:
+    return _with_weights(node, operand(node), len(argument(node, "normalized_shape")))
+
+
+def linear(node: fx.Node) -> Links | None:
+    return _with_weights(node, operand(node), 1) if _rank(operand(node, 1)) == 2 else None
+
+
+def embedding(node: fx.Node) -> Links | None:
+    """A gradient that is scaled by frequency counts the padding too, and Inductor has no sparse one."""
+    return (
+        None
+        if argument(node, "scale_grad_by_freq") or argument(node, "sparse")
+        else _with_weights(node, operand(node, 1), 1)
+    )
+
+
+def matmul(node: fx.Node) -> Links | None:
+    *bias, left, right = (operand(node, position) for position in range(len(node.args)))
+    if _rank(left) > 1 and _rank(right) == 1:
+        return _with_weights(node, left, 0)
+    if min(_rank(left), _rank(right)) < 2:
+        return None
+    batch = shape(node)[:-2]
+    return [
+        (left, Aligned((*broadcast(shape(left)[:-2], batch), _rank(left) - 2, BROADCAST))),
+        (right, Aligned((*broadcast(shape(right)[:-2], batch), BROADCAST, _rank(right) - 1))),
+        *((term, Aligned(broadcast(shape(term), shape(node)))) for term in bias),
+    ]
+
+
+def einsum(node: fx.Node) -> Links | None:
+    equation: Any = node.args[0]
+    sources: Any = node.args[1]
+    if "->" not in equation:
+        return None
+
+    def letters(text: str, rank: int) -> list[Any]:
+        before, dots, after = text.partition("...")
+        return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+
+    operands, result = equation.replace(" ", "").split("->")
+    links: Links = []
+    for text, source in zip(operands.split(","), sources, strict=True):
+        own = letters(text, _rank(source))
+        if len(set(own)) < len(own):
+            return None
+        axes = [
+            own.index(letter) if letter in own and shape(source)[own.index(letter)] == size else BROADCAST
+            for letter, size in zip(letters(result, _rank(node)), shape(node), strict=True)
+        ]
+        links.append((source, Aligned(tuple(axes))))
+    return links
+
+
+def _same_leading_axes(node: fx.Node) -> Aligned:
+    return Aligned(tuple(dim if dim < _rank(operand(node)) else MIXED for dim in range(_rank(node))))
+
+
+def one_of_several(node: fx.Node) -> Links | None:
+    """One result of an op such as `topk`, whose results all have the same token axes."""
+    return [(operand(node), _same_leading_axes(node))] if links_of(operand(node)) else None
+
+
+# Composite ops, which torch doesn't tag as pointwise.
+_UNTAGGED = (
+    *(aten.to.dtype, aten.detach, aten.contiguous, aten.expand, aten.__and__, aten.__or__, aten.__xor__, aten.where),
+    *(aten.masked_fill, aten.rsub, aten.gelu, aten.leaky_relu, aten.hardswish, aten.log_sigmoid, aten.relu6),
+    *(aten.softplus, aten.elu, aten.mish, aten.hardtanh, aten.hardsigmoid, aten.floor_divide, aten.fill),
+)
+_FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
+    (pointwise, _UNTAGGED),
+    (noise, (aten.dropout,)),
+    (loss, (aten.cross_entropy_loss, aten.nll_loss_nd)),
+    (reshape, (aten.reshape,)),
+    (permute, (aten.permute,)),
+    (along("dim"), (aten.slice, aten.slice_scatter, aten.cat, aten.glu, aten.topk, aten.sort)),
+    (along("dim"), (aten.softmax, aten.log_softmax, aten.cumsum)),
+    (along("dims"), (aten.flip, aten.roll)),
+    (
+        reduction,
+        (aten.select, aten.sum, aten.mean, aten.var, aten.std, aten.logsumexp, aten.linalg_vector_norm),
+    ),
+    (reduction, (aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.any, aten.all)),
+    (stack, (aten.stack,)),
+    (indexed, (aten.gather, aten.scatter, aten.scatter_add)),
+    (write_one, (aten.select_scatter,)),
+    (lookup, (aten.index.Tensor, aten.index_select)),
+    (last_axis, (aten.view_as_complex, aten.view_as_real)),
+    (one_hot, (aten.one_hot,)),
+    (channels, (aten.conv1d, aten.batch_norm)),
+    (declared(["rows", "experts"], 1), (expert_matmul,)),
+    (pad, (aten.pad,)),
+    (norm, (aten.layer_norm, aten.rms_norm)),
+    (linear, (aten.linear,)),
+    (embedding, (aten.embedding,)),
+    (matmul, (aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)),
+    (einsum, (aten.einsum,)),
+    (one_of_several, (operator.getitem,)),
+]
+RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}
+MATRIX_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum, aten.conv1d)
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
+
+
+def rule_of(node: fx.Node) -> Rule | None:
+    if node.op != "call_function" or has_effects(node) or not isinstance(tensor_of(node), torch.Tensor):
+        return None
+    rule = RULES.get(node.target) or RULES.get(packet(node))
+    tagged = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+    return rule or (pointwise if tagged else None)
+
+
+def links_of(node: fx.Node) -> dict[fx.Node, Link] | None:
+    """How each tensor operand lines up with the node's result, or None if that is unknown."""
+    rule = rule_of(node)
+    if rule is None or 0 in shape(node):
+        return None
+    if packet(node) in _DIVISIONS and not value(node).is_floating_point() and is_tensor(node.args[1]):
+        return None  # a zero in a row that nothing needs would raise
+    links: dict[fx.Node, Link] = {}
+    for source, link in rule(node) or ():
+        if links.setdefault(source, link) != link:
+            return None
+    return links or None

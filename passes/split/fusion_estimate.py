@@ -1,0 +1,47 @@
+"""Judges whether compiling a CPU graph's pieces would pay.
+
+There, Inductor only fuses the small ops between matrix products. BERT has few, so its first call would wait
+for a gain too small to measure. A model that spells out its norms, activations or rotary tables has many.
+"""
+
+import math
+
+import torch
+from torch import fx
+
+from ragged_compile.passes import rules
+from ragged_compile.passes.graph.nodes import packet
+from ragged_compile.passes.split.partition import Kind
+
+_MULTIPLICATIONS_PER_FUSED_VALUE = 1000  # MiniLM has about 1,700
+
+
+def _is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
+def _stays_in_registers(node: fx.Node) -> bool:
+    """Whether fusion would save writing it to memory."""
+    return all(
+        _stays_in_registers(user)
+        if _is_view(user)
+        else user.op != "output" and packet(user) not in rules.MATRIX_PRODUCTS
+        for user in node.users
+    )
+
+
+def is_worth_fusing(split: fx.GraphModule) -> bool:
+    multiplications = fused = 0  # for each token
+    pieces = (part for part in split.children() if isinstance(part, fx.GraphModule) and part.meta["kind"] is Kind.PIECE)
+    for node in (node for piece in pieces for node in piece.graph.nodes if node.op == "call_function"):
+        spec = node.meta.get("spec")
+        if spec is None or spec.token_dim is None or node.meta["tiny"] or _is_view(node):
+            continue
+        if packet(node) in rules.MATRIX_PRODUCTS:
+            if spec.device.type != "cpu" or spec.dtype != torch.float32:  # products are then far cheaper
+                return True
+            operands = (source.meta.get("spec") for source in node.all_input_nodes)
+            multiplications += sum(math.prod(given.shape) for given in operands if given and given.token_dim is None)
+        elif _stays_in_registers(node):
+            fused += math.prod(spec.shape)
+    return fused * _MULTIPLICATIONS_PER_FUSED_VALUE >= multiplications

@@ -1,0 +1,114 @@
+"""Splits a packed graph at select, run, pack and unpack, into pieces that vary only in their token count.
+
+    eager -> select -> eager (plan, pack) -> piece -> run -> piece -> ... -> eager (unpack, heads, writes)
+
+Padded work moves before the first piece or after the last wherever it can, so that the pieces between
+attentions are whole layers, and equal layers give equal pieces.
+"""
+
+import enum
+import operator
+from typing import Any
+
+from torch import fx
+from torch.fx.passes.split_module import split_module
+
+from ragged_compile.ops import attention as attention_ops
+from ragged_compile.ops import recurrent, unpack
+from ragged_compile.passes.graph.nodes import ancestors, checkpoint_of, descendants, operand
+
+_RUNS = (attention_ops.run, recurrent.run_conv, recurrent.run_delta)
+
+
+class Kind(enum.Enum):
+    EAGER = enum.auto()
+    SELECT = enum.auto()
+    PIECE = enum.auto()
+    RUN = enum.auto()
+
+
+def _is_packed(node: fx.Node) -> bool:
+    return "row_set" in node.meta
+
+
+def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Work on weights alone that only pieces use, such as autocast's casts. It stays with its layer."""
+    candidates: set[fx.Node] = set()
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        on_weights = sources and all(source.meta.get("is_state") or source in candidates for source in sources)
+        if on_weights and node.meta.get("has_rule") and all(n.meta.get("spec") for n in (node, *sources)):
+            candidates.add(node)
+    for node in reversed(graph.nodes):
+        if not all(_is_packed(user) or user in candidates for user in node.users):
+            candidates.discard(node)
+    return candidates
+
+
+def _schedule(graph: fx.Graph) -> list[fx.Node]:
+    """The graph is pure up to its final writes, so any order that respects data flow is right."""
+    nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
+    weights = _weight_nodes(graph)
+    wanted = ancestors(filter(_is_packed, nodes))
+    late = descendants(graph, _is_packed)
+    selecting = ancestors(node for node in nodes if "selector" in node.meta)
+    order = dict.fromkeys(node for node in nodes if node in selecting)
+    order |= dict.fromkeys(node for node in nodes if node in wanted and node not in late and node not in weights)
+    for node in _by_turns([node for node in nodes if node in wanted and node in late]):
+        own = ancestors(node.all_input_nodes, lambda source: source in weights and source not in order)
+        for weight in sorted(own):
+            weight.meta |= {key: node.meta.get(key) for key in ("row_set", "tiny", "custom") if key in node.meta}
+            order[weight] = None
+        order[node] = None
+    return list(order | dict.fromkeys(nodes))
+
+
+def _by_turns(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Between two attentions, a row set's work stays together, so that no cache write or narrow set cuts a piece."""
+    turns: dict[fx.Node, int] = {}
+    groups: dict[int, Any] = {}  # the kind of work that each turn does
+    floor = 0
+    for node in nodes:
+        group = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
+        turn = max([floor, *(turns.get(source, 0) for source in node.all_input_nodes)])
+        if node.target in _RUNS:
+            turn = floor = max(groups, default=-1) + 1
+        while groups.setdefault(turn, group) != group:
+            turn += 1
+        turns[node] = turn
+    return sorted(nodes, key=turns.__getitem__)
+
+
+def _kind(node: fx.Node) -> Kind:
+    if node.target is attention_ops.run or (
+        node.target is operator.getitem and operand(node).target is attention_ops.run
+    ):
+        return Kind.RUN
+    if "selector" in node.meta:
+        return Kind.SELECT
+    return Kind.PIECE if _is_packed(node) else Kind.EAGER
+
+
+def split(module: fx.GraphModule) -> fx.GraphModule:
+    """Each submodule of the result has its `Kind` in `meta["kind"]`, and its checkpoint in `meta["checkpoint"]`."""
+    graph = module.graph
+    order = _schedule(graph)
+    kinds: list[tuple[Kind, Any, int | None]] = []
+    parts: dict[fx.Node, int] = {}
+    previous = None
+    for node in order:
+        graph.output_node().prepend(node)
+        if node.op == "get_attr":
+            continue
+        current = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
+        # An unpack starts a part, so that the previous one's packed input is freed.
+        if current != previous or node.target in (attention_ops.run, unpack.unpack):
+            kinds.append(current)
+        parts[node], previous = len(kinds) - 1, current
+        node.meta["part"] = parts[node], current[0]
+    result = split_module(module, module, parts.__getitem__, keep_original_order=True)
+    for index, (kind, _, checkpoint) in enumerate(kinds):
+        part = result.get_submodule(f"submod_{index}")
+        assert isinstance(part, fx.GraphModule)
+        part.meta.update(kind=kind, checkpoint=checkpoint)
+    return result

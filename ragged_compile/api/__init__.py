@@ -1,0 +1,1 @@
+"""Private. Defines the functions and classes that `ragged_compile` exports."""

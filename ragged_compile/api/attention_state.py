@@ -1,0 +1,147 @@
+"""Ragged attention for code that holds packed tokens already."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.options import Options, is_count
+from ragged_compile.kernels import cuda
+from ragged_compile.kernels.attention.static_plan import StaticPlan
+from ragged_compile.ops import attention, attention_plan, host_transfer
+
+
+def read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
+    if isinstance(cu_seqlens, Tensor):
+        if cu_seqlens.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"cu_seqlens must have dtype int32 or int64, not {cu_seqlens.dtype}")
+        if cu_seqlens.ndim != 1:
+            raise ValueError(f"cu_seqlens must have one axis, not shape {tuple(cu_seqlens.shape)}")
+        cu_seqlens = cu_seqlens.tolist()
+    if not (isinstance(cu_seqlens, Sequence) and all(type(offset) is int for offset in cu_seqlens)):
+        raise TypeError("cu_seqlens must be an integer tensor or a list of ints")
+    if not cu_seqlens or cu_seqlens[0] != 0:
+        raise ValueError(
+            f"cu_seqlens must start at 0, but it {f'starts at {cu_seqlens[0]}' if cu_seqlens else 'is empty'}"
+        )
+    for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens)):
+        if end < start:
+            raise ValueError(f"cu_seqlens must never decrease, but it goes from {start} to {end} at index {index + 1}")
+    return list(cu_seqlens)
+
+
+class AttentionState:
+    """Self-attention within segments of packed tokens: `plan` once per batch, then `run` once per layer.
+
+    `plan` goes outside any graph. `run` works eagerly and under torch.compile. Given `max_tokens` and
+    `max_segments`, it also works inside a CUDA graph, and one capture serves every layout within those bounds.
+    With no `dtype`, any floating type is taken. With no `device`, it is that of the first plan's offsets.
+    One state holds one layout, so give each thread its own.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_dim: int,
+        *,
+        num_kv_heads: int | None = None,
+        causal: bool = False,
+        scale: float | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        kernel: str = "auto",
+        max_tokens: int | None = None,
+        max_segments: int | None = None,
+    ) -> None:
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        counts = {"num_heads": num_heads, "head_dim": head_dim, "num_kv_heads": num_kv_heads}
+        counts |= {
+            name: bound
+            for name, bound in (("max_tokens", max_tokens), ("max_segments", max_segments))
+            if bound is not None
+        }
+        for name, count in counts.items():
+            if not is_count(count):
+                raise ValueError(f"{name}={count!r} is not a positive integer")
+        if num_heads % num_kv_heads:
+            raise ValueError(f"num_heads={num_heads} is not a multiple of num_kv_heads={num_kv_heads}")
+        if (max_tokens is None) != (max_segments is None):
+            raise ValueError("give both max_tokens and max_segments, or neither")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype={dtype!r} is not a floating-point torch.dtype")
+        self._heads, self._kv_heads, self._head_dim = num_heads, num_kv_heads, head_dim
+        self._causal, self._kernel = bool(causal), Options(kernel=kernel).kernel
+        self._scale = head_dim**-0.5 if scale is None else float(scale)
+        self._dtype = dtype
+        self._device = None if device is None else torch.empty(0, device=device).device  # with its index
+        self._max_tokens, self._max_segments = max_tokens, max_segments
+        self._static: StaticPlan | None = None
+        self._plan: tuple[Tensor, Tensor] | None = None
+
+    @torch.compiler.disable
+    def plan(self, cu_seqlens: Tensor | Sequence[int]) -> None:
+        """Segment i is rows `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Offsets on the host don't wait for the device.
+
+        If this raises, the previous plan still stands.
+        """
+        device = self._device or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
+        if (accelerator := cuda.of(device)) and accelerator.is_capturing():
+            raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
+        offsets = read_offsets(cu_seqlens)
+        tokens, segments = offsets[-1], len(offsets) - 1
+        if self._max_tokens and tokens > self._max_tokens:
+            raise ValueError(f"the layout has {tokens} tokens, over max_tokens={self._max_tokens}")
+        if self._max_segments and segments > self._max_segments:
+            raise ValueError(f"the layout has {segments} segments, over max_segments={self._max_segments}")
+        lengths = [end - start for start, end in itertools.pairwise(offsets)]
+        table, header = attention_plan.plan_lengths(
+            lengths, self._causal, self._max_tokens or tokens, self._max_segments or 0
+        )
+        table, self._device = host_transfer.to_device(table, device), device
+        stats.count("plans")
+        if self._max_tokens is None:
+            self._plan = _compat.may_vary(table), _compat.may_vary(header)
+        elif self._static is None:
+            self._static = StaticPlan(table, header, replayed_by_user=True)
+            self._plan = self._static.table, self._static.header
+        else:
+            self._static.load(table, header)
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Takes [tokens, heads, head_dim] and returns q's shape.
+
+        With bounds, there may be spare rows up to `max_tokens`, which come back as zeros. A capture needs them all.
+        """
+        if self._plan is None:
+            raise RuntimeError("run was called with no plan: call plan(cu_seqlens) first")
+        for name, tensor, heads in (
+            ("q", q, self._heads),
+            ("k", k, self._kv_heads),
+            ("v", v, self._kv_heads),
+        ):
+            self._check(name, tensor, heads, q)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v)):
+            if self._static is not None:  # the next plan would overwrite the one that the backward needs
+                raise RuntimeError(
+                    "a state with max_tokens has no backward; leave the bounds out, or use torch.no_grad()"
+                )
+            return attention.run(q, k, v, *self._plan, self._scale, self._kernel, trains=True)[0]
+        out = q.new_empty(q.shape)
+        attention.run_into(q, k, v, *self._plan, self._scale, self._kernel, out)
+        return out
+
+    def _check(self, name: str, tensor: Tensor, heads: int, q: Tensor) -> None:
+        if tensor.ndim != 3 or tensor.shape[1] != heads or tensor.shape[2] != self._head_dim:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, not [tokens, {heads} heads, head_dim {self._head_dim}]"
+            )
+        if tensor.shape[0] != q.shape[0]:
+            raise ValueError(f"{name} has {tensor.shape[0]} tokens, but q has {q.shape[0]}")
+        if tensor.dtype != (self._dtype or q.dtype) or not tensor.is_floating_point():
+            wanted = self._dtype or (q.dtype if q.is_floating_point() else "a floating-point type")
+            raise TypeError(f"{name} has dtype {tensor.dtype}, not {wanted}; nothing is cast silently")
+        if tensor.device != self._device:
+            raise ValueError(f"{name} is on device {tensor.device}, but the plan is on {self._device}; pass device=")

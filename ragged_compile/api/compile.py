@@ -1,0 +1,121 @@
+"""`compile`, `restore` and `stats`."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from ragged_compile import _compat
+from ragged_compile.core import stand_in
+from ragged_compile.core.options import Options, parse_options
+from ragged_compile.core.stats import PROCESS, Ledger, Stats
+from ragged_compile.frontend import backend
+from ragged_compile.frontend.entry import CompiledForward, compiled_forward_of, decorate, decorated_state, uncompiled
+from ragged_compile.frontend.replicas import keep_replicas_plain
+from ragged_compile.integrations.libraries import candidates_in, targets_of
+from ragged_compile.integrations.transformers import add_overrides
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+def _compile(model: Any, options: Options) -> Any:
+    model = _compat.original_module(model)
+    targets = targets_of(model)
+    if not targets:
+        require_function(model, "compile")
+        return decorate(uncompiled(model), options)
+    _remove_compiled_forwards(model)
+    ledger = Ledger(PROCESS)
+    for target in targets:
+        module = target.module
+        forward = CompiledForward(target, module.forward, "forward" in vars(module), options)
+        module.forward, forward.entry.ledger, forward.overrides = forward, ledger, add_overrides(module)
+        forward.overrides += keep_replicas_plain(forward)
+    return model
+
+
+def require_function(model: Any, verb: str) -> None:
+    if inspect.isclass(model) or not callable(model):
+        what = f"the class {model.__name__}" if inspect.isclass(model) else f"a {type(model).__name__}"
+        held = [name for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)]
+        advice = f"; pass the module that it holds, .{held[0]}" if held else ""
+        advice = "; load the model first, and pass that" if isinstance(model, str | os.PathLike) else advice
+        raise TypeError(
+            f"{verb} takes an nn.Module instance, a transformers pipeline, a forward method or a function, "
+            f"not {what}{advice}"
+        )
+
+
+def _compiled_forwards(model: Any) -> dict[nn.Module, CompiledForward]:
+    """A library's model may have changed since it was compiled, so its targets aren't worked out again."""
+    return {module: forward for module in candidates_in(model) if (forward := compiled_forward_of(module))}
+
+
+def _remove_compiled_forwards(model: Any) -> None:
+    for module, forward in _compiled_forwards(model).items():
+        if forward.target.module is module:  # not a shallow copy's
+            forward.enabled = module.forward is forward  # under a wrapper it can't be taken out
+            stand_in.remove(forward.overrides)
+        if module.forward is forward:
+            del module.forward
+            if forward.shadowed:
+                module.forward = forward.original
+
+
+@overload
+def compile(model: Model, /, **options: Any) -> Model: ...
+@overload
+def compile(**options: Any) -> Callable[[Model], Model]: ...
+def compile(model: Any = None, /, **options: Any) -> Any:
+    """Makes a model run on packed tokens. It is called as before, and compiles on its first call.
+
+    A module or a pipeline is changed in place and returned. On a function or a `forward` method this is a decorator,
+    bare or with options. The options are `pad_rows`, `compiler`, `kernel`, `cudagraphs`, `token_buckets`,
+    `max_segments`, `freeze` and `strict`; `mode` is accepted as in `torch.compile`.
+    """
+    mode = options.pop("mode", None)
+    parsed = parse_options(options, mode)
+    return functools.partial(_compile, options=parsed) if model is None else _compile(model, parsed)
+
+
+def restore(model: Model) -> Model:
+    """Undoes `compile`, and returns the model or the original function. Anything else is returned as it is."""
+    _remove_compiled_forwards(model)
+    if isinstance(model, nn.Module):
+        if state := decorated_state(model.forward):
+            state.restored.add(model)
+    elif state := decorated_state(model):
+        state.enabled = False
+        return uncompiled(model)  # type: ignore[return-value]
+    return model
+
+
+def _function_of(model: Any) -> Any:
+    own = model.forward if isinstance(model, nn.Module) else model
+    return next(iter(_compiled_forwards(model).values()), own)
+
+
+def options_of(model: Any) -> Options:
+    """The options that `model` was compiled with, or the defaults."""
+    function = _function_of(model)
+    holder = function if isinstance(function, CompiledForward) else decorated_state(function)
+    if holder:
+        return holder.entry.options
+    return parse_options(*_compat.backend_settings(_compat.compile_context(model), backend.ragged))
+
+
+def stats(model: Any = None) -> Stats:
+    """What a compiled model's calls have done so far. With no argument: the whole process."""
+    if model is None:
+        return PROCESS.snapshot()
+    function = _function_of(model)
+    if isinstance(function, CompiledForward):
+        return function.entry.ledger.snapshot()
+    if state := decorated_state(function):
+        return state.ledger_for(getattr(function, "__self__", None)).snapshot()
+    if (context := _compat.compile_context(model)) is not None:
+        return backend.ledger_of(context).snapshot()
+    raise ValueError(f"this {type(model).__name__} isn't compiled; pass it to ragged_compile.compile first")

@@ -1,0 +1,248 @@
+"""Gated DeltaNet for a server that holds packed tokens, and each request's state in a slot."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile.api.attention_state import read_offsets
+from ragged_compile.core import stats
+from ragged_compile.core.options import is_count
+from ragged_compile.kernels import cuda
+from ragged_compile.kernels.recurrent import causal_conv, fla
+from ragged_compile.kernels.recurrent.delta_rule import Inputs
+from ragged_compile.kernels.recurrent.plan import Spans
+from ragged_compile.ops import host_transfer
+
+Numbers = Tensor | Sequence[int]
+SPARE = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchSplit:
+    """The decodes come first. From the first row that isn't one, every row with tokens is a prefill."""
+
+    num_decodes: int
+    num_prefills: int
+    num_decode_tokens: int
+    num_prefill_tokens: int
+    has_initial_state: tuple[bool, ...] | None  # for each row; None if there is no prefill
+
+
+class _Work(NamedTuple):
+    """One entry for each row that does any."""
+
+    tokens: Tensor  # its first
+    slots: Tensor
+    resumes: Tensor
+    live: Tensor
+
+    def states(self, pool: Tensor) -> tuple[Tensor, Tensor]:
+        """As they are stored, and as the rows start from them. A leftover may be NaN, so it isn't multiplied."""
+        stored = pool.index_select(0, self.slots)
+        return stored, stored.masked_fill(_along_rows(self.resumes == 0, stored), 0)
+
+    def where_live(self, new: Tensor, old: Tensor | float) -> Tensor:
+        return torch.where(_along_rows(self.live != 0, new), new, old)
+
+
+def _along_rows(flags: Tensor, like: Tensor) -> Tensor:
+    return flags.view(-1, *[1] * (like.ndim - 1))
+
+
+def _per_row(name: str, given: Numbers, rows: int, kind: type) -> list[int]:
+    values = given.tolist() if isinstance(given, Tensor) else given
+    if not (isinstance(values, Sequence) and all(type(value) is kind for value in values)):
+        raise TypeError(f"{name} must be a vector or a list of {kind.__name__}s")
+    if len(values) != rows:
+        raise ValueError(f"{name} has {len(values)} entries, but cu_seqlens describes {rows} rows")
+    return list(values)
+
+
+def _split(lengths: list[int], history: list[int], flags: list[int]) -> BatchSplit:
+    is_prefill = [
+        length > 1 or bool(length and flag and not past)
+        for length, past, flag in zip(lengths, history, flags, strict=True)
+    ]
+    cut = is_prefill.index(True) if any(is_prefill) else len(lengths)
+    resumes = tuple(past > 0 for past in history) if any(is_prefill) else None
+    return BatchSplit(cut, sum(map(bool, lengths[cut:])), sum(lengths[:cut]), sum(lengths[cut:]), resumes)
+
+
+class RecurrentState:
+    """`plan` once per batch; then `conv` and `run` once per layer, each on that layer's pool of states.
+
+    Given `max_segments`, a batch of decodes alone also works inside a CUDA graph, and one capture serves every
+    such batch. One object holds one plan, so give each thread its own. It has no backward.
+    """
+
+    def __init__(
+        self, num_slots: int, *, device: torch.device | str | None = None, max_segments: int | None = None
+    ) -> None:
+        for name, count in (("num_slots", num_slots), ("max_segments", 1 if max_segments is None else max_segments)):
+            if not is_count(count):
+                raise ValueError(f"{name}={count!r} is not a positive integer")
+        self._slots, self._max_segments = num_slots, max_segments
+        self._device = None if device is None else torch.empty(0, device=device).device  # with its index
+        self._buffer: Tensor | None = None  # the decodes' work, at a fixed address
+        self._tokens: int | None = None
+        self._decodes: _Work | None = None
+        self._prefills: tuple[_Work, Spans] | None = None
+
+    @torch.compiler.disable
+    def plan(
+        self, cu_seqlens: Numbers, slots: Numbers, seq_lens: Numbers, is_prefilling: Numbers | None = None
+    ) -> BatchSplit:
+        """Row i has tokens `cu_seqlens[i]` to `cu_seqlens[i + 1]`, and `seq_lens[i]` counts them and all before.
+
+        A row with no history starts from zero state, whatever its slot holds. Slot -1 marks a spare row.
+        If this raises, the previous plan still stands.
+        """
+        device = self._device or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
+        if (accelerator := cuda.of(device)) and accelerator.is_capturing():
+            raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
+        offsets = read_offsets(cu_seqlens)
+        rows, lengths = len(offsets) - 1, [end - start for start, end in itertools.pairwise(offsets)]
+        slots, totals = _per_row("slots", slots, rows, int), _per_row("seq_lens", seq_lens, rows, int)
+        flags = [0] * rows if is_prefilling is None else _per_row("is_prefilling", is_prefilling, rows, bool)
+        history = [total - length for total, length in zip(totals, lengths, strict=True)]
+        self._check_rows(slots, history, lengths)
+
+        working = [row for row in range(rows) if lengths[row] and slots[row] != SPARE]
+        used = max(working, default=-1) + 1  # later rows are padding; an earlier spare one still takes up its tokens
+        split = _split(lengths[:used] + [0] * (rows - used), history, flags)
+        entries = {row: (offsets[row], slots[row], int(history[row] > 0), 1) for row in working}
+        decodes = [entries[row] for row in working if row < split.num_decodes]
+        prefills = [row for row in working if row >= split.num_decodes]
+        self._device, self._tokens = device, offsets[-1]
+        self._decodes = self._work(decodes) if decodes and (prefills or not self._max_segments) else None
+        self._prefills = None
+        if prefills:
+            spans = Spans(*torch.tensor([(offsets[row], lengths[row]) for row in prefills], device="cpu").t())
+            self._prefills = self._work([entries[row] for row in prefills]), spans
+        if self._max_segments:
+            self._load_buffer([] if prefills else decodes, self._max_segments)
+        stats.count("plans")
+        return split
+
+    def _check_rows(self, slots: list[int], history: list[int], lengths: list[int]) -> None:
+        if self._max_segments and len(slots) > self._max_segments:
+            raise ValueError(f"the batch has {len(slots)} rows, over max_segments={self._max_segments}")
+        users: dict[int, int] = {}
+        for row, slot in enumerate(slots):
+            if slot != SPARE and not 0 <= slot < self._slots:
+                raise ValueError(f"row {row} has slot {slot}, outside 0 to {self._slots - 1}; a spare row has -1")
+            if slot != SPARE and users.setdefault(slot, row) != row:
+                raise ValueError(f"rows {users[slot]} and {row} both have slot {slot}")
+            if history[row] < 0 and slot != SPARE:
+                raise ValueError(
+                    f"row {row} has {lengths[row]} tokens, more than its seq_lens of {history[row] + lengths[row]}"
+                )
+
+    def _table(self, entries: Sequence[tuple[int, ...]]) -> Tensor:
+        assert self._device
+        return host_transfer.to_device(torch.tensor(entries, device="cpu").t().contiguous(), self._device)
+
+    def _work(self, entries: Sequence[tuple[int, ...]]) -> _Work:
+        return _Work(*self._table(entries))
+
+    def _load_buffer(self, decodes: Sequence[tuple[int, ...]], size: int) -> None:
+        """A graph can't skip rows. Spare ones repeat a live row; with none, they put slot 0 back as it was."""
+        table = self._table([*decodes, *[decodes[0] if decodes else (0, 0, 0, 0)] * (size - len(decodes))])
+        with torch.inference_mode(False):
+            self._buffer = table.clone() if self._buffer is None else self._buffer.copy_(table)
+        if self._prefills is None:
+            self._decodes = _Work(*self._buffer)
+
+    def _check(self, pool: Tensor, shape: tuple[int, ...], **tensors: Tensor) -> None:
+        """Everything is checked before any state is written."""
+        if self._tokens is None or self._device is None:
+            raise RuntimeError("there is no plan: call plan(cu_seqlens, slots, seq_lens) first")
+        if pool.shape != (self._slots, *shape):
+            raise ValueError(f"the states have shape {tuple(pool.shape)}, not {(self._slots, *shape)}")
+        for name, tensor in (tensors | {"the states": pool}).items():
+            if tensor.device != self._device:
+                raise ValueError(f"{name} is on {tensor.device}, but the plan is on {self._device}; pass device=")
+            if not tensor.is_floating_point():
+                raise TypeError(f"{name} has dtype {tensor.dtype}, not a floating-point type")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError(
+                    f"{name} requires a gradient, and RecurrentState has no backward; use torch.no_grad()"
+                )
+        if (rows := len(next(iter(tensors.values())))) < self._tokens:
+            raise ValueError(f"the plan is for {self._tokens} tokens, but there are {rows}")
+        if (accelerator := cuda.of(self._device)) and accelerator.is_capturing():  # noqa: SIM102
+            if self._prefills or not self._max_segments or rows < self._max_segments:
+                raise RuntimeError(
+                    "a capture needs max_segments, that many rows of tokens, and a plan of decodes alone"
+                )
+
+    @torch.compiler.disable
+    def conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, bias: Tensor | None = None, activation: str | None = "silu"
+    ) -> Tensor:
+        """The depthwise causal convolution of `x` [tokens, channels] with `weight` [channels, taps].
+
+        `states` is [slots, channels, taps - 1 or more], the latest input last, and is updated in place.
+        """
+        if activation not in ("silu", None):
+            raise ValueError(f"activation={activation!r} is not one of 'silu', None")
+        if (
+            x.ndim != 2
+            or weight.ndim != 2
+            or len(weight) != x.shape[1]
+            or (bias is not None and bias.shape != x.shape[1:])
+        ):
+            raise ValueError("x must be [tokens, channels], weight [channels, taps], and bias [channels]")
+        width = max(states.shape[-1] if states.ndim else 0, weight.shape[1] - 1)
+        self._check(states, (x.shape[1], width), x=x, weight=weight, **({} if bias is None else {"bias": bias}))
+        out = torch.zeros_like(x)
+        if self._prefills:
+            work, spans = self._prefills
+            _, history = work.states(states)
+            out = causal_conv.ragged(x.contiguous(), weight, bias, history, bool(activation), spans)
+            states.index_copy_(0, work.slots, causal_conv.history_after(x, history, spans))
+        if self._decodes and len(x):
+            work = self._decodes
+            (stored, history), own = work.states(states), x.index_select(0, work.tokens)
+            out.index_copy_(
+                0, work.tokens, work.where_live(causal_conv.step(own, weight, bias, history, bool(activation)), 0)
+            )
+            shifted = torch.cat([history, own[..., None].to(states.dtype)], 2)[..., 1:]
+            states.index_copy_(0, work.slots, work.where_live(shifted, stored))
+        return out
+
+    @torch.compiler.disable
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, *, normalize: bool = True
+    ) -> Tensor:
+        """The gated delta rule. It returns v's shape, with zeros in the rows of no request.
+
+        q, k and v are [tokens, heads, size], where q and k may have fewer heads. The log decay `g` and `beta` are
+        [tokens, v's heads]. `states` is [slots, v's heads, key size, value size], and is updated in place.
+        """
+        fits = (
+            q.ndim == v.ndim == 3 and q.shape == k.shape and len(q) == len(v) and g.shape == beta.shape == v.shape[:2]
+        )
+        if not fits or not q.shape[1] or v.shape[1] % q.shape[1]:
+            shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, g, beta))
+            raise ValueError(
+                f"q, k and v must be [tokens, heads, size], and g and beta [tokens, v's heads], not {shapes}"
+            )
+        inputs = Inputs(q, k, v, g, beta)
+        self._check(states, (v.shape[1], k.shape[2], v.shape[2]), **inputs._asdict())
+        out = torch.zeros_like(v)
+        if self._prefills:
+            work, spans = self._prefills
+            out, final = fla.chunked(inputs, work.states(states)[1], normalize, spans)
+            states.index_copy_(0, work.slots, final.to(states.dtype))
+        if self._decodes and len(v):
+            work = self._decodes
+            stored, initial = work.states(states)
+            result, final = fla.step(Inputs(*(x.index_select(0, work.tokens) for x in inputs)), initial, normalize)
+            out.index_copy_(0, work.tokens, work.where_live(result, 0))
+            states.index_copy_(0, work.slots, work.where_live(final.to(states.dtype), stored))
+        return out

@@ -1,0 +1,1 @@
+"""Private. What every layer shares: options, remarks, counters and stand-ins."""

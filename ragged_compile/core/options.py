@@ -1,0 +1,68 @@
+"""The options of `compile` and of the backend."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ragged_compile.kernels.attention.dispatch import KERNELS
+
+CHOICES = {
+    "pad_rows": ("auto", "zero", "exact"),
+    "compiler": ("auto", "inductor", "eager"),
+    "kernel": ("auto", *reversed(KERNELS)),
+    "cudagraphs": ("auto", "off", "piecewise", "full"),
+}
+_CUDAGRAPHS_BY_MODE = {
+    "default": "auto",
+    "lite": "auto",
+    "reduce-overhead": "auto",
+    "max-autotune": "auto",
+    "max-autotune-no-cudagraphs": "off",
+}
+# Four sizes per doubling, so filler rows are under a fifth of any bucket past 64.
+DEFAULT_BUCKETS = (16, 32, 48, 64, *(step << shift for shift in range(4, 12) for step in (5, 6, 7, 8)))
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(repr, names))
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    pad_rows: str = "auto"
+    compiler: str = "auto"
+    kernel: str = "auto"
+    cudagraphs: str = "auto"
+    token_buckets: tuple[int, ...] = DEFAULT_BUCKETS
+    max_segments: int | None = None
+    freeze: bool = False
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name}={getattr(self, name)!r} is not one of {_listed(choices)}")
+        for name in ("freeze", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name}={getattr(self, name)!r} is not one of True, False")
+        if self.max_segments is not None and not is_count(self.max_segments):
+            raise ValueError(f"max_segments={self.max_segments!r} is not a positive integer or None")
+        buckets = DEFAULT_BUCKETS if self.token_buckets is None else self.token_buckets
+        if not (isinstance(buckets, list | tuple | range) and buckets and all(map(is_count, buckets))):
+            raise ValueError(f"token_buckets={buckets!r} is not a non-empty list of positive integers")
+        object.__setattr__(self, "token_buckets", tuple(sorted(set(buckets))))
+
+
+def parse_options(given: Mapping[str, Any], mode: str | None = None) -> Options:
+    names = [field.name for field in dataclasses.fields(Options)]
+    if unknown := [name for name in given if name not in names]:
+        raise TypeError(f"unknown option {_listed(unknown)}; the options are {_listed(names)}")
+    if mode is None:
+        return Options(**given)
+    if mode not in _CUDAGRAPHS_BY_MODE:
+        raise ValueError(f"mode={mode!r} is not one of {_listed(_CUDAGRAPHS_BY_MODE)}")
+    return Options(**{"cudagraphs": _CUDAGRAPHS_BY_MODE[mode], **given})

@@ -1,0 +1,114 @@
+"""Counts what each call did, for `stats`, and warns once about each kind of fallback."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from ragged_compile.core.remarks import FallbackWarning, Reason, Remark
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """A snapshot of the counters. The token counts cover packed calls: before, and after packing."""
+
+    calls: int = 0
+    packed_calls: int = 0
+    padded_tokens: int = 0
+    packed_tokens: int = 0
+    graphs: int = 0
+    plans: int = 0
+    captures: int = 0
+    replays: int = 0
+    fallbacks: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class Ledger:
+    """The totals of one model, or of the process."""
+
+    def __init__(self, parent: "Ledger | None" = None) -> None:
+        self._parent = parent
+        self._lock = threading.Lock()
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._fallbacks: collections.Counter[str] = collections.Counter()
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def add(self, call: "Call", warn: bool = True) -> None:
+        if self._parent:
+            self._parent.add(call, warn=False)
+        with self._lock:
+            self._counts.update(call.counts, calls=1, packed_calls=int(call.packed))
+            for graph in call.graphs:
+                self._counts["graphs"] += graph not in self._graphs
+                self._graphs.add(graph)
+            fresh = [remark for remark in call.remarks.values() if remark.reason.code not in self._fallbacks]
+            self._fallbacks.update(reason.code for reason in call.remarks)
+        for remark in fresh:
+            if warn and not remark.reason.quiet:
+                warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=4)
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            return Stats(**self._counts, fallbacks=dict(self._fallbacks))
+
+
+PROCESS = Ledger()
+_ACTIVE: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("ragged_call", default=None)
+
+
+class Call:
+    """One call of a compiled function, which may run several graphs. A context manager."""
+
+    def __init__(self, ledger: Ledger, context: Any, explaining: bool = False) -> None:
+        self.ledger, self.context, self.explaining = ledger, context, explaining
+        self.counts: dict[str, int] = collections.defaultdict(int)
+        self.remarks: dict[Reason, Remark] = {}
+        self.graphs: list[Any] = []
+        self.runs: list[Any] = []  # for `explain`: what each graph did, in order
+        self.attended: dict[str, Any] = {}  # and, of the current one, each attention's plan and config
+        self.selection: Any = None  # and its row sets
+        self.pad_rows_read = False  # a library is known to read them from this call's outputs
+        self.packed = False
+        self.saw_attention = False
+
+    def remark(self, remark: Remark) -> None:
+        self.remarks.setdefault(remark.reason, remark)
+
+    def __enter__(self) -> "Call":
+        self._token = _ACTIVE.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _ACTIVE.reset(self._token)
+        self.ledger.add(self, warn=not self.explaining)
+
+
+active_call = _ACTIVE.get
+_WARMING = contextvars.ContextVar("ragged_warming", default=False)
+is_warming_up = _WARMING.get
+
+
+@contextlib.contextmanager
+def warming_up() -> Iterator[None]:
+    token = _WARMING.set(True)
+    try:
+        yield
+    finally:
+        _WARMING.reset(token)
+
+
+def count(name: str, amount: int = 1) -> None:
+    if call := active_call():
+        call.counts[name] += amount
+
+
+def report(remark: Remark) -> None:
+    if call := active_call():
+        call.remark(remark)
+    elif not remark.reason.quiet:
+        warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=2)

@@ -1,0 +1,86 @@
+"""Finds the first node at which a packed graph parts from the padded one."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile.debug.compare import differs
+from ragged_compile.debug.sizes import Sizes, rows_in
+from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.ops.layout import Layout, Place, tokens_first
+from ragged_compile.ops.select import Selection
+from ragged_compile.passes.graph.nodes import module_path, packet, source_line
+from ragged_compile.passes.lower.autocast import autocast_state
+from ragged_compile.passes.pack.rewrite import pack
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    node: str
+    module: str
+    source: str
+    rows: list[tuple[int, int]]  # (batch row, column)
+
+
+def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    given = zip(module.graph.find_nodes(op="placeholder"), run.arguments, strict=True)
+    with torch.no_grad(), autocast_state({}):
+        interpreter.run(*(a.clone() if isinstance(a, Tensor) and not n.meta["is_state"] else a for n, a in given))
+    return interpreter.env
+
+
+def _packed_layout(layout: Layout, rows: int) -> Layout:
+    row, column = layout
+    assert column
+    rows_are_inner = row is not None and row.dim == column.dim and row.inner < column.inner
+    return Layout(None, Place(column.dim, column.inner // rows if rows_are_inner else column.inner))
+
+
+class _Search:
+    def __init__(self, run: GraphRun, kernel: str, tolerance: float) -> None:
+        assert run.variant.row_sets
+        self._row_sets, self._needs, self._tolerance = run.variant.row_sets, run.variant.row_sets.needs, tolerance
+        padded = self._needs.analysis.module
+        self._size, self._expected = Sizes(padded.graph, run.arguments), _values(padded, run)
+        self.actual = _values(pack(self._row_sets, kernel), run)
+        self._selection = next(item for item in self.actual.values() if isinstance(item, Selection))
+
+    def wrong_rows(self, node: fx.Node) -> list[tuple[int, int]] | None:
+        """Among the rows that something needs. None if it is right; empty if it is wrong and has no rows."""
+        origin, needs, selection = node.meta.get("origin"), self._needs, self._selection
+        actual, expected = self.actual[node], self._expected.get(origin)  # type: ignore[arg-type]
+        if not (origin and node.op == "call_function" and isinstance(actual, Tensor) and isinstance(expected, Tensor)):
+            return None
+        tokens = needs.analysis.axes.tokens.get(origin)
+        if tokens is None or not tokens.space.spans(tokens.layout):
+            whole = origin not in needs.packed and not needs.is_over_pairs(origin)
+            return [] if whole and differs(actual, expected, self._tolerance).any() else None
+        space, layout = needs.inputs.index(tokens.space), self._size.layout(tokens.layout)
+        shape, needed = selection.shapes[space], rows_in(needs.of[origin], space, selection)
+        expected = tokens_first(expected, layout, *shape)[needed]
+        if origin in needs.packed:
+            row_set = self._row_sets.index(self._row_sets.tokens(origin).space)
+            actual = tokens_first(actual, _packed_layout(layout, shape[0]), 1, selection.counts[row_set])[0]
+            actual = actual[selection.positions(row_set)[needed]]
+        elif needs.is_over_pairs(origin):
+            return None
+        else:
+            actual = tokens_first(actual, layout, *shape)[needed]
+        wrong = differs(actual, expected, self._tolerance).cpu()
+        places = needed.nonzero()[wrong.flatten(1).any(1) if wrong.ndim > 1 else wrong]
+        return [(row, column) for row, column in places.tolist()] or None
+
+
+def first_difference(run: GraphRun, kernel: str, tolerance: float) -> Culprit | None:
+    """Runs both graphs again, op by op and uncompiled."""
+    search = _Search(run, kernel, tolerance)
+    for node in search.actual:
+        if (rows := search.wrong_rows(node)) is not None:
+            origin = node.meta["origin"]
+            is_attention = run.variant.needs is not None and origin in run.variant.needs.analysis.attentions
+            name = f"{origin.name} ({'attention' if is_attention else packet(origin)})"
+            return Culprit(name, module_path(origin), source_line(origin), rows)
+    return None

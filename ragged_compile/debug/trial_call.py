@@ -1,0 +1,124 @@
+"""Runs a user's call once, with a stand-in for each `forward` that `compile` would replace."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ragged_compile import _compat
+from ragged_compile.api.compile import options_of, require_function
+from ragged_compile.core.stand_in import remove
+from ragged_compile.frontend.entry import CompiledForward, compiled_forward_of, uncompiled
+from ragged_compile.integrations.libraries import targets_of, usual_call
+from ragged_compile.integrations.targets import PadRowTest, Target
+from ragged_compile.integrations.transformers import add_overrides
+
+StandIn = Callable[[Callable[..., Any], PadRowTest | None], Callable[..., Any]]  # made from an uncompiled forward
+_one_at_a_time = threading.RLock()
+
+
+def _plain_state(module: nn.Module) -> dict[str, Any]:
+    attributes = {name: item for name, item in vars(module).items() if isinstance(item, int | float | Tensor | None)}
+    return attributes | dict(module.named_buffers(recurse=False))
+
+
+@contextlib.contextmanager
+def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
+    """Undoes a call's writes to buffers, such as statistics and caches, and to the numbers that describe them."""
+    saved = [(part, type(part), _plain_state(part), set(dir(part))) for module in modules for part in module.modules()]
+    buffers = [buffer for module in modules for buffer in module.buffers() if buffer.layout == torch.strided]
+    contents = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for part, kind, before, known in saved:
+            if type(part) is kind:  # a lazy module stays as it was built
+                now = _plain_state(part)
+                for name in now.keys() - before.keys():
+                    if name in known and not hasattr(kind, name):  # a buffer that was None
+                        setattr(part, name, None)
+                    else:
+                        delattr(part, name)
+                for name in (name for name, item in before.items() if now.get(name, item) is not item):
+                    setattr(part, name, before[name])
+        for buffer, old in zip(buffers, contents, strict=True):
+            if not buffer.is_meta and not torch.equal(buffer, old):
+                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                    buffer.copy_(old)
+
+
+@contextlib.contextmanager
+def _standing_in(target: Target, make: StandIn) -> Iterator[None]:
+    module, thread = target.module, threading.get_ident()
+    if (compiled := compiled_forward_of(module)) and _compat.compile_context(module.forward) is None:
+        compiled.stand_ins[thread] = make(uncompiled(compiled), target.reads_pad_rows)
+        try:
+            yield
+        finally:
+            compiled.stand_ins.pop(thread, None)
+        return
+    before, own = module.forward, "forward" in vars(module)
+    stand_in = make(uncompiled(before), target.reads_pad_rows)
+
+    @functools.wraps(before, updated=())
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (stand_in if threading.get_ident() == thread else before)(*args, **kwargs)
+
+    module.forward, added = forward, add_overrides(module)
+    try:
+        yield
+    finally:
+        remove(added)
+        del module.forward
+        if own:
+            module.forward = before
+
+
+class Subject:
+    """A model, a pipeline, a function, or a model's method such as `generate`."""
+
+    def __init__(self, model: Any, verb: str) -> None:
+        is_method = inspect.ismethod(model) and model.__name__ != "forward" and targets_of(model.__self__)
+        is_method = is_method and uncompiled(model) == model  # a decorated method is compiled itself
+        owner = model.__self__ if is_method else model
+        self.options = options_of(owner)
+        self._owner, self._method = _compat.original_module(owner), model if is_method else None
+        self._targets = targets_of(self._owner)
+        if not self._targets:
+            require_function(model, verb)
+        holder = model.target.module if isinstance(model, CompiledForward) else getattr(model, "__self__", None)
+        self.modules = [target.module for target in self._targets] or (
+            [holder] if isinstance(holder, nn.Module) else []
+        )
+        self.name = getattr(model, "__qualname__", None) or type(self._owner).__name__
+
+    def call(self, make: StandIn, args: Any, kwargs: Any) -> None:
+        with _one_at_a_time, keeping_state(self.modules):
+            if not (self._targets and self._reaches_a_forward(make, args, kwargs)):
+                make(uncompiled(self._method or self._owner), None)(*args, **kwargs)
+
+    def _reaches_a_forward(self, make: StandIn, args: Any, kwargs: Any) -> bool:
+        """False for a method that goes round `forward`, which is then traced itself."""
+        reached = []
+
+        def make_watched(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
+            stand_in = make(forward, reads_pad_rows)
+
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                reached.append(forward)
+                return stand_in(*args, **kwargs)
+
+            return watched
+
+        function = self._method or usual_call(self._owner, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            for target in self._targets:
+                stack.enter_context(_standing_in(target, make_watched))
+            # A module's own call may be under `Module.compile`, which would trace the stand-in.
+            _compat.before_module_compile(function)(*args, **kwargs)
+        return bool(reached) or self._method is None

@@ -1,0 +1,88 @@
+"""The Dynamo backend."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.options import Options, parse_options
+from ragged_compile.core.remarks import NotPackedError, Reason, Remark
+from ragged_compile.core.stats import Call, Ledger
+from ragged_compile.frontend.compiled_graph import CompiledGraph
+from ragged_compile.integrations.transformers import passes_result_through
+
+NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
+RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
+
+_ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()  # by torch.compile call
+
+
+def ledger_of(context: Any) -> Ledger:
+    if context is None:
+        return Ledger(stats.PROCESS)
+    return _ledgers.get(context) or _ledgers.setdefault(context, Ledger(stats.PROCESS))
+
+
+def note_missing_attention(call: Call, options: Options, remark: Remark = NO_ATTENTION) -> None:
+    if not call.saw_attention:
+        if options.strict:
+            raise NotPackedError(str(remark))
+        call.remark(remark)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Equal options make equal backends, so Dynamo shares the graphs of the frames that models share."""
+
+    options: Options
+    explained: bool = False  # its graphs keep a listing of each stage
+    __name__ = "ragged"
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        graph = CompiledGraph(module, inputs, self.options, self.explained)
+
+        def run_ragged_graph(*arguments: Any) -> Any:
+            caller, call = _compat.find_caller(passes_result_through), stats.active_call()
+            if call is not None and call.context is caller.context:
+                return graph.run(arguments, caller, call)
+            # Under plain torch.compile we see graphs, not calls, so each graph's run counts as one.
+            with Call(ledger_of(caller.context), caller.context) as call:
+                result = graph.run(arguments, caller, call)
+                if not (graph.graph_break or caller.reader or caller.resumed):
+                    note_missing_attention(call, self.options)
+                return result
+
+        return run_ragged_graph
+
+
+@functools.cache
+def _watch_recompile_limit() -> None:
+    def record(context: Any) -> None:
+        if context is not None and context in _ledgers:
+            with Call(_ledgers[context], context) as call:
+                call.remark(RECOMPILE_LIMIT)
+
+    _compat.watch_recompile_limit(record)
+
+
+def ragged(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`torch.compile(backend="ragged")`."""
+    _watch_recompile_limit()
+    return Backend(parse_options(options or {}, mode))(module, inputs)
+
+
+# An installed package is found through its entry point; a bare checkout isn't.
+if "ragged" not in torch.compiler.list_backends(exclude_tags=()):
+    _compat.register_backend(ragged, "ragged")

@@ -1,0 +1,87 @@
+"""The interface that all kernels share."""
+
+import abc
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ragged_compile.kernels import cuda
+from ragged_compile.kernels.attention.call import Config, Gradients, Job
+from ragged_compile.kernels.attention.plan import Pattern, Plan
+
+
+class Kernel(abc.ABC):
+    name: str
+    capturable = True  # a captured `run` serves every layout later loaded into its static plan
+
+    @abc.abstractmethod
+    def refusal(self, config: Config, plan: Plan) -> str | None:
+        """Why this kernel can't serve the call, with the remedy; None if it can."""
+
+    def reluctance(self, config: Config, plan: Plan) -> str | None:
+        """Why `"auto"` should pass it over even so."""
+        return None
+
+    def prepare(self, config: Config, plan: Plan) -> None:  # noqa: B027
+        """Called outside any graph when a static plan takes a new layout."""
+
+    @abc.abstractmethod
+    def run(self, job: Job) -> None:
+        """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key."""
+
+    def backward(self, job: Job, gradients: Gradients) -> None:
+        """A kernel that has none refuses `config.trains`."""
+        raise NotImplementedError(self.name)
+
+
+# For the library kernels, which take segment offsets rather than intervals.
+
+MAX_HEAD_DIM = 256
+
+
+def library_refusal(config: Config, plan: Plan) -> str | None:
+    device = cuda.of(config.device)
+    if device is None or device.capability < (8, 0):
+        return "it needs a CUDA device, sm_80 or later"
+    if config.dtype not in (torch.float16, torch.bfloat16):
+        return f"it takes fp16 and bf16, not {config.dtype} (cast the model, or use autocast)"
+    if max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
+        return f"it takes head sizes up to {MAX_HEAD_DIM}"
+    if plan.pattern is Pattern.INTERVALS:
+        return "it takes only whole, causal or sliding segments, and this mask has other intervals"
+    if config.biased or config.softcap or config.dropout:
+        return "it takes no bias, soft cap or dropout"
+    return None
+
+
+def library_reluctance(plan: Plan) -> str | None:
+    copies_a_cache = plan.indexed and plan.k_offsets[-1] > 4 * plan.size
+    return "it would copy the cached keys, which Triton reads in place" if copies_a_cache else None
+
+
+def widened(heads: Tensor, size: int) -> Tensor:
+    """Zero-padded to `size`, which changes no score, and with every row on a 16-byte boundary."""
+    if heads.shape[2] != size:
+        return F.pad(heads, (0, size - heads.shape[2]))
+    misaligned = heads.stride(0) % 8 or heads.stride(1) % 8 or heads.storage_offset() % 8
+    return heads.clone(memory_format=torch.contiguous_format) if misaligned else heads
+
+
+def clear_blind_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
+    """These kernels leave the rows outside their segments unwritten."""
+    if plan.static or plan.has_blind_segment:  # a captured graph can't know which they are
+        lo, hi = (bound[: out.shape[0]] for bound in plan.intervals)
+        blind = (lo >= hi)[:, None]
+        out.masked_fill_(blind[..., None], 0)
+        if lse is not None:
+            lse.masked_fill_(blind, float("-inf"))
+    else:
+        clear_filler_rows(plan, out, lse)
+
+
+def clear_filler_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
+    if plan.q_offsets[-1] < out.shape[0]:
+        out[plan.q_offsets[-1] :].zero_()
+        if lse is not None:
+            lse[plan.q_offsets[-1] :].fill_(float("-inf"))

@@ -1,0 +1,111 @@
+"""One layer's attention, as every kernel is given it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile.kernels.attention.plan import Plan, Segment
+
+
+class Config(NamedTuple):
+    """All that picks a kernel, apart from the plan's pattern."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    scale: float
+    dtype: torch.dtype
+    device: torch.device
+    softcap: float = 0.0
+    biased: bool = False
+    dropout: float = 0.0
+    trains: bool = False  # a backward will follow
+    trains_bias: bool = False
+
+
+class Bias(NamedTuple):
+    """Added to the scores, and read at the tokens' original rows and columns."""
+
+    values: Tensor  # [rows, heads, queries, keys], where any axis may be 1
+    q_places: Tensor  # [tokens, 2]
+    k_places: Tensor  # in the order that intervals count the keys
+
+    def _picks(self, segment: Segment) -> dict[int, Tensor]:
+        queries = self.q_places[segment.q_start : segment.q_end]
+        return {0: queries[:1, 0], 2: queries[:, 1], 3: self.k_places[segment.k_start : segment.k_end, 1]}
+
+    def add_block(self, total: Tensor, segment: Segment, block: Tensor) -> None:
+        """The transpose of `block`: `total` has the shape of `values`."""
+        picks = self._picks(segment) | {1: torch.arange(total.shape[1], device=total.device)}
+        picks = {dim: at[:1] * 0 if total.shape[dim] == 1 else at for dim, at in picks.items()}
+        places = tuple(picks[dim].view(-1, *[1] * (3 - dim)) for dim in range(4))
+        total.index_put_(places, block[None].sum_to_size([len(at) for at in places]).to(total.dtype), accumulate=True)
+
+    def block(self, segment: Segment) -> Tensor:
+        """[heads or 1, queries or 1, keys or 1] for a part of one batch row."""
+        block = self.values
+        for dim, picks in self._picks(segment).items():
+            if block.shape[dim] == 1:
+                continue
+            # Places rise, so a block with no hole is a view.
+            if picks.is_cpu and len(picks) and (first := int(picks[0])) + len(picks) - 1 == int(picks[-1]):
+                block = block.narrow(dim, first, len(picks))
+            else:
+                block = block.index_select(dim, picks)
+        return block[0]
+
+
+class Job(NamedTuple):
+    """Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous; `lse` is [tokens, heads]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    plan: Plan
+    config: Config
+    out: Tensor
+    lse: Tensor | None
+    bias: Bias | None
+    sinks: Tensor | None  # applied after the kernel, from `lse`
+    seed: Tensor | None  # of the dropout
+
+    @staticmethod
+    def of(
+        q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, out: Tensor, lse: Tensor | None,
+        softcap: float = 0.0, sinks: Tensor | None = None,
+        bias: Tensor | None = None, q_places: Tensor | None = None, k_places: Tensor | None = None,
+        dropout: float = 0.0, seed: Tensor | None = None, trains: bool = False,
+    ) -> "Job":  # fmt: skip
+        q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
+        (_, heads, size), (keys, kv_heads, value_size) = q.shape, v.shape
+        if k.shape != (keys, kv_heads, size) or heads % kv_heads or not q.dtype == k.dtype == v.dtype:
+            raise ValueError(
+                f"q, k and v don't fit together: {', '.join(f'{x.dtype} {list(x.shape)}' for x in (q, k, v))}"
+            )
+        assert (seed is not None) == (dropout > 0)
+        config = Config(heads, kv_heads, size, value_size, scale, q.dtype, q.device, softcap, False, dropout, trains)
+        if bias is None:
+            return Job(q, k, v, plan, config, out, lse, None, sinks, seed)
+        assert q_places is not None and k_places is not None
+        return Job(q, k, v, plan, config._replace(biased=True), out, lse, Bias(bias, q_places, k_places), sinks, seed)
+
+
+class Gradients(NamedTuple):
+    """What a backward is given, then the zeros that it adds to. All are contiguous."""
+
+    out: Tensor
+    delta: Tensor  # [tokens, heads]: sum(out's gradient * out), less the gradient of `lse`
+    q: Tensor
+    k: Tensor  # in the order that intervals count the keys
+    v: Tensor
+    bias: Tensor | None
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))

@@ -1,0 +1,200 @@
+"""FlashInfer's ragged prefill, through `BatchPrefillWithRaggedKVCacheWrapper`."""
+
+import functools
+import importlib.util
+import logging
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile.core.remarks import UnavailableError
+from ragged_compile.kernels import cuda
+from ragged_compile.kernels.attention.base import Kernel, clear_blind_rows, library_refusal, library_reluctance, widened
+from ragged_compile.kernels.attention.call import Config, Job
+from ragged_compile.kernels.attention.plan import Pattern, Plan
+
+log = logging.getLogger("ragged_compile")
+
+_WORKSPACE_BYTES = 128 << 20
+_QUERY_TILE = 128
+_REMEDY = "pip install flashinfer-python"
+_workspaces: dict[torch.device, Tensor] = {}
+
+
+def _padded_size(config: Config) -> int:
+    """Other sizes give wrong numbers or illegal accesses, and older releases don't refuse them."""
+    return next(size for size in (64, 128, 256) if size >= max(config.head_dim, config.value_dim))
+
+
+def _scratch_bytes(config: Config, plan: Plan, multiprocessors: int) -> int:
+    """fa2 splits keys to fill the GPU, or always with a static plan, and keeps each part's results in fp32."""
+    tiles = math.ceil(plan.size * (config.heads // config.kv_heads) / _QUERY_TILE) + len(plan.q_offsets) - 2
+    blocks = max(math.ceil(2 * multiprocessors / config.kv_heads), tiles * plan.static)
+    return config.heads * blocks * _QUERY_TILE * (_padded_size(config) + 1) * 4 + 1024
+
+
+def _workspace(device: torch.device, size: int) -> Tensor:
+    """A larger one is a new tensor: captured wrappers keep the one whose address they hold."""
+    if device not in _workspaces or _workspaces[device].numel() < size:
+        _workspaces[device] = torch.zeros(size, dtype=torch.uint8, device=device)
+    return _workspaces[device]
+
+
+@functools.cache
+def _installed() -> bool:
+    return importlib.util.find_spec("flashinfer") is not None
+
+
+@functools.cache
+def _is_built(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> bool:
+    try:
+        from flashinfer.jit import env, get_batch_prefill_uri
+
+        name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, windowed, False, False)
+        built = (
+            path for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR) for path in folder.glob(f"{name}*/*.so")
+        )
+        return any(("_sm90" in path.name) == (backend == "fa3") for path in built)  # fa3's name extends fa2's
+    except (ImportError, AttributeError, TypeError):  # these names aren't a stable interface
+        return False
+
+
+@functools.cache
+def _announce_build(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> None:
+    if not _is_built(backend, dtype, size, windowed):
+        log.warning(
+            "FlashInfer is building its %s kernel for %s, size %d. This takes minutes, once.",
+            backend,
+            dtype,
+            size,
+        )
+
+
+class _Wrapper:
+    """One FlashInfer wrapper, which holds one layout at a time."""
+
+    def __init__(self, backend: str, config: Config, plan: Plan, device: cuda.Gpu) -> None:
+        try:
+            from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
+        except ImportError as error:
+            raise UnavailableError(f"FlashInfer can't be imported ({error}); {_REMEDY}") from error
+        _announce_build(backend, config.dtype, _padded_size(config), plan.pattern is Pattern.WINDOW)
+        self._config, self._causal, self._device = config, plan.pattern is not Pattern.FULL, device
+        self._window = plan.window[0] if plan.pattern is Pattern.WINDOW else -1
+        self._wait_for_staging: Callable[[], None] | None = None
+        self._offsets: tuple[list[int], list[int]] | None = None
+        settings: dict[str, Any] = {}
+        with torch.inference_mode(False):
+            size = _scratch_bytes(config, plan, device.multiprocessors)
+            if plan.replayed_by_user:  # on any stream at any time, so it can't share
+                workspace = torch.zeros(size, dtype=torch.uint8, device=config.device)
+            else:
+                workspace = _workspace(config.device, max(size, _WORKSPACE_BYTES))
+            if plan.static:
+                buffers = [torch.zeros_like(offsets) for offsets in plan.device_offsets]
+                settings = {"use_cuda_graph": True, "qo_indptr_buf": buffers[0], "kv_indptr_buf": buffers[1]}
+            self.wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend, **settings)
+        if plan.static:  # it takes its first plan's rows as the most that it will ever get
+            self.load(*[[0] + [plan.size] * (len(plan.q_offsets) - 1)] * 2)
+
+    def load(self, q_offsets: list[int], k_offsets: list[int]) -> None:
+        if (q_offsets, k_offsets) == self._offsets:
+            return
+        if self._wait_for_staging:  # it reuses one pinned buffer, whose last copy may still be queued
+            self._wait_for_staging()
+        config, self._offsets = self._config, None
+        self.wrapper.plan(
+            qo_indptr=torch.tensor(q_offsets, dtype=torch.int32, device="cpu"),
+            kv_indptr=torch.tensor(k_offsets, dtype=torch.int32, device="cpu"),
+            num_qo_heads=config.heads,
+            num_kv_heads=config.kv_heads,
+            head_dim_qk=_padded_size(config),
+            causal=self._causal,
+            window_left=self._window,
+            sm_scale=config.scale,
+            q_data_type=config.dtype,
+        )
+        self._wait_for_staging, self._offsets = self._device.fence(), (q_offsets, k_offsets)
+
+
+def _offsets(plan: Plan) -> tuple[list[int], list[int]]:
+    """A graph captured on an empty layout must still hold a launch. The stand-in row is cleared afterwards."""
+    if plan.q_offsets[-1] and plan.k_offsets[-1]:
+        return plan.q_offsets, plan.k_offsets
+    one_token = [0] + [1] * (len(plan.q_offsets) - 1)
+    return one_token, one_token
+
+
+class FlashInferKernel(Kernel):
+    def __init__(self, name: str, backend: str) -> None:
+        self.name, self._backend = name, backend
+        self.capturable = backend == "fa2"  # fa3 freezes its tensors' extents in the launch
+        self._shared: dict[Any, _Wrapper] = {}  # by configuration and pattern
+
+    def refusal(self, config: Config, plan: Plan) -> str | None:
+        if not _installed():
+            return f"FlashInfer isn't installed ({_REMEDY})"
+        if config.trains:
+            return "it has no backward"
+        device = cuda.of(config.device)
+        if device and self._backend == "fa3" and device.capability[0] != 9:
+            return "fa3 needs a Hopper GPU"
+        if plan.pattern is Pattern.WINDOW and plan.window[1]:
+            return "its windows have no right edge"
+        return library_refusal(config, plan)
+
+    def reluctance(self, config: Config, plan: Plan) -> str | None:
+        if plan.static and not self.capturable:
+            return "it can't be captured"
+        if "flashinfer" not in sys.modules or not _is_built(
+            self._backend, config.dtype, _padded_size(config), plan.pattern is Pattern.WINDOW
+        ):
+            return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
+        return library_reluctance(plan)
+
+    def _wrapper(self, config: Config, plan: Plan, device: cuda.Gpu) -> _Wrapper:
+        own = plan.static and self.capturable
+        wrappers, key = (plan.resources, (self, config)) if own else (self._shared, (config, plan.pattern, plan.window))
+        if key not in wrappers:
+            wrappers[key] = _Wrapper(self._backend, config, plan if own else plan.transient(), device)
+        return wrappers[key]
+
+    def prepare(self, config: Config, plan: Plan) -> None:
+        device = cuda.of(config.device)
+        assert device
+        with device.turn():
+            self._wrapper(config, plan, device).load(*_offsets(plan))
+
+    def run(self, job: Job) -> None:
+        q, k, v, plan, config, out, lse, *_ = job
+        device, size = cuda.of(config.device), _padded_size(config)
+        assert device
+        q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))
+        if self._backend == "fa3":
+            # fa3 reads V past a segment's end, and 0 * NaN would leak. A bad V row spoils its own key instead.
+            k, v = k + (v - v).sum(2, keepdim=True), v.nan_to_num(0, 0, 0)
+        result = out if size == config.value_dim else q.new_empty(q.shape)
+        q_offsets, k_offsets = _offsets(plan)
+        queries, keys = slice(q_offsets[-1]), slice(k_offsets[-1])
+        with device.turn():
+            wrapper = self._wrapper(config, plan, device)
+            wrapper.load(q_offsets, k_offsets)
+            log_sums = None if lse is None else lse[queries]
+            wrapper.wrapper.run(
+                q[queries],
+                k[keys],
+                v[keys],
+                out=result[queries],
+                lse=log_sums,
+                return_lse=lse is not None,
+                enable_pdl=False,
+            )
+        if result is not out:
+            out.copy_(result[..., : config.value_dim])
+        if lse is not None:
+            lse.mul_(math.log(2))
+        clear_blind_rows(plan, out, lse)

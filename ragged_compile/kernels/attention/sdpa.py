@@ -1,0 +1,178 @@
+"""Ragged attention from torch's own dense kernels. It runs on any device, with nothing to build.
+
+Long segments are read in place, one call each. Short ones would drown in call overhead, so those of
+similar length are gathered into a small padded batch. Irregular intervals are cut into blocks of queries,
+each reading only the keys that it can see. What the CPU's fused kernel can't do is done by the definition.
+"""
+
+import collections
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.kernels.attention import oracle
+from ragged_compile.kernels.attention.base import Kernel, clear_filler_rows
+from ragged_compile.kernels.attention.call import Config, Gradients, Job
+from ragged_compile.kernels.attention.plan import Pattern, Plan, Segment
+
+_QUERY_BLOCK = 128
+_SHORT = 16  # segments up to this long are batched
+_LENGTH_STEP = 4
+_WORTH_BATCHING = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    segment: Segment
+    causal: bool = False
+    masked: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """Each segment is padded with its own last row, so that nothing leaks between them."""
+
+    queries: Tensor  # [segments, width] row numbers
+    keys: Tensor
+    allowed: Tensor  # [segments, 1, queries, keys]
+    real: Tensor  # the positions in the flattened batch that aren't padding
+    rows: Tensor  # and the output rows that they fill
+
+
+def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
+    device = plan.table.device
+    q_start, q_end, k_start, k_end = torch.tensor(segments, device=device).unsqueeze(2).unbind(1)
+    queries = q_start + torch.arange(max(s.q_end - s.q_start for s in segments), device=device)
+    keys = k_start + torch.arange(max(s.k_end - s.k_start for s in segments), device=device)
+    real = (queries < q_end).flatten().nonzero()[:, 0]
+    queries = queries.minimum(q_end - 1)
+    lo, hi = (bound[queries][:, None, :, None] for bound in plan.intervals)
+    allowed = (keys[:, None, None] >= lo) & (keys[:, None, None] < hi)
+    return _Batch(queries, keys.minimum(k_end - 1), allowed, real, queries.flatten()[real])
+
+
+def _is_fused(config: Config) -> bool:
+    return (
+        config.device.type == "cpu" and config.head_dim == config.value_dim and not (config.softcap or config.dropout)
+    )
+
+
+def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockwise: bool) -> list[_Block]:
+    # With no mask and less than one vector of keys, the CPU's flash kernel turns NaN scores into zeros.
+    keys = segment.k_end - segment.k_start
+    square_causal = (
+        plan.pattern is Pattern.CAUSAL and keys == segment.q_end - segment.q_start
+    )  # its diagonal is top-left
+    if (plan.pattern is Pattern.FULL or square_causal) and not blockwise and keys >= _SHORT:
+        return [_Block(segment, causal=plan.pattern is Pattern.CAUSAL)]
+    blocks = []
+    for start in range(segment.q_start, segment.q_end, _QUERY_BLOCK):
+        block = segment._replace(q_start=start, q_end=min(start + _QUERY_BLOCK, segment.q_end))
+        if bounds:
+            seeing = [(lo, hi) for lo, hi in bounds[start : block.q_end] if lo < hi] or [(0, 0)]
+            block = block._replace(k_start=min(seeing)[0], k_end=max(hi for _, hi in seeing))
+        blocks.append(_Block(block, masked=True))
+    return blocks
+
+
+def _schedule(plan: Plan, blockwise: bool, biased: bool) -> tuple[list[_Block], list[_Batch]]:
+    """`blockwise`: the scores will be built whole, so they are kept small."""
+    on_host = plan.table.is_cpu  # elsewhere, reading the intervals back would wait for the device
+    by_length = collections.defaultdict(list)
+    for segment in plan.segments:
+        keys = segment.k_end - segment.k_start
+        length = max(segment.q_end - segment.q_start, keys)
+        by_length[-(-length // _LENGTH_STEP) if on_host and keys and length <= _SHORT else None].append(segment)
+    ragged = plan.pattern > Pattern.CAUSAL or (blockwise and plan.pattern is Pattern.CAUSAL)
+    bounds = torch.stack(plan.intervals, 1).tolist() if on_host and ragged else None
+    blocks, batches = [], []
+    for group, segments in by_length.items():
+        if group and not (blockwise or biased) and len(segments) >= _WORTH_BATCHING:
+            batches.append(_batch(plan, segments))
+        else:
+            blocks += [block for segment in segments for block in _blocks(plan, segment, bounds, blockwise)]
+    return blocks, batches
+
+
+def _gather(heads: Tensor, rows: Tensor) -> Tensor:
+    return heads.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """All are [batch, heads, tokens, size]. Returns the output and log-sum-exp."""
+    return _compat.cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=added, scale=scale)
+
+
+def _additive(allowed: Tensor, q: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.where(allowed, q.new_zeros(()) if bias is None else bias, float("-inf"))
+
+
+def _run_block(job: Job, heads: list[Tensor], block: _Block) -> None:
+    """`heads` are q, k, v and out as [1, heads, tokens, size]."""
+    q_start, q_end, k_start, k_end = block.segment
+    q, out = (x.narrow(2, q_start, q_end - q_start) for x in (heads[0], heads[3]))
+    if k_start == k_end or not _is_fused(job.config):
+        keys, values = (x[0].transpose(0, 1) for x in heads[1:3])
+        job.out[q_start:q_end], lse = oracle.attend_segment(job, keys, values, block.segment)
+    else:
+        added = (
+            job.bias.block(block.segment)[None].to(torch.promote_types(q.dtype, torch.float32)) if job.bias else None
+        )
+        if block.masked:
+            added = _additive(oracle.allowed_pairs(job.plan, block.segment), q, added)
+        k, v = (x.narrow(2, k_start, k_end - k_start) for x in heads[1:3])
+        result, lse = _fused(q, k, v, added, block.causal, job.config.scale)
+        out.copy_(result)
+        if job.lse is not None:
+            lse = (lse if added is None else _blind_to_minus_inf(lse, added))[0].t()
+    if job.lse is not None:
+        job.lse[q_start:q_end] = lse
+
+
+def _blind_to_minus_inf(lse: Tensor, added: Tensor) -> Tensor:
+    return lse.masked_fill(added.isneginf().all(-1), float("-inf"))
+
+
+def _run_batch(job: Job, k: Tensor, v: Tensor, batch: _Batch) -> None:
+    added = _additive(batch.allowed, job.q)
+    gathered = _gather(job.q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
+    result, lse = _fused(*gathered, added, False, job.config.scale)
+    job.out.index_copy_(0, batch.rows, result.transpose(1, 2).flatten(0, 1).index_select(0, batch.real))
+    if job.lse is not None:
+        job.lse[batch.rows] = _blind_to_minus_inf(lse, added).transpose(1, 2).flatten(0, 1)[batch.real]
+
+
+class TorchKernel(Kernel):
+    name = "torch"
+    capturable = False  # it reads the layout on the host
+
+    def refusal(self, config: Config, plan: Plan) -> str | None:
+        return None
+
+    def _scheduled(self, job: Job, blockwise: bool) -> tuple[list[_Block], list[_Batch]]:
+        key = self, blockwise, job.config.biased
+        if key not in job.plan.derived:
+            job.plan.derived[key] = _schedule(job.plan, *key[1:])
+        return job.plan.derived[key]
+
+    def run(self, job: Job) -> None:
+        blocks, batches = self._scheduled(job, blockwise=not _is_fused(job.config))
+        k, v = job.plan.visible_rows(job.k), job.plan.visible_rows(job.v)
+        heads = [x.transpose(0, 1)[None] for x in (job.q, k, v, job.out)]
+        for block in blocks:
+            _run_block(job, heads, block)
+        for batch in batches:
+            _run_batch(job, k, v, batch)
+        clear_filler_rows(job.plan, job.out, job.lse)
+
+    def backward(self, job: Job, gradients: Gradients) -> None:
+        k, v = job.plan.visible_rows(job.k), job.plan.visible_rows(job.v)
+        wide = torch.promote_types(job.q.dtype, torch.float32)  # many blocks add to each key
+        sums = gradients._replace(k=gradients.k.to(wide), v=gradients.v.to(wide))
+        for block in self._scheduled(job, blockwise=True)[0]:
+            if block.segment.k_start < block.segment.k_end:
+                oracle.add_segment_gradients(job, k, v, block.segment, sums)
+        gradients.k.copy_(sums.k)
+        gradients.v.copy_(sums.v)

@@ -1,0 +1,224 @@
+// Flash attention over a plan's intervals, and its backward, in fp32. One call serves the whole ragged batch.
+//
+// A vector's lanes are queries. So softmax needs no reduction across lanes, any head size fits, and K and V are
+// read where they lie, a scalar at a time. It includes no torch header, and so builds in a moment.
+
+#include <cmath>
+
+#include "vectors.h"
+
+constexpr int BLOCK = 96;  // keys
+constexpr int MAX_DIM = 256;
+constexpr int QUERIES_PER_TASK = 128;
+
+// attention/cpp.py fills this in, in this order. Strides count elements.
+struct Call {
+  const float *q, *k, *v;
+  float *out, *lse;
+  const int32_t *lo, *hi, *offsets, *key_index;
+  const float *bias;
+  const int64_t *q_places, *k_places, *seed;
+  const float *d_out, *delta;
+  float *d_q, *d_k, *d_v;  // those of keys are in the order that intervals count them
+  int64_t segments, heads, kv_heads, head_dim, value_dim, threads;
+  int64_t q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride;
+  int64_t bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride, drop_below;
+  double scale, keep_scale;
+};
+
+template <typename T>
+INLINE T mix(T x) {  // as in dropout.py
+  x = (x ^ (x >> 16)) * 0x21f0aaadu;
+  x = (x ^ (x >> 15)) * 0x735a2d97u;
+  return x ^ (x >> 15);
+}
+
+// Up to TILE pairs of a query and one of the heads that share a KV head, against one block of keys at a time.
+template <int N>
+struct Tile {
+  const Call &call;
+  int kv_head, count, start = INT32_MAX, end = 0, latest_start = 0, earliest_end = INT32_MAX, keys = 0, first_key = 0;
+  bool leads;  // a row is a stride away from the last, so the first tile of each head fetches the next head's keys
+  int64_t slot[TILE];  // token * heads + head
+  const float *queries[TILE], *bias_rows[TILE], *k[BLOCK], *v[BLOCK];
+  Ints lo[2] = {}, hi[2] = {};
+  Bits streams[2] = {};
+  Floats query[MAX_DIM][2], scores[BLOCK][2];
+
+  Tile(const Call &call, int kv_head, int64_t first, int count, bool leads)
+      : call(call), kv_head(kv_head), count(count), leads(leads) {
+    int group = call.heads / call.kv_heads;
+    for (int lane = 0; lane < count; lane++) {
+      int64_t token = group == 1 ? first + lane : (first + lane) / group;
+      int64_t head = kv_head * group + (first + lane - token * group);
+      int from = lo[lane / LANES][lane % LANES] = call.lo[token], to = hi[lane / LANES][lane % LANES] = call.hi[token];
+      if (from < to) start = from < start ? from : start, end = to > end ? to : end;
+      latest_start = from > latest_start ? from : latest_start, earliest_end = to < earliest_end ? to : earliest_end;
+      slot[lane] = token * call.heads + head;
+      queries[lane] = call.q + token * call.q_stride + head * call.q_head_stride;
+      prefetch(queries[lane] + group * call.q_head_stride, call.head_dim);
+      prefetch(call.out + (slot[lane] + group) * call.value_dim, call.value_dim);
+      if (call.seed) streams[lane / LANES][lane % LANES] = mix(uint32_t(call.seed[0] ^ slot[lane]));
+      if (call.bias)
+        bias_rows[lane] = call.bias + call.q_places[2 * token] * call.bias_row_stride + head * call.bias_head_stride +
+                          call.q_places[2 * token + 1] * call.bias_q_stride;
+    }
+    to_lanes(queries, call.head_dim, call.scale * LOG2_E, query);
+  }
+
+  void to_lanes(const float *const *rows, int size, float factor, Floats (*lanes)[2]) const {
+    for (int n = 0; n < N; n++)
+      for (int d = 0; d < size; d += LANES) {
+        Floats square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++)
+          square[i] = n * LANES + i < count ? load(rows[n * LANES + i] + d, size - d) * factor : Floats{};
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++) lanes[d + i][n] = square[i];
+      }
+  }
+
+  void from_lanes(const Floats (*lanes)[2], int size, float *rows) const {
+    for (int n = 0; n < N; n++)
+      for (int d = 0; d < size; d += LANES) {
+        Floats square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = d + i < size ? lanes[d + i][n] : Floats{};
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++)
+          if (n * LANES + i < count) store(rows + slot[n * LANES + i] * size + d, square[i], size - d);
+      }
+  }
+
+  void score(int first) {  // in base 2, and -inf where hidden
+    first_key = first, keys = end - first < BLOCK ? end - first : BLOCK;
+    for (int j = 0; j < keys; j++) {
+      int64_t row = call.key_index ? call.key_index[first + j] : first + j;
+      k[j] = call.k + row * call.k_stride + kv_head * call.k_head_stride;
+      v[j] = call.v + row * call.v_stride + kv_head * call.v_head_stride;
+      if (leads) prefetch(k[j] + call.k_head_stride, call.head_dim), prefetch(v[j] + call.v_head_stride, call.value_dim);
+    }
+    products<N>(keys, call.head_dim, [](int, int) { return Floats{}; }, [&](int j, int d) { return k[j][d]; }, query, scores);
+    for (int j = 0; call.bias && j < keys; j++) {
+      int64_t column = call.k_places[2 * (first + j) + 1] * call.bias_k_stride;
+      Floats added[2] = {};
+      for (int lane = 0; lane < count; lane++) ((float *)added)[lane] = bias_rows[lane][column];
+      for (int n = 0; n < N; n++)  // the lowest float mustn't overflow to -inf, which means hidden
+        scores[j][n] += (((added[n] < -1e38f) & (added[n] > -INFINITY)) ? splat(-1e38f) : added[n]) * LOG2_E;
+    }
+    for (int j = 0, at = first; j < keys; j++, at++)
+      for (int n = 0; n < N && (at < latest_start || at >= earliest_end); n++)
+        scores[j][n] = ((lo[n] <= at) & (hi[n] > at)) ? scores[j][n] : splat(-INFINITY);
+  }
+
+  Floats dropped(Floats x, int j, int n) const {
+    Bits bits = mix(streams[n] + mix(uint32_t(call.seed[1] ^ (first_key + j))));
+    return bits < uint32_t(call.drop_below) ? Floats{} : x * float(call.keep_scale);
+  }
+
+  void forward() {
+    Floats total[MAX_DIM][2], peak[2], weight[2] = {}, decay[2];
+    for (int n = 0; n < N; n++) peak[n] = splat(-INFINITY);
+    for (int first = start; first < end; first += BLOCK) {
+      score(first);
+      for (int n = 0; n < N; n++) {
+        Floats highest = peak[n], sum = {};
+        for (int j = 0; j < keys; j++) highest = scores[j][n] > highest ? scores[j][n] : highest;
+        Floats shift = highest == -INFINITY ? Floats{} : highest;
+        for (int j = 0; j < keys; j++) sum += scores[j][n] = exp2_of(scores[j][n] - shift);
+        for (int j = 0; call.seed && j < keys; j++) scores[j][n] = dropped(scores[j][n], j, n);
+        decay[n] = exp2_of(peak[n] - shift), peak[n] = highest, weight[n] = weight[n] * decay[n] + sum;
+      }
+      auto so_far = [&](int d, int n) { return first == start ? Floats{} : total[d][n] * decay[n]; };
+      products<N>(call.value_dim, keys, so_far, [&](int d, int j) { return v[j][d]; }, scores, total);
+    }
+    for (int n = 0; n < N; n++) {
+      Floats share = 1.0f / weight[n];
+      for (int d = 0; d < call.value_dim; d++) total[d][n] = start >= end ? Floats{} : weight[n] == 0 ? Floats{} : total[d][n] * share;
+    }
+    from_lanes(total, call.value_dim, call.out);
+    for (int lane = 0; call.lse && lane < count; lane++)
+      call.lse[slot[lane]] = peak[lane / LANES][lane % LANES] / LOG2_E + logf(weight[lane / LANES][lane % LANES]);
+  }
+
+  // Adds to each key's gradient the rows of this tile, weighted. Here the lanes are features.
+  void add_to_keys(const Floats (*weights)[2], const float *const *rows, int size, float *gradients) const {
+    Floats features[TILE][2] = {}, sums[BLOCK][2];
+    for (int d = 0; d < size; d += TILE) {
+      int width = size - d < TILE ? size - d : TILE;
+      for (int lane = 0; lane < count; lane++)
+        width == TILE ? memcpy(features[lane], rows[lane] + d, 4 * TILE) : memcpy(features[lane], rows[lane] + d, 4 * width);
+      auto weight = [&](int j, int lane) { return ((const float *)weights[j])[lane]; };
+      products<2>(keys, count, [](int, int) { return Floats{}; }, weight, features, sums);
+      for (int j = 0; j < keys; j++) {
+        float *row = gradients + ((first_key + j) * call.kv_heads + kv_head) * size + d;
+        _Pragma("omp simd") for (int i = 0; i < width; i++) row[i] += ((const float *)sums[j])[i];
+      }
+    }
+  }
+
+  void backward() {
+    const float *d_outs[TILE];
+    Floats d_out[MAX_DIM][2], d_query[MAX_DIM][2], d_scores[BLOCK][2], shift[2] = {}, delta[2] = {};
+    for (int lane = 0; lane < count; lane++) {
+      float lse = call.lse[slot[lane]];
+      d_outs[lane] = call.d_out + slot[lane] * call.value_dim;
+      shift[lane / LANES][lane % LANES] = lse == -INFINITY ? 0 : lse * LOG2_E;
+      delta[lane / LANES][lane % LANES] = call.delta[slot[lane]];
+    }
+    to_lanes(d_outs, call.value_dim, 1, d_out);
+    memset(d_query, 0, call.head_dim * sizeof(d_query[0]));
+    for (int first = start; first < end; first += BLOCK) {
+      score(first);
+      products<N>(keys, call.value_dim, [](int, int) { return Floats{}; }, [&](int j, int d) { return v[j][d]; }, d_out, d_scores);
+      for (int j = 0; j < keys; j++)
+        for (int n = 0; n < N; n++) {
+          Floats share = exp2_of(scores[j][n] - shift[n]), kept = call.seed ? dropped(share, j, n) : share;
+          scores[j][n] = kept, d_scores[j][n] = (kept * d_scores[j][n] - share * delta[n]) * float(call.scale);
+        }
+      auto so_far = [&](int d, int n) { return d_query[d][n]; };
+      products<N>(call.head_dim, keys, so_far, [&](int d, int j) { return k[j][d]; }, d_scores, d_query);
+      add_to_keys(scores, d_outs, call.value_dim, call.d_v);
+      add_to_keys(d_scores, queries, call.head_dim, call.d_k);
+    }
+    from_lanes(d_query, call.head_dim, call.d_q);
+  }
+};
+
+template <bool BACKWARD>
+static void run_tiles(const Call &call, int kv_head, int64_t first_token, int64_t end_token) {
+  int64_t group = call.heads / call.kv_heads;
+  for (int64_t first = first_token * group, end = end_token * group; first < end; first += TILE) {
+    int count = end - first < TILE ? end - first : TILE;
+    auto run = [](auto &&tile) { BACKWARD ? tile.backward() : tile.forward(); };
+    bool leads = first == first_token * group && call.hi[first_token] - call.lo[first_token] <= 4 * BLOCK;
+    count > LANES ? run(Tile<2>(call, kv_head, first, count, leads)) : run(Tile<1>(call, kv_head, first, count, leads));
+  }
+}
+
+// A thread takes a task's heads together, which lie side by side, if there are tasks enough for all.
+static int heads_at_once(const Call &call, int64_t tasks) { return tasks >= 8 * call.threads ? call.kv_heads : 1; }
+
+// Segment s owns the tasks from offsets[s] / QUERIES_PER_TASK + s on, which is always enough.
+extern "C" void forward(const Call *call) {
+  const int32_t *offsets = call->offsets;
+  int64_t tasks = offsets[call->segments] / QUERIES_PER_TASK + call->segments;
+#pragma omp parallel for schedule(dynamic, heads_at_once(*call, tasks)) num_threads(call->threads)
+  for (int64_t index = 0; index < tasks * call->kv_heads; index++) {
+    int64_t task = index / call->kv_heads, segment = 0;
+    for (int64_t after = call->segments; after - segment > 1;) {
+      int64_t middle = (segment + after) / 2;
+      (offsets[middle] / QUERIES_PER_TASK + middle <= task ? segment : after) = middle;
+    }
+    int64_t first = offsets[segment] + (task - offsets[segment] / QUERIES_PER_TASK - segment) * QUERIES_PER_TASK;
+    int64_t end = first + QUERIES_PER_TASK < offsets[segment + 1] ? first + QUERIES_PER_TASK : offsets[segment + 1];
+    run_tiles<false>(*call, index % call->kv_heads, first, end);
+  }
+}
+
+// One task has all of a segment's keys for one head, so no two add to the same gradient.
+extern "C" void backward(const Call *call) {
+#pragma omp parallel for schedule(dynamic, heads_at_once(*call, call->segments)) num_threads(call->threads)
+  for (int64_t index = 0; index < call->segments * call->kv_heads; index++) {
+    const int32_t *bounds = call->offsets + index / call->kv_heads;
+    run_tiles<true>(*call, index % call->kv_heads, bounds[0], bounds[1]);
+  }
+}

@@ -1,0 +1,1 @@
+"""The CPU's linear kernels and their oracle."""

@@ -1,0 +1,106 @@
+"""`ragged::plan` and `ragged::run`: attention over packed tokens, with its backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile.core import stats
+from ragged_compile.kernels.attention import dispatch
+from ragged_compile.kernels.attention.call import Job, empty_lse
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.ops import attention_plan, host_transfer
+from ragged_compile.ops.define import define, no_double_backward
+
+_RUN_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor table, Tensor header, float scale, str kernel"
+# `bias` is [row, head, query, key], read at the tokens' places: [tokens, 2] original rows and columns.
+_SCORES = (
+    "float softcap=0., Tensor? sinks=None, Tensor? bias=None, Tensor? q_places=None, Tensor? k_places=None, "
+    "float dropout=0., Tensor? seed=None, bool trains=False"
+)
+_SINKS, _BIAS, _ARGUMENTS = 8, 9, 15  # positions among `run`'s arguments, and their number
+
+
+def _plan(
+    facts: list[Tensor], settings: list[int], device: torch.device, key_rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    causal, size, segments = settings
+    table, header = attention_plan.plan_batch(facts, bool(causal), size, segments, key_rows)
+    stats.count("plans")
+    return host_transfer.to_device(table, device), header
+
+
+def _fake_plan(facts: list[Tensor], settings: list[int], device: torch.device, *unused: Any) -> tuple[Tensor, Tensor]:
+    new_size = torch.library.get_ctx().new_dynamic_size
+    table = torch.empty(new_size(), dtype=torch.int32, device=device)
+    return table, torch.empty(new_size(), dtype=torch.int32, device="cpu")
+
+
+def _results(q: Tensor, k: Tensor, v: Tensor, *unused: Any, **scores: Any) -> tuple[Tensor, Tensor]:
+    """The output [tokens, heads, size], and its log-sum-exp [tokens, heads]."""
+    return q.new_empty(q.shape[0], q.shape[1], v.shape[2]), empty_lse(q)
+
+
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str, *scores: Any
+) -> tuple[Tensor, Tensor]:
+    out, lse = _results(q, k, v)
+    dispatch.attend(kernel, Job.of(q, k, v, Plan.of(table, header), scale, out, lse, *scores))
+    return out, lse
+
+
+def _run_into(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str, out: Tensor,
+    *scores: Any,
+) -> None:  # fmt: skip
+    dispatch.attend(kernel, Job.of(q, k, v, Plan.of(table, header), scale, out, None, *scores))
+
+
+def _run_backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
+) -> tuple[Tensor, ...]:
+    q, k, v, table, header, scale, kernel, *scores = run
+    job = Job.of(q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores)
+    job = job._replace(config=job.config._replace(trains=True, trains_bias=to_bias))
+    # A named kernel that can't train a bias still served the forward.
+    found = dispatch.attend_backward("auto" if to_bias and kernel == "cpp" else kernel, job, d_out, d_lse)
+    return tuple(q.new_empty(0) if gradient is None else gradient for gradient in found)
+
+
+def _fake_backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
+) -> tuple[Tensor, ...]:
+    given = [*run, *[None] * _ARGUMENTS]
+    inputs = *run[:3], given[_SINKS], given[_BIAS] if to_bias else None
+    return tuple(run[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    """The plan is saved with the operands, so later forwards can't change it."""
+    ctx.set_materialize_grads(False)
+    ctx.others = [None if isinstance(given, Tensor) else given for given in inputs]
+    ctx.save_for_backward(*output, *(given if isinstance(given, Tensor) else None for given in inputs))
+
+
+def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    inputs = [other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)]
+    wanted = [*ctx.needs_input_grad, *[False] * _ARGUMENTS]
+    found = run_backward(torch.zeros_like(out) if d_out is None else d_out, d_lse, out, lse, wanted[_BIAS], *inputs)
+    gradients = dict(zip((0, 1, 2, _SINKS, _BIAS), found, strict=True))
+    return tuple(gradients[at] if wanted[at] else None for at in range(len(ctx.needs_input_grad)))
+
+
+plan = define(
+    "plan(Tensor[] facts, int[] settings, Device device, Tensor? key_rows=None) -> (Tensor, Tensor)", _plan, _fake_plan
+)
+run = define(f"run({_RUN_ARGUMENTS}, {_SCORES}) -> (Tensor, Tensor)", _run, _results)
+run_into = define(f"run_into({_RUN_ARGUMENTS}, Tensor(a!) out, {_SCORES}) -> ()", _run_into, lambda *arguments: None)
+run_backward = define(
+    f"run_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool to_bias, {_RUN_ARGUMENTS}, {_SCORES})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",  # not a list, which vmap couldn't loop over
+    _run_backward,
+    _fake_backward,
+)
+torch.library.register_autograd(run, _backward, setup_context=_save_for_backward)
+torch.library.register_autograd(run_backward, no_double_backward)

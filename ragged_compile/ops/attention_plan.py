@@ -1,0 +1,121 @@
+"""Builds a plan on the host, in time linear in the padded batch."""
+
+import itertools
+import operator
+import sys
+from array import array
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ragged_compile.kernels.attention.plan import Pattern, aligned
+
+
+def _tensor(values: array) -> Tensor:
+    return torch.frombuffer(values, dtype=torch.int32)
+
+
+def _encode(
+    pattern: Pattern,
+    size: int,
+    segments: int,
+    q_offsets: list[int],
+    k_offsets: list[int],
+    indexed: bool,
+    window: tuple[int, int] = (0, 0),
+) -> tuple[array, Tensor]:
+    """The table that `Plan.of` reads, with empty intervals and no key index yet, and its header.
+
+    Spare segments, up to `segments`, get length zero.
+    """
+    spare = segments + 1 - len(q_offsets)
+    q_offsets, k_offsets = q_offsets + q_offsets[-1:] * spare, k_offsets + k_offsets[-1:] * spare
+    gap = [0] * (aligned(len(q_offsets)) - len(q_offsets))
+    table = array("i", bytes(8 * aligned(size))) + array("i", q_offsets + gap + k_offsets + gap)
+    return table, _tensor(array("i", [pattern, *window, size, indexed, *q_offsets, *k_offsets])).clone()
+
+
+def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
+    """Self-attention within segments of the given lengths.
+
+    This is the usual case, and at serving sizes bytes repeat faster than tensor ops dispatch.
+    """
+    lengths = list(filter(None, lengths))
+    offsets = list(itertools.accumulate(lengths, initial=0))
+    table, header = _encode(Pattern.CAUSAL if causal else Pattern.FULL, size, segments, offsets, offsets, False)
+    words, tokens, hi_start = [offset.to_bytes(4, sys.byteorder) for offset in offsets], offsets[-1], aligned(size)
+    table[:tokens] = array("i", b"".join(map(operator.mul, words, lengths)))
+    table[hi_start : hi_start + tokens] = array("i", b"".join(map(operator.mul, words[1:], lengths)))
+    result = _tensor(table).clone()  # in memory of torch's own, aligned for the kernels
+    if causal:
+        torch.arange(1, tokens + 1, device="cpu", out=result[hi_start : hi_start + tokens])
+    return result, header
+
+
+def plan_batch(
+    facts: list[Tensor], causal: bool, size: int, segments: int = 0, key_rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Plans `size` packed queries, in exactly `segments` segments if that is given.
+
+    `facts` are [rows, columns]: the packed queries, the packed keys, the keys that can be seen, and
+    optionally each query's first and end column, which then replace `causal`. `key_rows` gives each key's row
+    in K and V, where that isn't its place among the packed keys.
+    """
+    queries, keys, visible, *runs = facts
+    all_keys_visible = key_rows is None and (keys is visible or torch.equal(keys, visible))
+    if not runs and all_keys_visible and (queries is keys or torch.equal(queries, keys)):
+        return plan_lengths(queries.sum(1).tolist(), causal, size, segments)
+
+    row, column = queries.nonzero().unbind(1)
+    width = visible.shape[1]
+    if runs:
+        first, end = (run[row, column] for run in runs)
+    else:
+        first = torch.zeros_like(column)
+        end = (column + 1).clamp_(max=width) if causal else first + width
+    seen_before = F.pad(visible.flatten().cumsum(0), (1, 0))
+    lo, hi = seen_before[row * width + first], seen_before[row * width + end]
+    q_offsets, k_offsets = _cut(row, lo, hi, seen_before[row * width], int(seen_before[-1]), segments)
+    # A window is causal on a short batch, but a captured kernel must serve the long ones too.
+    pattern, window = (Pattern.INTERVALS, (0, 0)) if runs and segments else _pattern(lo, hi, q_offsets, k_offsets)
+    blank, header = _encode(
+        pattern, size, segments, q_offsets.tolist(), k_offsets.tolist(), not all_keys_visible, window
+    )
+    key_index = [] if all_keys_visible else [visible[keys].nonzero()[:, 0] if key_rows is None else key_rows[visible]]
+    table = torch.cat([_tensor(blank), *(index.int() for index in key_index)])
+    table[: len(lo)], table[aligned(size) : aligned(size) + len(hi)] = lo, hi
+    return table, header
+
+
+def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
+    """Cuts at each batch row, and within a row wherever no interval crosses: documents and chunks."""
+    sees = hi > lo
+    reached = F.pad((hi * sees).cummax(0).values, (1, 0))[:-1]
+    wanted = lo.masked_fill(~sees, keys).flip(0).cummin(0).values.flip(0)
+    new_row = row != F.pad(row, (1, 0), value=-1)[:-1]
+    starts = (new_row | (sees & (reached > row_start) & (reached <= wanted))).nonzero()[:, 0]
+    if bound and len(starts) > bound:
+        starts = new_row.nonzero()[:, 0]
+    k_starts = torch.where(new_row, row_start, wanted)[starts]
+    return F.pad(starts, (0, 1), value=len(row)), F.pad(k_starts, (0, 1), value=keys)
+
+
+def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Pattern, tuple[int, int]]:
+    segment = torch.repeat_interleave(q_offsets.diff())
+    start, end, position = k_offsets[segment], k_offsets[segment + 1], torch.arange(len(lo), device="cpu")
+    from_start = torch.equal(lo, start)
+    if from_start and torch.equal(hi, end):
+        return Pattern.FULL, (0, 0)
+    keys = k_offsets.diff()
+    if not ((keys >= q_offsets.diff()) | (keys == 0)).all():
+        return Pattern.INTERVALS, (0, 0)
+    own = position + end - q_offsets[segment + 1]  # the key that each query lines up with, counting from the last
+    if from_start and torch.equal(hi, start.maximum(own + 1)):
+        return Pattern.CAUSAL, (0, 0)
+    sees = end > start
+    left, right = int(((own - lo) * sees).max()), int(((hi - own - 1) * sees).max())
+    sliding = torch.equal(lo, start.maximum(own - left)) and torch.equal(
+        hi, end.minimum(own + right + 1).maximum(start)
+    )
+    return (Pattern.WINDOW, (left, right)) if sliding else (Pattern.INTERVALS, (0, 0))

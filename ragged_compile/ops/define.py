@@ -1,0 +1,21 @@
+"""Defines ops under `torch.ops.ragged`. Their schemas are private."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_library = torch.library.Library("ragged", "DEF")
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ragged::{name}", fake, lib=_library)
+    return getattr(torch.ops.ragged, name).default
+
+
+def no_double_backward(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError(
+        "a packed model has no double backward. Call ragged_compile.restore(model) before the steps that need one."
+    )

@@ -1,0 +1,128 @@
+"""Unpack, and the gradients of what it hands to the caller."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.ops.define import define
+from ragged_compile.ops.layout import Places, Rows, layout_of, pack, tokens_first
+
+
+def _scatter(
+    packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
+) -> Tensor:
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * max(shape[dim], 1)
+    padded = packed.new_empty_strided(shape, strides).zero_()  # made from `packed`, so that vmap can batch it
+    target = tokens_first(padded, layout_of(places), rows.rows, rows.columns)  # a view: axes are only split and moved
+    real = slice(rows.count)
+    if target.is_contiguous():
+        target.view(rows.rows * rows.columns, *target.shape[2:]).index_copy_(0, rows.flat[real], packed[real])
+    else:
+        target[rows.row[real], rows.column[real]] = packed[real]
+    if rows.repeats is not None:
+        row, column, source = rows.repeats.unbind(1)
+        target[row, column] = packed.index_select(0, source)
+    if unneeded is not None:
+        target[unneeded.unbind(1)] = packed.new_zeros(())
+    return padded
+
+
+def _left_out(packed: Tensor, rows: Rows, unneeded: Tensor | None) -> Tensor:
+    """Marks the packed rows that an unpack doesn't copy."""
+    marks = torch.arange(len(packed), device=packed.device) >= rows.count
+    if unneeded is not None:
+        marks |= torch.isin(rows.flat, unneeded[:, 0] * rows.columns + unneeded[:, 1])
+    return marks.view(-1, *[1] * (packed.ndim - 1))
+
+
+class _Unpack(torch.autograd.Function):
+    """Its backward is a gather. Autograd's own, through writes to views, would copy the padded gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, *where: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.where = where[:3]
+        return _scatter(packed, *where)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        rows, unneeded, places = ctx.where
+        assert rows.repeats is None
+        packed = None if gradient is None else pack(gradient, rows, places)
+        if packed is not None and (unneeded is not None or rows.count < len(packed)):
+            packed = packed.masked_fill(_left_out(packed, rows, unneeded), 0)
+        return packed, None, None, None, None, None
+
+
+def unpack(
+    packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
+) -> Tensor:
+    """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
+    scatter = _Unpack.apply if packed.requires_grad and torch.is_grad_enabled() else _scatter
+    return scatter(packed, rows, unneeded, places, shape, order)
+
+
+class _Rejoin(torch.autograd.Function):
+    """The detour costs a padded gradient, as large as the logits, so it is taken only if the caller may look."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, padded: Tensor, hooks: Any, *where: Any) -> Tensor:
+        ctx.padded, ctx.hooks, ctx.where = weakref.ref(padded), hooks, where
+        return packed.view_as(packed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        padded, others = ctx.padded(), [None] * (1 + len(ctx.where))
+        hooked = any(getattr(hook, "func", None) is not _refuse_read for hook in ctx.hooks.values())
+        if hooked or (padded is not None and padded.retains_grad) or _compat.backward_names_its_inputs():
+            direct = gradient.masked_fill(~_left_out(gradient, *ctx.where[:2]), 0)
+            return direct, _scatter(gradient, *ctx.where), *others
+        return gradient, None, *others
+
+
+def rejoin(packed: Tensor, padded: Tensor, *where: Any) -> Tensor:
+    """`packed`, for the later layers. Their gradient passes through `padded`, its unpacked copy, as it would in eager.
+
+    `where` is what that unpack was given.
+    """
+    if not (padded.requires_grad and torch.is_grad_enabled()):
+        return packed
+    with padded.register_hook(lambda gradient: None) as handle:
+        hooks = handle.hooks_dict_ref()  # the caller's will be added here, and may outlive the tensor
+    return _Rejoin.apply(packed, padded, hooks, *where)
+
+
+def _check_unread(found: Tensor, zeroed: Tensor) -> Tensor:
+    largest = found.abs().flatten(2).amax(2) if found.ndim > 2 else found.abs()
+    # An overflow under GradScaler makes NaN of 0 * inf in rows that were rightly masked.
+    if (read := zeroed & (largest > 0) & largest.isfinite()).any():
+        row, column = read.nonzero()[0].tolist()
+        raise RuntimeError(
+            f"the loss reads a padding position of the model's output (row {row}, column {column}), which "
+            "ragged_compile zeroed, so its value and gradients are wrong. Mask it, compute the loss inside the "
+            "model, or pass pad_rows='exact'."
+        )
+    return read
+
+
+# An op, so that vmap can loop over it.
+_checked = define("check_unread(Tensor gradient, Tensor zeroed) -> Tensor", _check_unread, lambda _, rows: rows.clone())
+
+
+def _refuse_read(zeroed: Tensor, places: Places, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        with torch.no_grad():
+            _checked(tokens_first(gradient, layout_of(places), *zeroed.shape), zeroed)
+
+
+def guard_zeroed_rows(output: Tensor, zeroed: Tensor, places: Places) -> Tensor:
+    """A gradient in a row that we zeroed proves that the caller read it."""
+    if output.requires_grad and output.numel():
+        output.register_hook(functools.partial(_refuse_read, zeroed, places))
+    return output

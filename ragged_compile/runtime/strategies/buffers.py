@@ -1,0 +1,40 @@
+"""The fixed addresses from which captured graphs read what eager steps give them."""
+
+import collections
+
+import torch
+from torch import Tensor
+
+from ragged_compile.passes.pack.shapes import Spec
+
+
+class Buffers:
+    """Shared by all the buckets of a stretch. None is ever freed or moved, as graphs hold their addresses."""
+
+    def __init__(self) -> None:
+        self._all: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
+
+    def lease(self) -> "Lease":
+        return Lease(self._all)
+
+
+class Lease:
+    """One recording's use of the buffers. A buffer that is given back serves a later layer."""
+
+    def __init__(self, buffers: dict[tuple[torch.dtype, torch.device], list[Tensor]]) -> None:
+        self._all = buffers
+        self._taken: dict[int, Tensor] = {}
+
+    def take(self, slot: int, spec: Spec, tokens: int) -> Tensor:
+        shape = torch.Size(spec.sizes(tokens))
+        kin = self._all[spec.dtype, spec.device]
+        free = [b for b in kin if b.numel() >= shape.numel() and all(b is not t for t in self._taken.values())]
+        with torch.inference_mode(False):
+            if not free:  # a power of two, so that growing buckets at most double the total
+                free = [torch.zeros(1 << (shape.numel() - 1).bit_length(), dtype=spec.dtype, device=spec.device)]
+                kin += free
+            self._taken[slot] = min(free, key=Tensor.numel)
+            return self._taken[slot][: shape.numel()].view(shape)
+
+    def give_back(self, slot: int) -> None:
+        self._taken.pop(slot, None)

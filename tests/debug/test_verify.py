@@ -1,0 +1,61 @@
+"""`verify` passes what the contract allows, and finds a planted fault."""
+
+import pytest
+import torch
+
+import ragged_compile
+from ragged_compile import MismatchError, verify
+from ragged_compile.kernels.attention import dispatch
+from ragged_compile.passes import rules
+from tests.support.checks import compiled_copy
+from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, stock
+
+BATCH = batch_of(keep_of([13, 2, 6]))
+
+
+def running_sum(x, keep):
+    return x + x.cumsum(1)
+
+
+def reads_after_a_break(x, keep):
+    torch._dynamo.graph_break()
+    return x.mean(1)
+
+
+def test_it_counts_the_pad_rows_that_were_zeroed():
+    model = compiled_copy(Encoder())
+    result = verify(model, **BATCH)
+    assert (result.packed, result.zeroed_rows, result.tensors) == (True, 39 - 21, 1)
+    assert result.largest_difference < 1e-5 and "18 non-zero pad rows zeroed" in str(result)
+    assert ragged_compile.stats(model).calls == 0
+    exact = verify(compiled_copy(Encoder(), pad_rows="exact"), **BATCH)
+    assert exact.zeroed_rows == 0 and "Nothing ran packed" in str(exact)
+
+
+def test_it_names_the_node_line_and_rows_of_a_wrong_rule(monkeypatch):
+    model = compiled_copy(Encoder(between=running_sum))
+    assert verify(model, **BATCH).tensors == 1
+    monkeypatch.setitem(rules.RULES, torch.ops.aten.cumsum, rules.pointwise)
+    with pytest.raises(MismatchError) as caught:
+        verify(model, **BATCH)
+    message, line = str(caught.value), running_sum.__code__.co_firstlineno + 1
+    assert "first node that differs is cumsum (aten.cumsum)" in message and f"test_verify.py:{line}" in message
+    assert "rows: row 1 (2 columns, 0 to 1), row 2 (6 columns, 0 to 5)" in message
+
+
+def test_it_blames_a_wrong_kernel_on_the_attention(monkeypatch):
+    run = dispatch.SIMPLEST.run
+    monkeypatch.setattr(dispatch.SIMPLEST, "run", lambda job: (run(job), job.out[13:15].zero_()))
+    with pytest.raises(MismatchError, match=r"(?s)\(attention\).*in: +layers.0\n.*rows: row 1 \(2 columns"):
+        verify(compiled_copy(Encoder(), kernel="torch"), **BATCH)
+
+
+def test_it_catches_a_false_promise_about_pad_rows():
+    with pytest.raises(MismatchError, match="code after a break reads pad rows"):
+        verify(compiled_copy(Encoder(head=reads_after_a_break), pad_rows="zero"), **BATCH)
+
+
+def test_every_forward_of_generate_is_compared_with_its_cache():
+    model = compiled_copy(stock("llama", "AutoModelForCausalLM", **DECODER))
+    result = verify(model.generate, **batches("left")[0], min_new_tokens=2, max_new_tokens=2, do_sample=False)
+    assert result.packed and result.zeroed_rows == 18 and result.tensors >= 10

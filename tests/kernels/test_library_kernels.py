@@ -1,0 +1,153 @@
+"""torch's varlen flash and FlashInfer, on stand-ins for their compiled code; and the choice among kernels."""
+
+import logging
+import unittest
+
+import pytest
+import torch
+
+import ragged_compile
+from ragged_compile.kernels.attention import dispatch, flashinfer_prefill, varlen_flash
+from ragged_compile.kernels.attention.call import Config
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.ops import attention
+from tests.support.checks import check_packs, compiled_copy
+from tests.support.models import Encoder, batches
+from tests.support.plans import CASES, SEGMENT_CASES, check_kernel, check_nan_stays_in_its_sequence, padding
+
+
+@pytest.fixture(params=["flash", "flashinfer", "flashinfer-fa3"])
+def kernel(request, gpu):
+    if request.param != "flash":
+        request.getfixturevalue("flashinfer")
+    return request.param
+
+
+@pytest.mark.parametrize("name", SEGMENT_CASES)
+def test_every_layout(kernel, name):
+    check_kernel(kernel, CASES[name], torch.float16, head_dim=64)
+
+
+@pytest.mark.parametrize("sizes", [dict(head_dim=72), dict(head_dim=32), dict(head_dim=20, value_dim=36)])
+def test_head_sizes_are_zero_padded_with_the_true_scale(kernel, sizes):
+    check_kernel(kernel, CASES["full"], torch.bfloat16, **sizes)
+
+
+def test_nan_stays_in_its_sequence(kernel):
+    check_nan_stays_in_its_sequence(kernel, torch.float16)
+
+
+def test_windows_go_to_a_library_kernel_where_it_agrees_exactly(kernel):
+    check_kernel(kernel, CASES["window"], torch.float16)
+    if kernel == "flash":
+        check_kernel(kernel, CASES["two-way-window"], torch.float16)
+    else:
+        with pytest.raises(RuntimeError, match="no right edge"):
+            check_kernel(kernel, CASES["two-way-window"], torch.float16)
+
+
+def test_misaligned_rows_are_copied(kernel):
+    case = padding([5, 3])
+    q, k, v = (x[..., 1:] for x in case.operands(head_dim=65, dtype=torch.float16))
+    out, expected = (attention.run(q, k, v, *case.plan(), 0.1, name)[0] for name in (kernel, "torch"))
+    torch.testing.assert_close(out, expected, atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("full", dict(dtype=torch.float32), "fp16 and bf16, not torch.float32"),
+        ("full", dict(dtype=torch.float16, head_dim=264), "up to 256"),
+        ("backwards", dict(dtype=torch.float16), "whole, causal or sliding segments"),
+    ],
+)
+def test_a_named_kernel_that_cannot_serve_says_what_to_do(kernel, name, settings, message):
+    with pytest.raises(RuntimeError, match=f"{message}.*kernel='auto'"):
+        check_kernel(kernel, CASES[name], **settings)
+
+
+def test_a_named_kernel_raises_through_a_model(monkeypatch):
+    with pytest.raises(RuntimeError, match="needs a CUDA device"):
+        compiled_copy(Encoder(), kernel="flash")(**batches()[0])
+    monkeypatch.setattr(flashinfer_prefill, "_installed", lambda: False)
+    with pytest.raises(RuntimeError, match="pip install flashinfer-python"):
+        compiled_copy(Encoder(), kernel="flashinfer")(**batches()[0])
+
+
+def chosen(name, dtype, head_dim=64):
+    config = Config(4, 2, head_dim, head_dim, 1.0, dtype, torch.device("cpu"))
+    return dispatch.choose("auto", config, Plan.of(*CASES[name].plan()))
+
+
+def test_auto_takes_the_first_kernel_that_fits(gpu):
+    assert chosen("full", torch.bfloat16).kernel.name == "flash"
+    assert chosen("window", torch.bfloat16).kernel.name == "flash"
+    assert chosen("backwards", torch.bfloat16).kernel.name == "triton"
+    assert chosen("full", torch.float32).kernel.name == "triton"
+    assert chosen("full", torch.float16, head_dim=512).kernel.name == "torch"
+    gpu.capability = (7, 5)
+    assert chosen("full", torch.float16).kernel.name == "torch"
+
+
+def test_auto_takes_flashinfer_only_once_it_is_built(flashinfer, monkeypatch, tmp_path):
+    from flashinfer.jit import env
+
+    monkeypatch.setattr(env, "FLASHINFER_JIT_DIR", tmp_path)
+    assert "minutes" in chosen("full", torch.float16).passed_over["flashinfer-fa3"]
+    name = "batch_prefill_with_kv_cache_dtype_q_f16_dtype_kv_f16_dtype_o_f16_dtype_idx_i32"
+    name += "_head_dim_qk_64_head_dim_vo_64_posenc_0_use_swa_False_use_logits_cap_False_f16qk_False_sm90"
+    (tmp_path / name).mkdir()
+    (tmp_path / name / f"{name}.so").touch()
+    flashinfer_prefill._is_built.cache_clear()
+    assert chosen("full", torch.float16).kernel.name == "flashinfer-fa3"
+    assert not flashinfer_prefill._is_built("fa2", torch.float16, 64, False)
+    flashinfer_prefill._is_built.cache_clear()
+    assert not flashinfer
+
+
+def test_naming_flashinfer_announces_its_build(flashinfer):
+    flashinfer_prefill._announce_build.cache_clear()
+    with unittest.TestCase().assertLogs("ragged_compile", logging.WARNING) as logs:
+        check_kernel("flashinfer", CASES["full"], torch.float16)
+    assert "takes minutes" in logs.output[0]
+
+
+def test_flashinfer_plans_once_per_batch_and_shares_its_workspace(flashinfer):
+    model = Encoder(layers=3).half()
+    check_packs(model, batches(), kernel="flashinfer", cudagraphs="off", tolerance=2e-2)
+    (module,) = flashinfer.values()
+    assert module.plans == 3
+    check_kernel("flashinfer", CASES["causal"], torch.float16)  # another configuration, so another wrapper
+    assert len(dispatch.KERNELS["flashinfer"]._shared) == 2 and len(module.workspaces) == 1
+
+
+def test_two_live_plans_take_turns_at_one_wrapper(flashinfer):
+    cases = [padding([5, 3]), padding([2, 6])]
+    plans, operands = [case.plan() for case in cases], cases[0].operands(dtype=torch.float16)
+    for plan in plans * 2:
+        out, expected = (attention.run(*operands, *plan, 0.1, name)[0] for name in ("flashinfer", "torch"))
+        torch.testing.assert_close(out, expected, atol=4e-3, rtol=4e-3)
+
+
+def test_the_stand_in_catches_the_staging_race(flashinfer, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "fence", lambda: lambda: None)
+    check_kernel("flashinfer", padding([5, 3]), torch.float16)
+    with pytest.raises(AssertionError, match="staging buffer"):
+        check_kernel("flashinfer", padding([2, 6]), torch.float16)
+
+
+def wrong(self, job):
+    job.out.copy_(job.q)
+
+
+def crashing(self, *arguments):
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.parametrize(("run", "message"), [(wrong, "disagrees with the oracle"), (crashing, "no kernel image")])
+def test_a_kernel_that_fails_its_first_use_is_replaced(gpu, monkeypatch, run, message):
+    monkeypatch.setattr(varlen_flash.VarlenFlashKernel, "run", run)
+    with pytest.warns(ragged_compile.FallbackWarning, match=message):
+        model = check_packs(Encoder(heads=1).half(), batches(), cudagraphs="off", tolerance=2e-2)
+    assert ragged_compile.stats(model).fallbacks == {"kernel-failed": 4}
+    assert "kernel: triton" in str(ragged_compile.explain(model, **batches()[0]))

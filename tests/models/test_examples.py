@@ -1,0 +1,45 @@
+"""Runs each example. Those that take options skip Inductor here, which test_pieces.py covers."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from benchmarks import workload
+
+EXPECTED = {
+    "attention_state": ["matches: True"],
+    "debugging": ["0 of 1 attentions packed", "return x.mean(1)", "1 of 1 attentions packed", "+++ graph 1"],
+    "demo": ["speed-up", "tokens saved"],
+    "embed_and_rerank": ["France? -> Paris", "energy? -> The mitochondrion", "packed calls: [2, 2]"],
+    "fine_tune": ["the loss fell", "packed steps: 10"],
+    "generate": ["same tokens: True; the prefill computed 22 of 40"],
+    "own_model": ["packed_calls=1", "It matches", "0 non-zero pad rows"],
+    "serving": ["served 8 requests, and compiled 0 more graphs"],
+    "variable_resolution_vit": ["99 of 260 tokens computed", "It matches"],
+}
+
+
+def first_layer_of(load):
+    def from_pretrained(kind, name, *args, config, **settings):
+        config.num_hidden_layers = 1
+        return load(kind, name, *args, config=config, **settings)
+
+    return from_pretrained
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in Path(__file__).parents[2].glob("examples/*.py")))
+def test_example(name, capsys, monkeypatch):
+    monkeypatch.setattr(workload, "TEXTS", 8)
+    monkeypatch.setattr(workload, "BATCH_SIZE", 4)
+    if name in ("generate", "serving"):  # what they print doesn't rest on the checkpoint's depth
+        load = transformers.PreTrainedModel.from_pretrained.__func__
+        monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(first_layer_of(load)))
+    main = importlib.import_module(f"examples.{name}").main
+    with torch.enable_grad():
+        main(**{"compiler": "eager"} if inspect.signature(main).parameters else {})
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in EXPECTED[name]), printed

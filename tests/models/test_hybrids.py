@@ -1,0 +1,93 @@
+"""Gated DeltaNet hybrids, which pack only where that equals the padded model."""
+
+import copy
+import pickle
+
+import torch
+
+import ragged_compile
+from ragged_compile import stats
+from tests.models.test_generate import cache_of, generate, going_on
+from tests.support.checks import Work, assert_same, compiled_copy, real_of
+from tests.support.models import HYBRID, batch_of, keep_of, stock, with_holes
+
+
+def hybrid(model_type="qwen3_next"):
+    """Its state decays slowly, so a pad step that is wrongly skipped shows."""
+    model = stock(model_type, "AutoModelForCausalLM", **HYBRID)
+    model.model.layers[0].linear_attn.A_log.data.fill_(-3)
+    return model
+
+
+def states_of(output):
+    layer = cache_of(output).layers[0]
+    return layer.conv_states[0], layer.recurrent_states[0]
+
+
+class Spans(Work):
+    """The tokens that each recurrence runs on."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name() in ("ragged::run_conv", "ragged::run_delta"):
+            self.tokens[op.name()[12:]] = args[-1][1].tolist()
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def test_left_padding_right_padding_and_holes_keep_the_padded_models_values():
+    eager = hybrid()
+    model = compiled_copy(eager, strict=True)
+    for keep, use_cache, lengths in (
+        (keep_of([70, 2, 9], side="left"), True, [70, 2, 9]),
+        (keep_of([70, 2, 9]), True, [70, 70, 70]),  # pad steps decay the state
+        (keep_of([70, 2, 9]), False, [70, 2, 9]),
+        (with_holes(), False, [19, 8, 5, 11]),
+    ):
+        batch = batch_of(keep)
+        got, want = (each(**batch, use_cache=use_cache) for each in (model, eager))
+        assert_same(got.logits, want.logits, real_of(batch))
+        if use_cache:
+            assert_same(states_of(got), states_of(want))
+        with Spans() as spans:
+            model(**batch, use_cache=use_cache)
+        assert spans.tokens == {"conv": lengths, "delta": lengths}
+
+
+def test_leading_pads_of_a_later_turn_still_decay_the_state():
+    eager = hybrid("qwen3_5_text")
+    model = compiled_copy(eager)
+    ids, mask = batch_of(torch.cat([keep_of([6, 0, 3], side="left"), keep_of([9, 4, 2], side="left")], 1)).values()
+    got, want = (going_on(each, ids[:, :6], mask[:, :6], None) for each in (model, eager))
+    spare = copy.deepcopy(got)
+    got, want = going_on(model, ids[:, 6:], mask, got), going_on(eager, ids[:, 6:], mask, want)
+    assert_same(got.logits, want.logits, mask[:, 6:].bool())
+    assert_same(states_of(got), states_of(want))
+    with Spans() as spans:
+        going_on(model, ids[:, 6:], mask, spare)
+    assert spans.tokens["delta"] == [9, 4, 9]
+
+
+def test_a_biased_convolution_fills_the_state_from_the_first_pad():
+    eager, batch = hybrid(), batch_of(keep_of([12, 2], side="left"))
+    conv = eager.model.layers[0].linear_attn.conv1d
+    conv.bias = torch.nn.Parameter(torch.randn(conv.out_channels))
+    model = compiled_copy(eager)
+    assert_same(*(each(**batch, logits_to_keep=1).logits for each in (model, eager)))
+    assert stats(model).packed_tokens == 24
+
+
+def test_generate_in_few_graphs_and_for_the_compiled_model_alone():
+    eager = hybrid()
+    model = compiled_copy(eager, strict=True)
+    for width in (300, 1, 2, 3, 4, 5, 64, 65, 1024):
+        batch = batch_of(keep_of([width, max(1, width // 5)], side="left"))
+        assert_same(generate(model, batch, 1), generate(eager, batch, 1), tolerance=5e-4)
+    assert_same(generate(model, batch, 4), generate(eager, batch, 4), tolerance=5e-4)
+    assert stats(model).graphs <= 4 and stats(model).packed_tokens < 0.65 * stats(model).padded_tokens
+    layers = [each.model.layers[0].linear_attn for each in (eager, model, copy.deepcopy(model))]
+    assert "forward" not in vars(layers[0]) and layers[2].forward.module is layers[2]
+    assert b"ragged_compile" not in pickle.dumps(model)
+    assert "forward" not in vars(ragged_compile.restore(model).model.layers[0].linear_attn)
