@@ -25,6 +25,7 @@ lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
 
 test-compat: .venv-compat/.dev
 	.venv-compat/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
@@ -42,7 +43,7 @@ bench: .venv/.bench
 coverage: .venv/.demo
 	.venv/bin/python -m benchmarks.coverage $(FAMILIES)
 
-# Installs nothing, so that it works offline: PYTHON must have torch, triton and transformers.
+# Installs nothing, so that it works offline: PYTHON must have torch, triton, transformers and pytest.
 gpu-check:
 	$(PYTHON) -m gpu_check $(PARTS)
 

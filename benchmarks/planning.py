@@ -28,7 +28,7 @@ def planner(rows: int, columns: int, device: torch.device) -> Callable[[], None]
     runner, arguments = spy.call_args.args
 
     def plan() -> None:
-        _, selection = runner.program.select(arguments)
+        _, selection = runner.select(arguments)
         runner.dispatch(selection)
         selection.rows(0)
         facts, settings, _ = selection.plan_inputs(0)

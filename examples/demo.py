@@ -22,7 +22,7 @@ def embed(model, batches):
 @torch.no_grad()
 def main(**options):
     logging.basicConfig(format="  %(message)s")
-    logging.getLogger("ragged_compile").setLevel(logging.INFO)  # shows each piece as it compiles
+    logging.getLogger("ragged_compile").setLevel(logging.INFO)  # names each kernel as it is chosen
     print(f"Loading {workload.MINILM}", flush=True)
     batches = workload.batches(AutoTokenizer.from_pretrained(workload.MINILM))
     padded = AutoModel.from_pretrained(workload.MINILM)

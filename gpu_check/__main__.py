@@ -10,24 +10,30 @@ import subprocess
 import sys
 from pathlib import Path
 
-if "--rehearse" in sys.argv:
-    os.environ["TRITON_INTERPRET"] = "1"  # before torch imports Triton
+os.environ["TRITON_INTERPRET"] = str(int("--rehearse" in sys.argv))  # before torch imports Triton
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import pytest
 import torch
 
-from gpu_check.parts import ON_REQUEST, PARTS
-from gpu_check.report import read_results, results_file, summary, write_report
-from tests.gpu.context import Context, Skipped, append_result
+from benchmarks.gpu.workloads import MODELS
+from gpu_check.report import PartPlugin, append_result, read_results, results_file, summary, write_report
+
+# Each marks some tests in tests/gpu. Correctness comes first, and each is sized to finish within the time limit.
+PARTS = [
+    *("kernels", "score-changes", "graphs", "safety", "attention-state", "caches", "recurrent-state", "backward"),
+    *("flashinfer", "flashinfer-fa3", "speed-kernels"),
+    *(f"speed-{name}{suffix}" for name in MODELS for suffix in ("", "-one-row")),
+]
+ON_REQUEST = {"flashinfer-fa3": "its build takes about 20 CPU-minutes; name it to run it"}
 
 
 def run_here(part: str, args: argparse.Namespace) -> None:
-    context = Context(part, args.rehearse, results_file(args.out, part))
-    try:
-        with context.entered():
-            PARTS[part](context)
-    except Skipped as why:
-        context.record("the whole part", "skipped", str(why))
+    tests = Path(__file__).parents[1] / "tests" / "gpu"
+    flags = ["-v", "--tb=short", "-m", "", "-p", "no:cacheprovider"]
+    status = pytest.main([str(tests), *flags], plugins=[PartPlugin(args.out, part)])
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        append_result(args.out, part, "the rest of the part", "failed", f"pytest ended with {status!r}")
 
 
 def run_apart(part: str, args: argparse.Namespace) -> None:
@@ -47,7 +53,7 @@ def run_apart(part: str, args: argparse.Namespace) -> None:
     except subprocess.TimeoutExpired:
         problem = f"it was stopped after {args.limit:g} s; compiled code is cached, so a second run gets further"
     if problem:
-        append_result(results_file(args.out, part), part, "the rest of the part", "failed", problem)
+        append_result(args.out, part, "the rest of the part", "failed", problem)
 
 
 def main() -> int:
@@ -68,10 +74,10 @@ def main() -> int:
     for part in args.parts or PARTS:
         results_file(args.out, part).unlink(missing_ok=True)
         if not args.parts and part in ON_REQUEST:
-            append_result(results_file(args.out, part), part, "the whole part", "skipped", ON_REQUEST[part])
+            append_result(args.out, part, "the whole part", "skipped", ON_REQUEST[part])
         else:
             (run_here if args.here else run_apart)(part, args)
-        totals = write_report(args.out, list(PARTS), args.rehearse)
+        totals = write_report(args.out, PARTS, args.rehearse)
     if args.here:
         return 0  # failures are in the results; a status is for a crash
     print(f"Report: {args.out / 'report.txt'} ({summary(totals)})")

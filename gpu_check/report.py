@@ -6,6 +6,7 @@ import json
 import platform
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,3 +53,26 @@ def write_report(folder: Path, parts: list[str], rehearsal: bool) -> collections
 
 def summary(totals: collections.Counter[str]) -> str:
     return ", ".join(f"{totals[status]} {status}" for status in ("passed", "failed", "skipped"))
+
+
+def append_result(folder: Path, part: str, name: str, status: str, detail: str) -> None:
+    with results_file(folder, part).open("a", encoding="utf-8") as file:
+        print(json.dumps({"part": part, "name": name, "status": status, "detail": detail}), file=file)
+
+
+class PartPlugin:
+    """Makes pytest run one part's tests, and record each result as it comes."""
+
+    def __init__(self, folder: Path, part: str) -> None:
+        self._folder, self._part = folder, part
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        items[:] = [item for item in items if any(mark.args == (self._part,) for mark in item.iter_markers("part"))]
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "call" or not report.passed:
+            detail = dict(report.user_properties).get("figures", "") if report.passed else report.longreprtext
+            name = report.head_line.removeprefix("test_")
+            append_result(
+                self._folder, self._part, name, report.outcome, report.longrepr[2] if report.skipped else detail
+            )

@@ -1,4 +1,4 @@
-"""The passes in order. The first four run once per graph, the last three once per set of needed outputs."""
+"""The passes in order, each followed by a check. `analyse` runs once per graph, and the rest once per variant of it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +7,15 @@ from typing import Any
 from torch import fx
 
 from ragged_compile import _compat
+from ragged_compile.core.autocast import autocast_state
+from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Refusal
 from ragged_compile.passes import checks
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.gradients import learned_values
+from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, is_tensor, outputs, value
-from ragged_compile.passes.lower.autocast import autocast_state, make_casts_explicit
+from ragged_compile.passes.lower.autocast import make_casts_explicit
 from ragged_compile.passes.lower.canonicalize import canonicalize
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
@@ -20,13 +23,20 @@ from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_c
 from ragged_compile.passes.lower.simplify import simplify
 from ragged_compile.passes.lower.trace import lower
 from ragged_compile.passes.masks.terms import MaskReader
-from ragged_compile.passes.mixers.attention import equate_sizes, find_attention
-from ragged_compile.passes.mixers.gated_delta import find_scans, separate_histories
+from ragged_compile.passes.mixers.attention import Attention
+from ragged_compile.passes.mixers.attention_operands import equate_sizes
+from ragged_compile.passes.mixers.causal_conv import CausalConv, separate_histories
+from ragged_compile.passes.mixers.gated_delta import GatedDelta
 from ragged_compile.passes.needs.analysis import Analysis, activations, input_values
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.pack.rewrite import pack
 from ragged_compile.passes.pack.row_sets import RowSets
+from ragged_compile.passes.split.emit import Tuning, emit
+from ragged_compile.passes.split.fusion_estimate import is_worth_fusing
 from ragged_compile.passes.split.partition import split
+from ragged_compile.program import Program
+
+MIXERS: tuple[type[Mixer], ...] = (Attention, GatedDelta, CausalConv)
 
 Observer = Callable[[str, fx.GraphModule], None]  # is shown the graph after each stage that changes it
 
@@ -53,6 +63,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
         contiguous = [is_tensor(node) and _compat.is_contiguous(value(node)) for node in outputs(graph)]
         equate_sizes(graph)
         make_casts_explicit(build)
+        checks.lowered(module)
     observe("lower", module)
     with autocast_state({}):
         with _stage("simplify"):
@@ -68,24 +79,30 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
                     node.meta["contiguous_output"] = True
             checks.pure(module)
         observe("simplify", module)
-        with _stage("find attention"):
-            attentions = find_attention(build)
+        with _stage("find mixers"):
+            mixers = [mixer for kind in MIXERS for mixer in kind.find(build)]
+            checks.mixers(module, mixers)
         observe("find-attention", module)
         with _stage("read masks"):
             data = input_values(graph)
             reader = MaskReader(build, data, activations(graph, data) | learned_values(graph))
-            masks = {node: reader.read(found) for node, found in attentions.items() if not found.problem}
+            for mixer in (mixer for mixer in mixers if not mixer.problem):
+                mixer.read_masks(reader)
             checks.well_formed(module)
         observe("read-masks", module)
         with _stage("track axes"):
-            data, scans = input_values(graph), find_scans(graph)
-            axes = Axes(build, [found for found in attentions.values() if not found.problem], scans.values(), data)
-    return Analysis(module, attentions, masks, axes, data, activations(graph, data), learned_values(graph), scans)
+            data = input_values(graph)
+            axes = Axes(build, mixers, data)
+            checks.axes(axes)
+    by_node = {node: mixer for mixer in mixers for node in (mixer.node, *mixer.results)}
+    return Analysis(module, by_node, axes, data, activations(graph, data), learned_values(graph))
 
 
 def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
     with _stage("find needs"):
-        return Needs(analysis, zero_outputs)
+        needs = Needs(analysis, zero_outputs)
+        checks.needs(needs)
+    return needs
 
 
 def rewrite(row_sets: RowSets, kernel: str, observe: Observer) -> fx.GraphModule:
@@ -100,3 +117,13 @@ def rewrite(row_sets: RowSets, kernel: str, observe: Observer) -> fx.GraphModule
         checks.capturable(parts)
     observe("split", packed)  # now in running order, with each node's part marked
     return parts
+
+
+def emit_program(parts: fx.GraphModule, row_sets: RowSets, options: Options, why_no_capture: str | None) -> Program:
+    with _stage("emit"):
+        infers = row_sets.specialises and not row_sets.needs.analysis.learned  # with neither gradients nor CUDA graphs
+        tunes = options.compiler != "eager"
+        compiles = tunes and (not (infers and options.compiler == "auto") or is_worth_fusing(parts))
+        program = emit(parts, Tuning(compiles, infers and tunes, infers and options.freeze), why_no_capture)
+        checks.runnable(program)
+    return program

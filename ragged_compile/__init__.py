@@ -3,20 +3,25 @@
 from ragged_compile.api.attention_state import AttentionState
 from ragged_compile.api.compile import compile, restore, stats
 from ragged_compile.api.per_token import per_token
-from ragged_compile.api.recurrent_state import RecurrentState
+from ragged_compile.api.recurrent_state import BatchSplit, RecurrentState
 from ragged_compile.api.warmup import warmup
-from ragged_compile.core.remarks import FallbackWarning, NotPackedError
+from ragged_compile.core.remarks import FallbackWarning, NotPackedError, UnavailableError
+from ragged_compile.core.stats import Stats
 from ragged_compile.debug.explain import explain
 from ragged_compile.debug.report import Report
-from ragged_compile.debug.verify import MismatchError, verify
+from ragged_compile.debug.verify import MismatchError, Verification, verify
 
 __all__ = [
     "AttentionState",
+    "BatchSplit",
     "FallbackWarning",
     "MismatchError",
     "NotPackedError",
     "RecurrentState",
     "Report",
+    "Stats",
+    "UnavailableError",
+    "Verification",
     "compile",
     "explain",
     "per_token",

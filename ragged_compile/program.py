@@ -1,129 +1,129 @@
-"""Turns a split graph into a flat list of steps."""
+"""What the passes hand to the runtime: a rewritten graph, as frozen data that can be pickled.
+
+A call's values lie in numbered *slots*, of which the first hold its arguments. Each step reads some and fills others.
+"""
 
 import dataclasses
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
-from torch import fx
+import torch
 
-from ragged_compile.core.options import Options
-from ragged_compile.ops import attention
-from ragged_compile.ops.select import Selection
-from ragged_compile.passes.graph.nodes import outputs as graph_outputs
-from ragged_compile.passes.pack.shapes import Spec
-from ragged_compile.passes.split.cpu_linear import use_own_linear
-from ragged_compile.passes.split.freeze import freeze
-from ragged_compile.passes.split.partition import Kind
-from ragged_compile.runtime.frozen_weights import FrozenPiece
-from ragged_compile.runtime.pieces import Piece
-from ragged_compile.runtime.steps import Attend, Step, run_steps
+from ragged_compile.ops.select import Selector
 
 Slots = tuple[int, ...]
 
 
-def _returning_a_tuple(part: fx.GraphModule) -> int:
-    output = part.graph.output_node()
-    results = output.args[0] if output.args else None
-    results = results if isinstance(results, tuple) else () if results is None else (results,)
-    output.args = (results,)
-    part.recompile()
-    return len(results)
+class Kind(enum.Enum):
+    EAGER = enum.auto()
+    SELECT = enum.auto()
+    PIECE = enum.auto()
+    RUN = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
-class StepMaker:
-    """Decides what runs each part of the split graph."""
+class Spec:
+    """A tensor that a piece may take. Axis `token_dim`, if any, is its entry in `shape` times the token count."""
 
-    options: Options
-    infers: bool  # with neither gradients nor CUDA graphs
-    fuses: bool  # whether pieces are compiled
-    show: Callable[[str, fx.GraphModule], None]  # is given each module that will run, for a debugger
+    shape: tuple[int, ...]
+    token_dim: int | None
+    dtype: torch.dtype
+    device: torch.device
+    stride: tuple[int, ...] | None = None  # None: made contiguous on entry
 
-    def make(self, name: str, part: Any, inputs: Slots, outputs: Slots, weights: set[int]) -> Step:
-        if part.meta["kind"] is Kind.PIECE:
-            step = self._piece(part, inputs, outputs, [slot in weights for slot in inputs])
-        elif part.meta["kind"] is Kind.RUN:
-            step = self._attention(part, inputs, outputs)
-        else:
-            self._tune(part)
-            self.show(f"ragged_eager_{name.removeprefix('submod_')}", part)  # it may replace `forward`
-            step = Step(part.meta["kind"], part.forward, inputs, outputs)
-        step.nodes = [node for node in part.graph.nodes if node.op == "call_function"]
-        step.checkpoint = part.meta["checkpoint"]
-        return step
+    def sizes(self, tokens: Any) -> list[Any]:
+        return [size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
 
-    def _tune(self, part: fx.GraphModule) -> None:
-        if self.infers and self.options.compiler != "eager":
-            use_own_linear(part)
-
-    def _piece(self, part: fx.GraphModule, inputs: Slots, outputs: Slots, is_weight: list[bool]) -> Step:
-        last = part.graph.output_node().prev.meta
-        frozen = freeze(part, is_weight) if self.infers and self.options.freeze and any(is_weight) else None
-        if not frozen:
-            self._tune(part)
-        compiler = self.options.compiler if self.fuses and not last["tiny"] else "eager"
-        piece = Piece.of(frozen.main if frozen else part, compiler)
-        self.show(f"ragged_piece_{piece.number}", piece.module)
-        function: Any = FrozenPiece(piece, frozen.prepare, is_weight) if frozen else piece
-        return Step(Kind.PIECE, function, inputs, outputs, last["row_set"], piece=piece)
-
-    def _attention(self, part: fx.GraphModule, inputs: Slots, outputs: Slots) -> Step:
-        slots = dict(zip(part.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        (run,) = part.graph.find_nodes(op="call_function", target=attention.run)
-        *tensors, scale, kernel = run.args
-        named = {name: given for name, given in run.kwargs.items() if isinstance(given, fx.Node)}
-        settings = {name: given for name, given in run.kwargs.items() if name not in named}
-        attend = Attend(scale, kernel, run.meta["attention"], settings, tuple(named))
-        inputs = tuple(slots[tensor] for tensor in (*tensors, *named.values()))
-        return Step(Kind.RUN, attend, inputs, outputs, run.meta["queries"])
+    @property
+    def view_sizes(self) -> list[int]:
+        return [-1 if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
 
 
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """A value of some `Code`. Its inputs are numbered first, and then its operations' results."""
+
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    op: str | Callable[..., Any]  # as `pkgutil.resolve_name` reads it; only a model's own custom backward has no name
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A graph. Equal layers have equal code."""
+
+    inputs: int
+    operations: tuple[Operation, ...]
+    outputs: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Step:
+    kind: ClassVar[Kind]
+
+    inputs: Slots
+    outputs: Slots
+    frees: Slots = ()  # the slots that no later step reads
+    row_set: int = 0  # of a piece, or of a mixer's output
+    checkpoint: int | None = None  # neighbours with one number are recomputed together in the backward
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EagerStep(Step):
+    """Work on padded tensors, and plan, pack and unpack."""
+
+    kind = Kind.EAGER
+    code: Code
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SelectStep(Step):
+    """Gives `arguments` to the program's selector."""
+
+    kind = Kind.SELECT
+    arguments: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PieceStep(Step):
+    """With `prepare`, which takes the inputs that are weights, `code` takes the other inputs and then its results."""
+
+    kind = Kind.PIECE
+    code: Code
+    specs: tuple[Spec, ...]  # of the code's inputs
+    to_compile: Code | None  # what Inductor is given; None if compiling wouldn't pay
+    prepare: Code | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunStep(Step):
+    """A mixer's ragged op."""
+
+    kind = Kind.RUN
+    operation: Operation
+    results: tuple[int, ...]  # which of the op's results are the outputs
+    plan: str
+    layer: str  # its name in reports
+    is_capturable: bool  # it can read its plan from a `StaticPlan`
+
+
+@dataclasses.dataclass(frozen=True)
 class Program:
-    """`head` runs up to select, and `body` after the dispatcher has chosen sizes. Slots start with the inputs."""
+    """`head` runs up to select, and `body` after the runner has chosen each row set's size."""
 
-    def __init__(self, split: fx.GraphModule, maker: StepMaker) -> None:
-        slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
-        self._inputs = len(slots)
-        self._initial: list[Any] = [None] * self._inputs
-        self.specs: dict[int, Spec] = {}  # of the slots that pieces read
-        self.weights = {slot for node, slot in slots.items() if node.meta.get("is_state")}
-        steps: dict[fx.Node, Step] = {}
-        for node in split.graph.nodes:
-            if node.op == "get_attr":
-                slots[node] = self._new_slot(operator.attrgetter(node.target)(split))
-            elif node.op == "call_module":
-                part: Any = split.get_submodule(node.target)
-                inputs = tuple(slots[source] for source in node.args)
-                outputs = tuple(self._new_slot() for _ in range(_returning_a_tuple(part)))
-                if part.meta["kind"] is Kind.PIECE:
-                    specs = (given.meta["spec"] for given in part.graph.find_nodes(op="placeholder"))
-                    self.specs.update(zip(inputs, specs, strict=True))
-                steps[node] = maker.make(node.target, part, inputs, outputs, self.weights)
-                if len(outputs) == 1:
-                    slots[node] = outputs[0]
-            elif node.target is operator.getitem:
-                slots[node] = steps[node.args[0]].outputs[node.args[1]]
-        self._outputs = [
-            slots[item] if isinstance(item, fx.Node) else self._new_slot(item) for item in graph_outputs(split.graph)
-        ]
-        ordered, read_later = list(steps.values()), {*self._outputs, *range(self._inputs)}
-        for step in reversed(ordered):
-            step.frees = tuple({*step.inputs, *step.outputs} - read_later)
-            read_later.update(step.inputs)
-        cut = next(index for index, step in enumerate(ordered) if step.kind is Kind.SELECT) + 1
-        self.head, self.body = ordered[:cut], ordered[cut:]
-        self.devices = list({spec.device for spec in self.specs.values()})
-
-    def _new_slot(self, initial: Any = None) -> int:
-        self._initial.append(initial)
-        return len(self._initial) - 1
-
-    def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:
-        """Nothing has been written yet, so the call may still run padded instead."""
-        values = [*arguments, *self._initial[self._inputs :]]
-        run_steps(self.head, values, ())
-        return values, values[self.head[-1].outputs[0]]
-
-    def outputs(self, values: list[Any]) -> tuple[Any, ...]:
-        return tuple(values[slot] for slot in self._outputs)
+    arguments: int
+    initial: tuple[Any, ...]  # what the slots after the arguments hold at first: constants, or None
+    outputs: Slots
+    weights: frozenset[int]  # the arguments that are the model's state
+    specs: Mapping[int, Spec]  # of the slots that pieces read
+    plans: Mapping[str, Slots]
+    selector: Selector
+    head: tuple[Step, ...]
+    body: tuple[Step, ...]
+    why_no_capture: str | None  # None: its row sets were made to suit CUDA graphs

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from ragged_compile._compat import FakeTensorMode
-from ragged_compile.kernels.attention import dispatch
+from ragged_compile.kernels import registry
 from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
+
+registry.FIXED_ORDER = True
 
 torch.manual_seed(0)  # for the data that test modules make on import
 
@@ -37,7 +39,7 @@ def pytest_configure(config):
 def fresh_state():
     torch._dynamo.reset()
     torch.manual_seed(0)
-    dispatch._verdicts.clear()
+    registry.forget()
     with torch.no_grad():
         yield
 

@@ -10,6 +10,7 @@ import transformers
 
 import ragged_compile
 from benchmarks.coverage import families
+from ragged_compile.core.remarks import first_line
 from tests.support.checks import compiled_copy, work_of
 from tests.support.models import keep_of
 
@@ -75,10 +76,6 @@ def _mismatch(got: Any, want: Any, keep: torch.Tensor, subsampled: bool) -> str:
     return ""
 
 
-def _brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:90]}"
-
-
 def _seeded(model: Any, batch: dict[str, Any]) -> Any:
     torch.manual_seed(1)  # a few families draw random numbers even in eval()
     return model(**batch)
@@ -103,7 +100,7 @@ def measure(family: str) -> Result:
             break
         except Exception as error:
             if keep_head_size:
-                return Result(family, kind, "not built", note=_brief(error))
+                return Result(family, kind, "not built", note=first_line(error)[:120])
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -114,7 +111,7 @@ def measure(family: str) -> Result:
                     return Result(family, kind, "WRONG", note=problem)
             work = max(_work(model, batch) for batch in batches)
         except Exception as error:
-            return Result(family, kind, "CRASHES", note=_brief(error))
+            return Result(family, kind, "CRASHES", note=first_line(error)[:120])
     stats = ragged_compile.stats(model)
     strict = set(stats.fallbacks) <= _ALLOWED_BY_STRICT  # saves a second compile
     fully = strict and stats.packed_calls == stats.calls and work <= WORK_ALLOWANCE * needed_work

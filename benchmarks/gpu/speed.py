@@ -13,7 +13,6 @@ from torch import Tensor
 import ragged_compile
 from benchmarks.gpu import workloads
 from benchmarks.hand_packed import HandPacked
-from benchmarks.planning import host_microseconds
 from benchmarks.timing import interleave, ratio
 from ragged_compile import _compat
 from ragged_compile.ops import attention
@@ -59,7 +58,7 @@ class HandPackedGraphs:
         return hidden, self._model.bert.pooler(hidden)
 
 
-def _contenders(context: Context, name: str, eager: Any) -> dict[str, Any]:
+def contenders_for(context: Context, name: str, eager: Any) -> dict[str, Any]:
     def padded(mode: str | None) -> Any:
         settings = {"backend": "eager"} if context.rehearsal else {"mode": mode}
         return torch.compile(copy.deepcopy(eager), dynamic=True, **settings)
@@ -85,7 +84,7 @@ def _timer(context: Context, work: list[Callable[[], Any]]) -> Callable[[], None
     return run
 
 
-def _model_speed(context: Context, name: str, contenders: dict[str, Any], rows: int) -> str:
+def model_speed(context: Context, name: str, contenders: dict[str, Any], rows: int) -> str:
     width, count, rounds = (16, 1, 1) if context.rehearsal else (256, 4, 9)
     batches = [context.on_device(workloads.batch(name, rows, width, seed)) for seed in range(count)]
     real = next(tensor for key, tensor in batches[0].items() if key.endswith("attention_mask")).bool()
@@ -108,13 +107,7 @@ def _model_speed(context: Context, name: str, contenders: dict[str, Any], rows: 
     return "\n".join([*lines, f"speed-ups are over {best}; packing gains {gains[0]:.2f}x, graphs {gains[1]:.2f}x more"])
 
 
-def model_speed(context: Context, name: str, batch_sizes: tuple[int, ...]) -> None:
-    contenders = _contenders(context, name, workloads.build(name, context.rehearsal, context.device))
-    for rows in (min(batch_sizes[0], 2),) if context.rehearsal else batch_sizes:
-        context.check(f"batch {rows}", _model_speed, context, name, contenders, rows)
-
-
-def _kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> str:
+def kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> str:
     rows, heads, repeats = (2, 1, 1) if context.rehearsal else (32, 16, 50)
     case = plans.padding(workloads.lengths(rows, width, 0), causal)
     arguments = (
@@ -123,6 +116,8 @@ def _kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> 
         0.1,
     )
     out = torch.empty_like(arguments[0])
+    flash, triton = (attention.run(*arguments, kernel)[0] for kernel in ("flash", "triton"))
+    torch.testing.assert_close(triton, flash, atol=5e-2, rtol=5e-2)
     runs = {
         kernel: _timer(context, [functools.partial(attention.run_into, *arguments, kernel, out)] * repeats)
         for kernel in ("flash", "triton")
@@ -130,13 +125,3 @@ def _kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> 
     interleave(runs, 1)
     times = interleave(runs, 1 if context.rehearsal else 9)
     return f"Triton runs at {ratio(times, 'flash', 'triton'):.2f}x of varlen flash"
-
-
-def kernel_speed(context: Context) -> None:
-    for head_dim, causal in ((64, False), (72, False), (128, True)):
-        for width in (16,) if context.rehearsal else (256, 4096):
-            name = f"head size {head_dim}, {'causal' if causal else 'full'}, width {width}"
-            context.check(name, _kernel_speed, context, head_dim, causal, width)
-    context.check(
-        "host time", lambda: f"select, dispatch and plan: {host_microseconds(32, 256, context.device):.0f} us"
-    )

@@ -13,8 +13,6 @@ from ragged_compile._compat import aten, expression, guard_or_false
 from ragged_compile.ops.layout import Layout
 from ragged_compile.passes.graph.nodes import argument, arguments, operand, packet, shape, value
 
-JOINS = (aten.cat, aten.slice_scatter, aten.index_copy, aten.index_put)  # they only put their operands' rows in place
-
 
 class Shift(NamedTuple):
     """Result column j reads operand columns j * stride + offset + t * dilation, for t below `taps`."""

@@ -1,6 +1,6 @@
 """Tracks where each tensor keeps its tokens, by data flow from attention's operands and never by size.
 
-    q: [B, H, S, D]  <- permute <-  [B, S, H, D]  <- reshape <-  [B*S, H*D]: row in axis 0 (inner S), column in axis 0
+    q: [B, H, S, D]  <- permute <-  [B, S, H, D]  <- reshape <-  [B*S, H*D]: sequence in axis 0 (inner S), column too
 
 This is only a guess at what is worth packing. `Axes.operand_layouts` checks each node against its rule, and
 an operand whose own layout disagrees is simply read padded.
@@ -19,14 +19,13 @@ from ragged_compile._compat import aten, expression
 from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.shifts import Shift, shifts_of
+from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, shape, tensor_of, value
-from ragged_compile.passes.mixers.attention import Attention
-from ragged_compile.passes.mixers.gated_delta import Scan
 
 
 @dataclasses.dataclass(eq=False)
 class Space:
-    """One [rows, columns] grid of tokens. A grid with one row has no row factor."""
+    """A grid of tokens: `rows` sequences by `columns`. With one sequence, a layout has no place for it."""
 
     rows: Any
     columns: Any
@@ -62,50 +61,51 @@ def is_whole_axis(node: fx.Node, place: Place | None, size: Any) -> bool:
 
 
 class Axes:
-    def __init__(self, build: Builder, attentions: list[Attention], scans: Iterable[Scan], data: set[fx.Node]) -> None:
+    def __init__(self, build: Builder, mixers: Iterable[Mixer], data: set[fx.Node]) -> None:
         """`data` holds the nodes that depend on input values."""
         self._build, self._data = build, data
         self.can_compute, self.hint = build.can_compute, build.hint
-        self._scans = {member: scan for scan in scans for member in (scan.output, *scan.operands)}
+        mixers = [mixer for mixer in mixers if not mixer.problem]
+        masked = [mixer for mixer in mixers if mixer.has_masks]
+        self._ports = {port.node: (mixer, port) for mixer in mixers if not mixer.has_masks for port in mixer.ports()}
         self.links = {node: links for node in build.graph.nodes if (links := rules.links_of(node))}
         self.tokens: dict[fx.Node, Tokens] = {}
         self.windows: set[fx.Node] = set()  # slices of the columns, which start a space of their own
         self.shifts: dict[fx.Node, dict[fx.Node, Shift]] = {}
         self._pending: collections.deque[fx.Node] = collections.deque()
-        self._spaces: dict[fx.Node, tuple[Space, Space]] = {}
-        for attention in attentions:
-            self._seed(attention)
+        self._spaces: dict[Mixer, tuple[Space, Space]] = {}
+        for mixer in masked:
+            self._seed(mixer)
         while self._pending:
             self._spread(self._pending.popleft())
-        self._join_caches(attentions)
+        self._join_caches(masked)
         self.tokens = {node: Tokens(space.root, layout) for node, (space, layout) in self.tokens.items()}
         self.spaces = list(dict.fromkeys(space.root for pair in self._spaces.values() for space in pair))
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
         self._token_symbols = _symbols(size for space in self.spaces for size in (space.rows, space.columns))
         self.operand_layouts = {node: found for node in self.tokens if (found := self._check(node))}
-        self.attention_fits = {attention.node for attention in attentions if self._check_attention(attention)}
+        self.fitting = {mixer for mixer in mixers if self._fits(mixer)}  # those whose sizes allow packing
 
-    def attention_spaces(self, attention: Attention) -> tuple[Space, Space]:
-        queries, keys = self._spaces[attention.node]
-        return queries.root, keys.root
+    def spaces_of(self, mixer: Mixer) -> tuple[Space, Space]:
+        """Those of its output and of its keys."""
+        own, keys = self._spaces.get(mixer) or (self.tokens[mixer.output].space,) * 2
+        return own.root, keys.root
 
-    def _seed(self, attention: Attention) -> None:
-        node, device = attention.node, value(attention.node).device
-        queries, keys = (Space(shape(x)[0], shape(x)[2], device) for x in (attention.query, attention.key))
-        self._spaces[node] = queries, keys
-        for member in (node, attention.query):
-            self._label(member, Tokens(queries, queries.layout(0, 2)))
-        for member in (attention.key, attention.value):
-            self._label(member, Tokens(keys, keys.layout(0, 2)))
+    def _seed(self, mixer: Mixer) -> None:
+        spaces: dict[bool, Space] = {}
+        for node, dim, is_key in mixer.ports():
+            space = spaces.setdefault(is_key, Space(shape(node)[0], shape(node)[dim], value(mixer.output).device))
+            self._label(node, Tokens(space, space.layout(0, dim)))
+        self._spaces[mixer] = spaces[False], spaces.get(True, spaces[False])
 
-    def _join_caches(self, attentions: list[Attention]) -> None:
+    def _join_caches(self, mixers: list[Mixer]) -> None:
         """No data flows between one layer's cache and the next's. The mask that they share makes them one space."""
         first: dict[Any, Space] = {}
-        for attention in attentions:
-            queries, keys = self.attention_spaces(attention)
+        for mixer in mixers:
+            queries, keys = self.spaces_of(mixer)
             for side, space in enumerate((keys, queries) if queries.columns == 1 else (keys,)):
-                if queries is not keys and attention.mask is not None:
-                    other = first.setdefault((attention.mask, side, space.rows, space.columns), space).root
+                if queries is not keys and mixer.mask_source is not None:
+                    other = first.setdefault((mixer.mask_source, side, space.rows, space.columns), space).root
                     if other is not space.root:
                         space.root.merged_into = other
 
@@ -129,12 +129,13 @@ class Axes:
         tokens = self.tokens[node]
         for source, link in self.links.get(node, {}).items():
             layout = carry(link.to_operand, tokens)
-            # In a batch of one row, any table over positions looks like tokens.
+            # In a batch of one sequence, any table over positions looks like tokens.
             if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
-        if (scan := self._scans.get(node)) and tokens.layout == tokens.space.layout(0, scan.dim):
-            for member in (scan.output, *scan.operands):
-                self._label(member, tokens)
+        mixer, own = self._ports.get(node, (None, None))
+        if mixer and own and tokens.layout == tokens.space.layout(0, own.dim):
+            for port in mixer.ports():
+                self._label(port.node, Tokens(tokens.space, tokens.space.layout(0, port.dim)))
         for source, shift in self._shifts(node, tokens).items():
             self.shifts.setdefault(node, {})[source] = shift
             if source in self._data:
@@ -205,16 +206,20 @@ class Axes:
         scalars = [] if packet(node) in (aten.reshape, aten.expand) else set(node.all_input_nodes) - links.keys()
         return layouts if all(self._fix_scalar(node, scalar) for scalar in scalars) else None
 
-    def _check_attention(self, attention: Attention) -> bool:
-        features = [shape(node)[dim] for node in (attention.query, attention.key, attention.value) for dim in (1, 3)]
-        queries = self.attention_spaces(attention)[0]
-        return self.tokens[attention.node] == (queries, queries.layout(0, 2)) and all(map(self._specialise, features))
-
-    def fits(self, scan: Scan) -> bool:
-        return all(self._fix_features(node, *self.tokens[node]) for node in (scan.output, *scan.operands))
+    def _fits(self, mixer: Mixer) -> bool:
+        """A mixer with masks gathers an operand that lies in another space. One with none needs them all in its own."""
+        if mixer.output not in self.tokens:
+            return False
+        ports, space = mixer.ports(), self.spaces_of(mixer)[0]
+        for node, dim, _ in ports[:1] if mixer.has_masks else ports:
+            whole_axes = (shape(node)[0], shape(node)[dim]) == (space.rows, space.columns)
+            if not whole_axes or self.tokens.get(node) != (space, space.layout(0, dim)):
+                return False
+        features = [size for port in ports for dim, size in enumerate(shape(port.node)) if dim not in (0, port.dim)]
+        return (mixer.has_masks or space.columns != 1) and all(map(self._specialise, features))
 
     def _fix_features(self, node: fx.Node, space: Space, layout: Layout) -> bool:
-        """Specialises the sizes that aren't the row or the column, as pieces vary only in their token count."""
+        """Specialises the sizes that aren't the sequence or the column, as pieces vary only in their token count."""
         for dim, size in enumerate(tensor_of(node).shape):
             features = expression(size)
             for place, factor in zip(layout, (space.rows, space.columns), strict=True):

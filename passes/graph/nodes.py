@@ -1,8 +1,10 @@
 """Reading and inserting nodes."""
 
+import inspect
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,11 +12,12 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-import ragged_compile
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten, expression
 
-_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, ragged_compile.__file__))
+_NOT_THE_USERS = tuple(
+    os.path.dirname(inspect.getfile(sys.modules[name])) + os.sep for name in ("torch", "ragged_compile")
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint
 

@@ -6,8 +6,6 @@ Autocast's policy differs by device and release, so it is observed rather than c
 tensors with autocast on, and a set of casts is accepted if, with autocast off, kernels see the same types.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,24 +13,9 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
+from ragged_compile.core.autocast import State, ambient_state, autocast_state
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.passes.graph.nodes import Builder, argument, arguments, is_tensor, source_line, tensor_of, value
-
-State = dict[str, torch.dtype]  # the device types that autocast is on for
-
-
-def ambient_state() -> State:
-    devices = ("cpu", "cuda", "xpu", "mps")
-    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
-
-
-@contextlib.contextmanager
-def autocast_state(state: State) -> Iterator[None]:
-    """Exactly `state`, whatever was on before."""
-    with contextlib.ExitStack() as stack:
-        for device in ambient_state() | state:
-            stack.enter_context(torch.autocast(device, state.get(device), device in state, cache_enabled=False))
-        yield
 
 
 class _Kernels(_compat.TorchDispatchMode):

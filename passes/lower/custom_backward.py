@@ -5,17 +5,17 @@ padded and needs all its rows.
 """
 
 import contextvars
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ragged_compile import _compat
+from ragged_compile.core.autocast import ambient_state
+from ragged_compile.ops.custom_backward import OpaqueCall
 from ragged_compile.ops.define import define
 from ragged_compile.passes.graph.nodes import arguments
-from ragged_compile.passes.lower.autocast import State, ambient_state, autocast_state
 
 NAMES = ("autograd_function_apply", "register_hook")
 _examples: contextvars.ContextVar[Sequence[Tensor]] = contextvars.ContextVar("ragged_opaque")
@@ -32,31 +32,17 @@ def _is_operand(item: Any) -> bool:
     return isinstance(item, Tensor | torch.SymInt)
 
 
-def _call(
-    op: Any, slots: list[Any], kwargs: Any, autocast: State, tensors: list[Tensor], sizes: list[int]
-) -> list[Tensor]:
-    given = {Tensor: iter(tensors), torch.SymInt: iter(sizes)}
-    with autocast_state(autocast):
-        results = op(*(next(given[slot]) if isinstance(slot, type) else slot for slot in slots), **kwargs)
-    return [result for result in _compat.tree_leaves(results) if isinstance(result, Tensor)]
-
-
 def is_opaque_call(node: fx.Node) -> bool:
-    return bool(node.meta.get("is_opaque"))
+    return isinstance(node.target, OpaqueCall)
 
 
 class OpaqueCalls:
     def __init__(self) -> None:
-        self._calls: list[Callable[..., Any]] = []
+        self._calls: list[OpaqueCall] = []
 
     def trace(self, node: fx.Node, args: Sequence[Any], kwargs: Any) -> Any:
         slots = [(Tensor if isinstance(item, Tensor) else torch.SymInt) if _is_operand(item) else item for item in args]
-        call = functools.partial(_call, node.target, slots, kwargs, ambient_state())
-
-        def opaque(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-            return call(tensors, sizes)
-
-        self._calls.append(opaque)
+        self._calls.append(OpaqueCall(node.target.name(), tuple(slots), kwargs, ambient_state()))  # type: ignore[union-attr]
         example = node.meta["example_value"]
         _examples.set([leaf for leaf in _compat.tree_leaves(example) if isinstance(leaf, Tensor)])
         operands = ([item for item in args if isinstance(item, kind)] for kind in (Tensor, torch.SymInt))
@@ -69,6 +55,6 @@ class OpaqueCalls:
             tensors, sizes, number = arguments(node)
             with graph.inserting_before(node):
                 call = graph.call_function(self._calls[number], (tensors, sizes))
-            call.meta = node.meta | {"is_opaque": True}
+            call.meta = dict(node.meta)
             node.replace_all_uses_with(call)
             graph.erase_node(node)

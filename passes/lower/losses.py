@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile.passes.graph.nodes import Builder, argument, operand, packet, replace, shape, value
+from ragged_compile.passes.graph.nodes import Builder, argument, operand, replace, shape, value
+from ragged_compile.passes.rules import Op, is_a
 
-LOSSES = (aten.cross_entropy_loss, aten.nll_loss_nd)
 UNREDUCED, _MEAN = 0, 1
 
 
@@ -31,7 +31,7 @@ def _match_sizes(node: fx.Node, build: Builder) -> None:
 
 
 def separate_reductions(build: Builder) -> None:
-    for node in [node for node in build.graph.nodes if packet(node) in LOSSES]:
+    for node in [node for node in build.graph.nodes if is_a(node, Op.LOSS)]:
         _match_sizes(node, build)
         target, reduction = operand(node, 1), argument(node, "reduction")
         settings = [argument(node, name) for name in ("ignore_index", "label_smoothing")]

@@ -22,14 +22,13 @@ from ragged_compile.passes.graph.nodes import (
     arguments,
     is_tensor,
     operand,
-    packet,
     replace,
     shape,
     source_line,
     value,
 )
+from ragged_compile.passes.rules import Op, is_a
 
-_RESHAPES = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.contiguous, aten.detach)
 _IN_PLACE: dict[Any, Any] = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
@@ -101,7 +100,7 @@ class _Versions:
         if view.target is aten.permute.default:
             order = [axis % value(view).ndim for axis in arguments(view)[1]]
             return build.call(aten.permute.default, contents, [order.index(axis) for axis in range(len(order))])
-        if packet(view) in _RESHAPES and build.can_compute(*shape(parent)):
+        if is_a(view, Op.KEEPS_ORDER) and build.can_compute(*shape(parent)):
             return build.reshape(contents, shape(parent))
         raise _refuse(view, "makes a view that is written to")
 

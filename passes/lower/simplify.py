@@ -27,10 +27,9 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
+from ragged_compile.passes.rules import Op, is_a
 
-_VIEWS = (aten.slice, aten.reshape, aten.expand, aten.permute)
 _WHOLE_WRITE = aten.slice_scatter.default
-_COPIES = (aten.detach, aten.clone, aten.contiguous, aten.pad, aten.cat)
 
 
 def _drop_empty_parts(node: fx.Node) -> None:
@@ -54,8 +53,7 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
 
 def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
     """Whether `written` can take the place of the copy that `result` is."""
-    scatters = packet(written) in (aten.index_put, aten.index_copy, aten.slice_scatter)
-    return scatters and len(written.users) == 1 and value(written).dtype == value(result).dtype
+    return is_a(written, Op.OVERWRITES) and len(written.users) == 1 and value(written).dtype == value(result).dtype
 
 
 def _is_foreign(node: fx.Node) -> bool:
@@ -105,10 +103,10 @@ def simplify(build: Builder, trains: bool) -> None:
             continue
         if packet(node) is aten.cat:
             _drop_empty_parts(node)
-        same = _unchanged_operand(node) if packet(node) in _VIEWS + _COPIES else None
-        if trains and same is not None and packet(node) in _COPIES:  # a backward may need what is overwritten
+        same = _unchanged_operand(node) if is_a(node, Op.VIEW | Op.COPY) else None
+        if trains and same is not None and is_a(node, Op.COPY):  # a backward may need what is overwritten
             same = None if packet(node) is aten.detach or _compat.storage_id(value(same)) in overwritten else same
-        if same is not None and not (escapes and packet(node) in _COPIES):
+        if same is not None and not (escapes and is_a(node, Op.COPY)):
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:
             replace(node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format))

@@ -22,11 +22,11 @@ from ragged_compile.passes.graph.gradients import refuse_unseen_writes
 from ragged_compile.passes.graph.nodes import argument, attribute_path, packet, source_line
 from ragged_compile.passes.lower import custom_backward
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
+from ragged_compile.passes.rules import Op, is_a
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
 _ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
 _PLAIN = (Tensor, torch.nn.Parameter)
-_READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.as_strided_copy)
 _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
 _AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
 _checkpoints = itertools.count(1)
@@ -131,7 +131,7 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
 def _refuse_hidden_state(node: fx.Node) -> None:
     """Later passes trust schemas to declare every write, and may change strides."""
     flag = _UPDATES_STATISTICS.get(packet(node))
-    if packet(node) in _READS_STRIDES or (flag and argument(node, flag) and argument(node, "running_mean")):
+    if is_a(node, Op.READS_STRIDES) or (flag and argument(node, flag) and argument(node, "running_mean")):
         raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {packet(node)}", source_line(node))
 
 

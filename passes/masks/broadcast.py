@@ -16,9 +16,9 @@ from ragged_compile._compat import aten, size_hint
 from ragged_compile.ops.layout import Place
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, shape, value
+from ragged_compile.passes.rules import Op, is_a
 
 ROW, HEAD, QUERY, KEY = range(4)
-_MOVES = (aten.reshape, aten.permute, aten.expand)
 
 
 class Factor(NamedTuple):
@@ -89,7 +89,7 @@ class MaskAxes:
             return self._triangle(node, factors)
         if node.target is aten.index.Tensor:
             return self._indexed_by_position(node, factors)
-        links, moves = rules.links_of(node), packet(node) in _MOVES
+        links, moves = rules.links_of(node), is_a(node, Op.WHOLE_VIEW)
         if not links or not (moves or (rules.rule_of(node) is rules.pointwise and value(node).ndim)):
             return None
         operands = {}

@@ -19,9 +19,8 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import Builder, ancestors, arguments, is_tensor, operand, packet, shape, value
 from ragged_compile.passes.masks.broadcast import HEAD, KEY, QUERY, MaskAxes
 from ragged_compile.passes.masks.constants import cases_of, constant_of, truth_table
-from ragged_compile.passes.mixers.attention import Attention
-from ragged_compile.passes.mixers.attention_patterns import HIDES
 
+HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
 _AND = (aten.__and__, aten.logical_and, aten.bitwise_and, aten.mul)
 _OR = (aten.__or__, aten.logical_or, aten.bitwise_or)
 # `a op b`, as bounds on a - b
@@ -103,23 +102,20 @@ class MaskReader:
         self._known: dict[fx.Node, Mask] = {}
         self._joined: dict[Any, fx.Node] = {}
 
-    def read(self, attention: Attention) -> Mask:
-        mask = Mask(band=(None, 0) if attention.is_causal else (None, None), finite=attention.softmax is not None)
-        if attention.mask is None:
-            return mask
-        if attention.mask not in self._known:
-            self._build.before(attention.node)
-            root = self._axes.of(attention.mask)
+    def read(self, node: fx.Node, own: Mask, sizes: tuple[Any, Any], reader: fx.Node) -> Mask:
+        """The mask `node` over `sizes` queries and keys, joined with the mixer's `own`. New nodes precede `reader`."""
+        self._build.before(reader)
+        if node not in self._known:
+            root = self._axes.of(node)
             is_boolean = value(root).dtype == torch.bool
-            self._known[attention.mask] = self._where(root, True) if is_boolean else self._additive(root)
-        mask &= self._known[attention.mask]
-        return dataclasses.replace(mask, pairs=self._pairs(mask, attention))
+            self._known[node] = self._where(root, True) if is_boolean else self._additive(root)
+        mask = own & self._known[node]
+        return dataclasses.replace(mask, pairs=self._pairs(mask, sizes))
 
-    def _pairs(self, mask: Mask, attention: Attention) -> fx.Node | None:
+    def _pairs(self, mask: Mask, sizes: tuple[Any, Any]) -> fx.Node | None:
         terms = tuple(sorted((term for term in mask.terms if term.axis is None), key=lambda term: term.node))
-        sizes = shape(attention.query)[2], shape(attention.key)[2]
         if terms and (terms, sizes) not in self._joined:
-            call = self._build.before(attention.node).call
+            call = self._build.call
             shown = [term.node if term.visible else call(aten.logical_not.default, term.node) for term in terms]
             joined = functools.reduce(functools.partial(call, aten.logical_and.default), shown)
             self._joined[terms, sizes] = call(aten.expand.default, joined, [-1, -1, *self._build.sizes(sizes)])

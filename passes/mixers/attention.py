@@ -1,140 +1,235 @@
-"""Finds attention, and describes each in one record whatever its spelling."""
+"""Attention, as a mixer.
+
+    sdpa(q, k, v, mask)   ->   ragged.run(q', k', v', *plan)      with [tokens, heads, size] operands
+
+A query reads the keys that the masks show it, and no other row.
+"""
 
 import dataclasses
-from typing import Any
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 from torch import fx
 
-from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile._compat import aten, expression
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.passes.graph.gradients import learned_values
-from ragged_compile.passes.graph.nodes import Builder, ancestors, argument, operand, packet, shape, source_line, value
-from ragged_compile.passes.mixers.attention_patterns import Spelled, on_last_axis, spelled_attention
+from ragged_compile.kernels.attention.dropout import new_seed
+from ragged_compile.ops import attention as attention_ops
+from ragged_compile.ops.caches import cache_rows
+from ragged_compile.ops.layout import Layout, Place, places_of
+from ragged_compile.ops.row_expressions import ALL, NONE, Need
+from ragged_compile.ops.select import Selection
+from ragged_compile.ops.visibility import Comparison, MaskSpec
+from ragged_compile.passes import rules
+from ragged_compile.passes.axes.track import Space, Tokens
+from ragged_compile.passes.graph.mixer import Mixer, Packing, PairRead, PlanSpec, Port, RowRead, Sides
+from ragged_compile.passes.graph.nodes import Builder, operand, packet, shape, source_line, value
+from ragged_compile.passes.masks.broadcast import KEY, QUERY
+from ragged_compile.passes.masks.terms import Mask, MaskReader
+from ragged_compile.passes.mixers.attention_operands import Operands, find_attention
+from ragged_compile.passes.mixers.attention_patterns import on_last_axis
+from ragged_compile.passes.needs.propagate import Needs
+from ragged_compile.passes.needs.row_expressions import SelectInputs
+from ragged_compile.passes.pack.builder import PackedBuilder
+from ragged_compile.passes.pack.row_sets import RowSets
+
+_TOKENS = 2  # their axis, in every operand
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention:
-    """`node` and the operands are [batch, heads, tokens, size]. `key` and `value` may have fewer heads."""
+class AttentionPlan(PlanSpec):
+    """Its mask has no biases, so that layers which differ only in those share a plan."""
 
-    node: fx.Node
-    query: fx.Node
-    key: fx.Node
-    value: fx.Node
-    mask: fx.Node | None
-    scale: float
-    is_causal: bool = False
-    softcap: float = 0.0
-    sinks: fx.Node | None = None
-    dropout: float = 0.0
-    softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
-    problem: Remark | None = None  # why it can never be packed
+    has_mask = True
+
+    mask: Mask
+    queries: Space
+    keys: Space
+    row_pitch: Any  # see MaskSpec
+
+    def extra_rows(self, inputs: SelectInputs) -> dict[Space, Need]:
+        return {self.keys: inputs.visible_keys(self.mask, self.keys)} if self.row_pitch is None else {}
+
+    def mask_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> MaskSpec:
+        mask, inputs, ref = self.mask, row_sets.needs.inputs, row_sets.needs.inputs.ref
+        answered = functools.reduce(operator.or_, (row_sets.needs.answered[mixer] for mixer in mixers))
+        return MaskSpec(
+            query_space=row_sets.index(self.queries),
+            key_space=row_sets.index(self.keys),
+            keys=inputs.visible_keys(mask, self.keys),
+            queries=inputs.asking_queries(mask, row_sets.wide.get(self.queries, self.queries)),
+            band=mask.band,
+            comparisons=tuple(Comparison(op, ref(left), ref(right)) for op, left, right in mask.comparisons),
+            pairs=ref(mask.pairs),
+            shifts=tuple((ref(flag), ref(term)) for flag, term in mask.shifts),
+            must_see_a_key=answered if mask.finite else NONE,
+            row_pitch=ref(self.row_pitch),
+            source=source_line(mixers[0].node),
+            kind=mask.describe(),
+        )
+
+
+class Attention(Mixer):
+    kind, has_masks = "attention", True
+
+    def __init__(self, given: Operands) -> None:
+        self.given, self.problem = given, given.problem
+        self.node = self.output = given.node
+        self.mask = Mask()
+
+    @classmethod
+    def find(cls, build: Builder) -> list[Self]:
+        return [cls(given) for given in find_attention(build)]
+
+    def ports(self) -> list[Port]:
+        keys = [Port(source, _TOKENS, is_key=True) for source in (self.given.key, self.given.value)]
+        return [Port(self.node, _TOKENS), Port(self.given.query, _TOKENS), *keys]
+
+    # Masks
+
+    def read_masks(self, reader: MaskReader) -> None:
+        given = self.given
+        own = Mask(band=(None, 0) if given.is_causal else (None, None), finite=given.softmax is not None)
+        sizes = shape(given.query)[_TOKENS], shape(given.key)[_TOKENS]
+        self.mask = reader.read(given.mask, own, sizes, self.node) if given.mask else own
 
     @property
-    def normalisers(self) -> list[fx.Node]:
+    def mask_source(self) -> fx.Node | None:
+        return self.given.mask
+
+    @property
+    def read_by_select(self) -> list[fx.Node]:
+        return self.mask.read_on_each_call
+
+    def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
+        if self.problem:
+            keys = inputs.axes.tokens.get(self.given.key)
+            return ALL if keys and keys.space is space else None
+        if inputs.axes.spaces_of(self)[1] is not space:
+            return None
+        return inputs.shown_by(
+            [term for term in self.mask.terms if term.makes_padding and term.axis != QUERY], space, KEY
+        )
+
+    def describe(self) -> str:
+        return "" if self.problem else self.mask.describe()
+
+    # Needs
+
+    def refusal(self, needs: Needs) -> Remark | None:
+        if self.problem:
+            return self.problem
+        where, (queries, keys) = source_line(self.node), needs.axes.spaces_of(self)
+        visible = needs.inputs.visible_keys(self.mask, keys)
+        if visible == ALL and (queries is keys or needs.inputs.real_rows(queries) == ALL):
+            return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", where)
+        if queries.columns == 1 and not self._only_keys_are_ragged(needs):
+            return Remark(Reason.ONE_COLUMN, "there is one query in a sequence", where)
+        if self not in needs.axes.fitting:
+            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", where)
+        return None
+
+    def _only_keys_are_ragged(self, needs: Needs) -> bool:
+        """Cross-attention or pooling over padded keys, whose projections can then pack, or a decode step."""
+        (queries, keys), analysis = needs.axes.spaces_of(self), needs.analysis
+        ragged = needs.inputs.visible_keys(self.mask, keys) != ALL
+        packs = self.given.key in analysis.computed and needs.can_pack(self.given.key)
+        return ragged and queries is not keys and (packs or (queries.columns == 1 and not analysis.learned))
+
+    def reads(self, need: Need, needs: Needs) -> Packing | None:
+        if need == ALL and not self._only_keys_are_ragged(needs):
+            return None
+        given = self.given
+        queries, keys = (Tokens(space, space.layout(0, _TOKENS)) for space in needs.axes.spaces_of(self))
+        visible = needs.inputs.visible_keys(self.mask, keys.space)
+        reads: list[RowRead | PairRead] = [RowRead(given.query, queries, need)]
+        reads += [RowRead(source, keys, visible) for source in (given.key, given.value)]
+        reads += [PairRead(bias, self._sides(bias, need, needs)) for bias in self.mask.biases]
+        return Packing(need, [*reads, RowRead(given.sinks)] if given.sinks else reads)
+
+    def _sides(self, node: fx.Node, need: Need, needs: Needs) -> Sides:
+        """`node` is [B, H, Q, K] or [B * H, Q, K], and may broadcast."""
+        (queries, keys), sizes = needs.axes.spaces_of(self), shape(node)
+        row = None if queries.rows == 1 else Place(0, shape(self.given.query)[1] if len(sizes) == 3 else 1)
+        sides = [(queries, QUERY, need), (keys, KEY, needs.inputs.visible_keys(self.mask, keys))]
+        return tuple(
+            (Tokens(space, Layout(row, Place(axis - 4 + len(sizes)))), rows)
+            for space, axis, rows in sides
+            if sizes[axis - 4] == space.columns != 1 and (row is None or sizes[0] != 1)
+        )
+
+    @property
+    def intermediates(self) -> list[fx.Node]:
         """The softmax, and any log-sum-exp of the same scores: neither reads a hidden key's score."""
-        users = operand(self.softmax).users if self.softmax else ()
-        return [n for n in users if n is self.softmax or (packet(n) is aten.logsumexp and on_last_axis(n))]
+        softmax = self.given.softmax
+        users = operand(softmax).users if softmax else ()
+        return [n for n in users if n is softmax or (packet(n) is aten.logsumexp and on_last_axis(n))]
 
+    def reads_for(self, intermediate: fx.Node, need: Need, needs: Needs) -> PairRead | None:
+        if self.given.sinks or self.refusal(needs):  # if it stays padded, it reads all the scores
+            return None
+        sides = self._sides(operand(intermediate), need, needs)
+        finite_scores = needs.analysis.computed.isdisjoint(self.mask.biases)
+        fits = finite_scores and sides and sides[0][0] == needs.axes.tokens[intermediate]
+        return PairRead(operand(intermediate), sides) if fits else None
 
-def _before_repeat(node: fx.Node) -> fx.Node:
-    """Undoes `repeat_kv`, which copies each KV head for its group of query heads."""
-    if packet(node) is aten.expand:
-        source, sizes = operand(node), shape(node)
-        return source if shape(source) == (sizes[0], 1, *sizes[2:]) else node
-    if packet(node) is not aten.reshape or packet(expanded := operand(node)) is not aten.expand:
-        return node
-    widened = operand(expanded)
-    if packet(widened) is not aten.reshape or len(shape(operand(widened))) != 4 or len(shape(expanded)) != 5:
-        return node
-    batch, heads, tokens, size = shape(operand(widened))
-    group = shape(expanded)[2]
-    expected = [(batch, heads, *middle, tokens, size) for middle in ([1], [group])]
-    repeats = [shape(widened), shape(expanded)] == expected and shape(node) == (batch, heads * group, tokens, size)
-    return operand(widened) if repeats else node
+    # Packing
 
+    def plan(self, row_sets: RowSets) -> AttentionPlan:
+        mask, keys = dataclasses.replace(self.mask, biases=()), row_sets.needs.axes.spaces_of(self)[1]
+        return AttentionPlan(mask, row_sets.tokens(self.node).space, keys, self._row_pitch(row_sets.needs))
 
-def _problem(attention: Attention, build: Builder) -> tuple[Reason, str] | None:
-    query, key, values = shapes = [shape(node) for node in (attention.query, attention.key, attention.value)]
-    if any(len(sizes) != 4 for sizes in shapes):
-        return Reason.UNSUPPORTED_ATTENTION, "an operand doesn't have 3 or 4 axes"
-    if key[2] == 1 or 0 in query + key + values:
-        return Reason.ONE_COLUMN, "there is at most one key in a row"
-    if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
-        if query[2] == 1:
-            return Reason.ONE_COLUMN, "there is one query in a row"
-        return Reason.UNSUPPORTED_ATTENTION, "the operands' sizes differ, or aren't known to be equal"
-    if not build.can_compute(*query, *key, *values, *(shape(attention.mask) if attention.mask else ())):
-        return Reason.UNSUPPORTED_ATTENTION, "a size depends on a tensor's values"
-    return None
+    def _row_pitch(self, needs: Needs) -> Any:
+        """Keys and values that exist only padded, as a cache does, are read where they lie."""
+        sources, axes = (self.given.key, self.given.value), needs.axes
+        queries, keys = axes.spaces_of(self)
+        if keys is queries or not needs.packed.isdisjoint(sources) or needs.analysis.learned:
+            return None
+        pitches = {rules.quotient(*(expression(value(source).stride(dim)) for dim in (0, 2))) for source in sources}
+        pitch = pitches.pop()
+        usable = not pitches and pitch is not None and axes.can_compute(pitch)
+        if not usable:
+            return shape(sources[0])[1] * keys.columns  # that of a contiguous cache
+        return pitch if axes.hint(pitch) >= axes.hint(keys.columns) else keys.columns  # or it is copied
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.mask.is_plain_causal
 
-def _constant(item: Any, kind: type) -> Any:
-    """Specialises a symbolic scalar; Dynamo then guards on it."""
-    return kind(value(item) if isinstance(item, fx.Node) else item)
+    def emit(self, builder: PackedBuilder, plan: AttentionPlan) -> fx.Node:
+        given, mask, index = self.given, self.mask, builder.row_sets.masks.index(plan)
+        facts, settings, key_rows = builder.items(builder.once(Selection.plan_inputs, builder.selection, index), 3)
+        planned = builder.items(builder.once(attention_ops.plan, facts, settings, plan.queries.device, key_rows), 2)
+        q = builder.tokens_first(given.query, plan.queries, _TOKENS)
+        k, v = (
+            builder.tokens_first(source, plan.keys, _TOKENS)
+            if plan.row_pitch is None
+            else builder.call(cache_rows, builder.padded[source], builder.size(plan.row_pitch))
+            for source in (given.key, given.value)
+        )
+        scores: dict[str, Any] = {"softcap": given.softcap} if given.softcap else {}
+        if given.sinks:
+            scores["sinks"] = builder.padded[given.sinks]
+        if mask.biases or mask.shifts or mask.pairs or mask.comparisons:
+            scores["bias"] = builder.once(
+                Selection.bias, builder.selection, index, *map(builder.padded.get, mask.biases)
+            )
+            scores["q_places"] = builder.once(places_of, builder.ask(Selection.rows, plan.queries))
+            scores["k_places"] = builder.once(Selection.key_places, builder.selection, index)
+        if given.dropout:
+            scores["dropout"], scores["seed"] = given.dropout, builder.call(new_seed, plan.queries.device)
+        run = builder.call(attention_ops.run, q, k, v, *planned, given.scale, builder.kernel, **scores)
+        builder.mark_run(run, self, plan, planned, is_capturable=True)
+        return builder.as_output(builder.call(operator.getitem, run, 0), self)
 
-
-def _from_sdpa(node: fx.Node) -> Attention:
-    query, key, values = (operand(node, position) for position in range(3))
-    scale = argument(node, "scale")
-    scale = int(value(query).shape[-1]) ** -0.5 if scale is None else _constant(scale, float)
-    is_causal = _constant(argument(node, "is_causal"), bool)
-    dropout = _constant(argument(node, "dropout_p"), float)
-    return Attention(node, query, key, values, argument(node, "attn_mask"), scale, is_causal, dropout=dropout)
-
-
-def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Attention:
-    """Gives the result a node of the standard shape and type, through which its users then read it."""
-    users = list(product.users)
-    sizes = (*shape(found.query)[:3], shape(found.value)[3])
-    build.before(product.next, like=product)
-    node = build.call(aten.reshape.default, build.cast(product, value(found.query).dtype), build.sizes(sizes))
-    restored = build.cast(build.call(aten.reshape.default, node, build.sizes(shape(product))), value(product).dtype)
-    restored.meta["contiguous_output"] = product.meta.get("contiguous_output")
-    for user in users:
-        user.replace_input_with(product, restored)
-    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-    return Attention(node, **fields)
-
-
-def equate_sizes(graph: fx.Graph) -> None:
-    """Each cached tensor comes with size symbols of its own. Those that SDPA needs equal become one, under a guard."""
-    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-        query, key, values = (value(operand(node, position)).shape for position in range(3))
-        pairs = [(key[0], query[0]), (values[0], query[0]), (values[-2], key[-2])]
-        if (mask := argument(node, "attn_mask")) and value(mask).ndim:
-            pairs.append((key[-2], value(mask).shape[-1]))
-        for own, other in pairs:
-            if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
-                bool(own - other == 0)  # as a difference, the terms that they share cancel
-
-
-def _hands_out_a_step(attention: Attention, returned: set[fx.Node]) -> bool:
-    """The caller may ask for the gradient of returned weights or scores, which a ragged op never forms."""
-    if not (returned and attention.softmax):
-        return False
-    operands = attention.query, attention.key, attention.value, attention.mask, attention.sinks
-    return not returned.isdisjoint(ancestors([attention.node]) - ancestors(filter(None, operands)))
-
-
-def find_attention(build: Builder) -> dict[fx.Node, Attention]:
-    """Every attention, in order."""
-    found: dict[fx.Node, Attention] = {}
-    learned = learned_values(build.graph)
-    for node in list(build.graph.nodes):
-        if node.target is aten.scaled_dot_product_attention.default:
-            attention = _from_sdpa(node)
-        elif spelled := spelled_attention(node, build):
-            attention = _from_spelled(node, spelled, build)
-        else:
-            continue
-        returned = learned.intersection(build.graph.output_node().all_input_nodes)
-        problem = _problem(attention, build)
-        if not problem and _hands_out_a_step(attention, returned):
-            problem = Reason.GRADIENTS, "this attention's weights are returned, and their gradient may be wanted"
-        if problem:
-            found[attention.node] = dataclasses.replace(attention, problem=Remark(*problem, source_line(node)))
-            continue
-        key, values = _before_repeat(attention.key), _before_repeat(attention.value)
-        grouped = shape(key)[1] == shape(values)[1] and returned.isdisjoint((attention.key, attention.value))
-        found[attention.node] = dataclasses.replace(attention, key=key, value=values) if grouped else attention
-    return found
+    def flops(self, size: Callable[[Any], int], packs: bool, ran: Any) -> tuple[int, int] | None:
+        """Padded attention counts every pair, as a dense mask makes it."""
+        given = self.given
+        if given.softmax and not packs:  # its own matrix products count
+            return None
+        per_pair = 2 * size(shape(given.query)[-1] + shape(given.value)[-1])
+        whole = per_pair * size(math.prod(shape(self.node)[:-1]) * shape(given.key)[-2])
+        return whole, per_pair * size(shape(self.node)[1]) * ran.pairs if ran else whole

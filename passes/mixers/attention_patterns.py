@@ -26,15 +26,15 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
+from ragged_compile.passes.masks.terms import HIDES
 
-HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
 _PRODUCTS = (aten.matmul, aten.bmm)
 _LONGEST_CHAIN = 16
 
 
 @dataclasses.dataclass
 class Spelled:
-    """Operands are [batch, heads, tokens, size]."""
+    """Operands are [sequences, heads, tokens, size]."""
 
     softmax: fx.Node
     query: fx.Node
@@ -229,7 +229,7 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     replay = _Replay(build.before(product), *leading.pop())
     keys = build.call(aten.permute.default, keys, [*range(len(shapes[1]) - 2), -1, -2])
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
-    if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the rows
+    if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the sequences
         query = build.call(aten.expand.default, query, build.sizes((replay.batch, replay.heads, *shape(query)[2:])))
     found = Spelled(weights[0], query, keys, build.cast(values, value(query).dtype), dropout=weights[2])
     replay.first(found, chain[0])

@@ -3,24 +3,20 @@
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile.passes.axes.shifts import JOINS, Shift
+from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.graph.nodes import ancestors, is_tensor, operand, packet
 from ragged_compile.passes.needs.analysis import Analysis
-
-_MOVES = (
-    *(*JOINS, aten.select_scatter, aten.slice, aten.select, aten.pad, aten.roll, aten.stack),
-    *(aten.clone, aten.contiguous, aten.detach, aten.expand, aten.to, aten.permute, aten.reshape),
-)
+from ragged_compile.passes.rules import Op, is_a
 
 
 def _moves(node: fx.Node) -> bool:
-    return packet(node) in _MOVES
+    return is_a(node, Op.MOVES)
 
 
 def _is_filled_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
     """A cache that is written after it was attended. Its masks tell of the slots as they were before."""
     tokens, joins = analysis.axes.tokens, ancestors([node], lambda part: part not in attended)
-    caches = (operand(part) for part in joins if packet(part) in JOINS and is_tensor(part.args[0]))
+    caches = (operand(part) for part in joins if is_a(part, Op.JOIN) and is_tensor(part.args[0]))
     return any(
         cache not in analysis.computed and tokens.get(cache, (None,))[0] is tokens[node].space for cache in caches
     )
@@ -28,15 +24,16 @@ def _is_filled_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) 
 
 def _holds_other_caches(copied: set[fx.Node], analysis: Analysis) -> bool:
     """After `kv[layer] = new`, the masks tell nothing of the other layers."""
-    writes = (part for part in copied if packet(part) in (aten.select_scatter, aten.slice_scatter))
+    writes = (part for part in copied if is_a(part, Op.OVERWRITES))
     wholes = (operand(write) for write in writes if write not in analysis.axes.shifts)
     return any(whole in analysis.data and whole not in analysis.computed for whole in wholes)
 
 
 def _compares_tokens(node: fx.Node, analysis: Analysis) -> bool:
-    """Attention, or its scores. They come with a mask."""
-    is_product = packet(node) in (aten.matmul, aten.bmm, aten.baddbmm, aten.einsum)
-    return node in analysis.attentions or (is_product and len(analysis.computed.intersection(node.all_input_nodes)) > 1)
+    """A mixer with masks, or scores that will get some."""
+    if mixer := analysis.mixers.get(node):
+        return mixer.has_masks
+    return is_a(node, Op.PAIRWISE) and len(analysis.computed.intersection(node.all_input_nodes)) > 1
 
 
 def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:

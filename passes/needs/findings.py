@@ -1,4 +1,4 @@
-"""The verdict on each attention and each linear layer over tokens, as plain data."""
+"""The verdict on each mixer and each linear layer over tokens, as plain data."""
 
 import dataclasses
 
@@ -7,6 +7,8 @@ from ragged_compile.ops.row_expressions import NONE
 from ragged_compile.passes.graph.nodes import ancestors, is_random, module_path, source_line
 from ragged_compile.passes.lower.custom_backward import is_opaque_call
 from ragged_compile.passes.needs.propagate import Needs
+
+LINEAR_LAYER = "linear layer"  # the kind of every finding that isn't a mixer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +32,10 @@ class Finding:
 def findings_of(needs: Needs) -> tuple[Finding, ...]:
     analysis, findings = needs.analysis, []
     for node in analysis.module.graph.nodes:
-        if node in analysis.attentions and needs.of[node] != NONE:
-            what = "attention", analysis.masks[node].describe() if node in analysis.masks else ""
-            remark = None if node in needs.packed else needs.why_padded(node)
-        elif (scan := analysis.scans.get(node)) and node is scan.output and needs.of[node] != NONE:
-            what = "causal convolution" if scan.is_convolution else "gated delta rule", ""
-            remark = None if node in needs.packed else needs.why_padded(node)
+        if (mixer := analysis.mixers.get(node)) and node is mixer.output and needs.of[node] != NONE:
+            what, remark = (mixer.kind, mixer.describe()), None if node in needs.packed else needs.why_padded(node)
         elif node in needs.refused:
-            what, remark = ("linear layer", ""), needs.refused[node]
+            what, remark = (LINEAR_LAYER, ""), needs.refused[node]
         else:
             continue
         findings.append(Finding(node.name, *what, module_path(node), source_line(node), remark, node in needs.refused))

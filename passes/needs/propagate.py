@@ -2,7 +2,7 @@
 
     out = linear(attention(q, k, v))[:, 0]   =>   q: column 0;  k, v: the keys that the mask shows
 
-A per-token op passes its need on, and any other op needs all rows unless `readers` or `shifts` know better.
+A per-token op passes its need on, and any other op needs all rows unless `partial_reads` or `shifts` know better.
 A node with a partial need is packed if it can be. If not, it is *inexact*: it runs padded, and is right only
 in the rows needed. Either way, a padded reader finds zeros in the rows that it doesn't need.
 """
@@ -14,11 +14,9 @@ from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.row_expressions import ALL, NONE, Between, Need, Shifted
-from ragged_compile.passes import rules
-from ragged_compile.passes.axes.shifts import JOINS, Shift
-from ragged_compile.passes.axes.track import Space, Tokens, carry
+from ragged_compile.ops.row_expressions import ALL, NONE, Need, Shifted
+from ragged_compile.passes.axes.track import Tokens, carry
+from ragged_compile.passes.graph.mixer import Mixer, PairRead, Sides
 from ragged_compile.passes.graph.nodes import (
     has_effects,
     is_tensor,
@@ -29,37 +27,33 @@ from ragged_compile.passes.graph.nodes import (
     tensor_of,
     value,
 )
-from ragged_compile.passes.masks.broadcast import KEY, QUERY
-from ragged_compile.passes.mixers.attention import Attention
-from ragged_compile.passes.mixers.gated_delta import Scan
 from ragged_compile.passes.needs.analysis import Analysis
 from ragged_compile.passes.needs.carried_state import is_read_unmasked_later
 from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.partial_reads import Reader
 from ragged_compile.passes.needs.row_expressions import SelectInputs
-
-Sides = tuple[tuple[Tokens, Need], ...]  # of a tensor over (query, key) pairs: only their crossings are read
+from ragged_compile.passes.rules import Op, is_a
 
 
 class Needs:
     def __init__(self, analysis: Analysis, zero_outputs: bool) -> None:
         """With `zero_outputs`, the outputs' padding positions aren't needed."""
-        self.analysis, self._axes, self.zero_outputs = analysis, analysis.axes, zero_outputs
+        self.analysis, self.axes, self.zero_outputs = analysis, analysis.axes, zero_outputs
         self.inputs = SelectInputs(analysis)
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
         self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
         self.packed: set[fx.Node] = set()
         self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
-        self.answered: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # each attention's needed queries
+        self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)  # the queries that something reads
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
-        self._zeros, self._spans = Zeros(analysis, self.inputs), dict[fx.Node, Need]()
+        self.zeros, self._rows_run = Zeros(analysis, self.inputs), dict[fx.Node, Need]()
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
         self._blamed: dict[fx.Node, fx.Node] = {}
-        problems = {node: found.problem for node, found in analysis.attentions.items()}
+        problems = {mixer.output: mixer.problem for mixer in analysis.each_mixer}
         self.refused |= {node: problem for node, problem in problems.items() if problem and not problem.reason.quiet}
-        self._weights = {node: found for found in analysis.attentions.values() for node in found.normalisers}
+        self._intermediates = {node: mixer for mixer in analysis.each_mixer for node in mixer.intermediates}
 
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
@@ -74,14 +68,14 @@ class Needs:
                 self._read_whole(node)
             elif node in self._pairs:
                 self._visit_pairs(node)
-            elif node in analysis.scans:
-                if node is analysis.scans[node].node:
-                    self._visit_scan(analysis.scans[node])
+            elif mixer := analysis.mixers.get(node):
+                if node is mixer.node and any(self.of[result] != NONE for result in mixer.results):
+                    self._visit_mixer(mixer)
             elif self.of[node] != NONE:
                 self._visit(node, self.of[node])
 
     def _is_activation(self, node: fx.Node) -> bool:
-        return node in self._axes.tokens and node in self.analysis.computed
+        return node in self.axes.tokens and node in self.analysis.computed
 
     def may_hold_zeros(self, node: fx.Node) -> bool:
         """Integers are left exact: a zero there would pass for a real id. So is state that a later call reads."""
@@ -92,31 +86,31 @@ class Needs:
         """The rows of an output that hold their values, and those that may be non-zero. Others of these are zeroed."""
         kept = (self.unpacked if output in self.packed else self.of)[output]
         may_differ = self.zero_outputs and kept != ALL and self.may_hold_zeros(output)
-        return (kept, self._zeros.nonzero_rows(output)) if may_differ else None
+        return (kept, self.zeros.nonzero_rows(output)) if may_differ else None
 
     def rows_run(self, node: fx.Node) -> Need:
         """The rows that a packed node computes."""
-        return self._spans.get(node) or self.of[node]
+        return self._rows_run.get(node) or self.of[node]
 
     def is_over_pairs(self, node: fx.Node) -> bool:
         """Whether only some (query, key) pairs of it are right."""
-        return node in self._pairs or node in self._weights
+        return node in self._pairs or node in self._intermediates
 
     # Edges
 
     def _add(self, reader: fx.Node, source: fx.Node, need: Need) -> Need:
-        if source not in self._axes.tokens or self._axes.tokens[source].space.columns == 1:
+        if source not in self.axes.tokens or self.axes.tokens[source].space.columns == 1:
             need = ALL
         self.of[source] |= need
         if need == ALL:
-            inherits = self.of[reader] == ALL and (self._axes.is_per_token(reader) or reader in self.analysis.masks)
+            inherits = self.of[reader] == ALL and (self.axes.is_per_token(reader) or reader in self.analysis.mixers)
             self._blamed.setdefault(source, self._blamed.get(reader, reader) if inherits else reader)
         return need
 
     def _read(self, reader: fx.Node, source: fx.Node, need: Need, tolerant: bool = False) -> None:
         """A padded read. A `tolerant` reader keeps rows apart, so it doesn't mind what the others hold."""
         if self._is_activation(source) and is_tensor(source):
-            narrowed = need & self._zeros.nonzero_rows(source)
+            narrowed = need & self.zeros.nonzero_rows(source)
             tolerant, need = tolerant and narrowed == need, narrowed
         self.unpacked[source] |= self._add(reader, source, need)
         if not tolerant:
@@ -124,14 +118,14 @@ class Needs:
 
     def _hand_out(self, reader: fx.Node, result: fx.Node) -> None:
         relaxed = self.zero_outputs and self.may_hold_zeros(result)
-        self._read(reader, result, self.inputs.real_rows(self._axes.tokens[result].space) if relaxed else ALL)
+        self._read(reader, result, self.inputs.real_rows(self.axes.tokens[result].space) if relaxed else ALL)
 
     def _read_whole(self, node: fx.Node) -> None:
         for source in node.all_input_nodes:
             self._read(node, source, ALL)
 
     def _read_packed(self, reader: fx.Node, source: fx.Node, tokens: Tokens | None, need: Need) -> None:
-        if tokens and self._axes.tokens.get(source) == tokens:
+        if tokens and self.axes.tokens.get(source) == tokens:
             self._add(reader, source, need)
             self._read_by_packed.add(source)
         else:
@@ -141,7 +135,7 @@ class Needs:
         if len(sides) == 2 and source in self.analysis.computed:
             self._pairs[source].append(sides)
         else:
-            own = [need for tokens, need in sides if self._axes.tokens.get(source) == tokens]
+            own = [need for tokens, need in sides if self.axes.tokens.get(source) == tokens]
             self._read(reader, source, own[0] if own else ALL)
 
     def _mark_inexact(self, node: fx.Node) -> None:
@@ -151,12 +145,14 @@ class Needs:
     # Nodes
 
     def _visit(self, node: fx.Node, need: Need) -> None:
-        axes = self._axes
-        if node in self.analysis.attentions:
-            return self._visit_attention(self.analysis.attentions[node], need)
-        if need != ALL and node in self._weights and self._visit_weights(self._weights[node], node, need):
+        axes = self.axes
+        if (
+            need != ALL
+            and node in self._intermediates
+            and self._visit_intermediate(self._intermediates[node], node, need)
+        ):
             return None
-        if need != ALL and self._can_pack(node) and not self._only_serves_a_convolution(node, need):
+        if need != ALL and self.can_pack(node) and not self._only_serves_a_convolution(node, need):
             self.packed.add(node)
             space, layouts = axes.tokens[node].space, axes.operand_layouts[node]
             for source in node.all_input_nodes:
@@ -168,7 +164,7 @@ class Needs:
         per_token = passes_on and axes.is_per_token(node) and not self._sums_gradients(node)
         if not (per_token or (passes_on and (node in axes.shifts or node in axes.windows))):
             need = ALL
-        elif per_token or not (node in axes.windows or packet(node) in JOINS):  # those leave each row right or zero
+        elif per_token or not (node in axes.windows or is_a(node, Op.JOIN)):  # those leave each row right or zero
             self._mark_inexact(node)
         for source in node.all_input_nodes:
             if not self._is_activation(source):
@@ -183,50 +179,60 @@ class Needs:
         return None
 
     def _sums_gradients(self, node: fx.Node) -> bool:
-        """Over rows that, were it inexact, could hold NaN."""
+        """Whether the backward sums over this node's rows into a weight.
+
+        If so, every row must be right, or a NaN in an unneeded row would reach that gradient.
+        """
         learned = self.analysis.learned.intersection(node.all_input_nodes)
         return any(is_tensor(source) and not self._is_activation(source) for source in learned)
 
     def _is_linear_layer(self, node: fx.Node) -> bool:
         weights = [source for source in node.all_input_nodes if source not in self.analysis.data and is_tensor(source)]
-        return packet(node) in rules.MATRIX_PRODUCTS and any(len(shape(weight)) == 2 for weight in weights)
+        return is_a(node, Op.MATMUL) and any(len(shape(weight)) == 2 for weight in weights)
 
     def _only_serves_a_convolution(self, node: fx.Node, need: Need) -> bool:
         """Cheap work on a convolution's neighbour rows stays padded, or they would join every layer's row set."""
         neighbours = any(all(isinstance(atom, Shifted) and atom.taps > 1 for atom in term) for term in need.terms)
-        cheap = packet(node) not in rules.MATRIX_PRODUCTS and is_tensor(node) and node.target is not operator.getitem
+        cheap = not is_a(node, Op.MATMUL) and is_tensor(node) and node.target is not operator.getitem
         return neighbours and cheap and node not in self._read_by_packed and node not in self.analysis.learned
 
-    def _can_pack(self, node: fx.Node) -> bool:
+    def can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""
-        if node not in self._axes.operand_layouts:
+        if node not in self.axes.operand_layouts:
             return False
         if node.target is operator.getitem:
-            return self._can_pack(operand(node))
+            return self.can_pack(operand(node))
         return node in self.analysis.computed or tensor_of(node).is_floating_point()
 
-    def _visit_scan(self, scan: Scan) -> None:
-        """It runs from each row's first token that counts to its last needed one, holes and all, so it is exact."""
-        need, keeps_state = self.of[scan.output], scan.final_state and self.of[scan.final_state] != NONE
-        if need == NONE and not keeps_state:
-            return
-        if need in (ALL, NONE) or not self._zeros.lines_up(scan) or not self._axes.fits(scan):
-            self.of.update(dict.fromkeys((scan.node, scan.output), ALL))
-            return self._read_whole(scan.node)
-        tokens, counts = self._axes.tokens[scan.output], self._zeros.nonzero_rows(scan.feeds_state)
-        if scan.is_convolution:
-            taps = int(value(operand(scan.node, 1)).shape[1])
-            counts &= self.inputs.moved(need, tokens.space, tokens.space, Shift(1 - taps, taps=taps))
-        first = need | counts | self._zeros.resumed_rows(scan)
-        span = Need.of(Between(self.inputs.index(tokens.space), first, ALL if keeps_state else need))
-        self.packed.add(scan.output)
-        self._spans[scan.output] = span
-        for source in scan.node.all_input_nodes:
-            self._read_packed(scan.node, source, tokens if source in scan.operands else None, span)
+    def _visit_mixer(self, mixer: Mixer) -> None:
+        need, refusal = self.of[mixer.output], mixer.refusal(self)
+        packing = None if refusal else mixer.reads(need, self)
+        if packing is None:
+            if refusal and not refusal.reason.quiet and need != ALL:
+                self.refused[mixer.output] = refusal
+            if mixer.node is not mixer.output:
+                self.of[mixer.node] = self.of[mixer.output] = ALL
+            return self._read_whole(mixer.node)
+        self.packed.add(mixer.output)
+        self.answered[mixer] |= need
+        self._rows_run[mixer.output] = packing.rows
+        for read in packing.reads:
+            if isinstance(read, PairRead):
+                self._read_pairs(mixer.node, *read)
+            else:
+                self._read_packed(mixer.node, *read)
+
+    def _visit_intermediate(self, mixer: Mixer, node: fx.Node, need: Need) -> bool:
+        """It is computed padded, beside the packed mixer, from the rows that it needs."""
+        if read := mixer.reads_for(node, need, self):
+            self.answered[mixer] |= need
+            self._mark_inexact(node)
+            self._read_pairs(node, *read)
+        return bool(read)
 
     def _visit_pairs(self, node: fx.Node) -> None:
         """A step towards a bias or a softmax. It runs padded, and each side narrows the operands that keep it."""
-        links = self._axes.links.get(node, {}) if is_tensor(node) else {}
+        links = self.axes.links.get(node, {}) if is_tensor(node) else {}
         for source in node.all_input_nodes:
             for sides in self._pairs[node]:
                 carried = [(t.space, source in links and carry(links[source].to_operand, t), need) for t, need in sides]
@@ -234,73 +240,9 @@ class Needs:
                 self._read_pairs(node, source, kept)
         self.of[node] = ALL
 
-    def _sides(self, attention: Attention, node: fx.Node, need: Need) -> Sides:
-        """`node` is [B, H, Q, K] or [B * H, Q, K], and may broadcast."""
-        (queries, keys), sizes = self._axes.attention_spaces(attention), shape(node)
-        row = None if queries.rows == 1 else Place(0, shape(attention.query)[1] if len(sizes) == 3 else 1)
-        visible = self.inputs.visible_keys(self.analysis.masks[attention.node], keys)
-        sides: list[tuple[Space, int, Need]] = [(queries, QUERY, need), (keys, KEY, visible)]
-        return tuple(
-            (Tokens(space, Layout(row, Place(axis - 4 + len(sizes)))), rows)
-            for space, axis, rows in sides
-            if sizes[axis - 4] == space.columns != 1 and (row is None or sizes[0] != 1)
-        )
-
-    def _visit_weights(self, attention: Attention, softmax: fx.Node, need: Need) -> bool:
-        """Weights or their log-sum-exp, when read elsewhere too, are computed padded from the rows that they need."""
-        if attention.sinks or self._attention_problem(attention):  # if it stays padded, it reads all the scores
-            return False
-        sides = self._sides(attention, operand(softmax), need)
-        finite_scores = self.analysis.computed.isdisjoint(self.analysis.masks[attention.node].biases)
-        if not (finite_scores and sides and sides[0][0] == self._axes.tokens[softmax]):
-            return False
-        self.answered[attention.node] |= need
-        self._mark_inexact(softmax)
-        self._read_pairs(softmax, operand(softmax), sides)
-        return True
-
-    def _visit_attention(self, attention: Attention, need: Need) -> None:
-        node, problem = attention.node, self._attention_problem(attention)
-        if problem or (need == ALL and not self._only_keys_are_ragged(attention)):
-            if problem and not problem.reason.quiet and need != ALL:
-                self.refused[node] = problem
-            return self._read_whole(node)
-        self.packed.add(node)
-        self.answered[node] |= need
-        mask, (query_space, key_space) = self.analysis.masks[node], self._axes.attention_spaces(attention)
-        queries, keys = (Tokens(space, space.layout(0, 2)) for space in (query_space, key_space))
-        self._read_packed(node, attention.query, queries, need)
-        for source in (attention.key, attention.value):
-            self._read_packed(node, source, keys, self.inputs.visible_keys(mask, key_space))
-        for bias in mask.biases:
-            self._read_pairs(node, bias, self._sides(attention, bias, need))
-        if attention.sinks:
-            self._read(node, attention.sinks, ALL)
-        return None
-
-    def _only_keys_are_ragged(self, attention: Attention) -> bool:
-        """Cross-attention or pooling over padded keys, whose projections can then pack, or a decode step."""
-        queries, keys = self._axes.attention_spaces(attention)
-        ragged = self.inputs.visible_keys(self.analysis.masks[attention.node], keys) != ALL
-        packs = attention.key in self.analysis.computed and self._can_pack(attention.key)
-        return ragged and queries is not keys and (packs or (queries.columns == 1 and not self.analysis.learned))
-
-    def _attention_problem(self, attention: Attention) -> Remark | None:
-        if attention.problem:
-            return attention.problem
-        where, (queries, keys) = source_line(attention.node), self._axes.attention_spaces(attention)
-        visible = self.inputs.visible_keys(self.analysis.masks[attention.node], keys)
-        if visible == ALL and (queries is keys or self.inputs.real_rows(queries) == ALL):
-            return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", where)
-        if queries.columns == 1 and not self._only_keys_are_ragged(attention):
-            return Remark(Reason.ONE_COLUMN, "there is one query in a row", where)
-        if attention.node not in self._axes.attention_fits:
-            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", where)
-        return None
-
     def why_padded(self, node: fx.Node) -> Remark:
-        if node in self.analysis.attentions and (problem := self._attention_problem(self.analysis.attentions[node])):
-            return problem
+        if node in self.analysis.mixers and (refusal := self.analysis.mixers[node].refusal(self)):
+            return refusal
         reader = self._blamed.get(node, node)
         if reader.op == "output" or reader.target is aten.copy_.default:
             return Remark(Reason.ALL_ROWS_NEEDED, "every row of an output is needed", source_line(node))

@@ -1,29 +1,32 @@
 """Names sets of rows in terms of the graph's own values, and keeps the list of those that `select` must read."""
 
+import functools
+import operator
 from typing import Any
 
 from torch import fx
 
 from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.ops.row_expressions import ALL, NONE, Columns, Embedded, Marked, Need, Ref, Shifted, Sliced, Written
-from ragged_compile.passes.axes.shifts import JOINS, Shift
+from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
-from ragged_compile.passes.graph.nodes import ancestors, argument, operand, packet, shape
+from ragged_compile.passes.graph.nodes import ancestors, argument, operand, shape
 from ragged_compile.passes.masks.broadcast import KEY, QUERY
 from ragged_compile.passes.masks.terms import Mask, Term
 from ragged_compile.passes.needs.analysis import Analysis
+from ragged_compile.passes.rules import Op, is_a
 
 
 class SelectInputs:
     """These values run before any packing, so all their rows are needed: they are *pinned*."""
 
     def __init__(self, analysis: Analysis) -> None:
-        self._analysis, self._axes = analysis, analysis.axes
+        self._analysis, self.axes = analysis, analysis.axes
         self.values: dict[Any, Ref] = {}  # keyed by node, or by size expression
         self.pinned: set[fx.Node] = set()
-        self.attended = ancestors(x for found in analysis.attentions.values() for x in (found.key, found.value))
-        for mask in analysis.masks.values():
-            for node in mask.read_on_each_call:
+        self.attended = ancestors(port.node for mixer in analysis.each_mixer for port in mixer.ports() if port.is_key)
+        for mixer in analysis.each_mixer:
+            for node in mixer.read_by_select:
                 self.ref(node)
 
     def ref(self, item: Any) -> Any:
@@ -34,7 +37,7 @@ class SelectInputs:
         return self.values.setdefault(item, Ref(len(self.values)))
 
     def index(self, space: Space) -> int:
-        return self._axes.spaces.index(space)
+        return self.axes.spaces.index(space)
 
     def bounds(self, node: fx.Node) -> Any:
         return tuple(self.ref(argument(node, name)) for name in ("start", "end", "step"))
@@ -55,7 +58,7 @@ class SelectInputs:
             return need
         return Need.of(Shifted(self.index(source), self.index(result), need, self.ref(shift.offset), *shift[1:4]))
 
-    def _shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
+    def shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
         need = ALL
         for term in terms:
             sizes = shape(term.node)
@@ -65,18 +68,18 @@ class SelectInputs:
 
     def visible_keys(self, mask: Mask, space: Space) -> Need:
         terms = [term for term in mask.terms if term.axis == KEY]
-        return self._shown_by([*terms, Term(mask.pairs, True, False)] if mask.pairs else terms, space, KEY)
+        return self.shown_by([*terms, Term(mask.pairs, True, False)] if mask.pairs else terms, space, KEY)
 
     def asking_queries(self, mask: Mask, space: Space) -> Need:
-        return self._shown_by([term for term in mask.terms if term.axis == QUERY], space, QUERY)
+        return self.shown_by([term for term in mask.terms if term.axis == QUERY], space, QUERY)
 
     def real_rows(self, space: Space) -> Need:
         """All but the padding positions: those that input values hide from every query, at every attention."""
         need = self._seen_in_cache(space)
-        for node, shifts in self._axes.shifts.items():  # new tokens are seen from the cache that they join
-            cache = self._axes.tokens[node]
-            for source, shift in shifts.items() if cache.space is not space and packet(node) in JOINS else ():
-                joins = self._axes.tokens.get(source) == Tokens(space, cache.layout) and space.rows == cache.space.rows
+        for node, shifts in self.axes.shifts.items():  # new tokens are seen from the cache that they join
+            cache = self.axes.tokens[node]
+            for source, shift in shifts.items() if cache.space is not space and is_a(node, Op.JOIN) else ():
+                joins = self.axes.tokens.get(source) == Tokens(space, cache.layout) and space.rows == cache.space.rows
                 if joins and node in self.attended and (seen := self._seen_in_cache(cache.space)) != NONE:
                     need |= self.moved(seen, cache.space, space, shift)
         return self._real_rows_of_window(space) if need == NONE else need
@@ -84,10 +87,10 @@ class SelectInputs:
     def _seen_in_cache(self, space: Space) -> Need:
         """Attention may take only `cache[:, :, start:end]`. No mask hides the other columns, so they count as seen."""
         need = self._seen_as_keys(space)
-        for window in self._axes.windows if need == NONE else ():
+        for window in self.axes.windows if need == NONE else ():
             cache = operand(window)
-            joined = packet(cache) in JOINS and self._axes.tokens[cache].space is space
-            if joined and (seen := self._seen_as_keys(self._axes.tokens[window].space)) != NONE:
+            joined = is_a(cache, Op.JOIN) and self.axes.tokens[cache].space is space
+            if joined and (seen := self._seen_as_keys(self.axes.tokens[window].space)) != NONE:
                 if argument(window, "step") != 1 or not self._analysis.computed.isdisjoint(window.args[1:]):
                     return ALL
                 start, end, _ = self.bounds(window)
@@ -96,22 +99,15 @@ class SelectInputs:
         return need
 
     def _seen_as_keys(self, space: Space) -> Need:
-        need = NONE
-        for node, attention in self._analysis.attentions.items():
-            if attention.problem:
-                keys = self._axes.tokens.get(attention.key)
-                need |= ALL if keys and keys.space is space else NONE
-            elif self._axes.attention_spaces(attention)[1] is space:
-                terms = self._analysis.masks[node].terms
-                need |= self._shown_by([t for t in terms if t.makes_padding and t.axis != QUERY], space, KEY)
-        return need
+        seen = (mixer.visible(space, self) for mixer in self._analysis.each_mixer)
+        return functools.reduce(operator.or_, filter(None, seen), NONE)
 
     def _real_rows_of_window(self, space: Space) -> Need:
         """A slice of the columns has the padding of the whole."""
-        windows = [window for window in self._axes.windows if self._axes.tokens[window].space is space]
+        windows = [window for window in self.axes.windows if self.axes.tokens[window].space is space]
         need = NONE
         for window in windows:
-            whole = self._axes.tokens[operand(window)].space
+            whole = self.axes.tokens[operand(window)].space
             known = whole is not space and self._analysis.computed.isdisjoint(window.args[1:])
             if not known or (outer := self.real_rows(whole)) == ALL:
                 return ALL

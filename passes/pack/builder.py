@@ -1,6 +1,8 @@
 """Builds the packed graph's nodes, and those that move a value between padded form and a row set."""
 
-from typing import Any
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,13 +16,25 @@ from ragged_compile.ops.row_expressions import Need
 from ragged_compile.ops.select import Selection, Selector
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.track import Space, Tokens
+from ragged_compile.passes.graph.mixer import Mixer, PlanSpec
 from ragged_compile.passes.graph.nodes import provenance, shape, value
 from ragged_compile.passes.pack.row_sets import RowSets
-from ragged_compile.passes.pack.shapes import Form, Spec, static_spec
+from ragged_compile.passes.pack.shapes import Form, static_spec
+from ragged_compile.program import Spec
 
 
-class Borders:
-    def __init__(self, row_sets: RowSets) -> None:
+class Run(NamedTuple):
+    """`meta["run"]` of a mixer's ragged op."""
+
+    layer: str  # the name of the mixer's output, in the padded graph
+    row_set: int
+    plan: str  # also `meta["plan"]` of the nodes that hold it
+    is_capturable: bool
+
+
+class PackedBuilder:
+    def __init__(self, row_sets: RowSets, kernel: str) -> None:
+        self.kernel = kernel
         self.row_sets, self._hint = row_sets, row_sets.needs.analysis.axes.hint
         source = row_sets.needs.analysis.module.graph
         self.graph = fx.Graph()
@@ -47,6 +61,9 @@ class Borders:
             self._made[op, args] = self.graph.call_function(op, args)
             self._made[op, args].meta["stack_trace"] = self.origin.meta.get("stack_trace")
         return self._made[op, args]
+
+    def items(self, node: fx.Node, count: int) -> list[fx.Node]:
+        return [self.once(operator.getitem, node, at) for at in range(count)]
 
     def ask(self, method: Any, space: Space, *needs: Need) -> fx.Node:
         return self.once(method, self.selection, self.row_sets.index(space), *map(self.row_sets.kept, needs))
@@ -130,3 +147,30 @@ class Borders:
         if rejoins:
             rejoined = self.call(unpack.rejoin, rows, self.padded[node], *where)
             self.packed[node, tokens] = self.from_rows(rejoined, tokens.space, self.form(node, tokens))
+
+    # For mixers
+
+    def tokens_first(self, node: fx.Node, space: Space, dim: int) -> fx.Node:
+        """The node's packed value [1, ..., T, ...], with T in axis `dim`, as [T, ...]."""
+        if (node, space) not in self._made:
+            rows = self.in_piece(space, None, aten.select.int, self.on(node, Tokens(space, space.layout(0, dim))), 0, 0)
+            self._made[node, space] = self.move_axis(rows, space, len(shape(node)) - 1, dim - 1, 0)
+        return self._made[node, space]
+
+    def as_output(self, rows: fx.Node, mixer: Mixer) -> fx.Node:
+        """The reverse, for the result of a mixer's ragged op."""
+        tokens, dim = self.row_sets.tokens(mixer.output), mixer.ports()[0].dim
+        spec = self.form(mixer.output, tokens).packed
+        rows.meta["spec"] = Spec((1, *spec.shape[1:dim], *spec.shape[dim + 1 :]), 0, spec.dtype, spec.device)
+        moved = self.move_axis(rows, tokens.space, len(spec.shape) - 1, 0, dim - 1)
+        return self.in_piece(tokens.space, spec, aten.unsqueeze.default, moved, 0)
+
+    def mark_run(
+        self, run: fx.Node, mixer: Mixer, plan: PlanSpec, planned: Sequence[fx.Node], is_capturable: bool
+    ) -> None:
+        """Makes the ragged op a step of its own. It `is_capturable` if it can read its plan from a `StaticPlan`."""
+        name = f"plan_{list(self.row_sets.plans).index(plan)}"
+        for node in planned:
+            node.meta["plan"] = name
+        row_set = self.row_sets.index(self.row_sets.tokens(mixer.output).space)
+        run.meta["run"] = Run(mixer.output.name, row_set, name, is_capturable)

@@ -1,32 +1,13 @@
 """The shapes that a tensor takes once it is packed. A padded [B, S, ...] becomes [1, T, ...]."""
 
 import dataclasses
-from typing import Any
 
-import torch
 from torch import fx
 
 from ragged_compile._compat import expression
 from ragged_compile.ops.layout import Layout, factor_axes
 from ragged_compile.passes.graph.nodes import is_tensor, shape, tensor_of, value
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """A tensor that a piece may take. Axis `token_dim`, if any, is its entry in `shape` times the token count."""
-
-    shape: tuple[int, ...]
-    token_dim: int | None
-    dtype: torch.dtype
-    device: torch.device
-    stride: tuple[int, ...] | None = None  # None: made contiguous on entry
-
-    def sizes(self, tokens: Any) -> list[Any]:
-        return [size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
-
-    @property
-    def view_sizes(self) -> list[int]:
-        return [-1 if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
+from ragged_compile.program import Spec
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """All that the passes know about an op: its rule, and its properties."""
 
 from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Link, broadcast, quotient
+from ragged_compile.passes.rules.properties import Op, is_a, summed_length
 from ragged_compile.passes.rules.table import (
-    MATRIX_PRODUCTS,
     RULES,
     declared,
     links_of,
@@ -14,17 +14,19 @@ from ragged_compile.passes.rules.table import (
 
 __all__ = [
     "BROADCAST",
-    "MATRIX_PRODUCTS",
     "MIXED",
     "RULES",
     "Aligned",
     "Link",
+    "Op",
     "broadcast",
     "declared",
+    "is_a",
     "links_of",
     "one_of_several",
     "pointwise",
     "quotient",
     "reshape",
     "rule_of",
+    "summed_length",
 ]

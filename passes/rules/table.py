@@ -1,7 +1,7 @@
-"""The rule table: all that the passes know about an op.
+"""The rule table: which axes an op keeps apart.
 
 A rule says which axis of each operand lines up with each axis of the result. The op is per-token for a layout
-if the row and the column both lie in such axes. An op with no rule runs padded and needs all its rows.
+if the sequence and the column both lie in such axes. An op with no rule runs padded and needs all its rows.
 """
 
 import operator
@@ -16,6 +16,7 @@ from ragged_compile._compat import OpOverload, aten
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes.graph.nodes import argument, has_effects, is_tensor, operand, packet, shape, tensor_of, value
 from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Apart, Link, Reshaped, broadcast
+from ragged_compile.passes.rules.properties import Op, is_a
 
 Links = list[tuple[fx.Node, Link]]
 Rule = Callable[[fx.Node], Links | None]
@@ -270,8 +271,6 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (one_of_several, (operator.getitem,)),
 ]
 RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}
-MATRIX_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum, aten.conv1d)
-_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 
 
 def rule_of(node: fx.Node) -> Rule | None:
@@ -287,7 +286,7 @@ def links_of(node: fx.Node) -> dict[fx.Node, Link] | None:
     rule = rule_of(node)
     if rule is None or 0 in shape(node):
         return None
-    if packet(node) in _DIVISIONS and not value(node).is_floating_point() and is_tensor(node.args[1]):
+    if is_a(node, Op.DIVIDES) and not value(node).is_floating_point() and is_tensor(node.args[1]):
         return None  # a zero in a row that nothing needs would raise
     links: dict[fx.Node, Link] = {}
     for source, link in rule(node) or ():

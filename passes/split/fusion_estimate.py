@@ -9,9 +9,8 @@ import math
 import torch
 from torch import fx
 
-from ragged_compile.passes import rules
-from ragged_compile.passes.graph.nodes import packet
-from ragged_compile.passes.split.partition import Kind
+from ragged_compile.passes.rules import Op, is_a, summed_length
+from ragged_compile.program import Kind
 
 _MULTIPLICATIONS_PER_FUSED_VALUE = 1000  # MiniLM has about 1,700
 
@@ -23,9 +22,7 @@ def _is_view(node: fx.Node) -> bool:
 def _stays_in_registers(node: fx.Node) -> bool:
     """Whether fusion would save writing it to memory."""
     return all(
-        _stays_in_registers(user)
-        if _is_view(user)
-        else user.op != "output" and packet(user) not in rules.MATRIX_PRODUCTS
+        _stays_in_registers(user) if _is_view(user) else user.op != "output" and not is_a(user, Op.MATMUL)
         for user in node.users
     )
 
@@ -37,11 +34,10 @@ def is_worth_fusing(split: fx.GraphModule) -> bool:
         spec = node.meta.get("spec")
         if spec is None or spec.token_dim is None or node.meta["tiny"] or _is_view(node):
             continue
-        if packet(node) in rules.MATRIX_PRODUCTS:
+        if is_a(node, Op.MATMUL):
             if spec.device.type != "cpu" or spec.dtype != torch.float32:  # products are then far cheaper
                 return True
-            operands = (source.meta.get("spec") for source in node.all_input_nodes)
-            multiplications += sum(math.prod(given.shape) for given in operands if given and given.token_dim is None)
+            multiplications += math.prod(spec.shape) * summed_length(node.meta["origin"])
         elif _stays_in_registers(node):
             fused += math.prod(spec.shape)
     return fused * _MULTIPLICATIONS_PER_FUSED_VALUE >= multiplications

@@ -3,28 +3,18 @@
     eager -> select -> eager (plan, pack) -> piece -> run -> piece -> ... -> eager (unpack, heads, writes)
 
 Padded work moves before the first piece or after the last wherever it can, so that the pieces between
-attentions are whole layers, and equal layers give equal pieces.
+mixers are whole layers, and equal layers give equal pieces.
 """
 
-import enum
 import operator
 from typing import Any
 
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
-from ragged_compile.ops import attention as attention_ops
-from ragged_compile.ops import recurrent, unpack
+from ragged_compile.ops import unpack
 from ragged_compile.passes.graph.nodes import ancestors, checkpoint_of, descendants, operand
-
-_RUNS = (attention_ops.run, recurrent.run_conv, recurrent.run_delta)
-
-
-class Kind(enum.Enum):
-    EAGER = enum.auto()
-    SELECT = enum.auto()
-    PIECE = enum.auto()
-    RUN = enum.auto()
+from ragged_compile.program import Kind
 
 
 def _is_packed(node: fx.Node) -> bool:
@@ -49,7 +39,7 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
     """The graph is pure up to its final writes, so any order that respects data flow is right."""
     nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
     weights = _weight_nodes(graph)
-    wanted = ancestors(filter(_is_packed, nodes))
+    wanted = ancestors(node for node in nodes if _kind(node) in (Kind.PIECE, Kind.RUN))
     late = descendants(graph, _is_packed)
     selecting = ancestors(node for node in nodes if "selector" in node.meta)
     order = dict.fromkeys(node for node in nodes if node in selecting)
@@ -64,14 +54,17 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _by_turns(nodes: list[fx.Node]) -> list[fx.Node]:
-    """Between two attentions, a row set's work stays together, so that no cache write or narrow set cuts a piece."""
+    """Reorders the nodes between two mixers so that each row set's nodes are adjacent.
+
+    Otherwise a cache write in their midst would split one piece into two.
+    """
     turns: dict[fx.Node, int] = {}
     groups: dict[int, Any] = {}  # the kind of work that each turn does
     floor = 0
     for node in nodes:
         group = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
         turn = max([floor, *(turns.get(source, 0) for source in node.all_input_nodes)])
-        if node.target in _RUNS:
+        if "run" in node.meta:
             turn = floor = max(groups, default=-1) + 1
         while groups.setdefault(turn, group) != group:
             turn += 1
@@ -80,9 +73,7 @@ def _by_turns(nodes: list[fx.Node]) -> list[fx.Node]:
 
 
 def _kind(node: fx.Node) -> Kind:
-    if node.target is attention_ops.run or (
-        node.target is operator.getitem and operand(node).target is attention_ops.run
-    ):
+    if "run" in (operand(node) if node.target is operator.getitem else node).meta:
         return Kind.RUN
     if "selector" in node.meta:
         return Kind.SELECT
@@ -102,7 +93,7 @@ def split(module: fx.GraphModule) -> fx.GraphModule:
             continue
         current = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
         # An unpack starts a part, so that the previous one's packed input is freed.
-        if current != previous or node.target in (attention_ops.run, unpack.unpack):
+        if current != previous or "run" in node.meta or node.target is unpack.unpack:
             kinds.append(current)
         parts[node], previous = len(kinds) - 1, current
         node.meta["part"] = parts[node], current[0]

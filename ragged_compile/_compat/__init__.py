@@ -60,6 +60,7 @@ from ragged_compile._compat.tensors import (
     cpu_flash_attention,
     expression,
     is_contiguous,
+    onednn_linear,
     overloads_of,
     schema,
     size_hint,

@@ -1,6 +1,8 @@
 """Operators, tensors and symbolic sizes."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 aten = torch.ops.aten
@@ -81,11 +84,19 @@ def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], 
     with contextlib.suppress(fx.proxy.TraceError):
         return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
 
-    def size(*values: Any) -> Any:  # slower, but it can branch
-        return sympy_interp(PythonReferenceAnalysis, dict(zip(order, values, strict=True)), expr)
-
     order = list(proxies)
-    return graph.call_function(size, tuple(symbols[symbol] for symbol in order))
+    source = f"lambda {', '.join(map(str, order))}: {PythonPrinter().doprint(expr)}"
+    return graph.call_function(evaluate_size, (source, *(symbols[symbol] for symbol in order)))
+
+
+@functools.cache
+def _size_function(source: str) -> Any:
+    return eval(source, {"math": math, "torch": torch})
+
+
+def evaluate_size(source: str, *sizes: Any) -> Any:
+    """For an expression that branches, and so can't be traced into nodes."""
+    return _size_function(source)(*sizes)
 
 
 @contextlib.contextmanager
@@ -101,3 +112,8 @@ def borrow_memory(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+    activation: Any = ("gelu", [], "none") if with_gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *activation)

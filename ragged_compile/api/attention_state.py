@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import stats
-from ragged_compile.core.options import Options, is_count
+from ragged_compile.core.options import is_count, parse_options
 from ragged_compile.kernels import cuda
+from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 from ragged_compile.kernels.attention.static_plan import StaticPlan
 from ragged_compile.ops import attention, attention_plan, host_transfer
 
@@ -73,7 +74,7 @@ class AttentionState:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype={dtype!r} is not a floating-point torch.dtype")
         self._heads, self._kv_heads, self._head_dim = num_heads, num_kv_heads, head_dim
-        self._causal, self._kernel = bool(causal), Options(kernel=kernel).kernel
+        self._causal, self._kernel = bool(causal), parse_options({"kernel": kernel}, None, KERNEL_NAMES).kernel
         self._scale = head_dim**-0.5 if scale is None else float(scale)
         self._dtype = dtype
         self._device = None if device is None else torch.empty(0, device=device).device  # with its index

@@ -9,14 +9,21 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from ragged_compile import _compat
-from ragged_compile.core import stand_in
 from ragged_compile.core.options import Options, parse_options
+from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import PROCESS, Ledger, Stats
 from ragged_compile.frontend import backend
-from ragged_compile.frontend.entry import CompiledForward, compiled_forward_of, decorate, decorated_state, uncompiled
-from ragged_compile.frontend.replicas import keep_replicas_plain
+from ragged_compile.frontend.entry import (
+    CompiledForward,
+    compiled_forward,
+    compiled_stand_in,
+    decorate,
+    decorated_state,
+    uncompiled,
+)
 from ragged_compile.integrations.libraries import candidates_in, targets_of
 from ragged_compile.integrations.transformers import add_overrides
+from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -30,10 +37,9 @@ def _compile(model: Any, options: Options) -> Any:
     _remove_compiled_forwards(model)
     ledger = Ledger(PROCESS)
     for target in targets:
-        module = target.module
-        forward = CompiledForward(target, module.forward, "forward" in vars(module), options)
-        module.forward, forward.entry.ledger, forward.overrides = forward, ledger, add_overrides(module)
-        forward.overrides += keep_replicas_plain(forward)
+        forward = CompiledForward(target, target.module.forward, options, ledger)
+        StandIn.install(target.module, "forward", forward)
+        forward.overrides = add_overrides(target.module)
     return model
 
 
@@ -49,20 +55,17 @@ def require_function(model: Any, verb: str) -> None:
         )
 
 
-def _compiled_forwards(model: Any) -> dict[nn.Module, CompiledForward]:
+def _stand_ins(model: Any) -> dict[nn.Module, StandIn]:
     """A library's model may have changed since it was compiled, so its targets aren't worked out again."""
-    return {module: forward for module in candidates_in(model) if (forward := compiled_forward_of(module))}
+    return {module: found for module in candidates_in(model) if (found := compiled_stand_in(module))}
 
 
 def _remove_compiled_forwards(model: Any) -> None:
-    for module, forward in _compiled_forwards(model).items():
-        if forward.target.module is module:  # not a shallow copy's
-            forward.enabled = module.forward is forward  # under a wrapper it can't be taken out
-            stand_in.remove(forward.overrides)
-        if module.forward is forward:
-            del module.forward
-            if forward.shadowed:
-                module.forward = forward.original
+    for module, stand_in in _stand_ins(model).items():
+        if (forward := compiled_forward(stand_in)) and stand_in.module is module:  # not a shallow copy's
+            for override in forward.overrides:
+                override.remove()
+        stand_in.remove(module)
 
 
 @overload
@@ -77,7 +80,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
     `max_segments`, `freeze` and `strict`; `mode` is accepted as in `torch.compile`.
     """
     mode = options.pop("mode", None)
-    parsed = parse_options(options, mode)
+    parsed = parse_options(options, mode, KERNEL_NAMES)
     return functools.partial(_compile, options=parsed) if model is None else _compile(model, parsed)
 
 
@@ -95,16 +98,16 @@ def restore(model: Model) -> Model:
 
 def _function_of(model: Any) -> Any:
     own = model.forward if isinstance(model, nn.Module) else model
-    return next(iter(_compiled_forwards(model).values()), own)
+    return next(iter(_stand_ins(model).values()), own)
 
 
 def options_of(model: Any) -> Options:
     """The options that `model` was compiled with, or the defaults."""
     function = _function_of(model)
-    holder = function if isinstance(function, CompiledForward) else decorated_state(function)
+    holder = compiled_forward(function) or decorated_state(function)
     if holder:
         return holder.entry.options
-    return parse_options(*_compat.backend_settings(_compat.compile_context(model), backend.ragged))
+    return parse_options(*_compat.backend_settings(_compat.compile_context(model), backend.ragged), KERNEL_NAMES)
 
 
 def stats(model: Any = None) -> Stats:
@@ -112,8 +115,8 @@ def stats(model: Any = None) -> Stats:
     if model is None:
         return PROCESS.snapshot()
     function = _function_of(model)
-    if isinstance(function, CompiledForward):
-        return function.entry.ledger.snapshot()
+    if forward := compiled_forward(function):
+        return forward.entry.ledger.snapshot()
     if state := decorated_state(function):
         return state.ledger_for(getattr(function, "__self__", None)).snapshot()
     if (context := _compat.compile_context(model)) is not None:

@@ -12,9 +12,9 @@ from ragged_compile.api.attention_state import read_offsets
 from ragged_compile.core import stats
 from ragged_compile.core.options import is_count
 from ragged_compile.kernels import cuda
-from ragged_compile.kernels.recurrent import causal_conv, fla
+from ragged_compile.kernels.recurrent import causal_conv, dispatch
 from ragged_compile.kernels.recurrent.delta_rule import Inputs
-from ragged_compile.kernels.recurrent.plan import Spans
+from ragged_compile.kernels.recurrent.plan import Plan
 from ragged_compile.ops import host_transfer
 
 Numbers = Tensor | Sequence[int]
@@ -90,7 +90,7 @@ class RecurrentState:
         self._buffer: Tensor | None = None  # the decodes' work, at a fixed address
         self._tokens: int | None = None
         self._decodes: _Work | None = None
-        self._prefills: tuple[_Work, Spans] | None = None
+        self._prefills: tuple[_Work, Plan] | None = None
 
     @torch.compiler.disable
     def plan(
@@ -121,8 +121,8 @@ class RecurrentState:
         self._decodes = self._work(decodes) if decodes and (prefills or not self._max_segments) else None
         self._prefills = None
         if prefills:
-            spans = Spans(*torch.tensor([(offsets[row], lengths[row]) for row in prefills], device="cpu").t())
-            self._prefills = self._work([entries[row] for row in prefills]), spans
+            plan = Plan(*torch.tensor([(offsets[row], lengths[row]) for row in prefills], device="cpu").t())
+            self._prefills = self._work([entries[row] for row in prefills]), plan
         if self._max_segments:
             self._load_buffer([] if prefills else decodes, self._max_segments)
         stats.count("plans")
@@ -201,10 +201,10 @@ class RecurrentState:
         self._check(states, (x.shape[1], width), x=x, weight=weight, **({} if bias is None else {"bias": bias}))
         out = torch.zeros_like(x)
         if self._prefills:
-            work, spans = self._prefills
+            work, plan = self._prefills
             _, history = work.states(states)
-            out = causal_conv.ragged(x.contiguous(), weight, bias, history, bool(activation), spans)
-            states.index_copy_(0, work.slots, causal_conv.history_after(x, history, spans))
+            out = dispatch.convolve(x, weight, bias, history, bool(activation), plan)
+            states.index_copy_(0, work.slots, causal_conv.history_after(x, history, plan))
         if self._decodes and len(x):
             work = self._decodes
             (stored, history), own = work.states(states), x.index_select(0, work.tokens)
@@ -236,13 +236,15 @@ class RecurrentState:
         self._check(states, (v.shape[1], k.shape[2], v.shape[2]), **inputs._asdict())
         out = torch.zeros_like(v)
         if self._prefills:
-            work, spans = self._prefills
-            out, final = fla.chunked(inputs, work.states(states)[1], normalize, spans)
+            work, plan = self._prefills
+            out, final = dispatch.delta(inputs, work.states(states)[1], normalize, plan)
             states.index_copy_(0, work.slots, final.to(states.dtype))
         if self._decodes and len(v):
             work = self._decodes
             stored, initial = work.states(states)
-            result, final = fla.step(Inputs(*(x.index_select(0, work.tokens) for x in inputs)), initial, normalize)
+            result, final = dispatch.delta(
+                Inputs(*(x.index_select(0, work.tokens) for x in inputs)), initial, normalize
+            )
             out.index_copy_(0, work.tokens, work.where_live(result, 0))
             states.index_copy_(0, work.slots, work.where_live(final.to(states.dtype), stored))
         return out

@@ -6,6 +6,7 @@ from pathlib import Path
 from ragged_compile.cli.texts import MOST_MEBIBYTES
 from ragged_compile.core.options import CHOICES
 from ragged_compile.frontend.stages import NAMES
+from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 _ENDING = """MODEL is a hub name, a folder, or file.py:factory, where factory() returns (model, inputs),
 (model, tokenizer), a pipeline or a SentenceTransformer. explain and diff also take a saved report.json.
@@ -37,7 +38,7 @@ def _add_shared(command: argparse.ArgumentParser, texts: int | None) -> None:
     add("--device", default="cpu", help="(cpu)")
     add("--dtype", choices=("float32", "float16", "bfloat16"), default="float32", help="of a loaded model (float32)")
     for option in ("pad_rows", "compiler", "kernel"):
-        add(f"--{option.replace('_', '-')}", choices=CHOICES[option], help="as in compile")
+        add(f"--{option.replace('_', '-')}", choices=CHOICES.get(option, ("auto", *KERNEL_NAMES)), help="as in compile")
     add("--trust-remote-code", action="store_true", help="run the code that comes with MODEL")
     add("--json", action="store_true", help="print the result as JSON")
 

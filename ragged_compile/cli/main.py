@@ -78,28 +78,31 @@ def _load_report(path: str) -> Report:
         raise UsageError(str(error)) from None
 
 
-def _report(flags: argparse.Namespace) -> tuple[Report, _Outcome]:
+def _report(flags: argparse.Namespace) -> Report:
     if flags.model.endswith(".json"):
         report = _load_report(flags.model)
     else:
         job = _Job(flags)
         for batch in _compat.progress(job.batches[:1], "tracing"):
             report = ragged_compile.explain(job.compiled(), *batch.args, **batch.kwargs)
-    data = json.loads(report.to_json())
-    return report, _Outcome(DONE if data["padded_tokens"] else NOT_PACKED, str(report), data)
+    return report
+
+
+def _status_of(report: Report) -> int:
+    return DONE if report._record.padded_tokens else NOT_PACKED
 
 
 def _explain(flags: argparse.Namespace) -> _Outcome:
     if flags.html and (flags.html.is_dir() or not flags.html.parent.is_dir()):
         raise UsageError(f"can't write {flags.html}: {'it is a folder' if flags.html.is_dir() else 'no such folder'}")
-    report, outcome = _report(flags)
+    report = _report(flags)
     if flags.html:
         try:
             report.to_html(flags.html)
         except OSError as error:
             raise UsageError(f"can't write {flags.html}: {error.strerror}") from None
         _tell(f"wrote {flags.html}")
-    return outcome
+    return _Outcome(_status_of(report), str(report), json.loads(report.to_json()))
 
 
 def _diff(flags: argparse.Namespace) -> _Outcome:
@@ -107,9 +110,9 @@ def _diff(flags: argparse.Namespace) -> _Outcome:
     if flags.newer:
         changes = _load_report(flags.model).compare(_load_report(flags.newer), color=color)
         return _Outcome(DIFFERS if changes else DONE, changes or "The reports agree.", {"diff": changes})
-    report, outcome = _report(flags)
+    report = _report(flags)
     changes = report.diff(flags.before, flags.after, color=color)
-    return _Outcome(outcome.code, changes or "No change.", {"diff": changes})
+    return _Outcome(_status_of(report), changes or "No change.", {"diff": changes})
 
 
 def _verify(flags: argparse.Namespace) -> _Outcome:

@@ -1,15 +1,12 @@
 """The options of `compile` and of the backend."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from ragged_compile.kernels.attention.dispatch import KERNELS
 
 CHOICES = {
     "pad_rows": ("auto", "zero", "exact"),
     "compiler": ("auto", "inductor", "eager"),
-    "kernel": ("auto", *reversed(KERNELS)),
     "cudagraphs": ("auto", "off", "piecewise", "full"),
 }
 _CUDAGRAPHS_BY_MODE = {
@@ -31,6 +28,11 @@ def _listed(names: Any) -> str:
     return ", ".join(map(repr, names))
 
 
+def _require(name: str, given: Any, choices: Sequence[str]) -> None:
+    if given not in choices:
+        raise ValueError(f"{name}={given!r} is not one of {_listed(choices)}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     pad_rows: str = "auto"
@@ -44,8 +46,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name}={getattr(self, name)!r} is not one of {_listed(choices)}")
+            _require(name, getattr(self, name), choices)
         for name in ("freeze", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name}={getattr(self, name)!r} is not one of True, False")
@@ -57,12 +58,13 @@ class Options:
         object.__setattr__(self, "token_buckets", tuple(sorted(set(buckets))))
 
 
-def parse_options(given: Mapping[str, Any], mode: str | None = None) -> Options:
+def parse_options(given: Mapping[str, Any], mode: str | None, kernels: Sequence[str]) -> Options:
+    """`kernels` holds the names of the attention kernels."""
     names = [field.name for field in dataclasses.fields(Options)]
     if unknown := [name for name in given if name not in names]:
         raise TypeError(f"unknown option {_listed(unknown)}; the options are {_listed(names)}")
+    _require("kernel", given.get("kernel", "auto"), ("auto", *kernels))
     if mode is None:
         return Options(**given)
-    if mode not in _CUDAGRAPHS_BY_MODE:
-        raise ValueError(f"mode={mode!r} is not one of {_listed(_CUDAGRAPHS_BY_MODE)}")
+    _require("mode", mode, list(_CUDAGRAPHS_BY_MODE))
     return Options(**{"cudagraphs": _CUDAGRAPHS_BY_MODE[mode], **given})

@@ -1,40 +1,109 @@
-"""Methods that stand in a compiled model's modules, and in no other model's."""
+"""The one way in which a module's method is replaced: on that module alone, and so that it can be undone."""
 
+import contextlib
 import copy
+import functools
+import inspect
 import operator
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
+from ragged_compile import _compat
 
-class Override:
-    """Kept in a module's `__dict__`, over a method of its class. A pickle holds the plain method."""
+Method = Callable[..., Any]
 
-    def __init__(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self.module, self.name, self.function = module, name, function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module, *args, **kwargs)
+class StandIn:
+    """Lies in a module's `__dict__`, over one of its methods, and calls `replacement` in its place.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
-        return Override(copy.deepcopy(self.module, memo), self.name, self.function)
+    A deep copy of the module gets a copy of the replacement. A pickle and an `nn.DataParallel` replica get the
+    original. A replacement may have a method `on_replica`, to hear of the latter.
+    """
+
+    def __init__(self, module: nn.Module, name: str, original: Method, replacement: Method, shadows: bool) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.module, self.name, self.original, self.replacement = module, name, original, replacement
+        self._shadows = shadows  # the original was itself set on the instance
+        # Another library's wrapper may hold this object, so it can't always be taken out or swapped.
+        self.enabled = True
+        self._by_thread: dict[int, Method] = {}
+
+    @staticmethod
+    def install(module: nn.Module, name: str, replacement: Method) -> "StandIn":
+        stand_in = StandIn(module, name, getattr(module, name), replacement, _is_replaced(module, name))
+        setattr(module, name, stand_in)
+        if not _is_replaced(module, _compat.REPLICATE):
+            StandIn.install(module, _compat.REPLICATE, types.MethodType(_plain_replica, module))
+        return stand_in
+
+    @staticmethod
+    def override(module: nn.Module, name: str, function: Method) -> list["StandIn"]:
+        """Installs `function` as a method, unless the user or another library has replaced that one."""
+        return [] if _is_replaced(module, name) else [StandIn.install(module, name, types.MethodType(function, module))]
+
+    @staticmethod
+    def find(module: nn.Module, name: str) -> "StandIn | None":
+        """It may lie under wrappers, such as accelerate's for mixed precision."""
+        method: Any = vars(module).get(name)
+        found = inspect.unwrap(method, stop=lambda inner: isinstance(inner, StandIn) and inner.enabled)
+        return found if isinstance(found, StandIn) and found.enabled else None
+
+    def remove(self, module: nn.Module | None = None) -> None:
+        """`module` may be a shallow copy, which then stops sharing this with the module that it was made for."""
+        module = self.module if module is None else module
+        if vars(module).get(self.name) is self:
+            delattr(module, self.name)
+            if self._shadows:
+                setattr(module, self.name, self.original)
+        elif module is self.module:
+            self.enabled = False
+        left = [item for item in vars(module).values() if isinstance(item, StandIn)]
+        if [item.name for item in left] == [_compat.REPLICATE]:
+            left[0].remove(module)
+
+    @contextlib.contextmanager
+    def substituted(self, method: Method) -> Iterator[None]:
+        """Calls from this thread go to `method`. Other threads notice nothing."""
+        self._by_thread[threading.get_ident()] = method
+        try:
+            yield
+        finally:
+            self._by_thread.pop(threading.get_ident(), None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.enabled:
+            return self.original(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and (own := self._by_thread.get(threading.get_ident())):
+            return own(*args, **kwargs)
+        return self.replacement(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        clone = memo[id(self)] = StandIn.__new__(StandIn)  # first, as the module leads back here
+        module, original, replacement = copy.deepcopy((self.module, self.original, self.replacement), memo)
+        StandIn.__init__(clone, module, self.name, original, replacement, self._shadows)
+        clone.enabled = self.enabled
+        return clone
 
     def __reduce__(self) -> Any:
-        return operator.getitem, ((types.MethodType(getattr(type(self.module), self.name), self.module),), 0)
+        """A pickle holds the plain model, so that it loads where this package is absent."""
+        return operator.getitem, ((self.original,), 0)
 
 
-def add(module: nn.Module, name: str, function: Callable[..., Any]) -> list[Override]:
-    """Leaves alone a method that the user, or another library, has replaced."""
-    plain, current = types.MethodType(getattr(type(module), name), module), vars(module).get(name)
-    if current is not None and current != plain:  # a pickle leaves the plain one there
-        return []
-    setattr(module, name, Override(module, name, function))
-    return [getattr(module, name)]
+def _is_replaced(module: nn.Module, name: str) -> bool:
+    """A pickle leaves the class's own method on the instance, which doesn't count."""
+    own = vars(module).get(name)
+    return own is not None and own != types.MethodType(getattr(type(module), name), module)
 
 
-def remove(overrides: list[Override]) -> None:
-    for override in overrides:
-        if vars(override.module).get(override.name) is override:
-            delattr(override.module, override.name)
+def _plain_replica(module: nn.Module) -> nn.Module:
+    """A replica starts as a copy of the module's `__dict__`, where stand-ins are bound to the module's own weights."""
+    replica: nn.Module = getattr(type(module), _compat.REPLICATE)(module)
+    for stand_in in [item for item in vars(replica).values() if isinstance(item, StandIn)]:
+        stand_in.remove(replica)
+        getattr(stand_in.replacement, "on_replica", lambda: None)()
+    return replica

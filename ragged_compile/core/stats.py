@@ -70,7 +70,7 @@ class Call:
         self.remarks: dict[Reason, Remark] = {}
         self.graphs: list[Any] = []
         self.runs: list[Any] = []  # for `explain`: what each graph did, in order
-        self.attended: dict[str, Any] = {}  # and, of the current one, each attention's plan and config
+        self.attended: dict[str, Any] = {}  # and, of the current one, what each attention did
         self.selection: Any = None  # and its row sets
         self.pad_rows_read = False  # a library is known to read them from this call's outputs
         self.packed = False

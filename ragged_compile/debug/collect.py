@@ -18,18 +18,17 @@ from ragged_compile.debug.pictures import pictures_of
 from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet
 from ragged_compile.frontend.compiled_graph import GraphRun
 from ragged_compile.passes.graph.nodes import is_tensor, module_path
-from ragged_compile.passes.split.partition import Kind
+from ragged_compile.program import Kind
 
 
 def _note(remark: Remark) -> Note:
     return Note(remark.reason.code, remark.detail, remark.source, remark.reason.remedy)
 
 
-def _layers(run: GraphRun, kernel: str) -> list[Layer]:
+def _layers(run: GraphRun) -> list[Layer]:
     layers = []
     for found in run.findings:
-        remark, (plan, config) = found.remark or run.refusal, run.attended.get(found.name, (None, None))
-        choice = plan and plan.choices.get((kernel, config))
+        remark, choice = found.remark or run.refusal, found.name in run.attended and run.attended[found.name].choice
         ran = (choice.kernel.name, choice.passed_over) if choice else ("", {})
         layers.append(
             Layer(found.kind, found.mask, found.module, found.source, _note(remark) if remark else None, *ran)
@@ -44,15 +43,17 @@ def _region_kind(node: fx.Node, kind: Kind) -> str:
 
 
 def _regions(run: GraphRun) -> list[Region]:
-    if not (run.selection and run.variant.runner):
+    if not (run.selection and run.variant.runner and run.variant.parts):
         ops = sum(node.op.startswith("call_") for node in run.graph.padded.graph.nodes)
         return [Region("padded", ops, "", None)]
-    program, regions = run.variant.runner.program, list[Region]()
+    parts, regions = run.variant.parts, list[Region]()
+    graphs: list[Any] = [parts.get_submodule(n.target).graph for n in parts.graph.nodes if n.op == "call_module"]
     pieces: dict[Any, int] = {}
-    for step in (*program.head, *program.body):
+    for step, graph in zip(run.variant.runner.steps, graphs, strict=True):
+        nodes = [node for node in graph.nodes if node.op == "call_function"]
         piece = pieces.setdefault(step.piece, len(pieces) + 1) if step.piece and step.piece.computes else None
-        module = module_path(step.nodes[0]) if step.kind in (Kind.PIECE, Kind.RUN) else ""
-        ops_on_tensors = (node for node in step.nodes if is_tensor(node) or "origin" not in node.meta)
+        module = module_path(nodes[0]) if step.kind in (Kind.PIECE, Kind.RUN) else ""
+        ops_on_tensors = (node for node in nodes if is_tensor(node) or "origin" not in node.meta)
         for kind, ops in collections.Counter(_region_kind(node, step.kind) for node in ops_on_tensors).items():
             if regions and kind == regions[-1].kind and kind in ("padded", "eager"):
                 ops += regions.pop().ops
@@ -117,7 +118,7 @@ class Collector:
             runs=0,
             break_cause=cause,
             break_source=source,
-            layers=_layers(run, self._options.kernel),
+            layers=_layers(run),
             padded_flops=0,
             packed_flops=0,
             row_sets=_row_sets(run, self._options.token_buckets),

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from ragged_compile.debug import render_text
-from ragged_compile.debug.records import Graph, Record, Stage
-from ragged_compile.frontend.stages import NAMES
+from ragged_compile.debug.records import Graph, Record
+from ragged_compile.frontend.stages import NAMES, Stage
 
 _COLOURS = {"+": "32", "-": "31", "@": "36"}
 _CONTEXT = 3

@@ -24,7 +24,7 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
         options = dataclasses.replace(options, token_buckets=(1,))
     collector = Collector(subject.name, subject.options)
 
-    def stand_in(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
+    def substitute(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
         entry = Entry(forward, options, reads_pad_rows, explained=True)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -35,5 +35,5 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
 
         return run
 
-    subject.call(stand_in, args, kwargs)
+    subject.call(substitute, args, kwargs)
     return Report(collector.record())

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ragged_compile.core.autocast import autocast_state
 from ragged_compile.debug.compare import differs
 from ragged_compile.debug.sizes import Sizes, rows_in
 from ragged_compile.frontend.compiled_graph import GraphRun
 from ragged_compile.ops.layout import Layout, Place, tokens_first
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes.graph.nodes import module_path, packet, source_line
-from ragged_compile.passes.lower.autocast import autocast_state
 from ragged_compile.passes.pack.rewrite import pack
 
 
@@ -21,7 +21,7 @@ class Culprit:
     node: str
     module: str
     source: str
-    rows: list[tuple[int, int]]  # (batch row, column)
+    rows: list[tuple[int, int]]  # (sequence, column)
 
 
 def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
@@ -80,7 +80,7 @@ def first_difference(run: GraphRun, kernel: str, tolerance: float) -> Culprit | 
     for node in search.actual:
         if (rows := search.wrong_rows(node)) is not None:
             origin = node.meta["origin"]
-            is_attention = run.variant.needs is not None and origin in run.variant.needs.analysis.attentions
-            name = f"{origin.name} ({'attention' if is_attention else packet(origin)})"
+            mixer = run.variant.needs and run.variant.needs.analysis.mixers.get(origin)
+            name = f"{origin.name} ({mixer.kind if mixer else packet(origin)})"
             return Culprit(name, module_path(origin), source_line(origin), rows)
     return None

@@ -6,6 +6,8 @@ import types
 import typing
 from typing import Any
 
+from ragged_compile.frontend.stages import Stage
+
 FORMAT, VERSION = "ragged-compile-report", 1
 
 
@@ -24,7 +26,7 @@ class Note:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """An attention, a recurrence, or a linear layer that stays padded."""
+    """A mixer, or a linear layer that stays padded."""
 
     kind: str
     mask: str
@@ -36,20 +38,8 @@ class Layer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Line:
-    text: str
-    source: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    name: str
-    lines: list[Line]
-
-
-@dataclasses.dataclass(frozen=True)
 class Region:
-    """A stretch of the graph that runs one way: "packed", "attention", "padded" or "eager"."""
+    """A part of the graph that runs one way: "packed", "attention" (any mixer), "padded" or "eager"."""
 
     kind: str
     ops: int

@@ -1,10 +1,12 @@
 """A report as text."""
 
+import collections
 import itertools
 import re
 from collections.abc import Iterator
 
 from ragged_compile.debug.records import Graph, Layer, Record
+from ragged_compile.passes.needs.findings import LINEAR_LAYER
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -24,8 +26,11 @@ def _flops(count: int) -> str:
 
 
 def summary(record: Record) -> list[str]:
-    notes = [layer.note for graph in record.graphs for layer in graph.layers if layer.kind == "attention"]
-    text = f"{notes.count(None)} of {len(notes)} attentions packed, in {counted(len(record.graphs), 'graph')}."
+    verdicts = collections.defaultdict(list)
+    for layer in (layer for graph in record.graphs for layer in graph.layers if layer.kind != LINEAR_LAYER):
+        verdicts[layer.kind].append(layer.note is None)
+    counts = ", ".join(f"{sum(packed)} of {len(packed)} {kind}s" for kind, packed in sorted(verdicts.items())[::-1])
+    text = f"{counts or '0 of 0 attentions'} packed, in {counted(len(record.graphs), 'graph')}."
     kept, padded = record.packed_tokens, record.padded_tokens
     lines = [f"{text} {kept} of {padded} tokens computed: {1 - kept / padded:.0%} saved." if padded else text]
     done, whole = (sum(getattr(graph, name) for graph in record.graphs) for name in ("packed_flops", "padded_flops"))

@@ -1,7 +1,6 @@
-"""Runs a user's call once, with a stand-in for each `forward` that `compile` would replace."""
+"""Runs a user's call once, with a substitute for each `forward` that `compile` would replace."""
 
 import contextlib
-import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -12,13 +11,13 @@ from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile.api.compile import options_of, require_function
-from ragged_compile.core.stand_in import remove
-from ragged_compile.frontend.entry import CompiledForward, compiled_forward_of, uncompiled
+from ragged_compile.core.stand_in import StandIn
+from ragged_compile.frontend.entry import compiled_stand_in, uncompiled
 from ragged_compile.integrations.libraries import targets_of, usual_call
 from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers import add_overrides
 
-StandIn = Callable[[Callable[..., Any], PadRowTest | None], Callable[..., Any]]  # made from an uncompiled forward
+Substitute = Callable[[Callable[..., Any], PadRowTest | None], Callable[..., Any]]  # made from an uncompiled forward
 _one_at_a_time = threading.RLock()
 
 
@@ -53,30 +52,17 @@ def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _standing_in(target: Target, make: StandIn) -> Iterator[None]:
-    module, thread = target.module, threading.get_ident()
-    if (compiled := compiled_forward_of(module)) and _compat.compile_context(module.forward) is None:
-        compiled.stand_ins[thread] = make(uncompiled(compiled), target.reads_pad_rows)
-        try:
+def _substituted(target: Target, make: Substitute) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        module, stand_in = target.module, compiled_stand_in(target.module)
+        if stand_in and _compat.compile_context(module.forward) is None:
+            forward = uncompiled(stand_in)
+        else:
+            forward, stand_in = uncompiled(module.forward), StandIn.install(module, "forward", module.forward)
+            for added in (stand_in, *add_overrides(module)):
+                stack.callback(added.remove)
+        with stand_in.substituted(make(forward, target.reads_pad_rows)):
             yield
-        finally:
-            compiled.stand_ins.pop(thread, None)
-        return
-    before, own = module.forward, "forward" in vars(module)
-    stand_in = make(uncompiled(before), target.reads_pad_rows)
-
-    @functools.wraps(before, updated=())
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return (stand_in if threading.get_ident() == thread else before)(*args, **kwargs)
-
-    module.forward, added = forward, add_overrides(module)
-    try:
-        yield
-    finally:
-        remove(added)
-        del module.forward
-        if own:
-            module.forward = before
 
 
 class Subject:
@@ -91,34 +77,34 @@ class Subject:
         self._targets = targets_of(self._owner)
         if not self._targets:
             require_function(model, verb)
-        holder = model.target.module if isinstance(model, CompiledForward) else getattr(model, "__self__", None)
+        holder = model.module if isinstance(model, StandIn) else getattr(model, "__self__", None)
         self.modules = [target.module for target in self._targets] or (
             [holder] if isinstance(holder, nn.Module) else []
         )
         self.name = getattr(model, "__qualname__", None) or type(self._owner).__name__
 
-    def call(self, make: StandIn, args: Any, kwargs: Any) -> None:
+    def call(self, make: Substitute, args: Any, kwargs: Any) -> None:
         with _one_at_a_time, keeping_state(self.modules):
             if not (self._targets and self._reaches_a_forward(make, args, kwargs)):
                 make(uncompiled(self._method or self._owner), None)(*args, **kwargs)
 
-    def _reaches_a_forward(self, make: StandIn, args: Any, kwargs: Any) -> bool:
+    def _reaches_a_forward(self, make: Substitute, args: Any, kwargs: Any) -> bool:
         """False for a method that goes round `forward`, which is then traced itself."""
         reached = []
 
         def make_watched(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
-            stand_in = make(forward, reads_pad_rows)
+            substitute = make(forward, reads_pad_rows)
 
             def watched(*args: Any, **kwargs: Any) -> Any:
                 reached.append(forward)
-                return stand_in(*args, **kwargs)
+                return substitute(*args, **kwargs)
 
             return watched
 
         function = self._method or usual_call(self._owner, args, kwargs)
         with contextlib.ExitStack() as stack:
             for target in self._targets:
-                stack.enter_context(_standing_in(target, make_watched))
-            # A module's own call may be under `Module.compile`, which would trace the stand-in.
+                stack.enter_context(_substituted(target, make_watched))
+            # A module's own call may be under `Module.compile`, which would trace the substitute.
             _compat.before_module_compile(function)(*args, **kwargs)
         return bool(reached) or self._method is None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile import _compat
+from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.debug.compare import differs, tensors_in, tolerance_for
 from ragged_compile.debug.first_mismatch import Culprit, first_difference
@@ -21,7 +22,6 @@ from ragged_compile.frontend.entry import Entry
 from ragged_compile.integrations.targets import PadRowTest
 from ragged_compile.ops.layout import tokens_first
 from ragged_compile.passes.graph.nodes import is_tensor, outputs, value
-from ragged_compile.passes.lower.autocast import ambient_state
 from ragged_compile.passes.lower.mutation import final_writes, written_inputs
 
 _ROWS_SHOWN = 8
@@ -117,7 +117,7 @@ class _Verifier:
     def __init__(self, subject: Subject) -> None:
         self._subject, self.result = subject, Verification()
 
-    def stand_in(self, forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
+    def substitute(self, forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
         entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False), reads_pad_rows)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -193,7 +193,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     subject = Subject(model, "verify")
     verifier = _Verifier(subject)
     with torch.no_grad():
-        subject.call(verifier.stand_in, args, kwargs)
+        subject.call(verifier.substitute, args, kwargs)
     if not verifier.result.tensors:
         raise NothingToCompare(f"{subject.name} returned no tensor, array or number, so there was nothing to compare")
     return verifier.result

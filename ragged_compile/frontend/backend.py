@@ -16,6 +16,7 @@ from ragged_compile.core.remarks import NotPackedError, Reason, Remark
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend.compiled_graph import CompiledGraph
 from ragged_compile.integrations.transformers import passes_result_through
+from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
 RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
@@ -80,7 +81,7 @@ def ragged(
 ) -> Callable[..., Any]:
     """`torch.compile(backend="ragged")`."""
     _watch_recompile_limit()
-    return Backend(parse_options(options or {}, mode))(module, inputs)
+    return Backend(parse_options(options or {}, mode, KERNEL_NAMES))(module, inputs)
 
 
 # An installed package is found through its entry point; a bare checkout isn't.

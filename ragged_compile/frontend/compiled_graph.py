@@ -10,25 +10,23 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile.core import stats
+from ragged_compile.core.autocast import ambient_state, autocast_state
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
 from ragged_compile.core.stats import Call
-from ragged_compile.debug.records import Stage
-from ragged_compile.frontend.stages import Stages
+from ragged_compile.frontend.stages import Stage, Stages
 from ragged_compile.integrations import depyf
+from ragged_compile.kernels import cuda
 from ragged_compile.ops.caches import any_overlap
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
-from ragged_compile.passes.lower.autocast import ambient_state, autocast_state
 from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.lower.trace import may_hold_attention
 from ragged_compile.passes.needs.analysis import Analysis
 from ragged_compile.passes.needs.findings import Finding, findings_of, unrepeatable_dropout
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.pack.row_sets import RowSets
-from ragged_compile.passes.split.fusion_estimate import is_worth_fusing
-from ragged_compile.program import Program, StepMaker
-from ragged_compile.runtime.runner import Runner, why_no_graphs
+from ragged_compile.runtime.runner import Runner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +39,7 @@ class Variant:
     refusal: Remark | None = None  # why the graph as a whole runs padded
     error: Exception | None = None
     row_sets: RowSets | None = None
+    parts: fx.GraphModule | None = None  # the split graph that the runner's program was made from
     caution: Remark | None = None  # told on each call, though it keeps nothing padded
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
 
@@ -61,10 +60,17 @@ class GraphRun:
     variant: Variant
     findings: tuple[Finding, ...]
     refusal: Remark | None
-    attended: dict[str, Any]  # the Plan and Config of each packed attention
+    attended: dict[str, Any]  # what each packed attention did
     selection: Selection | None  # None: it ran padded
     arguments: Sequence[Any]  # as they were before the run
     results: Sequence[Any]  # the outputs, then the inputs that were written
+
+
+def _why_no_capture(analysis: Analysis) -> str | None:
+    devices = {space.device for space in analysis.axes.spaces}
+    if len(devices) != 1 or cuda.of(devices.pop()) is None:
+        return "CUDA graphs need all tokens on one CUDA device"
+    return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
 
 
 def _failed(error: Exception) -> Variant:
@@ -108,13 +114,11 @@ class CompiledGraph:
                 relaxed = Variant.of(pipeline.find_needs(self._analysis, True))
                 self._stopped_by_break = relaxed.packs > variant.packs
             if variant.packs:
-                options, no_graphs = self._options, why_no_graphs(self._analysis)
-                row_sets = RowSets(needs, specialises=bool(no_graphs) or options.cudagraphs == "off")
+                options, no_capture = self._options, _why_no_capture(self._analysis)
+                row_sets = RowSets(needs, specialises=bool(no_capture) or options.cudagraphs == "off")
                 parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
-                infers = row_sets.specialises and not self._analysis.learned
-                fuses = not (infers and options.compiler == "auto") or is_worth_fusing(parts)
-                program = Program(parts, StepMaker(options, infers, fuses, depyf.dump))
-                variant = dataclasses.replace(variant, runner=Runner(program, options, no_graphs), row_sets=row_sets)
+                runner = Runner(pipeline.emit_program(parts, row_sets, options, no_capture), options, depyf.dump)
+                variant = dataclasses.replace(variant, runner=runner, row_sets=row_sets, parts=parts)
             return dataclasses.replace(variant, stages=tuple(stages.kept))
         except Exception as error:
             return _failed(error)

@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import operator
 import threading
 import types
 import weakref
@@ -16,13 +15,15 @@ from torch import nn
 from ragged_compile import _compat
 from ragged_compile.core import stats
 from ragged_compile.core.options import Options
-from ragged_compile.core.remarks import Reason, Remark, first_line
-from ragged_compile.core.stand_in import Override
+from ragged_compile.core.remarks import NotPackedError, Reason, Remark, first_line
+from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend import backend
 from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
 from ragged_compile.kernels.cpp import build
+
+_REPLICAS = Remark(Reason.DATA_PARALLEL, "nn.DataParallel's replicas run uncompiled")
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,42 +84,41 @@ class Entry:
 
 
 class CompiledForward:
-    """Stands in a module's `__dict__`, over the class's `forward`."""
+    """What the `StandIn` for a compiled module's `forward` calls."""
 
-    def __init__(self, target: Target, original: Callable[..., Any], shadowed: bool, options: Options) -> None:
-        functools.update_wrapper(self, original, updated=())
-        self.target, self.overrides = target, list[Override]()
-        self.original = original
-        self.shadowed = shadowed  # `original` was itself set on the instance
+    def __init__(self, target: Target, original: Callable[..., Any], options: Options, ledger: Ledger) -> None:
+        self.target, self.original = target, original
         self.entry = Entry(uncompiled(original), options, target.reads_pad_rows)
-        # Another library's wrapper may hold this object, so `restore` and the tools can't just replace it.
-        self.enabled = True
-        self.stand_ins: dict[int, Callable[..., Any]] = {}  # by thread
+        self.entry.ledger = ledger
+        self.overrides: list[StandIn] = []  # of other methods, for an integration's sake
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self.enabled:  # an outer compile takes the whole model
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
             return self.original(*args, **kwargs)
-        if stand_in := self.stand_ins.get(threading.get_ident()):
-            return stand_in(*args, **kwargs)
         return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
         target, original, overrides = copy.deepcopy((self.target, self.original, self.overrides), memo)
-        clone = CompiledForward(target, original, self.shadowed, self.entry.options)
-        clone.overrides, clone.enabled = overrides, self.enabled
-        clone.entry.ledger = memo.setdefault(id(self.entry.ledger), clone.entry.ledger)  # one model's parts share it
+        ledger = memo.setdefault(id(self.entry.ledger), Ledger(stats.PROCESS))  # one model's parts share it
+        clone = CompiledForward(target, original, self.entry.options, ledger)
+        clone.overrides = overrides
         return clone
 
-    def __reduce__(self) -> Any:
-        """A pickle holds the plain model, so that it loads where this package is absent."""
-        return operator.getitem, ((self.original,), 0)
+    def on_replica(self) -> None:
+        if self.entry.options.strict:
+            raise NotPackedError(str(_REPLICAS))
+        with Call(self.entry.ledger, None) as call:
+            call.remark(_REPLICAS)
 
 
-def compiled_forward_of(module: nn.Module) -> CompiledForward | None:
-    """It may lie under wrappers, such as accelerate's for mixed precision."""
-    forward: Any = vars(module).get("forward")
-    found = inspect.unwrap(forward, stop=lambda inner: isinstance(inner, CompiledForward))
-    return found if isinstance(found, CompiledForward) and found.enabled else None
+def compiled_forward(method: Any) -> CompiledForward | None:
+    found = method.replacement if isinstance(method, StandIn) else None
+    return found if isinstance(found, CompiledForward) else None
+
+
+def compiled_stand_in(module: nn.Module) -> StandIn | None:
+    found = StandIn.find(module, "forward")
+    return found if compiled_forward(found) else None
 
 
 class Decorated:
@@ -161,10 +161,10 @@ def decorated_state(function: Any) -> Decorated | None:
 
 def uncompiled(function: Any) -> Callable[..., Any]:
     """What a compiled function or `forward` was before."""
-    if isinstance(function, CompiledForward):
-        return function.entry.original
+    if forward := compiled_forward(function):
+        return forward.entry.original
     if state := decorated_state(function):
         original = state.entry.original
         return types.MethodType(original, function.__self__) if inspect.ismethod(function) else original
     inner = _compat.before_torch_compile(function)
-    return uncompiled(inner) if isinstance(inner, CompiledForward) else inner
+    return uncompiled(inner) if compiled_forward(inner) else inner

@@ -6,6 +6,7 @@ renames nothing in other layers, and equal layers read the same and can be folde
 
 import collections
 import copy
+import dataclasses
 import itertools
 import operator
 import re
@@ -16,11 +17,16 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import OpOverload, expression
-from ragged_compile.debug.records import Line
 from ragged_compile.passes.graph.nodes import is_tensor, module_path, shape, source_line, tensor_of, value
 
 _LAYER = re.compile(r"(.*?(?:^|\.))(\d+)(?:\.|$)")
 _SHORT_TYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    text: str
+    source: str = ""
 
 
 class _Scope(NamedTuple):

@@ -1,17 +1,23 @@
 """Shows each stage of a compile to whoever is looking: `explain`, the logs, TORCH_TRACE or depyf."""
 
 import copy
+import dataclasses
 import logging
 
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.debug.records import Stage
-from ragged_compile.frontend.listing import Lister
+from ragged_compile.frontend.listing import Line, Lister
 from ragged_compile.integrations import depyf
 
 log = logging.getLogger("ragged_compile.stages")
 NAMES = ("lower", "simplify", "find-attention", "read-masks", "pack", "split")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    lines: list[Line]
 
 
 class Stages:

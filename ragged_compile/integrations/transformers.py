@@ -7,8 +7,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from ragged_compile import _compat
-from ragged_compile.core import stand_in
-from ragged_compile.core.stand_in import Override
+from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations import transformers_gated_delta
 from ragged_compile.integrations.targets import is_a
 from ragged_compile.passes.lower import experts
@@ -44,13 +43,13 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
     return call
 
 
-def add_overrides(model: nn.Module) -> list[Override]:
+def add_overrides(model: nn.Module) -> list[StandIn]:
     added = (
-        stand_in.add(model, "get_compiled_call", _compiled_call)
+        StandIn.override(model, "get_compiled_call", _compiled_call)
         if is_a(model, "transformers", "PreTrainedModel")
         else []
     )
     for module in model.modules():
         if module is not model and (forward := transformers_gated_delta.forward_of(cast(Any, type(module)))):
-            added += stand_in.add(module, "forward", forward)
+            added += StandIn.override(module, "forward", forward)
     return added

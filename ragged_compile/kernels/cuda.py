@@ -20,7 +20,7 @@ class Gpu:
     """One device: its graphs' shared memory pool, and the turns that calls take at using it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.name = device, torch.cuda.get_device_name(device)
         self.capability = torch.cuda.get_device_capability(device)
         self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._lock = threading.RLock()

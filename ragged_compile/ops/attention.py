@@ -1,16 +1,17 @@
 """`ragged::plan` and `ragged::run`: attention over packed tokens, with its backward."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragged_compile.core import stats
 from ragged_compile.kernels.attention import dispatch
-from ragged_compile.kernels.attention.call import Job, empty_lse
+from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.kernels.registry import Choice
 from ragged_compile.ops import attention_plan, host_transfer
-from ragged_compile.ops.define import define, no_double_backward
+from ragged_compile.ops.define import STEP_FORMS, define, no_double_backward
 
 _RUN_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor table, Tensor header, float scale, str kernel"
 # `bias` is [row, head, query, key], read at the tokens' places: [tokens, 2] original rows and columns.
@@ -45,7 +46,7 @@ def _run(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str, *scores: Any
 ) -> tuple[Tensor, Tensor]:
     out, lse = _results(q, k, v)
-    dispatch.attend(kernel, Job.of(q, k, v, Plan.of(table, header), scale, out, lse, *scores))
+    dispatch.attend(kernel, AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, lse, *scores))
     return out, lse
 
 
@@ -53,17 +54,17 @@ def _run_into(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str, out: Tensor,
     *scores: Any,
 ) -> None:  # fmt: skip
-    dispatch.attend(kernel, Job.of(q, k, v, Plan.of(table, header), scale, out, None, *scores))
+    dispatch.attend(kernel, AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, *scores))
 
 
 def _run_backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
 ) -> tuple[Tensor, ...]:
     q, k, v, table, header, scale, kernel, *scores = run
-    job = Job.of(q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores)
-    job = job._replace(config=job.config._replace(trains=True, trains_bias=to_bias))
+    call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores)
+    call = call._replace(config=call.config._replace(trains=True, trains_bias=to_bias))
     # A named kernel that can't train a bias still served the forward.
-    found = dispatch.attend_backward("auto" if to_bias and kernel == "cpp" else kernel, job, d_out, d_lse)
+    found = dispatch.attend_backward("auto" if to_bias and kernel == "cpp" else kernel, call, d_out, d_lse)
     return tuple(q.new_empty(0) if gradient is None else gradient for gradient in found)
 
 
@@ -91,6 +92,35 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Ten
     return tuple(gradients[at] if wanted[at] else None for at in range(len(ctx.needs_input_grad)))
 
 
+class Attended(NamedTuple):
+    """What one layer did, for `explain`."""
+
+    plan: Plan
+    choice: Choice | None
+
+    @property
+    def pairs(self) -> int:
+        lo, hi = self.plan.intervals
+        return int((hi - lo).clamp(min=0).sum())
+
+
+def _run_step(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str,
+    *, layer: str, out: Tensor | None = None, **scores: Any,
+) -> tuple[Tensor]:  # fmt: skip
+    """Only a backward reads the log-sum-exp, so without one it goes through `run_into`."""
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, *scores.values())):
+        scores["trains"] = True
+        out = run(q, k, v, table, header, scale, kernel, **scores)[0]
+    else:
+        out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
+        run_into(q, k, v, table, header, scale, kernel, out, **scores)
+    if (active := stats.active_call()) and active.explaining:
+        call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, **scores)
+        active.attended[layer] = Attended(call.plan, call.plan.choices.get((kernel, call.config)))
+    return (out,)
+
+
 plan = define(
     "plan(Tensor[] facts, int[] settings, Device device, Tensor? key_rows=None) -> (Tensor, Tensor)", _plan, _fake_plan
 )
@@ -104,3 +134,4 @@ run_backward = define(
 )
 torch.library.register_autograd(run, _backward, setup_context=_save_for_backward)
 torch.library.register_autograd(run_backward, no_double_backward)
+STEP_FORMS[run] = _run_step

@@ -19,3 +19,7 @@ def no_double_backward(ctx: Any, *gradients: Any) -> None:
     raise RuntimeError(
         "a packed model has no double backward. Call ragged_compile.restore(model) before the steps that need one."
     )
+
+
+# How a run step calls a mixer's op, where not directly. These also take `layer`, and `out`, a buffer to fill.
+STEP_FORMS: dict[Any, Callable[..., tuple[Any, ...]]] = {}

@@ -6,7 +6,6 @@ from ragged_compile.ops.define import define
 
 
 def _check_index(index: Tensor, size: int, wraps: bool, ignored: int = 0) -> Tensor:
-    """Inductor's own check throws inside an OpenMP region, which would abort the process."""
     if index.numel() and not (int((ends := index.aminmax())[0]) >= 0 and int(ends[1]) < size):
         outside = ((index < (-size if wraps else 0)) | (index >= size)) & (index != ignored)
         if outside.any():

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ragged_compile.core import stats
-from ragged_compile.kernels.recurrent import causal_conv as conv
-from ragged_compile.kernels.recurrent import fla
+from ragged_compile.kernels.recurrent import dispatch
 from ragged_compile.kernels.recurrent.delta_rule import Inputs, state_type
-from ragged_compile.kernels.recurrent.plan import Spans
+from ragged_compile.kernels.recurrent.plan import Plan
 from ragged_compile.ops.define import define
 
 
-def _plan_spans(tokens: Tensor, positions: Tensor) -> Tensor:
+def _plan_recurrence(tokens: Tensor, positions: Tensor) -> Tensor:
     """`tokens` is [rows, columns], with one run in each row. `positions` gives their packed rows."""
     stats.count("plans")
     starts = positions.gather(1, tokens.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
@@ -24,16 +23,14 @@ def _plan_spans(tokens: Tensor, positions: Tensor) -> Tensor:
 
 
 def _run_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, spans: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: Tensor
 ) -> Tensor:
-    return conv.ragged(x.contiguous(), weight, bias, history, silu, Spans.of(spans))
+    return dispatch.convolve(x, weight, bias, history, silu, Plan.of(plan))
 
 
 def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool) -> Tensor:
     rows, channels, columns = x.shape
-    packed = conv.ragged(
-        x.mT.reshape(-1, channels).contiguous(), weight, bias, history, silu, Spans.whole(rows, columns)
-    )
+    packed = dispatch.convolve(x.mT.reshape(-1, channels), weight, bias, history, silu, Plan.whole(rows, columns))
     return packed.view(rows, columns, channels).mT
 
 
@@ -46,10 +43,10 @@ def _zero_state(sequences: Any, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _run_delta(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool, spans: Tensor
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool, plan: Tensor
 ) -> tuple[Tensor, Tensor]:
-    state = _zero_state(spans.shape[1], k, v) if state is None else state
-    out, state = fla.chunked(Inputs(q, k, v, g, beta), state, normalize, Spans.of(spans))
+    state = _zero_state(plan.shape[1], k, v) if state is None else state
+    out, state = dispatch.delta(Inputs(q, k, v, g, beta), state, normalize, Plan.of(plan))
     return out, state.contiguous()
 
 
@@ -59,9 +56,9 @@ def _gated_delta(
     (rows, columns), inputs = v.shape[:2], Inputs(*(x.flatten(0, 1) for x in (q, k, v, g, beta)))
     state = _zero_state(rows, k, v) if state is None else state
     if columns == 1:
-        out, state = fla.step(inputs, state, normalize)
+        out, state = dispatch.delta(inputs, state, normalize)
     else:
-        out, state = fla.chunked(inputs, state, normalize, Spans.whole(rows, columns))
+        out, state = dispatch.delta(inputs, state, normalize, Plan.whole(rows, columns))
     return out.contiguous().view(v.shape), state.contiguous()
 
 
@@ -75,14 +72,14 @@ gated_delta = define(
     _gated_delta,
     lambda q, k, v, *rest: (v.new_empty(v.shape), _zero_state(v.shape[0], k, v)),
 )
-plan_spans = define(
-    "plan_spans(Tensor tokens, Tensor positions) -> Tensor",
-    _plan_spans,
+plan_recurrence = define(
+    "plan_recurrence(Tensor tokens, Tensor positions) -> Tensor",
+    _plan_recurrence,
     lambda tokens, positions: positions.new_empty(2, tokens.shape[0]),
 )
-run_conv = define(f"run_conv({_CONV}, Tensor spans) -> Tensor", _run_conv, lambda x, *rest: x.new_empty(x.shape))
+run_conv = define(f"run_conv({_CONV}, Tensor plan) -> Tensor", _run_conv, lambda x, *rest: x.new_empty(x.shape))
 run_delta = define(
-    f"run_delta({_DELTA}, Tensor spans) -> (Tensor, Tensor)",
+    f"run_delta({_DELTA}, Tensor plan) -> (Tensor, Tensor)",
     _run_delta,
     lambda q, k, v, *rest: (v.new_empty(v.shape), _zero_state(rest[-1].shape[1], k, v)),
 )

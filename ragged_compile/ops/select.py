@@ -144,8 +144,8 @@ class Selection:
         dropped = ~self._kept(space, need)
         return self._to_device(dropped if within is None else dropped & self._kept(space, within), space)
 
-    def span_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
-        """The arguments of `ragged::plan_spans`."""
+    def recurrence_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
+        """The arguments of `ragged::plan_recurrence`."""
         return self._kept(space, need) & self.members[space], self.positions(space)
 
     def bias(self, mask: int, *terms: Tensor) -> Tensor | None:

@@ -2,8 +2,10 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile.core import stats
@@ -11,44 +13,62 @@ from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels import cuda
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.split.partition import Kind
-from ragged_compile.program import Program
+from ragged_compile.program import Kind, Program
 from ragged_compile.runtime.checkpoints import Checkpointed
-from ragged_compile.runtime.steps import Step, run_steps
+from ragged_compile.runtime.steps import BoundStep, StepMaker, run_steps
+from ragged_compile.runtime.strategies.base import Strategy, StretchCall
+from ragged_compile.runtime.strategies.eager import Eager
+from ragged_compile.runtime.strategies.full import Full
+from ragged_compile.runtime.strategies.piecewise import Piecewise
 from ragged_compile.runtime.strategies.stretch import Stretch
 
+STRATEGIES: tuple[Strategy, ...] = (Full(), Piecewise(), Eager())  # the best first
 
-def _with_stretches(program: Program, device: cuda.Gpu) -> list[list[Step] | Stretch]:
-    by_row_set = itertools.groupby(program.body, lambda step: None if step.kind is Kind.EAGER else step.row_set)
+
+def _usable(call: StretchCall) -> Iterator[tuple[Strategy, Sequence[BoundStep]]]:
+    """Steps down the strategies. Each is prepared only when it is asked for."""
+    for strategy in STRATEGIES:
+        if strategy.refusal(call) is None:
+            if isinstance(steps := strategy.prepare(call), Remark):
+                stats.report(steps)
+            else:
+                yield strategy, steps
+
+
+def _with_stretches(
+    program: Program, body: list[BoundStep], gpu: cuda.Gpu, largest_bucket: int
+) -> list[list[BoundStep] | Stretch]:
+    by_row_set = itertools.groupby(body, lambda step: None if step.kind is Kind.EAGER else step.row_set)
     groups = [(row_set, list(steps)) for row_set, steps in by_row_set]
-    parts: list[list[Step] | Stretch] = []
+    parts: list[list[BoundStep] | Stretch] = []
     read_later: set[int] = set()
     read_after_next: set[int] = set()
     for row_set, steps in reversed(groups):
-        parts.append(steps if row_set is None else Stretch(program, steps, device, read_after_next))
+        parts.append(steps if row_set is None else Stretch(program, steps, gpu, largest_bucket, read_after_next))
         read_later |= {slot for step in steps for slot in step.inputs}
         if row_set is not None:
             read_after_next = set(read_later)
     return parts[::-1]
 
 
-def why_no_graphs(analysis: Analysis) -> str | None:
-    devices = {space.device for space in analysis.axes.spaces}
-    if len(devices) != 1 or cuda.of(devices.pop()) is None:
-        return "CUDA graphs need all tokens on one CUDA device"
-    return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
-
-
 class Runner:
-    def __init__(self, program: Program, options: Options, no_graphs: str | None) -> None:
-        """`no_graphs` is `why_no_graphs`."""
-        self.program, self._buckets = program, options.token_buckets
-        computes = any(step.piece and step.piece.computes for step in program.body)
-        captures = computes and not no_graphs and options.cudagraphs != "off" and len(program.devices) == 1
-        self._gpu = cuda.of(program.devices[0]) if captures else None
-        self._parts = _with_stretches(program, self._gpu) if self._gpu else [program.body]
-        self._plain = Checkpointed(program.body)
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        show: Callable[[str, fx.GraphModule], None] = lambda label, module: None,
+    ) -> None:
+        """`show` is given each module that will run, for a debugger."""
+        self.program, self._buckets, no_graphs = program, options.token_buckets, program.why_no_capture
+        maker = StepMaker(program, options.compiler, show)
+        self.steps = [maker.bind(number, step) for number, step in enumerate((*program.head, *program.body))]
+        self._head, body = self.steps[: len(program.head)], self.steps[len(program.head) :]
+        devices = {spec.device for spec in program.specs.values()}
+        computes = any(step.piece and step.piece.computes for step in body)
+        captures = computes and not no_graphs and options.cudagraphs != "off" and len(devices) == 1
+        self._gpu = cuda.of(devices.pop()) if captures else None
+        self._parts = _with_stretches(program, body, self._gpu, self._buckets[-1]) if self._gpu else [body]
+        self._plain = Checkpointed(body)
         self._max_segments = options.max_segments if options.cudagraphs in ("auto", "full") else None
         self._shortfall = None
         if no_graphs and options.cudagraphs in ("piecewise", "full"):
@@ -57,7 +77,7 @@ class Runner:
             self._shortfall = Remark(Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise")
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        values, selection = self.program.select(arguments)
+        values, selection = self.select(arguments)
         if (call := stats.active_call()) and call.explaining:
             call.selection = selection
         if self._shortfall:
@@ -68,15 +88,21 @@ class Runner:
             self.dispatch(selection)
             with self._gpu.turn():  # until the last unpack has read the pool
                 for part in self._parts:
-                    if not isinstance(part, Stretch):
-                        run_steps(part, values, selection.sizes)
-                    elif 0 < selection.sizes[part.row_set] <= self._buckets[-1]:
-                        part.run(values, selection.sizes, full=bool(selection.segments))
+                    if isinstance(part, Stretch):
+                        stretch_call = StretchCall(part, values, selection)
+                        strategy, steps = next(_usable(stretch_call))
+                        strategy.run(stretch_call, steps)
                     else:
-                        part.run_plainly(values, selection.sizes)
+                        run_steps(part, values, selection.sizes)
         for name, count in zip(("padded_tokens", "packed_tokens"), selection.tokens, strict=True):
             stats.count(name, count)
-        return self.program.outputs(values)
+        return tuple([values[slot] for slot in self.program.outputs])
+
+    def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:
+        """Nothing has been written yet, so the call may still run padded instead."""
+        values = [*arguments, *self.program.initial]
+        run_steps(self._head, values, ())
+        return values, values[self._head[-1].outputs[0]]
 
     def dispatch(self, selection: Selection) -> None:
         """Sizes are settled here, before any plan is built."""
@@ -100,10 +126,11 @@ class Runner:
         last = max(index for index, part in enumerate(self._parts) if isinstance(part, Stretch))
         with self._gpu.turn():
             for bucket in _compat.progress(self._buckets[::-1], "ragged_compile: capturing"):
-                values, selection = self.program.select(arguments)
+                values, selection = self.select(arguments)
                 selection.fit(bucket, self._max_segments or 0)
                 for part in self._parts[: last + 1]:  # what follows may write to the inputs
                     if isinstance(part, Stretch):
-                        part.warm_up(values, selection.sizes, full=bool(selection.segments))
-                    else:
-                        run_steps(part, values, selection.sizes)
+                        part.is_warm = False
+                        list(_usable(StretchCall(part, values, selection)))  # every strategy that this size may need
+                        part.is_warm = True
+                    run_steps(part.steps if isinstance(part, Stretch) else part, values, selection.sizes)

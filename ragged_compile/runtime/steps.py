@@ -1,56 +1,32 @@
-"""A step reads and fills numbered slots. This is the plain way to run steps."""
+"""Gives each of a program's steps the function that runs it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from ragged_compile.core import stats
-from ragged_compile.kernels.attention.call import Job
-from ragged_compile.kernels.attention.plan import Plan
-from ragged_compile.ops import attention
-from ragged_compile.passes.split.partition import Kind
+from ragged_compile.ops.define import STEP_FORMS
+from ragged_compile.program import EagerStep, Kind, PieceStep, Program, RunStep, SelectStep, Slots, Step
+from ragged_compile.runtime.code import as_module, filled, op_of
+from ragged_compile.runtime.frozen_weights import FrozenPiece
 from ragged_compile.runtime.pieces import Piece
 
 
-@dataclasses.dataclass(frozen=True)
-class Attend:
-    """One `ragged::run`. Only a backward reads its log-sum-exp, so otherwise it goes through `run_into`."""
-
-    scale: float
-    kernel: str
-    name: str
-    settings: dict[str, float]
-    score_inputs: tuple[str, ...]  # the names of the tensors that follow the plan
-
-    def __call__(self, *tensors: Tensor, out: Tensor | None = None) -> tuple[Tensor]:
-        q, k, v, table, header, *rest = tensors
-        scores: dict[str, Any] = dict(zip(self.score_inputs, rest, strict=True), **self.settings)
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-            scores["trains"] = True
-            out = attention.run(q, k, v, table, header, self.scale, self.kernel, **scores)[0]
-        else:
-            out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
-            attention.run_into(q, k, v, table, header, self.scale, self.kernel, out, **scores)
-        if (call := stats.active_call()) and call.explaining:
-            job = Job.of(q, k, v, Plan.of(table, header), self.scale, out, None, **scores)
-            call.attended[self.name] = job.plan, job.config
-        return (out,)
-
-
 @dataclasses.dataclass(eq=False)
-class Step:
+class BoundStep:
+    """See `Step`."""
+
     kind: Kind
     function: Callable[..., Any]  # returns a tuple
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    row_set: int = 0  # of a piece, or of a run's queries
-    frees: tuple[int, ...] = ()  # the slots that no later step reads
+    inputs: Slots
+    outputs: Slots
+    row_set: int = 0
+    frees: Slots = ()
+    checkpoint: int | None = None
     piece: Piece | None = None
-    nodes: Sequence[fx.Node] = ()  # what it computes, for reports
-    checkpoint: int | None = None  # neighbours with one number are recomputed together in the backward
+    run: "MixerRun | None" = None
 
     def compute(self, values: list[Any], sizes: Sequence[int]) -> Sequence[Any]:
         arguments = [values[slot] for slot in self.inputs]
@@ -65,15 +41,56 @@ class Step:
             values[slot] = None
 
 
-def run_steps(steps: Sequence[Step], values: list[Any], sizes: Sequence[int]) -> None:
+def run_steps(steps: Sequence[BoundStep], values: list[Any], sizes: Sequence[int]) -> None:
     for step in steps:
         step.finish(values, step.compute(values, sizes))
 
 
-def summary_of(steps: Sequence[Step]) -> Step:
+def summary_of(steps: Sequence[BoundStep]) -> BoundStep:
     """The slots that a run of steps reads from outside, leaves for later, and frees."""
     made = [slot for step in steps for slot in step.outputs]
     freed = {slot for step in steps for slot in step.frees}
     inputs = tuple(dict.fromkeys(slot for step in steps for slot in step.inputs if slot not in made))
     outputs = tuple(slot for slot in made if slot not in freed)
-    return Step(Kind.EAGER, tuple, inputs, outputs, steps[0].row_set, tuple(freed.intersection(inputs)))
+    return BoundStep(Kind.EAGER, tuple, inputs, outputs, steps[0].row_set, tuple(freed.intersection(inputs)))
+
+
+class MixerRun:
+    def __init__(self, step: RunStep) -> None:
+        self.step, op = step, op_of(step.operation)
+        self.fills_buffer = op in STEP_FORMS  # it takes `out`
+        self._op = functools.partial(STEP_FORMS[op], layer=step.layer) if self.fills_buffer else op
+
+    def __call__(self, *inputs: Any, **out: Tensor) -> list[Tensor]:
+        args, kwargs = self.step.operation.args, self.step.operation.kwargs
+        results = self._op(
+            *filled(args, inputs), **dict(zip(kwargs, filled([*kwargs.values()], inputs), strict=True)), **out
+        )
+        return [results] if isinstance(results, Tensor) else [results[at] for at in self.step.results]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepMaker:
+    program: Program
+    compiler: str
+    show: Callable[[str, fx.GraphModule], None]  # is given each module that will run, for a debugger
+
+    def bind(self, number: int, step: Step) -> BoundStep:
+        bound = BoundStep(step.kind, tuple, step.inputs, step.outputs, step.row_set, step.frees, step.checkpoint)
+        if isinstance(step, EagerStep):
+            module = as_module(step.code)
+            self.show(f"ragged_eager_{number}", module)  # it may replace `forward`
+            bound.function = module.forward
+        elif isinstance(step, SelectStep):
+            select, arguments = self.program.selector.select, step.arguments
+            bound.function = lambda *inputs: (select(*filled(arguments, inputs)),)
+        elif isinstance(step, PieceStep):
+            bound.function = bound.piece = Piece.of(step, self.compiler)
+            self.show(f"ragged_piece_{bound.piece.number}", bound.piece.module)
+            if step.prepare:
+                is_weight = [slot in self.program.weights for slot in step.inputs]
+                bound.function = FrozenPiece(bound.piece, step.prepare, is_weight)
+        else:
+            assert isinstance(step, RunStep)
+            bound.function = bound.run = MixerRun(step)
+        return bound

@@ -133,11 +133,11 @@ def test_a_bad_option_lists_the_right_ones(options, message):
 
 
 def test_mode_sets_cudagraphs_unless_an_option_does():
-    assert parse_options({}, "max-autotune-no-cudagraphs").cudagraphs == "off"
-    assert parse_options({}, "reduce-overhead").cudagraphs == "auto"
-    assert parse_options({"cudagraphs": "full"}, "max-autotune-no-cudagraphs").cudagraphs == "full"
+    assert parse_options({}, "max-autotune-no-cudagraphs", ()).cudagraphs == "off"
+    assert parse_options({}, "reduce-overhead", ()).cudagraphs == "auto"
+    assert parse_options({"cudagraphs": "full"}, "max-autotune-no-cudagraphs", ()).cudagraphs == "full"
     with pytest.raises(ValueError, match="'reduce-overhead'"):
-        parse_options({}, "fastest")
+        parse_options({}, "fastest", ())
 
 
 @pytest.mark.parametrize("wrong", ["bert-base", Encoder])
@@ -208,6 +208,15 @@ def test_explain_tells_what_this_batch_ran_into():
     batch = batches()[0]
     batch["attention_mask"][1] = 0
     assert "[hidden-row]" in str(ragged_compile.explain(model, **batch))
+
+
+def test_the_types_that_users_receive_are_exported():
+    model, batch = compiled_copy(Encoder()), batches()[0]
+    assert type(ragged_compile.verify(model, **batch)) is ragged_compile.Verification
+    assert type(ragged_compile.stats(model)) is ragged_compile.Stats
+    assert type(ragged_compile.RecurrentState(1).plan([0, 1], [0], [1])) is ragged_compile.BatchSplit
+    with pytest.raises(ragged_compile.UnavailableError):
+        compiled_copy(Encoder(), kernel="flash")(**batch)
 
 
 def test_the_manual_lists_every_fallback_reason():

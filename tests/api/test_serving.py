@@ -54,7 +54,7 @@ def test_a_thread_finds_its_graph_when_another_hits_it_meanwhile():
     eager, given = Encoder(layers=1), [batches()[0], batch_of(keep_of([3], 5))]
     model = compiled_copy(eager)
     run_both(eager, model, given)
-    code = torch._dynamo.eval_frame.innermost_fn(model.forward.entry._compiled).__code__
+    code = torch._dynamo.eval_frame.innermost_fn(model.forward.replacement.entry._compiled).__code__
     front, back = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
     batch = given[back.compile_id.frame_compile_id]
     with ThreadPoolExecutor(2) as pool:
@@ -275,13 +275,16 @@ def test_a_snapshot_of_a_written_buffer_keeps_the_old_value():
     class Model(Encoder):
         def forward(self, input_ids, attention_mask, current, previous):
             x, old = super().forward(input_ids, attention_mask), current.clone()
-            current.copy_(x[0, 0])
+            current.copy_(x[:, 0].sum(0))
             previous.copy_(old)
             return x
 
     current, previous = torch.ones(WIDTH), torch.zeros(WIDTH)
-    compiled_copy(Model(), strict=True)(**batches()[0], current=current, previous=previous)
-    assert previous.eq(1).all() and not current.eq(1).all()
+    eager, batch, expected = Model(), batches()[0], {"current": current.clone(), "previous": previous.clone()}
+    model = compiled_copy(eager, strict=True)
+    assert_same(model(**batch, current=current, previous=previous), eager(**batch, **expected), real_of(batch))
+    assert_same({"current": current, "previous": previous}, expected)
+    assert previous.eq(1).all() and ragged_compile.stats(model).packed_calls == 1
 
 
 def test_detached_values_stay_detached():

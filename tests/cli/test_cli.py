@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from ragged_compile.cli import UsageError, bench, texts
+from ragged_compile.cli import bench
 from ragged_compile.cli.main import main
 from ragged_compile.cli.workload import uncompiled_twin
 from ragged_compile.passes import rules
@@ -29,10 +29,6 @@ def locked():
 def silent(): return lambda **batch: None, batches()[0]
 def fails(): raise KeyError("oops")
 """
-TEXTS = ["One, two; three", 'Café "quoted"', "last"]
-CSV = 'id,text\n1,"One, two; three"\n2,"Café ""quoted"""\n\n3,last\n'
-SEMICOLONS = 'id;Text\n1;"One, two; three"\n2;"Café ""quoted"""\n;\n3;last\n'
-JSONL = "".join(json.dumps({"id": str(at), "text": text}) + "\n\n" for at, text in enumerate(TEXTS))
 
 
 @pytest.fixture
@@ -82,11 +78,12 @@ def test_verify(run, monkeypatch):
 
 
 def test_bench_on_a_folder_and_a_file_of_texts(run, folder, tmp_path, monkeypatch):
-    (tmp_path / "texts.csv").write_text(SEMICOLONS, encoding="utf-16")
+    (tmp_path / "texts.csv").write_text("id;Text\n1;One, two\n2;Café\n3;last\n", encoding="utf-16")
     monkeypatch.setattr(torch, "compile", lambda model, compile=torch.compile, **_: compile(model, backend="eager"))
     code, out, err = run("bench model --texts texts.csv --rounds 1 --json")
     result = json.loads(out)
-    assert code == 0 and "using 3 of 3 texts" in err and 0 < result["real_token_share"] < 1
+    assert "the column 'Text'" in err and "using 3 of 3 texts" in err
+    assert code == 0 and 0 < result["real_token_share"] < 1
     assert list(result["contenders"]) == [bench.EAGER, bench.COMPILED, bench.SORTED, bench.OURS]
     code, out, _ = run("bench mine.py:averages --rounds 1 --quick")
     assert code == 3 and "little to gain: nothing was packed (all-rows-needed)" in out
@@ -152,62 +149,3 @@ def test_remote_code_runs_only_when_asked(run, folder):
 def test_a_mistake_gets_one_message_and_code_2(run, command, message):
     code, out, err = run(command)
     assert (code, out) == (2, "") and message in err.splitlines()[-1] and "Traceback" not in err
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_files_as_people_save_them(tmp_path, encoding, ending):
-    files = {
-        "a.txt": "\n\n".join(TEXTS),
-        "a.csv": CSV,
-        "b.CSV": SEMICOLONS,
-        "c.csv": "sep=;\n" + SEMICOLONS,
-        "d.csv": "Export of 3 rows, by date\n\n" + CSV,
-        "e.csv": 'text\nOne, two; three\n"Café ""quoted"""\nlast',
-        "a.tsv": "text\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS),
-        "a.jsonl": JSONL,
-        "jsonl.txt": JSONL,
-        "a.json": json.dumps(TEXTS, indent=1),
-    }
-    for name, contents in files.items():
-        (tmp_path / name).write_bytes(contents.replace("\n", ending).encode(encoding))
-        assert texts.read(tmp_path / name, None, print) == TEXTS, name
-
-
-@pytest.mark.parametrize(
-    "name, contents, column, outcome",
-    [
-        ("a.csv", b"title,review\na,b\n", "Review", ["b"]),
-        ("a.csv", b"1,a\n2,b\n", "2", ["a", "b"]),
-        ("a.csv", b'text\n"two\nlines"\n', None, ["two\nlines"]),
-        ("a.csv", b"title,review\na,b\n", None, "choose one of 'title', 'review' with --column"),
-        ("a.csv", b"id,type,message\n1,text,hello\n2,image,x\n", None, "choose one of 'id', 'type', 'message'"),
-        ("a.csv", b"id,text\n1,one, two\n", None, "line 2 has 3 fields, not 2"),
-        ("a.csv", b'id,text\n1,"one\n2,two\n', None, "quote"),
-        ("a.csv", b'id,text\n1,"one\n2,two\n3,so "bad" too\n', None, "a quote is opened on line 2"),
-        ("a.csv", b'id,text\n1,"one\ntwo"\n2,"so" bad\n', None, ["one\ntwo", "so bad"]),
-        ("a.tsv", b'id\ttext\n1\t"one\n2\t"Jaws" too\n', None, ['"one', '"Jaws" too']),
-        ("a.csv", b"id,2023\n1,a\n", "2023", ["a"]),
-        ("a.json", b'{"version": "1.0", "data": [{"text": "a"}, {"text": NaN}]}', None, ["a"]),
-        ("a.json", b'{"texts": ["a", "b"], "ids": [1, 2]}', None, ["a", "b"]),
-        ("a.json", b'[\n "a",\n "b",\n]', None, "line [34] isn't valid JSON"),
-        ("a.jsonl", b'{"id": "a", "messages": []}\n{"id": "b", "messages": []}', None, "inside 'messages'"),
-        ("a.csv", b"PK\x03\x04", None, "a zip or Excel file"),
-        ("a.jsonl", b'{"a": "x", "b": "y"}', None, "several fields hold text"),
-        ("a.jsonl", b'{"text": "x"}\n{"text": \n', None, "line 2 isn't valid JSON"),
-        ("a.jsonl", b'{"text": "x"}\n{"other": "y"}\n', None, "line 2 has no field 'text'"),
-        ("a.txt", b"one text\0\nand another\n", None, "it holds NUL bytes"),
-        ("a.txt", b" \n\n", None, "it holds no text"),
-        ("a.txt", "é".encode() + b"\xff", None, "isn't valid utf-8 at byte 2"),
-        ("a.txt", b"x" * (2**20 + 1), None, "over the limit of 1 MiB"),
-    ],
-    ids=range(23),
-)
-def test_columns_and_files_that_are_refused(tmp_path, monkeypatch, name, contents, column, outcome):
-    monkeypatch.setattr(texts, "MOST_MEBIBYTES", 1)
-    (tmp_path / name).write_bytes(contents)
-    if isinstance(outcome, list):
-        assert texts.read(tmp_path / name, column, print) == outcome
-    else:
-        with pytest.raises(UsageError, match=outcome):
-            texts.read(tmp_path / name, column, print)

@@ -175,7 +175,7 @@ def test_the_page_is_self_contained_and_escapes_users_text(hostile):
     page = hostile.to_html()
     tags = Tags(page).found
     assert not {"script", "img", "link"} & {tag for tag, _ in tags} and "\x1b" not in page and "url(" not in page
-    assert "&lt;img src=x" in page and "&lt;script&gt;alert(&quot;source" in page
+    assert "&lt;img src=x" in page and "&lt;script&gt;alert(&#34;source" in page
     links = {attrs["href"] for tag, attrs in tags if tag == "a"}
     assert links and links <= {f"#{attrs.get('id')}" for _, attrs in tags}
     ((tag, frame),) = Tags(hostile._repr_html_()).found

@@ -44,10 +44,11 @@ def test_it_names_the_node_line_and_rows_of_a_wrong_rule(monkeypatch):
 
 
 def test_it_blames_a_wrong_kernel_on_the_attention(monkeypatch):
-    run = dispatch.SIMPLEST.run
-    monkeypatch.setattr(dispatch.SIMPLEST, "run", lambda job: (run(job), job.out[13:15].zero_()))
+    model, run = compiled_copy(Encoder(), kernel="torch"), dispatch.TORCH.run
+    model(**BATCH)  # it passes its first-use check, and goes wrong only later
+    monkeypatch.setattr(dispatch.TORCH, "run", lambda call: (run(call), call.out[13:15].zero_()))
     with pytest.raises(MismatchError, match=r"(?s)\(attention\).*in: +layers.0\n.*rows: row 1 \(2 columns"):
-        verify(compiled_copy(Encoder(), kernel="torch"), **BATCH)
+        verify(model, **BATCH)
 
 
 def test_it_catches_a_false_promise_about_pad_rows():

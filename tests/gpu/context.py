@@ -1,30 +1,21 @@
-"""What a part runs on: the GPU, or its rehearsal on the CPU."""
+"""What the checks run on: the GPU, or its rehearsal on the CPU's simulator."""
 
 import contextlib
-import dataclasses
-import json
-import traceback
-import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 
-import ragged_compile
 from ragged_compile.kernels import cuda
+from ragged_compile.kernels.attention.triton_launch import interpreting
 from tests.support import simulator, standins
 
-
-class Skipped(Exception):
-    pass
+REHEARSAL = interpreting()  # `make gpu-check` alone turns Triton's interpreter off
 
 
-@dataclasses.dataclass
 class Context:
-    part: str
-    rehearsal: bool
-    results: Path
+    rehearsal = REHEARSAL
 
     @property
     def device(self) -> torch.device:
@@ -37,24 +28,6 @@ class Context:
     @property
     def gpu(self) -> Any:
         return cuda.of(self.device)
-
-    def record(self, name: str, status: str, detail: str = "") -> None:
-        append_result(self.results, self.part, name, status, detail)
-
-    def check(self, name: str, function: Callable[..., str | None], *args: Any, **kwargs: Any) -> None:
-        """Runs one check, which may return figures. Any fallback warning fails it."""
-        torch.manual_seed(0)
-        try:
-            with warnings.catch_warnings(), torch.no_grad():
-                warnings.simplefilter("error", ragged_compile.FallbackWarning)
-                figures = function(*args, **kwargs)
-            self.synchronize()
-        except Skipped as why:
-            self.record(name, "skipped", str(why))
-        except Exception:
-            self.record(name, "failed", traceback.format_exc(limit=-4))
-        else:
-            self.record(name, "passed", figures or "")
 
     def on_device(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
@@ -83,14 +56,5 @@ class Context:
             yield
 
     def flashinfer(self) -> contextlib.AbstractContextManager[Any]:
-        try:
-            import flashinfer  # noqa: F401
-        except ImportError as error:
-            raise Skipped(f"FlashInfer can't be imported ({error})") from error
+        pytest.importorskip("flashinfer", exc_type=ImportError)
         return standins.flashinfer(self.gpu) if self.rehearsal else contextlib.nullcontext()
-
-
-def append_result(path: Path, part: str, name: str, status: str, detail: str) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        print(json.dumps({"part": part, "name": name, "status": status, "detail": detail}), file=file)
-    print(f"{status:8}{part}: {name}  {detail.strip().splitlines()[-1] if detail else ''}", flush=True)

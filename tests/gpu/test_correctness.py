@@ -3,11 +3,12 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import ragged_compile
 from ragged_compile.ops.experts import expert_matmul
-from tests.gpu.context import Context
+from tests.gpu.context import REHEARSAL
 from tests.support import plans
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
 from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock
@@ -18,65 +19,72 @@ MODES = {"off": {"cudagraphs": "off"}, "piecewise": {}, "full": {"cudagraphs": "
 TOLERANCE = 5e-2  # fp16 models
 
 
-def _layouts(context: Context, kernel: str, dtype: torch.dtype, **sizes: int) -> None:
-    cases = plans.CASES if kernel in ("torch", "triton") else plans.SEGMENT_CASES
-    for name in ["hidden-keys"] if context.rehearsal else cases:
-        plans.check_kernel(kernel, cases[name], dtype, context.device, **sizes)
+HALVES = [torch.float16, torch.bfloat16]
+part, cases = pytest.mark.part, pytest.mark.parametrize
 
 
-def kernels(context: Context) -> None:
-    for kernel in ("torch", "triton", "flash"):
-        dtypes = [torch.float16, torch.bfloat16] + [torch.float32] * (kernel != "flash")
-        for dtype, head_dim in itertools.product(dtypes, [72] if context.rehearsal else [32, 64, 72, 128]):
-            context.check(
-                f"{kernel}, {dtype}, head size {head_dim}",
-                _layouts,
-                context,
-                kernel,
-                dtype,
-                head_dim=head_dim,
-            )
-        context.check(f"{kernel}, head size 256", _layouts, context, kernel, torch.bfloat16, head_dim=256)
-        context.check(
-            f"{kernel} confines NaN",
-            plans.check_nan_stays_in_its_sequence,
-            kernel,
-            torch.float16,
-            context.device,
-        )
+def _layouts(context, kernel, dtype, **sizes):
+    layouts = plans.CASES if kernel in ("torch", "triton") else plans.SEGMENT_CASES
+    for name in ["hidden-keys"] if REHEARSAL else layouts:
+        plans.check_kernel(kernel, layouts[name], dtype, context.device, **sizes)
 
 
-def score_changes(context: Context) -> None:
-    case = plans.CASES["hidden-keys" if context.rehearsal else "window"]
-    for kernel, dtype in itertools.product(("torch", "triton"), (torch.bfloat16, torch.float32)):
-        check = plans.check_kernel, kernel, case, dtype, context.device, case.score_changes()
-        context.check(f"bias and soft cap, {kernel}, {dtype}", *check)
-    if not context.rehearsal:
-        for name in ("window", "two-way-window"):
-            context.check(
-                f"{name}, flash", plans.check_kernel, "flash", plans.CASES[name], torch.float16, context.device
-            )
-    context.check("expert matmul", _expert_matmul, context)
+@part("kernels")
+@cases("head_dim", [72] if REHEARSAL else [32, 64, 72, 128])
+@cases(
+    "kernel, dtype",
+    [*itertools.product(["torch", "triton", "flash"], HALVES), ("torch", torch.float32), ("triton", torch.float32)],
+    ids=str,
+)
+def test_every_layout(context, kernel, dtype, head_dim):
+    _layouts(context, kernel, dtype, head_dim=head_dim)
 
 
-def _expert_matmul(context: Context) -> None:
+@part("kernels")
+@cases("kernel", ["torch", "triton", "flash"])
+def test_the_largest_head_size(context, kernel):
+    _layouts(context, kernel, torch.bfloat16, head_dim=256)
+
+
+@part("kernels")
+@cases("kernel", ["torch", "triton", "flash"])
+def test_nan_stays_in_its_sequence(context, kernel):
+    plans.check_nan_stays_in_its_sequence(kernel, torch.float16, context.device)
+
+
+@part("score-changes")
+@cases("dtype", [torch.bfloat16, torch.float32], ids=str)
+@cases("kernel", ["torch", "triton"])
+def test_bias_and_soft_cap(context, kernel, dtype):
+    case = plans.CASES["hidden-keys" if REHEARSAL else "window"]
+    plans.check_kernel(kernel, case, dtype, context.device, case.score_changes())
+
+
+@part("score-changes")
+@cases("name", ["window", "two-way-window"])
+def test_windows_on_flash(context, name):
+    plans.check_kernel("flash", plans.CASES[name], torch.float16, context.device)
+
+
+@part("score-changes")
+def test_expert_matmul(context):
     rows, weights = (torch.randn(*sizes, device=context.device).bfloat16() for sizes in ((50, 32), (4, 64, 32)))
     experts = torch.randint(4, (50,), device=context.device)
     expected = (weights[experts].float() @ rows.float()[..., None])[..., 0]
     assert_same(expert_matmul(rows, weights.mT, experts).float(), expected, tolerance=TOLERANCE)
 
 
-def _batches(context: Context) -> list[dict[str, torch.Tensor]]:
+def _batches(context):
     return [context.on_device(batch_of(keep_of(lengths))) for lengths in LAYOUTS]
 
 
-def _compiled(context: Context, eager: torch.nn.Module, mode: str, kernel: str = "auto") -> torch.nn.Module:
+def _compiled(context, eager, mode, kernel="auto"):
     return compiled_copy(
         eager, compiler=context.compiler, kernel=kernel, token_buckets=BUCKETS, strict=True, **MODES[mode]
     )
 
 
-def _model(context: Context, eager: torch.nn.Module, mode: str, kernel: str, tolerance: float = TOLERANCE) -> None:
+def _model(context, eager, mode, kernel, tolerance=TOLERANCE):
     model = _compiled(context, eager, mode, kernel)
     run_both(eager, model, _batches(context), tolerance=tolerance)
     stats, within_buckets = ragged_compile.stats(model), len(LAYOUTS) - 1
@@ -84,32 +92,30 @@ def _model(context: Context, eager: torch.nn.Module, mode: str, kernel: str, tol
     assert stats.replays == within_buckets * {"off": 0, "piecewise": 3, "full": 1}[mode], stats
 
 
-def graphs(context: Context) -> None:
-    models = {
-        "bert": stock("bert", **ENCODER | {"num_attention_heads": 1}),
-        "llama": stock("llama", **DECODER),
-    }
-    for (name, eager), mode, kernel in itertools.product(models.items(), MODES, ("flash", "triton", "torch")):
-        rehearsed = (name, kernel) == ("llama", "flash") or (name, mode, kernel) == ("bert", "full", "triton")
-        if (mode, kernel) != ("full", "torch") and (rehearsed or not context.rehearsal):
-            context.check(
-                f"{name}, {mode}, {kernel}",
-                _model,
-                context,
-                eager.to(context.device, torch.float16),
-                mode,
-                kernel,
-            )
+MODELS = {"bert": ENCODER | {"num_attention_heads": 1}, "llama": DECODER}
+GRAPHS = [
+    case for case in itertools.product(MODELS, MODES, ["flash", "triton", "torch"]) if case[1:] != ("full", "torch")
+]
+REHEARSED_GRAPHS = [*(("llama", mode, "flash") for mode in MODES), ("bert", "full", "triton")]
 
 
-def _threads_and_streams(context: Context, eager: torch.nn.Module, mode: str) -> None:
+@part("graphs")
+@cases("name, mode, kernel", REHEARSED_GRAPHS if REHEARSAL else GRAPHS)
+def test_a_model(context, name, mode, kernel):
+    _model(context, stock(name, **MODELS[name]).to(context.device, torch.float16), mode, kernel)
+
+
+@part("safety")
+@cases("mode", ["piecewise", "full"])
+def test_threads_and_streams(context, mode):
+    eager = Encoder().to(context.device, torch.float16)
     model, given = (
         _compiled(context, eager, mode, "flash"),
-        _batches(context) * (2 if context.rehearsal else 40),
+        _batches(context) * (2 if REHEARSAL else 40),
     )
     context.synchronize()
 
-    def call(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    def call(batch):
         with torch.no_grad(), context.new_stream():
             return model(**batch)
 
@@ -120,7 +126,10 @@ def _threads_and_streams(context: Context, eager: torch.nn.Module, mode: str) ->
         assert_same(got, eager(**batch), real_of(batch), TOLERANCE)
 
 
-def _warm_then_move_weights(context: Context, eager: torch.nn.Module, mode: str) -> None:
+@part("safety")
+@cases("mode", ["piecewise", "full"])
+def test_warm_up_and_then_moved_weights(context, mode):
+    eager = Encoder().to(context.device, torch.float16)
     model, given = _compiled(context, eager, mode, "flash"), _batches(context)
     ragged_compile.warmup(model, **given[0])
     warmed = ragged_compile.stats(model)
@@ -131,15 +140,8 @@ def _warm_then_move_weights(context: Context, eager: torch.nn.Module, mode: str)
     run_both(eager, model, given, tolerance=TOLERANCE)
 
 
-def safety(context: Context) -> None:
-    for mode in ("piecewise", "full"):
-        eager = Encoder().to(context.device, torch.float16)
-        context.check(f"threads and streams, {mode}", _threads_and_streams, context, eager, mode)
-        context.check(f"warm-up, then moved weights, {mode}", _warm_then_move_weights, context, eager, mode)
-
-
-def _state(context: Context, kernel: str) -> None:
-    unit = 1 if context.rehearsal else 8
+def _state(context, kernel):
+    unit = 1 if REHEARSAL else 8
     state = ragged_compile.AttentionState(
         4, 72, kernel=kernel, device=context.device, max_tokens=64 * unit, max_segments=4
     )
@@ -154,27 +156,35 @@ def _state(context: Context, kernel: str) -> None:
         plans.assert_attends(out, q, k, v, lengths)
 
 
-def attention_state(context: Context) -> None:
-    for kernel in ("triton", "flash"):
-        context.check(f"in a user's graph, {kernel}", _state, context, kernel)
+@part("attention-state")
+@cases("kernel", ["triton", "flash"])
+def test_attention_state_in_a_users_graph(context, kernel):
+    _state(context, kernel)
 
 
-def _flashinfer(context: Context, kernel: str) -> None:
-    """Everything is bf16 with heads that pad to 128, so that one module is built."""
+@pytest.fixture(params=[pytest.param(name, marks=part(name)) for name in ("flashinfer", "flashinfer-fa3")])
+def backend(context, request):
+    """Its checks are all in bf16, with heads that pad to 128, so that one module is built."""
     with context.flashinfer():
-        for head_dim in (72, 128):
-            context.check(f"head size {head_dim}", _layouts, context, kernel, torch.bfloat16, head_dim=head_dim)
-        context.check("confines NaN", plans.check_nan_stays_in_its_sequence, kernel, torch.bfloat16, context.device)
-        eager = Encoder(width=72, heads=1).to(context.device, torch.bfloat16)
-        for mode in MODES if kernel == "flashinfer" else ("off", "piecewise"):
-            context.check(f"a model, {mode}", _model, context, eager, mode, kernel, 0.15)
-        if kernel == "flashinfer":
-            context.check("AttentionState in a user's graph", _state, context, kernel)
+        yield request.param
 
 
-def flashinfer(context: Context) -> None:
-    _flashinfer(context, "flashinfer")
+@cases("head_dim", [72, 128])
+def test_flashinfer_on_every_layout(context, backend, head_dim):
+    _layouts(context, backend, torch.bfloat16, head_dim=head_dim)
 
 
-def flashinfer_fa3(context: Context) -> None:
-    _flashinfer(context, "flashinfer-fa3")
+def test_flashinfer_keeps_nan_in_its_sequence(context, backend):
+    plans.check_nan_stays_in_its_sequence(backend, torch.bfloat16, context.device)
+
+
+def test_flashinfer_in_a_model(context, backend):
+    eager = Encoder(width=72, heads=1).to(context.device, torch.bfloat16)
+    for mode in MODES if backend == "flashinfer" else ("off", "piecewise"):
+        _model(context, eager, mode, backend, 0.15)
+
+
+@part("flashinfer")
+def test_flashinfer_in_a_users_graph(context):
+    with context.flashinfer():
+        _state(context, "flashinfer")

@@ -2,10 +2,11 @@
 
 import itertools
 
+import pytest
 import torch
 
 import ragged_compile
-from tests.gpu.context import Context
+from tests.gpu.context import REHEARSAL
 from tests.support import plans, recurrence
 from tests.support.checks import assert_same, compiled_copy
 from tests.support.models import DECODER, HYBRID, Encoder, batch_of, causal, keep_of, stock
@@ -19,34 +20,45 @@ PREFILLS = {
 }
 
 
-def _generate(context: Context, model_type: str, config: dict[str, object], settings: dict[str, object]) -> None:
+part, cases = pytest.mark.part, pytest.mark.parametrize
+
+
+@part("caches")
+@cases("name", ["static cache"] if REHEARSAL else PREFILLS)
+def test_chunked_prefill_and_decoding(context, name):
+    model_type, config, settings = PREFILLS[name]
     eager = stock(model_type, "AutoModelForCausalLM", **config).to(context.device, torch.float16)
     model = compiled_copy(eager, compiler=context.compiler, token_buckets=[32, 128])
     batch = context.on_device(batch_of(keep_of([70, 3, 20], side="left")))
     forced = {"prefix_allowed_tokens_fn": lambda row, ids: [5 + len(ids) % 7]}  # so that rounding picks no other token
     shown = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    shown["disable_compile"] = context.rehearsal  # on a GPU, `generate` also compiles for a static cache
+    shown["disable_compile"] = REHEARSAL  # on a GPU, `generate` also compiles for a static cache
     got, want = (each.generate(**batch, **settings, **forced, **shown).logits for each in (model, eager))
     assert_same(got, want, tolerance=TOLERANCE)
     stats = ragged_compile.stats(model)
     assert stats.replays and stats.packed_tokens < 0.6 * stats.padded_tokens, stats
 
 
-def caches(context: Context) -> None:
-    for name in ["static cache"] if context.rehearsal else PREFILLS:
-        context.check(f"chunked prefill and decoding, {name}", _generate, context, *PREFILLS[name])
+# In bf16 these run flash-linear-attention's kernels, if they are installed.
+RECURRENT = cases("dtype, tolerance", [(torch.float32, 1e-3), (torch.bfloat16, TOLERANCE)], ids=str)
 
 
-def recurrent_state(context: Context) -> None:
-    """In bf16 this runs flash-linear-attention's kernels, if they are installed."""
-    for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, TOLERANCE)):
-        mixed, decodes = (recurrence.Server(dtype=dtype, device=context.device, max_segments=n) for n in (None, 4))
-        context.check(f"mixed batches, {dtype}", recurrence.check_mixed_batches, mixed, tolerance)
-        captured = recurrence.check_captured_decodes, decodes, context.capture_as_user, tolerance
-        context.check(f"captured decodes, {dtype}", *captured)
+@part("recurrent-state")
+@RECURRENT
+def test_mixed_batches(context, dtype, tolerance):
+    recurrence.check_mixed_batches(recurrence.Server(dtype=dtype, device=context.device), tolerance)
 
 
-def _trains(context: Context, kernel: str) -> None:
+@part("recurrent-state")
+@RECURRENT
+def test_captured_decodes(context, dtype, tolerance):
+    server = recurrence.Server(dtype=dtype, device=context.device, max_segments=4)
+    recurrence.check_captured_decodes(server, context.capture_as_user, tolerance)
+
+
+@part("backward")
+@cases("kernel", ["auto"] if REHEARSAL else ["auto", "triton"])
+def test_a_training_step(context, kernel):
     eager, gradients = Encoder(mask=causal, heads=2).to(context.device), []
     batch = context.on_device(batch_of(keep_of([40, 3, 17])))
     model = compiled_copy(eager, compiler=context.compiler, kernel=kernel, strict=True)
@@ -59,17 +71,18 @@ def _trains(context: Context, kernel: str) -> None:
     assert ragged_compile.stats(model).packed_calls == 1
 
 
-def backward(context: Context) -> None:
-    for kernel, dtype in itertools.product(("triton", "flash"), (torch.float16, torch.bfloat16)):
-        for name in (
-            ["hidden-keys"] if context.rehearsal else plans.CASES if kernel == "triton" else plans.SEGMENT_CASES
-        ):
-            check = plans.check_backward, kernel, plans.CASES[name], dtype, context.device
-            context.check(f"{kernel}, {dtype}, {name}", *check, head_dim=72)
+LAYOUTS = [*itertools.product(["triton"], plans.CASES), *itertools.product(["flash"], plans.SEGMENT_CASES)]
+
+
+@part("backward")
+@cases("dtype", [torch.float16, torch.bfloat16], ids=str)
+@cases("kernel, name", [case for case in LAYOUTS if case[1] == "hidden-keys" or not REHEARSAL])
+def test_a_kernels_backward(context, kernel, name, dtype):
+    plans.check_backward(kernel, plans.CASES[name], dtype, context.device, head_dim=72)
+
+
+@part("backward")
+def test_the_backward_of_bias_soft_cap_sinks_and_dropout(context):
     case = plans.CASES["hidden-keys-causal"]
     scores = case.score_changes() | {"dropout": 0.3, "seed": torch.tensor([1, 2]), "sinks": torch.randn(4)}
-    context.check(
-        "bias, soft cap, sinks and dropout", plans.check_backward, "triton", case, torch.float32, context.device, scores
-    )
-    for kernel in ["auto"] if context.rehearsal else ["auto", "triton"]:
-        context.check(f"a training step, {kernel}", _trains, context, kernel)
+    plans.check_backward("triton", case, torch.float32, context.device, scores)

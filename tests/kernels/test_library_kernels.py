@@ -8,8 +8,9 @@ import torch
 
 import ragged_compile
 from ragged_compile.kernels.attention import dispatch, flashinfer_prefill, varlen_flash
-from ragged_compile.kernels.attention.call import Config
+from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.kernels.registry import Choice
 from ragged_compile.ops import attention
 from tests.support.checks import check_packs, compiled_copy
 from tests.support.models import Encoder, batches
@@ -75,11 +76,14 @@ def test_a_named_kernel_raises_through_a_model(monkeypatch):
 
 
 def chosen(name, dtype, head_dim=64):
-    config = Config(4, 2, head_dim, head_dim, 1.0, dtype, torch.device("cpu"))
-    return dispatch.choose("auto", config, Plan.of(*CASES[name].plan()))
+    q, k, v = CASES[name].operands(dtype=dtype, head_dim=head_dim)
+    willing, passed_over = dispatch.FORWARD.candidates(
+        AttentionCall.of(q, k, v, Plan.of(*CASES[name].plan()), 1.0, q, None)
+    )
+    return Choice(willing[0], passed_over)
 
 
-def test_auto_takes_the_first_kernel_that_fits(gpu):
+def test_the_fixed_order_takes_the_first_kernel_that_fits(gpu):
     assert chosen("full", torch.bfloat16).kernel.name == "flash"
     assert chosen("window", torch.bfloat16).kernel.name == "flash"
     assert chosen("backwards", torch.bfloat16).kernel.name == "triton"
@@ -136,8 +140,8 @@ def test_the_stand_in_catches_the_staging_race(flashinfer, gpu, monkeypatch):
         check_kernel("flashinfer", padding([2, 6]), torch.float16)
 
 
-def wrong(self, job):
-    job.out.copy_(job.q)
+def wrong(self, call):
+    call.out.copy_(call.q)
 
 
 def crashing(self, *arguments):

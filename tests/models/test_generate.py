@@ -174,7 +174,7 @@ def run_cached(eager, model, steps, dtype=torch.float32, tolerance=1e-4):
 def jobs(monkeypatch):
     seen, attend = [], dispatch.attend
     monkeypatch.setattr(
-        "ragged_compile.kernels.attention.dispatch.attend", lambda name, job: (seen.append(job), attend(name, job))
+        "ragged_compile.kernels.attention.dispatch.attend", lambda name, call: (seen.append(call), attend(name, call))
     )
     return seen
 
@@ -186,7 +186,7 @@ def test_a_cache_is_used_in_place_and_a_decode_step_reads_only_its_span(write, s
     eager = Cached(write, sees).eval()
     model = compiled_copy(eager, strict=True)
     keys, _ = run_cached(eager, model, [(0, 30), (30, 65), (65, 66)])
-    assert stats(model).packed_calls == 3 and all(job.k.data_ptr() == keys.data_ptr() for job in jobs)
+    assert stats(model).packed_calls == 3 and all(call.k.data_ptr() == keys.data_ptr() for call in jobs)
     assert torch.tensor(jobs[-1].plan.k_offsets).diff().tolist() == span
     targets = {node.target for _, split in rewrites for part in split.children() for node in part.graph.nodes}
     assert torch.ops.aten.copy_.default not in targets
@@ -197,8 +197,8 @@ def test_every_kernel_attends_over_a_cache(kernel, flashinfer, jobs):
     eager = Cached(by_index_copy, lambda query, key: key >= 0).half().eval()
     model = compiled_copy(eager, kernel=kernel, token_buckets=[64, 128])
     run_cached(eager, model, [(0, 30), (30, 60), (60, 65)], torch.float16, 1e-2)
-    assert stats(model).replays and {job.plan.pattern for job in jobs} == {Pattern.CAUSAL}
-    assert {chosen.kernel.name for job in jobs for chosen in job.plan.choices.values()} == {kernel}
+    assert stats(model).replays and {call.plan.pattern for call in jobs} == {Pattern.CAUSAL}
+    assert {chosen.kernel.name for call in jobs for chosen in call.plan.choices.values()} == {kernel}
 
 
 def test_a_memory_that_is_attended_and_then_written_gets_its_real_entries():

@@ -352,7 +352,10 @@ def test_a_soft_mask_gets_its_gradient_from_the_rows_that_it_hides():
 
     eager, batch = Gated(), batches()[0]
     gate = batch["attention_mask"].float().requires_grad_()
-    assert_same(*(torch.autograd.grad(each(gate, **batch), gate) for each in (compiled_copy(eager), eager)))
+    model = compiled_copy(eager)
+    assert_same(*(torch.autograd.grad(each(gate, **batch), gate) for each in (model, eager)))
+    stats = ragged_compile.stats(model)
+    assert (stats.packed_calls, stats.fallbacks) == (0, {"all-rows-needed": 1})
 
 
 def test_a_loss_outside_that_reads_a_zeroed_row_raises():

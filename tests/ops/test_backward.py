@@ -52,7 +52,7 @@ def test_auto_passes_over_flashinfer_when_training(flashinfer):
 
 
 def test_a_wrong_backward_is_caught_on_first_use(monkeypatch):
-    monkeypatch.setattr(dispatch.KERNELS["cpp"], "backward", lambda job, gradients: gradients.v.fill_(1))
+    monkeypatch.setattr(dispatch.KERNELS["cpp"], "backward", lambda call, gradients: gradients.v.fill_(1))
     case = plans.CASES["causal"]
     with torch.enable_grad():
         q, k, v = (x.requires_grad_() for x in case.operands())

@@ -1,7 +1,5 @@
-"""The Gated DeltaNet ops against a plain recurrence, and `RecurrentState`."""
+"""The Gated DeltaNet ops against a plain recurrence."""
 
-import dataclasses
-import itertools
 import sys
 import types
 
@@ -40,93 +38,6 @@ def test_no_decay_and_no_gate_leave_the_state_alone():
     assert torch.equal(padded_op([q, k, v, g * 0, beta * 0], state)[1], state)
 
 
-def test_splitting_a_sequence_and_carrying_both_states_equals_one_pass():
-    whole, parts = Server(), Server()
-    parts.weight, inputs, outs = whole.weight, whole.inputs(70), []
-    whole.state.plan([0, 70], [2], [70])
-    for start, end in itertools.pairwise([0, 2, 3, 41, 70]):
-        parts.state.plan([0, end - start], [2], [end], [True])
-        outs.append(parts.layer(*(x[start:end] for x in inputs)))
-    close([torch.cat(each) for each in zip(*outs, strict=True)], list(whole.layer(*inputs)))
-    close((parts.histories[2], parts.states[2]), (whole.histories[2], whole.states[2]))
-
-
-@pytest.mark.parametrize("bounds", [{}, {"max_segments": 8}])
-def test_history_and_state_restart_at_each_segment(bounds):
-    recurrence.check_mixed_batches(Server(**bounds))
-
-
-def test_nan_stays_in_its_sequence():
-    server = Server()
-    inputs = server.inputs(45)
-    for x in inputs:
-        x[3:5] = torch.nan
-    server.state.plan([0, 3, 5, 45], [0, 1, 2], [3, 2, 40])
-    for out in server.layer(*inputs):
-        assert out.flatten(1).isnan().any(1).nonzero().flatten().tolist() == [3, 4]
-
-
-@pytest.mark.parametrize(
-    "rows, expected",  # (seq_len, query length, flag) behind one ordinary decode
-    [
-        ([(1, 1, True)], (1, 1, 1, 1, (True, False))),
-        ([(65, 1, True)], (2, 0, 2, 0, None)),
-        ([(0, 0, True)], (2, 0, 1, 0, None)),
-        ([(1, 1, None)], (2, 0, 2, 0, None)),
-        ([(1, 1, True), (0, 0, False), (0, 0, False)], (1, 1, 1, 1, (True, False, False, False))),
-        ([(5, 5, True), (9, 1, False)], (1, 2, 1, 6, (True, False, True))),
-    ],
-)
-def test_the_split_into_decodes_and_prefills(rows, expected):
-    server, (totals, lengths, flags) = Server(), map(list, zip((100, 1, False), *rows, strict=True))
-    for slot, (total, length) in enumerate(zip(totals, lengths, strict=True)):
-        if total > length:  # the others hold a leftover
-            server.histories[slot].normal_(), server.states[slot].normal_()
-    slots = [slot if length else -1 for slot, length in enumerate(lengths)]
-    assert (
-        dataclasses.astuple(server.check(lengths, slots, totals, None if None in flags else flags, filler=2))
-        == expected
-    )
-
-
-def test_spare_rows_at_the_end_count_as_no_work():
-    split = Server().check([1, 1, 4], [0, -1, -1], [1, 1, 4])
-    assert (split.num_prefills, split.num_decode_tokens, split.num_prefill_tokens) == (0, 1, 0)
-
-
-def test_one_captured_graph_serves_every_decode_batch(gpu):
-    server = Server(max_segments=4)
-    recurrence.check_captured_decodes(server, gpu.capture_as_user)
-    server.state.plan([0, 4], [0], [4])
-    with pytest.raises(RuntimeError, match="a plan of decodes alone"):
-        inputs = server.inputs(4)
-        gpu.capture_as_user(lambda: server.layer(*inputs))
-
-
-@pytest.mark.parametrize(
-    "plan, message",
-    [
-        (([0, 1, 2], [1, 1], [1, 1]), "rows 0 and 1 both have slot 1"),
-        (([0, 1, 2], [1, 6], [1, 1]), "slot 6, outside 0 to 5"),
-        (([0, 1, 2], [1, -2], [1, 1]), "slot -2"),
-        (([0, 1, 4], [1, 2], [1, 2]), "3 tokens, more than its seq_lens of 2"),
-        (([0, 1, 2], [1], [1, 1]), "slots has 1 entries"),
-        (([1, 2], [1], [1]), "start at 0"),
-        (([0, 1], [1], [1], [1.0]), "is_prefilling must be"),
-    ],
-)
-def test_a_bad_plan_leaves_the_states_and_the_last_plan(plan, message):
-    server = Server()
-    server.state.plan(torch.tensor([0, 2]), torch.tensor([4]), torch.tensor([2]), torch.tensor([True]))
-    with pytest.raises((ValueError, TypeError), match=message):
-        server.state.plan(*plan)
-    with pytest.raises(ValueError, match="the states have shape"):
-        server.state.run(*delta_inputs(2), server.states[:5])
-    assert server.states.isnan().all()
-    server.layer(*server.inputs(2))
-    assert server.states.flatten(1).isfinite().all(1).tolist() == [False] * 4 + [True, False]
-
-
 @pytest.fixture
 def fla(gpu, monkeypatch):
     """A stand-in with flash-linear-attention's signatures and its limits."""
@@ -145,7 +56,6 @@ def fla(gpu, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
     monkeypatch.setattr(fla_kernels, "_installed", lambda: True)
-    monkeypatch.setattr(fla_kernels, "_verdicts", {})
     return module
 
 
@@ -156,7 +66,7 @@ def test_flash_linear_attention_is_used_where_installed(fla):
 
 def test_a_wrong_library_kernel_is_passed_over(fla):
     fla.factor = 2
-    with pytest.warns(ragged_compile.FallbackWarning, match="flash-linear-attention disagrees"):
+    with pytest.warns(ragged_compile.FallbackWarning, match="flash-linear-attention kernel disagrees"):
         recurrence.check_mixed_batches(Server(dtype=torch.float16), 1e-2)
 
 

@@ -91,7 +91,8 @@ def test_a_cache_packs_and_is_written_in_place(spelling, shape, caches_of, rewri
 
 
 def test_other_layers_of_a_stacked_cache_stay_as_they_were():
-    run_chunks(stacked_and_read_whole, torch.randn(3, 2, *SHAPE), lambda memory: (memory, 2))
+    model, share, _ = run_chunks(stacked_and_read_whole, torch.randn(3, 2, *SHAPE), lambda memory: (memory, 2))
+    assert share < 1 and stats(model).packed_calls == stats(model).calls and not stats(model).fallbacks
 
 
 def test_only_bytes_in_common_count_as_an_overlap():

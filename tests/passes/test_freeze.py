@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ragged_compile.kernels.cpp import build
+import ragged_compile
 from ragged_compile.kernels.linear import cpp
 from ragged_compile.ops import linear as linear_ops
 from ragged_compile.runtime import frozen_weights
@@ -32,17 +32,6 @@ def test_the_kernel_equals_linear_and_gelu(rows, inputs, outputs):
     packed, exact = (cpp.pack_weight(weight), cpp.pack_bias(bias), outputs), F.linear(x, weight, bias)
     torch.testing.assert_close(linear_ops.packed_linear(x, *packed, False), exact, atol=2e-5, rtol=1e-5)
     torch.testing.assert_close(linear_ops.packed_linear(x, *packed, True), F.gelu(exact), atol=2e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("rows", [0, 1, 8, 17, 64, 65, 200])
-def test_the_kernels_for_a_plain_weight_equal_linear(rows, monkeypatch):
-    monkeypatch.setattr(build, "is_amd", lambda: True)
-    x, weight = torch.randn(1, rows, 203), torch.randn(403, 203)
-    for bias, finish in ((None, torch.clone), (torch.randn(403), F.gelu)):
-        with Work() as work:
-            actual = cpp.linear_of_any(x, weight, bias, finish is F.gelu)
-        torch.testing.assert_close(actual, finish(F.linear(x, weight, bias)), atol=1e-4, rtol=1e-5)
-        assert bool(work.linear) == (rows == 1)
 
 
 def test_its_gelu_is_as_close_as_torchs_own():
@@ -89,6 +78,16 @@ def test_weights_are_prepared_once_until_they_change_and_go_with_the_model(monke
     del model
     torch._dynamo.reset(), gc.collect()
     assert weight() is None and len(frozen_weights._prepared) <= held - 2
+
+
+def test_a_warm_call_makes_no_weak_reference(monkeypatch):
+    eager = Encoder()
+    model = compiled_copy(eager, freeze=True, strict=True)
+    run_both(eager, model, batches())
+    monkeypatch.setattr(frozen_weights, "weakref", None)
+    monkeypatch.setattr(frozen_weights, "_prepared", None)
+    run_both(eager, model, batches())
+    assert ragged_compile.stats(model).packed_calls == 6
 
 
 def test_autocasts_casts_are_made_once_and_training_ignores_it():

@@ -88,7 +88,7 @@ def test_packs(name, rewrites):
     additive_and_causal = name in ("causal-added", "causal-by-where")
     given = batches() if name == "from-lengths" or additive_and_causal else layouts()
     check_packs(Encoder(mask=(SYMBOLIC | BY_VALUE)[name]), given, strict=True)
-    (mask,) = set(rewrites[0][0].analysis.masks.values())
+    (mask,) = {mixer.mask for mixer in rewrites[0][0].analysis.each_mixer}
     assert (mask.pairs is None) == (name in SYMBOLIC)
 
 

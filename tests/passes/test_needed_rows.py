@@ -192,11 +192,13 @@ def test_one_graph_serves_as_last_and_as_nested():
     assert ragged_compile.stats().packed_calls - before.packed_calls == 2
 
 
-@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
 def test_a_forward_hook_under_torch_compile_sees_real_pad_rows():
     model, batch = Encoder(), batches()[0]
     model.register_forward_hook(lambda module, args, out: out.mean(1))
-    assert_same(torch.compile(model, backend="ragged", options={"compiler": "eager"})(**batch), model(**batch))
+    compiled = torch.compile(model, backend="ragged", options={"compiler": "eager"})
+    assert_same(compiled(**batch), model(**batch))
+    stats = ragged_compile.stats(compiled)
+    assert (stats.packed_calls, stats.fallbacks) == (0, {"all-rows-needed": 1})
 
 
 def test_a_shared_position_table_does_not_join_queries_to_the_keys_padding():

@@ -8,7 +8,7 @@ import torch
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.kernels.attention.static_plan import StaticPlan
-from ragged_compile.runtime.strategies import buffers, stretch
+from ragged_compile.runtime.strategies import buffers, capture, stretch
 from tests.api.test_serving import call_from_threads, check_weight_updates
 from tests.passes.test_needed_rows import Convolution
 from tests.support import simulator
@@ -244,13 +244,13 @@ def test_layers_and_smaller_buckets_reuse_the_pool(gpu):
 
 @pytest.mark.parametrize("options", [PIECEWISE, FULL])
 def test_after_warmup_no_call_compiles_or_captures(gpu, options, monkeypatch, capsys):
-    order, record = [], stretch.Stretch._record
+    order, record = [], capture.Captured._record
 
-    def note(self, values, sizes, full):
-        order.append(sizes[0])
-        return record(self, values, sizes, full)
+    def note(self, call):
+        order.append(call.size)
+        return record(self, call)
 
-    monkeypatch.setattr(stretch.Stretch, "_record", note)
+    monkeypatch.setattr(capture.Captured, "_record", note)
     eager = Encoder(heads=1, layers=1)
     model = compiled_copy(eager, **options)
     ragged_compile.warmup(model, **batches()[2])

@@ -5,7 +5,6 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile.kernels.linear import cpp
 from ragged_compile.ops import linear as linear_ops
 from ragged_compile.passes import checks
 from tests.api.test_serving import call_from_threads
@@ -33,7 +32,8 @@ def test_equal_layers_compile_once_for_every_token_count(compiles):
     run_both(eager, model, [batch_of(keep_of(lengths, max(9, *lengths))) for lengths in sizes])
     assert len(compiles) == 3  # before the first attention, between two, and after the last
 
-    assert (linear_ops.linear in {node.target for node in compiles[1].graph.nodes}) == cpp.serves_plain_weights()
+    targets = [node.target for node in compiles[1].graph.nodes]
+    assert targets.count(linear_ops.linear) == 2 and torch.ops.aten.linear.default not in targets
 
     bad = batches()[0]
     bad["input_ids"][0, 0] = 1000

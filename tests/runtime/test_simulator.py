@@ -5,7 +5,7 @@ import torch
 
 import ragged_compile
 from ragged_compile.kernels.attention.static_plan import StaticPlan
-from ragged_compile.ops import attention
+from ragged_compile.ops import attention, unpack
 from ragged_compile.runtime.strategies.stretch import Stretch
 from tests.support.checks import compiled_copy, run_both
 from tests.support.models import Encoder, batch_of, batches, keep_of
@@ -51,7 +51,7 @@ def test_a_moved_buffer_is_caught(gpu):
 
 def test_a_runner_that_ignored_moved_weights_would_be_caught(gpu, monkeypatch):
     recordings = {}
-    monkeypatch.setattr(Stretch, "_recordings_for", lambda self, values: recordings)
+    monkeypatch.setattr(Stretch, "recordings_for", lambda self, values: recordings)
     model, batch = compiled_copy(Encoder(), kernel="torch", strict=True), batches()[0]
     model(**batch)
     model.token.weight.data = model.token.weight.data.clone()
@@ -81,11 +81,10 @@ def test_a_captured_plan_that_is_not_static_is_caught(gpu):
 
 
 def test_an_output_that_aliased_the_pool_would_be_caught(gpu, monkeypatch):
-    def unpack(packed, rows, unneeded, places, shape, order):
+    def aliasing(packed, rows, unneeded, places, shape, order):
         return packed[: rows.count].view(shape)
 
-    unpack.__module__ = unpack.__name__
-    monkeypatch.setattr(unpack, "unpack", unpack)
+    monkeypatch.setattr(unpack, "unpack", aliasing)
     eager, nothing_padded = Encoder(), [batch_of(keep_of([5, 5]))]
     run_both(eager, compiled_copy(eager, kernel="torch", cudagraphs="off"), nothing_padded)
     with pytest.raises(AssertionError, match="is off by nan"):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ragged_compile.kernels.attention import oracle
-from ragged_compile.kernels.attention.call import Job
+from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.dropout import kept as dropout_mask
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.ops import attention
@@ -98,7 +98,7 @@ CASES = SEGMENT_CASES | INTERVAL_CASES
 
 def by_oracle(q, k, v, table, header, scale, **scores):
     out, lse = attention._results(q, k, v)
-    oracle.attend(Job.of(q, k, v, Plan.of(table, header), scale, out, lse, **scores))
+    oracle.attend(AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, lse, **scores))
     return out, lse
 
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_compile._compat import borrow_memory
-from ragged_compile.kernels import cuda
+from ragged_compile.kernels import cuda, registry
 from ragged_compile.ops import attention
 
 aten = torch.ops.aten
@@ -134,7 +134,7 @@ class NoPythonReads(TorchFunctionMode):
 
 class SimulatedGpu(cuda.Gpu):
     def __init__(self):
-        self.capability, self.multiprocessors = (9, 0), 4
+        self.name, self.capability, self.multiprocessors = "simulator", (9, 0), 4
         self.pool = Pool()
         self.in_flight = set()  # pinned buffers whose copy is still queued
         self._lock = threading.RLock()
@@ -200,5 +200,7 @@ class SimulatedGpu(cuda.Gpu):
 @contextlib.contextmanager
 def installed():
     simulated = SimulatedGpu()
+    registry.forget()
     with mock.patch.object(cuda, "of", lambda device: simulated):
         yield simulated
+    registry.forget()

@@ -1,4 +1,4 @@
-"""The interface that all kernels share."""
+"""The interface that the attention kernels share."""
 
 import abc
 
@@ -7,30 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels import cuda
-from ragged_compile.kernels.attention.call import Config, Gradients, Job
+from ragged_compile.kernels.attention.call import AttentionCall, Config, Gradients
 from ragged_compile.kernels.attention.plan import Pattern, Plan
+from ragged_compile.kernels.registry import Kernel
 
 
-class Kernel(abc.ABC):
-    name: str
+class AttentionKernel(Kernel[AttentionCall]):
     capturable = True  # a captured `run` serves every layout later loaded into its static plan
 
-    @abc.abstractmethod
-    def refusal(self, config: Config, plan: Plan) -> str | None:
-        """Why this kernel can't serve the call, with the remedy; None if it can."""
-
-    def reluctance(self, config: Config, plan: Plan) -> str | None:
-        """Why `"auto"` should pass it over even so."""
-        return None
-
-    def prepare(self, config: Config, plan: Plan) -> None:  # noqa: B027
+    def prepare(self, config: Config, plan: Plan) -> None:
         """Called outside any graph when a static plan takes a new layout."""
 
     @abc.abstractmethod
-    def run(self, job: Job) -> None:
+    def run(self, call: AttentionCall) -> None:
         """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key."""
 
-    def backward(self, job: Job, gradients: Gradients) -> None:
+    def backward(self, call: AttentionCall, gradients: Gradients) -> None:
         """A kernel that has none refuses `config.trains`."""
         raise NotImplementedError(self.name)
 

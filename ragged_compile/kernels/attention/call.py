@@ -57,7 +57,7 @@ class Bias(NamedTuple):
         return block[0]
 
 
-class Job(NamedTuple):
+class AttentionCall(NamedTuple):
     """Tensors are [tokens, heads, size] with a contiguous last axis. `out` is contiguous; `lse` is [tokens, heads]."""
 
     q: Tensor
@@ -77,7 +77,7 @@ class Job(NamedTuple):
         softcap: float = 0.0, sinks: Tensor | None = None,
         bias: Tensor | None = None, q_places: Tensor | None = None, k_places: Tensor | None = None,
         dropout: float = 0.0, seed: Tensor | None = None, trains: bool = False,
-    ) -> "Job":  # fmt: skip
+    ) -> "AttentionCall":  # fmt: skip
         q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
         (_, heads, size), (keys, kv_heads, value_size) = q.shape, v.shape
         if k.shape != (keys, kv_heads, size) or heads % kv_heads or not q.dtype == k.dtype == v.dtype:
@@ -87,9 +87,11 @@ class Job(NamedTuple):
         assert (seed is not None) == (dropout > 0)
         config = Config(heads, kv_heads, size, value_size, scale, q.dtype, q.device, softcap, False, dropout, trains)
         if bias is None:
-            return Job(q, k, v, plan, config, out, lse, None, sinks, seed)
+            return AttentionCall(q, k, v, plan, config, out, lse, None, sinks, seed)
         assert q_places is not None and k_places is not None
-        return Job(q, k, v, plan, config._replace(biased=True), out, lse, Bias(bias, q_places, k_places), sinks, seed)
+        return AttentionCall(
+            q, k, v, plan, config._replace(biased=True), out, lse, Bias(bias, q_places, k_places), sinks, seed
+        )
 
 
 class Gradients(NamedTuple):

@@ -1,161 +1,181 @@
-"""Picks the kernel for a call, and checks each configuration against the oracle the first time it runs."""
+"""Registers the attention kernels, forward and backward, and runs a call on the chosen one."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ragged_compile.core import stats
-from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.core.remarks import UnavailableError
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention import oracle
-from ragged_compile.kernels.attention.base import Kernel
-from ragged_compile.kernels.attention.call import Config, Gradients, Job, empty_lse
+from ragged_compile.kernels.attention.base import AttentionKernel, library_reluctance
+from ragged_compile.kernels.attention.call import AttentionCall, Gradients, empty_lse
 from ragged_compile.kernels.attention.cpp import CppKernel
 from ragged_compile.kernels.attention.flashinfer_prefill import FlashInferKernel
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.attention.sdpa import TorchKernel
 from ragged_compile.kernels.attention.triton_launch import TritonKernel
 from ragged_compile.kernels.attention.varlen_flash import VarlenFlashKernel
+from ragged_compile.kernels.registry import Choice, Family, Kernel, agree
 
-SIMPLEST = TorchKernel()
-_PREFERRED_FIRST = (
-    FlashInferKernel("flashinfer-fa3", "fa3"),
-    VarlenFlashKernel(),
-    FlashInferKernel("flashinfer", "fa2"),
-    TritonKernel(),
-    CppKernel(),
-    SIMPLEST,
+TORCH = TorchKernel()
+KERNELS: dict[str, AttentionKernel] = {
+    kernel.name: kernel
+    for kernel in (
+        FlashInferKernel("flashinfer-fa3", "fa3"),
+        VarlenFlashKernel(),
+        FlashInferKernel("flashinfer", "fa2"),
+        TritonKernel(),
+        CppKernel(),
+        TORCH,
+    )
+}
+KERNEL_NAMES = tuple(reversed(KERNELS))
+
+
+class _Oracle(AttentionKernel):
+    name, capturable = "oracle", False
+
+    def run(self, call: AttentionCall) -> None:
+        oracle.attend(call)
+
+
+class _Forward(Family[AttentionCall]):
+    def device(self, call: AttentionCall) -> torch.device:
+        return call.config.device
+
+    def configuration(self, call: AttentionCall) -> Hashable:
+        plan = call.plan
+        return call.config, plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, library_reluctance(plan)
+
+    def size_class(self, call: AttentionCall) -> Hashable:
+        return call.plan.size.bit_length() // 3, call.plan.longest[1].bit_length() // 3
+
+    def is_right(self, kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
+        kernel.run(trial)
+        return oracle.spot_check(trial)
+
+    def describe(self, call: AttentionCall) -> str:
+        return f"{call.config.heads} heads of {call.config.head_dim} over {call.plan.size} tokens"
+
+
+class _BackwardCall(NamedTuple):
+    forward: AttentionCall  # with its results
+    d_out: Tensor
+    delta: Tensor
+
+
+class _BackwardOf(Kernel[_BackwardCall]):
+    def __init__(self, kernel: AttentionKernel) -> None:
+        self._kernel, self.name = kernel, kernel.name
+
+    def refusal(self, call: _BackwardCall) -> str | None:
+        return self._kernel.refusal(call.forward)
+
+    def reluctance(self, call: _BackwardCall) -> str | None:
+        return self._kernel.reluctance(call.forward)
+
+    def run(self, call: _BackwardCall) -> Gradients:
+        (q, k, v, plan, config, *_), bias = call.forward, call.forward.bias
+        keys = plan.k_offsets[-1] if plan.indexed else k.shape[0]
+        zeros = (x.new_zeros(rows, *x.shape[1:]) for x, rows in ((q, len(q)), (k, keys), (v, keys)))
+        d_bias = call.delta.new_zeros(bias.values.shape) if bias and config.trains_bias else None
+        gradients = Gradients(call.d_out, call.delta, *zeros, d_bias)  # type: ignore[call-arg]
+        if plan.segments and plan.k_offsets[-1]:
+            self._kernel.backward(call.forward, gradients)
+        return gradients
+
+
+class _Backward(Family[_BackwardCall]):
+    def device(self, call: _BackwardCall) -> torch.device:
+        return FORWARD.device(call.forward)
+
+    def configuration(self, call: _BackwardCall) -> Hashable:
+        return FORWARD.configuration(call.forward)
+
+    def size_class(self, call: _BackwardCall) -> Hashable:
+        return FORWARD.size_class(call.forward)
+
+    def is_right(self, kernel: Kernel[_BackwardCall], trial: _BackwardCall) -> bool:
+        sides = (each.run(trial)[2:] for each in (kernel, self.oracle))
+        # With one key a query, q and k have no gradient but rounding, so all are judged at the largest's scale.
+        return agree(*(torch.cat([x.flatten() for x in side if x is not None]).to(trial.d_out.dtype) for side in sides))
+
+    def describe(self, call: _BackwardCall) -> str:
+        return FORWARD.describe(call.forward)
+
+
+FORWARD = _Forward("attention", list(KERNELS.values()), _Oracle())
+# The torch kernel's backward is the oracle's own, a block at a time.
+BACKWARD = _Backward(
+    "attention's backward", [_BackwardOf(k) for k in KERNELS.values() if k is not TORCH], _BackwardOf(TORCH)
 )
-KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in _PREFERRED_FIRST}
-
-_verdicts: dict[Any, Remark | None] = {}  # by configuration: its fault, or None if it passed
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    kernel: Kernel
-    passed_over: dict[str, str]
-
-    def require_capturable(self) -> None:
-        if not self.kernel.capturable:
-            raise UnavailableError(f"the {self.kernel.name} kernel can't be captured; kernel='triton' can")
+def require_capturable(choice: Choice) -> None:
+    if not choice.kernel.capturable:
+        raise UnavailableError(f"the {choice.kernel.name} kernel can't be captured; kernel='triton' can")
 
 
-def _configuration(kernel: Kernel, config: Config, plan: Plan, backward: bool) -> Any:
-    return kernel.name, config, plan.pattern, plan.indexed, plan.static, backward
-
-
-def choose(name: str, config: Config, plan: Plan, backward: bool = False) -> Choice:
-    if name != "auto" and (why := KERNELS[name].refusal(config, plan)):
-        raise UnavailableError(f"kernel={name!r} can't serve this call: {why}. kernel='auto' picks one that can.")
-    passed_over: dict[str, str] = {}
-    for kernel in sorted(_PREFERRED_FIRST, key=lambda kernel: kernel.name != name):
-        why = kernel.refusal(config, plan) or (None if kernel.name == name else kernel.reluctance(config, plan))
-        if not why and (fault := _verdicts.get(_configuration(kernel, config, plan, backward))):
-            stats.report(fault)
-            why = fault.detail
-        if not why:
-            return Choice(kernel, passed_over)
-        passed_over[kernel.name] = why
-    raise AssertionError("the torch kernel serves every call")
-
-
-def _fault_of_first_run(kernel: Kernel, named: bool, is_right: Callable[[Kernel], bool]) -> str | None:
-    try:
-        return None if is_right(kernel) else f"the {kernel.name} kernel disagrees with the oracle"
-    except (torch.OutOfMemoryError, UnavailableError):
-        raise
-    except Exception as error:
-        fault = f"the {kernel.name} kernel failed ({type(error).__name__}: {error})"
-        if named:
-            raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
-        return fault
-
-
-def _require_capturable(choice: Choice | None, plan: Plan) -> None:
+def _check_capture(choice: Choice | None, plan: Plan) -> None:
     if not plan.static:
         raise UnavailableError("attention can be captured only with bounds: give max_tokens and max_segments")
     if choice is None:
         raise UnavailableError("run attention once before capturing it, so that its kernel is set up and checked")
-    choice.require_capturable()
+    require_capturable(choice)
 
 
-def _settle(name: str, job: Job, is_right: Callable[[Kernel], bool], backward: bool = False) -> Choice:
-    """Steps down until a kernel is trusted."""
-    while True:
-        choice = choose(name, job.config, job.plan, backward)
-        key = _configuration(choice.kernel, job.config, job.plan, backward)
-        if choice.kernel is SIMPLEST or key in _verdicts or not job.plan.segments:
-            return choice
-        fault = _fault_of_first_run(choice.kernel, choice.kernel.name == name, is_right)
-        _verdicts[key] = Remark(Reason.KERNEL_FAILED, fault) if fault else None
+def _unchecked(family: Family[Any], call: Any, name: str) -> Choice:
+    """For a layout with no work, on which nothing can be checked or timed."""
+    willing, passed_over = family.candidates(call, name)
+    return Choice(willing[0] if willing and name != family.oracle.name else family.oracle, passed_over)
 
 
-def _runs_right(job: Job, kernel: Kernel) -> bool:
-    kernel.run(job)
-    return oracle.spot_check(job)
-
-
-def attend(name: str, job: Job) -> None:
-    if torch.is_autocast_enabled(job.config.device.type):  # the operands' type is the type to compute in
-        with torch.autocast(job.config.device.type, enabled=False):
-            return attend(name, job)
-    plan, device = job.plan, cuda.of(job.config.device)
+def attend(name: str, call: AttentionCall) -> None:
+    if torch.is_autocast_enabled(call.config.device.type):  # the operands' type is the type to compute in
+        with torch.autocast(call.config.device.type, enabled=False):
+            return attend(name, call)
+    plan, device = call.plan, cuda.of(call.config.device)
     capturing = device is not None and device.is_capturing()
-    plan.check_rows(job.q.shape[0], job.k.shape[0], capturing)
-    if job.sinks is not None and job.lse is None:
-        job = job._replace(lse=empty_lse(job.q))
-    choice = plan.choices.get((name, job.config))
+    plan.check_rows(call.q.shape[0], call.k.shape[0], capturing)
+    if call.sinks is not None and call.lse is None:
+        call = call._replace(lse=empty_lse(call.q))
+    choice = plan.choices.get((name, call.config))
     if capturing:
-        _require_capturable(choice, plan)
-    if not job.q.shape[0] or not (plan.k_offsets[-1] or plan.static):
-        SIMPLEST.run(job)
+        _check_capture(choice, plan)
+    if not call.q.shape[0] or not (plan.k_offsets[-1] or plan.static):
+        TORCH.run(call)
     else:
-        choice = plan.choices[name, job.config] = choice or _settle(name, job, functools.partial(_runs_right, job))
-        choice.kernel.run(job)
-    if job.sinks is not None and job.lse is not None:  # a sink takes its share of the weight, and adds no value
-        job.out.mul_((job.lse - job.sinks).sigmoid()[..., None])
-        job.lse.copy_(torch.logaddexp(job.lse, job.sinks))
+        if choice is None:
+            choice = FORWARD.choose(call, name) if plan.segments else _unchecked(FORWARD, call, name)
+            plan.choices[name, call.config] = choice
+        choice.kernel.run(call)
+    if call.sinks is not None and call.lse is not None:  # a sink takes its share of the weight, and adds no value
+        call.out.mul_((call.lse - call.sinks).sigmoid()[..., None])
+        call.lse.copy_(torch.logaddexp(call.lse, call.sinks))
 
 
-def _gradients_by(kernel: Kernel, job: Job, d_out: Tensor, delta: Tensor) -> Gradients:
-    keys = job.plan.k_offsets[-1] if job.plan.indexed else job.k.shape[0]
-    zeros = (x.new_zeros(rows, *x.shape[1:]) for x, rows in ((job.q, len(job.q)), (job.k, keys), (job.v, keys)))
-    d_bias = delta.new_zeros(job.bias.values.shape) if job.bias and job.config.trains_bias else None
-    gradients = Gradients(d_out, delta, *zeros, d_bias)  # type: ignore[call-arg]
-    if job.plan.segments and job.plan.k_offsets[-1]:
-        kernel.backward(job, gradients)
-    return gradients
-
-
-def attend_backward(name: str, job: Job, d_out: Tensor, d_lse: Tensor | None) -> list[Tensor | None]:
-    """The gradients of q, k, v, the sinks and the bias. `job` holds the forward's results."""
-    assert job.lse is not None
+def attend_backward(name: str, call: AttentionCall, d_out: Tensor, d_lse: Tensor | None) -> list[Tensor | None]:
+    """The gradients of q, k, v, the sinks and the bias. `call` holds the forward's results."""
+    assert call.lse is not None
     d_out = d_out.contiguous()
-    delta = (d_out.to(job.lse.dtype) * job.out).sum(2)
+    delta = (d_out.to(call.lse.dtype) * call.out).sum(2)
     if d_lse is not None:  # the flash kernel works out a delta of its own, without this
-        delta, name = delta - d_lse, SIMPLEST.name
+        delta, name = delta - d_lse, TORCH.name
 
-    def is_right(kernel: Kernel) -> bool:
-        actual, expected = (_gradients_by(each, job, d_out, delta)[2:] for each in (kernel, SIMPLEST))
-        # With one key a query, q and k have no gradient but rounding, so all are judged at the largest's scale.
-        return oracle.agree(
-            *(torch.cat([x.flatten() for x in side if x is not None]).to(d_out.dtype) for side in (actual, expected))
-        )
-
-    with torch.autocast(job.config.device.type, enabled=False):
-        key = name, job.config, "backward"
-        if key not in job.plan.derived:
-            job.plan.derived[key] = _settle(name, job, is_right, backward=True)
-        _, _, d_q, d_k, d_v, d_bias = _gradients_by(job.plan.derived[key].kernel, job, d_out, delta)
-    if (index := job.plan.key_index) is not None:
-        d_k, d_v = (x.new_zeros(x.shape).index_add_(0, index, d) for x, d in ((job.k, d_k), (job.v, d_v)))
+    backward, key = _BackwardCall(call, d_out, delta), (name, call.config, "backward")
+    with torch.autocast(call.config.device.type, enabled=False):
+        if key not in call.plan.derived:
+            has_work = call.plan.segments and call.plan.k_offsets[-1]
+            call.plan.derived[key] = (
+                BACKWARD.choose(backward, name) if has_work else _unchecked(BACKWARD, backward, name)
+            )
+        _, _, d_q, d_k, d_v, d_bias = call.plan.derived[key].kernel.run(backward)
+    if (index := call.plan.key_index) is not None:
+        d_k, d_v = (x.new_zeros(x.shape).index_add_(0, index, d) for x, d in ((call.k, d_k), (call.v, d_v)))
     d_sinks = None
-    if job.sinks is not None:
-        real = slice(job.plan.q_offsets[-1])
-        d_sinks = -((job.sinks - job.lse[real]).exp() * delta[real]).sum(0).to(job.sinks.dtype)
-    return [d_q, d_k, d_v, d_sinks, d_bias.to(job.bias.values.dtype) if job.bias and d_bias is not None else None]
+    if call.sinks is not None:
+        real = slice(call.plan.q_offsets[-1])
+        d_sinks = -((call.sinks - call.lse[real]).exp() * delta[real]).sum(0).to(call.sinks.dtype)
+    return [d_q, d_k, d_v, d_sinks, d_bias.to(call.bias.values.dtype) if call.bias and d_bias is not None else None]

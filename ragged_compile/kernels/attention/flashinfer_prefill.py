@@ -13,8 +13,14 @@ from torch import Tensor
 
 from ragged_compile.core.remarks import UnavailableError
 from ragged_compile.kernels import cuda
-from ragged_compile.kernels.attention.base import Kernel, clear_blind_rows, library_refusal, library_reluctance, widened
-from ragged_compile.kernels.attention.call import Config, Job
+from ragged_compile.kernels.attention.base import (
+    AttentionKernel,
+    clear_blind_rows,
+    library_refusal,
+    library_reluctance,
+    widened,
+)
+from ragged_compile.kernels.attention.call import AttentionCall, Config
 from ragged_compile.kernels.attention.plan import Pattern, Plan
 
 log = logging.getLogger("ragged_compile")
@@ -129,32 +135,32 @@ def _offsets(plan: Plan) -> tuple[list[int], list[int]]:
     return one_token, one_token
 
 
-class FlashInferKernel(Kernel):
+class FlashInferKernel(AttentionKernel):
     def __init__(self, name: str, backend: str) -> None:
         self.name, self._backend = name, backend
         self.capturable = backend == "fa2"  # fa3 freezes its tensors' extents in the launch
         self._shared: dict[Any, _Wrapper] = {}  # by configuration and pattern
 
-    def refusal(self, config: Config, plan: Plan) -> str | None:
+    def refusal(self, call: AttentionCall) -> str | None:
         if not _installed():
             return f"FlashInfer isn't installed ({_REMEDY})"
-        if config.trains:
+        if call.config.trains:
             return "it has no backward"
-        device = cuda.of(config.device)
+        device = cuda.of(call.config.device)
         if device and self._backend == "fa3" and device.capability[0] != 9:
             return "fa3 needs a Hopper GPU"
-        if plan.pattern is Pattern.WINDOW and plan.window[1]:
+        if call.plan.pattern is Pattern.WINDOW and call.plan.window[1]:
             return "its windows have no right edge"
-        return library_refusal(config, plan)
+        return library_refusal(call.config, call.plan)
 
-    def reluctance(self, config: Config, plan: Plan) -> str | None:
-        if plan.static and not self.capturable:
+    def reluctance(self, call: AttentionCall) -> str | None:
+        if call.plan.static and not self.capturable:
             return "it can't be captured"
         if "flashinfer" not in sys.modules or not _is_built(
-            self._backend, config.dtype, _padded_size(config), plan.pattern is Pattern.WINDOW
+            self._backend, call.config.dtype, _padded_size(call.config), call.plan.pattern is Pattern.WINDOW
         ):
             return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
-        return library_reluctance(plan)
+        return library_reluctance(call.plan)
 
     def _wrapper(self, config: Config, plan: Plan, device: cuda.Gpu) -> _Wrapper:
         own = plan.static and self.capturable
@@ -169,8 +175,8 @@ class FlashInferKernel(Kernel):
         with device.turn():
             self._wrapper(config, plan, device).load(*_offsets(plan))
 
-    def run(self, job: Job) -> None:
-        q, k, v, plan, config, out, lse, *_ = job
+    def run(self, call: AttentionCall) -> None:
+        q, k, v, plan, config, out, lse, *_ = call
         device, size = cuda.of(config.device), _padded_size(config)
         assert device
         q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))

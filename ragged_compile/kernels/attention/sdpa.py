@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
+from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention import oracle
-from ragged_compile.kernels.attention.base import Kernel, clear_filler_rows
-from ragged_compile.kernels.attention.call import Config, Gradients, Job
+from ragged_compile.kernels.attention.base import AttentionKernel, clear_filler_rows
+from ragged_compile.kernels.attention.call import AttentionCall, Config, Gradients
 from ragged_compile.kernels.attention.plan import Pattern, Plan, Segment
 
 _QUERY_BLOCK = 128
@@ -109,70 +110,70 @@ def _additive(allowed: Tensor, q: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.where(allowed, q.new_zeros(()) if bias is None else bias, float("-inf"))
 
 
-def _run_block(job: Job, heads: list[Tensor], block: _Block) -> None:
+def _run_block(call: AttentionCall, heads: list[Tensor], block: _Block) -> None:
     """`heads` are q, k, v and out as [1, heads, tokens, size]."""
     q_start, q_end, k_start, k_end = block.segment
     q, out = (x.narrow(2, q_start, q_end - q_start) for x in (heads[0], heads[3]))
-    if k_start == k_end or not _is_fused(job.config):
+    if k_start == k_end or not _is_fused(call.config):
         keys, values = (x[0].transpose(0, 1) for x in heads[1:3])
-        job.out[q_start:q_end], lse = oracle.attend_segment(job, keys, values, block.segment)
+        call.out[q_start:q_end], lse = oracle.attend_segment(call, keys, values, block.segment)
     else:
         added = (
-            job.bias.block(block.segment)[None].to(torch.promote_types(q.dtype, torch.float32)) if job.bias else None
+            call.bias.block(block.segment)[None].to(torch.promote_types(q.dtype, torch.float32)) if call.bias else None
         )
         if block.masked:
-            added = _additive(oracle.allowed_pairs(job.plan, block.segment), q, added)
+            added = _additive(oracle.allowed_pairs(call.plan, block.segment), q, added)
         k, v = (x.narrow(2, k_start, k_end - k_start) for x in heads[1:3])
-        result, lse = _fused(q, k, v, added, block.causal, job.config.scale)
+        result, lse = _fused(q, k, v, added, block.causal, call.config.scale)
         out.copy_(result)
-        if job.lse is not None:
+        if call.lse is not None:
             lse = (lse if added is None else _blind_to_minus_inf(lse, added))[0].t()
-    if job.lse is not None:
-        job.lse[q_start:q_end] = lse
+    if call.lse is not None:
+        call.lse[q_start:q_end] = lse
 
 
 def _blind_to_minus_inf(lse: Tensor, added: Tensor) -> Tensor:
     return lse.masked_fill(added.isneginf().all(-1), float("-inf"))
 
 
-def _run_batch(job: Job, k: Tensor, v: Tensor, batch: _Batch) -> None:
-    added = _additive(batch.allowed, job.q)
-    gathered = _gather(job.q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
-    result, lse = _fused(*gathered, added, False, job.config.scale)
-    job.out.index_copy_(0, batch.rows, result.transpose(1, 2).flatten(0, 1).index_select(0, batch.real))
-    if job.lse is not None:
-        job.lse[batch.rows] = _blind_to_minus_inf(lse, added).transpose(1, 2).flatten(0, 1)[batch.real]
+def _run_batch(call: AttentionCall, k: Tensor, v: Tensor, batch: _Batch) -> None:
+    added = _additive(batch.allowed, call.q)
+    gathered = _gather(call.q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
+    result, lse = _fused(*gathered, added, False, call.config.scale)
+    call.out.index_copy_(0, batch.rows, result.transpose(1, 2).flatten(0, 1).index_select(0, batch.real))
+    if call.lse is not None:
+        call.lse[batch.rows] = _blind_to_minus_inf(lse, added).transpose(1, 2).flatten(0, 1)[batch.real]
 
 
-class TorchKernel(Kernel):
+class TorchKernel(AttentionKernel):
     name = "torch"
     capturable = False  # it reads the layout on the host
 
-    def refusal(self, config: Config, plan: Plan) -> str | None:
-        return None
+    def is_last_resort(self, call: AttentionCall) -> bool:
+        return cuda.of(call.config.device) is not None  # it launches several kernels for each segment
 
-    def _scheduled(self, job: Job, blockwise: bool) -> tuple[list[_Block], list[_Batch]]:
-        key = self, blockwise, job.config.biased
-        if key not in job.plan.derived:
-            job.plan.derived[key] = _schedule(job.plan, *key[1:])
-        return job.plan.derived[key]
+    def _scheduled(self, call: AttentionCall, blockwise: bool) -> tuple[list[_Block], list[_Batch]]:
+        key = self, blockwise, call.config.biased
+        if key not in call.plan.derived:
+            call.plan.derived[key] = _schedule(call.plan, *key[1:])
+        return call.plan.derived[key]
 
-    def run(self, job: Job) -> None:
-        blocks, batches = self._scheduled(job, blockwise=not _is_fused(job.config))
-        k, v = job.plan.visible_rows(job.k), job.plan.visible_rows(job.v)
-        heads = [x.transpose(0, 1)[None] for x in (job.q, k, v, job.out)]
+    def run(self, call: AttentionCall) -> None:
+        blocks, batches = self._scheduled(call, blockwise=not _is_fused(call.config))
+        k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
+        heads = [x.transpose(0, 1)[None] for x in (call.q, k, v, call.out)]
         for block in blocks:
-            _run_block(job, heads, block)
+            _run_block(call, heads, block)
         for batch in batches:
-            _run_batch(job, k, v, batch)
-        clear_filler_rows(job.plan, job.out, job.lse)
+            _run_batch(call, k, v, batch)
+        clear_filler_rows(call.plan, call.out, call.lse)
 
-    def backward(self, job: Job, gradients: Gradients) -> None:
-        k, v = job.plan.visible_rows(job.k), job.plan.visible_rows(job.v)
-        wide = torch.promote_types(job.q.dtype, torch.float32)  # many blocks add to each key
+    def backward(self, call: AttentionCall, gradients: Gradients) -> None:
+        k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
+        wide = torch.promote_types(call.q.dtype, torch.float32)  # many blocks add to each key
         sums = gradients._replace(k=gradients.k.to(wide), v=gradients.v.to(wide))
-        for block in self._scheduled(job, blockwise=True)[0]:
+        for block in self._scheduled(call, blockwise=True)[0]:
             if block.segment.k_start < block.segment.k_end:
-                oracle.add_segment_gradients(job, k, v, block.segment, sums)
+                oracle.add_segment_gradients(call, k, v, block.segment, sums)
         gradients.k.copy_(sums.k)
         gradients.v.copy_(sums.v)

@@ -9,8 +9,8 @@ import torch
 
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention import dropout
-from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, Kernel
-from ragged_compile.kernels.attention.call import Config, Gradients, Job, broadcast_strides
+from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel
+from ragged_compile.kernels.attention.call import AttentionCall, Config, Gradients, broadcast_strides
 from ragged_compile.kernels.attention.plan import Plan
 
 
@@ -67,75 +67,77 @@ def backward_settings(config: Config, indexed: bool, for_keys: bool) -> dict[str
 # Where a kernel won't read a tensor, any pointer stands in for it.
 
 
-def _score_arguments(job: Job) -> tuple[Any, ...]:
-    strides = (stride for heads in (job.q, job.k, job.v) for stride in heads.stride()[:2])
+def _score_arguments(call: AttentionCall) -> tuple[Any, ...]:
+    strides = (stride for heads in (call.q, call.k, call.v) for stride in heads.stride()[:2])
     bias = (
-        (*job.bias, *broadcast_strides(job.bias.values)) if job.bias else (job.out, *[job.plan.table] * 2, 0, 0, 0, 0)
+        (*call.bias, *broadcast_strides(call.bias.values))
+        if call.bias
+        else (call.out, *[call.plan.table] * 2, 0, 0, 0, 0)
     )
-    return job.config.scale, *strides, job.config.softcap, *bias
+    return call.config.scale, *strides, call.config.softcap, *bias
 
 
-def _dropout_arguments(job: Job) -> tuple[Any, ...]:
-    rate = job.config.dropout
-    return job.plan.table if job.seed is None else job.seed, dropout.threshold(rate), dropout.keep_scale(rate)
+def _dropout_arguments(call: AttentionCall) -> tuple[Any, ...]:
+    rate = call.config.dropout
+    return call.plan.table if call.seed is None else call.seed, dropout.threshold(rate), dropout.keep_scale(rate)
 
 
 def _key_index(plan: Plan) -> torch.Tensor:
     return plan.table if plan.key_index is None else plan.key_index
 
 
-def _launch(kernel: Any, job: Job, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    if device := cuda.of(job.config.device):
+def _launch(kernel: Any, call: AttentionCall, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    if device := cuda.of(call.config.device):
         device.launch(kernel, *arguments, **constants)
     else:
         kernel(*arguments, **constants)
 
 
-class TritonKernel(Kernel):
+class TritonKernel(AttentionKernel):
     name = "triton"
 
-    def refusal(self, config: Config, plan: Plan) -> str | None:
-        if config.device.type != "cuda" and not interpreting():
+    def refusal(self, call: AttentionCall) -> str | None:
+        if call.config.device.type != "cuda" and not interpreting():
             return "it needs a CUDA device, or TRITON_INTERPRET=1"
-        if (device := cuda.of(config.device)) and device.capability < (8, 0):
+        if (device := cuda.of(call.config.device)) and device.capability < (8, 0):
             return "it needs sm_80 or later"
         if not _installed():
             return "Triton isn't installed (pip install triton)"
-        if config.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            return f"it takes fp32, fp16 and bf16, not {config.dtype}"
-        if max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
+        if call.config.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return f"it takes fp32, fp16 and bf16, not {call.config.dtype}"
+        if max(call.config.head_dim, call.config.value_dim) > MAX_HEAD_DIM:
             return f"it takes head sizes up to {MAX_HEAD_DIM}"
         return None
 
-    def reluctance(self, config: Config, plan: Plan) -> str | None:
-        return None if cuda.of(config.device) else "its interpreter is for tests"
+    def reluctance(self, call: AttentionCall) -> str | None:
+        return None if cuda.of(call.config.device) else "its interpreter is for tests"
 
-    def run(self, job: Job) -> None:
-        q, k, v, plan, config, out, lse, *_ = job
+    def run(self, call: AttentionCall) -> None:
+        q, k, v, plan, config, out, lse, *_ = call
         from ragged_compile.kernels.attention.triton_forward import attention
 
         constants = settings(config, plan.indexed, lse is not None)
         segments = len(plan.q_offsets) - 1
         grid = q.shape[0] // constants["BLOCK_M"] + segments + 1, config.heads
         tensors = q, k, v, out, out if lse is None else lse, *plan.intervals, plan.device_offsets[0], _key_index(plan)
-        arguments = *tensors, segments, q.shape[0], *_score_arguments(job), *_dropout_arguments(job)
-        _launch(attention[grid], job, arguments, constants)
+        arguments = *tensors, segments, q.shape[0], *_score_arguments(call), *_dropout_arguments(call)
+        _launch(attention[grid], call, arguments, constants)
 
-    def backward(self, job: Job, gradients: Gradients) -> None:
+    def backward(self, call: AttentionCall, gradients: Gradients) -> None:
         from ragged_compile.kernels.attention.triton_backward import attention_backward
 
-        plan, config, segments = job.plan, job.config, len(job.plan.q_offsets) - 1
-        tensors = *job[:3], gradients.out, job.lse, *gradients[1:5], *plan.intervals, *plan.device_offsets
+        plan, config, segments = call.plan, call.config, len(call.plan.q_offsets) - 1
+        tensors = *call[:3], gradients.out, call.lse, *gradients[1:5], *plan.intervals, *plan.device_offsets
         d_bias = (
             (gradients.delta, 0, 0, 0, 0)
             if gradients.bias is None
             else (gradients.bias, *broadcast_strides(gradients.bias))
         )
-        rest = *_score_arguments(job), *d_bias, *_dropout_arguments(job)
+        rest = *_score_arguments(call), *d_bias, *_dropout_arguments(call)
         for for_keys, size, heads in (
             (False, plan.q_offsets[-1], config.heads),
             (True, plan.k_offsets[-1], config.kv_heads),
         ):
             constants = backward_settings(config, plan.indexed, for_keys)
             grid = size // constants["BLOCK_M"] + segments, heads
-            _launch(attention_backward[grid], job, (*tensors, _key_index(plan), segments, size, *rest), constants)
+            _launch(attention_backward[grid], call, (*tensors, _key_index(plan), segments, size, *rest), constants)

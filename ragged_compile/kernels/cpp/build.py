@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shutil
@@ -13,6 +12,7 @@ import threading
 from pathlib import Path
 
 from ragged_compile import _compat
+from ragged_compile.kernels import disk_cache
 
 _HEADER, *_SOURCES = (Path(__file__).with_name(name) for name in ("vectors.h", "attention.cpp", "linear.cpp"))
 _FLAGS = [
@@ -28,32 +28,20 @@ _FLAGS = [
 _lock = threading.Lock()
 
 
-def _processor() -> str:
-    """The build is for this processor alone, and machines may share a cache."""
-    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as facts:
-        return next(line for line in facts if line.startswith(("flags", "Features")))
-    return platform.node()
-
-
 @functools.cache
-def is_amd() -> bool:
-    return "sse4a" in _processor().split()  # no other maker has it
+def sources() -> list[bytes]:
+    return [file.read_bytes() for file in (_HEADER, *_SOURCES)]
 
 
-def _folder() -> Path:
-    return Path(_compat.cache_folder(), "ragged")
-
-
-def _compile(compiler: str, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # other processes may be building it too
-        built = Path(folder, target.name)
+def _compile(compiler: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernels.so")
         done = subprocess.run(
             [compiler, *_FLAGS, *map(str, _SOURCES), "-o", str(built)], capture_output=True, text=True
         )
         if done.returncode:
             raise OSError(done.stderr.strip().partition("\n")[0] or f"{compiler} failed")
-        built.replace(target)
+        return built.read_bytes()
 
 
 @functools.cache
@@ -63,12 +51,10 @@ def _load() -> ctypes.CDLL | str:
     if compiler is None:
         return "it needs g++, on Linux"
     try:
-        code = [file.read_bytes() for file in (_HEADER, *_SOURCES)]
-        key = hashlib.sha256(repr((code, compiler, _FLAGS, _processor())).encode()).hexdigest()
-        path = _folder() / f"kernels-{key[:24]}.so"
-        if not path.exists():
-            _compile(compiler, path)
-        return ctypes.CDLL(str(path))
+        cached = disk_cache.CachedFile("kernels-{}.so", (sources(), compiler, _FLAGS))
+        if cached.read() is None:  # loading a damaged library would kill the process
+            cached.write(_compile(compiler))
+        return ctypes.CDLL(str(cached.path))
     except OSError as error:
         return f"it couldn't be built ({error})"
 
@@ -80,10 +66,14 @@ def library() -> ctypes.CDLL | str:
         return _load()
 
 
+def refusal() -> str | None:
+    return found if isinstance(found := library(), str) else None
+
+
 @functools.cache
 def start_in_background() -> None:
     """It builds while Dynamo traces. With an empty cache, Inductor's slow test programs do too."""
     with contextlib.suppress(OSError):
-        if not _folder().exists():
+        if not disk_cache.folder().exists():
             _compat.probe_cpu_in_background()
     threading.Thread(target=library, name="ragged-kernel-build").start()

@@ -1,4 +1,4 @@
-// Linear layers in fp32, with their bias and GELU, for the cases in which they beat BLAS.
+// Linear layers in fp32, with their bias and GELU.
 
 #include <vector>
 

@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.linear.call import LinearCall
+from ragged_compile.kernels.registry import Kernel
 
 _CALL = struct.Struct("4P5q")  # `Linear` in linear.cpp
-_FEW_ROWS = range(8, 65)
-_WEIGHT_SIZES = range(1 << 16, 1 << 22)  # each calling thread keeps room to pack the largest
+_MOST_PACKED = 1 << 22  # elements of a weight; each calling thread keeps room to pack the largest
+_MANY_ROWS = 512
 
 
 def is_available() -> bool:
-    return not isinstance(build.library(), str)
+    return build.refusal() is None
 
 
 def _kernels() -> Any:
@@ -33,38 +35,47 @@ def pack_bias(bias: Tensor) -> Tensor:
     return F.pad(bias, (0, -len(bias) % _kernels().panel_width())).clone()  # in new memory, which is aligned
 
 
-def linear(x: Tensor, panels: Tensor, bias: Tensor, outputs: int, with_gelu: bool) -> Tensor:
-    x, out = x.contiguous(), x.new_empty(*x.shape[:-1], outputs)
-    assert x.dtype == torch.float32 and x.shape[-1] == panels.shape[1] and panels.is_contiguous()
-    pointers = x.data_ptr(), panels.data_ptr(), bias.data_ptr(), out.data_ptr()
-    _kernels().linear(
-        _CALL.pack(*pointers, out.numel() // outputs, x.shape[-1], outputs, with_gelu, torch.get_num_threads())
-    )
-    return out
+def unpack_weight(panels: Tensor, outputs: int) -> Tensor:
+    return panels.mT.flatten(0, 1)[:outputs]
 
 
-def serves_plain_weights() -> bool:
-    """The gain has been measured with AVX2 alone."""
-    return is_available() and _kernels().panel_width() == 16
+class _CppKernel(Kernel[LinearCall]):
+    function: str  # in linear.cpp
+
+    def refusal(self, call: LinearCall) -> str | None:
+        return build.refusal() if call.weight.is_contiguous() else "it takes a contiguous weight"
+
+    def run(self, call: LinearCall) -> Tensor:
+        x, bias = call.x.contiguous(), None if call.bias is None else call.bias.contiguous()
+        out, inputs = x.new_empty(*x.shape[:-1], call.outputs), x.shape[-1]
+        assert x.dtype == call.weight.dtype == torch.float32 and inputs == call.weight.shape[1]
+        pointers = x.data_ptr(), call.weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
+        sizes = call.rows, inputs, call.outputs, call.with_gelu, torch.get_num_threads()
+        getattr(_kernels(), self.function)(_CALL.pack(*pointers, *sizes))
+        return out
 
 
-def _kernel_for(rows: int, weight: Tensor) -> Any:
-    if rows < _FEW_ROWS.start or weight.numel() < _WEIGHT_SIZES.start or not weight.is_contiguous():
-        return None
-    if rows in _FEW_ROWS:
-        return _kernels().linear_by_rows
-    return _kernels().pack_and_linear if weight.numel() in _WEIGHT_SIZES and build.is_amd() else None
+class PanelKernel(_CppKernel):
+    """For a weight that was packed ahead."""
+
+    name, function = "cpp", "linear"
 
 
-def linear_of_any(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
-    """BLAS takes the cases in which ours is no faster."""
-    outputs, inputs = weight.shape
-    rows = x.numel() // inputs
-    if (kernel := _kernel_for(rows, weight)) is None:
-        out = F.linear(x, weight, bias).contiguous()
-        return F.gelu(out) if with_gelu else out
-    x, bias, out = x.contiguous(), None if bias is None else bias.contiguous(), x.new_empty(*x.shape[:-1], outputs)
-    assert x.dtype == weight.dtype == torch.float32 and x.shape[-1] == inputs
-    pointers = x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-    kernel(_CALL.pack(*pointers, rows, inputs, outputs, with_gelu, torch.get_num_threads()))
-    return out
+class PackingKernel(_CppKernel):
+    """Packs the weight on every call."""
+
+    name, function = "cpp", "pack_and_linear"
+
+    def refusal(self, call: LinearCall) -> str | None:
+        return (
+            "the weight is too large to keep room for" if call.weight.numel() >= _MOST_PACKED else super().refusal(call)
+        )
+
+
+class FewRowsKernel(_CppKernel):
+    """Reads the weight where it lies."""
+
+    name, function = "cpp-rows", "linear_by_rows"
+
+    def reluctance(self, call: LinearCall) -> str | None:
+        return "its copy of so many rows would leave the cache" if call.rows >= _MANY_ROWS else None

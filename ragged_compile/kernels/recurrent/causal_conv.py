@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels.recurrent import plan as tables
-from ragged_compile.kernels.recurrent.plan import Spans
+from ragged_compile.kernels.recurrent.plan import Plan
 
 
 def _finished(total: Tensor, bias: Tensor | None, silu: bool, like: Tensor) -> Tensor:
@@ -28,26 +28,26 @@ def step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, silu: 
     return _finished((_wide(window) * weight).sum(2), bias, silu, x)
 
 
-def ragged(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, spans: Spans) -> Tensor:
+def ragged(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: Plan) -> Tensor:
     """`x` is [tokens, channels], `weight` [channels, taps], and `history` what came before each sequence."""
     taps, behind, wide = _wide(weight).t().contiguous(), weight.shape[1] - 1, _wide(x)
     total = wide * taps[-1]
     for lag in range(1, behind + 1):
         total[lag:].addcmul_(wide[:-lag], taps[-1 - lag])
     # That took each sequence's first rows from its neighbour, so they are done again.
-    rows, sequence, offset = spans.derive(tables.tokens, behind, x.device)
-    edges = wide.new_zeros(len(spans.lengths), 2 * behind, x.shape[1])
+    rows, sequence, offset = plan.derive(tables.tokens, behind, x.device)
+    edges = wide.new_zeros(len(plan.lengths), 2 * behind, x.shape[1])
     if history is not None:
         edges[:, :behind] = recent(history, behind).mT
     edges[sequence, offset + behind] = wide[rows]
     total[rows] = sum((edges[sequence, offset + tap] * taps[tap] for tap in range(behind + 1)), wide.new_zeros(()))
-    (outside,) = spans.derive(tables.outside, len(x), x.device)
+    (outside,) = plan.derive(tables.outside, len(x), x.device)
     return _finished(total, bias, silu, x).index_fill_(0, outside, 0)
 
 
-def history_after(x: Tensor, history: Tensor, spans: Spans) -> Tensor:
+def history_after(x: Tensor, history: Tensor, plan: Plan) -> Tensor:
     """Each sequence's last inputs, as many as `history` holds."""
-    starts, lengths = (part.to(x.device, non_blocking=True)[:, None] for part in (spans.starts, spans.lengths))
+    starts, lengths = (part.to(x.device, non_blocking=True)[:, None] for part in (plan.starts, plan.lengths))
     kept = history.shape[2]
     place = lengths + torch.arange(kept, device=x.device)  # among the old columns, then the new
     old = history.gather(2, place.clamp(max=kept - 1)[:, None].expand_as(history))

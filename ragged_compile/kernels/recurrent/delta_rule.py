@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile.kernels.recurrent import plan as tables
-from ragged_compile.kernels.recurrent.plan import Chunks, Spans
+from ragged_compile.kernels.recurrent.plan import Chunks, Plan
 
 
 class Inputs(NamedTuple):
@@ -20,6 +20,15 @@ class Inputs(NamedTuple):
     v: Tensor
     g: Tensor
     beta: Tensor
+
+
+class DeltaCall(NamedTuple):
+    """A kernel returns the output and the final states."""
+
+    inputs: Inputs
+    state: Tensor  # [sequences, heads, key size, value size]
+    normalize: bool
+    plan: Plan | None = None  # None: one token for each sequence
 
 
 def state_type(v: Tensor) -> torch.dtype:
@@ -51,13 +60,13 @@ def _in_chunks(x: Tensor, chunks: Chunks) -> Tensor:
     return x.masked_fill_(~chunks.inside.view(*x.shape[:2], *[1] * (x.ndim - 2)), 0).transpose(1, 2).contiguous()
 
 
-def chunked(inputs: Inputs, state: Tensor, normalize: bool, spans: Spans) -> tuple[Tensor, Tensor]:
+def chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: Plan) -> tuple[Tensor, Tensor]:
     """Within a chunk the steps are one triangular system, so only the chunks of a sequence go in turn."""
     out, final = inputs.v.new_zeros(inputs.v.shape), state.to(state_type(inputs.v), copy=True)
-    if not spans.longest:
+    if not plan.longest:
         return out, final
-    size = min(spans.longest, 32 if out.is_cpu else 64)
-    chunks = Chunks(*spans.derive(tables.chunks, size, out.device))
+    size = min(plan.longest, 32 if out.is_cpu else 64)
+    chunks = Chunks(*plan.derive(tables.chunks, size, out.device))
     q, k, v, g, beta = (_in_chunks(x, chunks) for x in _prepared(inputs, normalize))
     decayed = g.cumsum(2)[..., None]  # the log of the decay since the chunk began
     later = torch.ones(size, size, dtype=torch.bool, device=out.device).triu(1)

@@ -20,7 +20,7 @@ class Chunks(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Spans:
+class Plan:
     """Sequence i is `lengths[i]` rows from `starts[i]`. Both are on the host. Other rows are no work."""
 
     starts: Tensor
@@ -28,15 +28,15 @@ class Spans:
     _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(table: Tensor) -> "Spans":
+    def of(table: Tensor) -> "Plan":
         """The ops pass them as one [2, sequences] tensor. All layers share what is derived from it."""
-        if not hasattr(table, "_spans"):
-            table._spans = Spans(*table.clone())  # type: ignore[attr-defined]
-        return table._spans  # type: ignore[attr-defined]
+        if not hasattr(table, "_plan"):
+            table._plan = Plan(*table.clone())  # type: ignore[attr-defined]
+        return table._plan  # type: ignore[attr-defined]
 
     @staticmethod
-    def whole(rows: int, columns: int) -> "Spans":
-        return Spans(torch.arange(rows, device="cpu") * columns, torch.full((rows,), columns, device="cpu"))
+    def whole(rows: int, columns: int) -> "Plan":
+        return Plan(torch.arange(rows, device="cpu") * columns, torch.full((rows,), columns, device="cpu"))
 
     @functools.cached_property
     def longest(self) -> int:
@@ -52,24 +52,24 @@ class Spans:
         return self._derived[build, size, device]
 
 
-def chunks(spans: Spans, size: int) -> Chunks:
-    order = spans.lengths.argsort(descending=True, stable=True)[: int(spans.lengths.count_nonzero())]
-    firsts = torch.arange(0, spans.longest, size, device="cpu")
-    reaches = firsts[:, None] < spans.lengths[order]
+def chunks(plan: Plan, size: int) -> Chunks:
+    order = plan.lengths.argsort(descending=True, stable=True)[: int(plan.lengths.count_nonzero())]
+    firsts = torch.arange(0, plan.longest, size, device="cpu")
+    reaches = firsts[:, None] < plan.lengths[order]
     rank, member = reaches.nonzero().unbind(1)
     offsets = firsts[rank, None] + torch.arange(size, device="cpu")
-    inside = offsets < spans.lengths[order[member], None]
-    rows = (spans.starts[order[member], None] + offsets * inside).flatten()
+    inside = offsets < plan.lengths[order[member], None]
+    rows = (plan.starts[order[member], None] + offsets * inside).flatten()
     return Chunks(order, reaches.sum(1).tolist(), rows, inside, inside.flatten().nonzero()[:, 0])
 
 
-def tokens(spans: Spans, most: int) -> tuple[Tensor, Tensor, Tensor]:
+def tokens(plan: Plan, most: int) -> tuple[Tensor, Tensor, Tensor]:
     """Up to `most` first tokens of every sequence: their rows, sequences and offsets."""
-    sequence, offset = (torch.arange(most, device="cpu") < spans.lengths[:, None]).nonzero().unbind(1)
-    return spans.starts[sequence] + offset, sequence, offset
+    sequence, offset = (torch.arange(most, device="cpu") < plan.lengths[:, None]).nonzero().unbind(1)
+    return plan.starts[sequence] + offset, sequence, offset
 
 
-def outside(spans: Spans, size: int) -> tuple[Tensor]:
+def outside(plan: Plan, size: int) -> tuple[Tensor]:
     """Those of `size` rows that are in no sequence."""
-    free = torch.ones(size, dtype=torch.bool, device="cpu").index_fill_(0, tokens(spans, spans.longest)[0], False)
+    free = torch.ones(size, dtype=torch.bool, device="cpu").index_fill_(0, tokens(plan, plan.longest)[0], False)
     return (free.nonzero()[:, 0],)

@@ -5,7 +5,7 @@ import collections
 import torch
 from torch import Tensor
 
-from ragged_compile.passes.pack.shapes import Spec
+from ragged_compile.program import Spec
 
 
 class Buffers:

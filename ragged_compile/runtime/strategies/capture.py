@@ -1,9 +1,10 @@
-"""Captures a stretch of steps at one size, as steps that replay it.
+"""What the strategies that use CUDA graphs share: capturing a stretch at one size, as steps that replay it.
 
 Recording runs the stretch once, so it leaves real results in `values`. Replayed results lie in the shared pool
 or in static buffers, and last only until the next replay of anything.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,12 +14,16 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import stats
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.kernels.attention.dispatch import require_capturable
 from ragged_compile.kernels.attention.static_plan import StaticPlan
 from ragged_compile.kernels.cuda import Gpu, Replay
-from ragged_compile.passes.split.partition import Kind
-from ragged_compile.program import Program
-from ragged_compile.runtime.steps import Step, run_steps
+from ragged_compile.kernels.registry import agree
+from ragged_compile.program import Kind, Program
+from ragged_compile.runtime.steps import BoundStep, run_steps
+from ragged_compile.runtime.strategies.base import Strategy, StretchCall
 from ragged_compile.runtime.strategies.buffers import Lease
+from ragged_compile.runtime.strategies.stretch import plan_slots_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +56,22 @@ class Recorder:
         self._values, self._sizes = values, sizes
         self._fixed = set(program.weights)  # the slots whose address is the same on every replay
 
-    def piecewise(self, steps: Sequence[Step]) -> list[Step]:
-        return [self._run_into_buffer(step) if step.kind is Kind.RUN else self.whole(step, [step]) for step in steps]
-
-    def _run_into_buffer(self, step: Step) -> Step:
+    def run_uncaptured(self, step: BoundStep) -> BoundStep:
+        """A mixer between two graphs. If it can, it writes where the next graph reads."""
+        if not (step.run and step.run.fills_buffer):
+            step.finish(self._values, step.compute(self._values, self._sizes))
+            self._give_back(step)
+            return step
         (slot,) = step.outputs
         out = self._lease.take(slot, self._program.specs[slot], self._sizes[step.row_set])
         replayed = dataclasses.replace(step, function=functools.partial(step.function, out=out))
         self._finish(replayed, replayed.compute(self._values, self._sizes))
         return replayed
 
-    def whole(self, summary: Step, steps: Sequence[Step]) -> Step:
+    def whole(self, summary: BoundStep, steps: Sequence[BoundStep]) -> BoundStep:
         """One graph for `steps`, whose inputs, outputs and freed slots `summary` gives."""
         values = self._values
-        plan_slots = list(dict.fromkeys(step.inputs[3:5] for step in steps if step.kind is Kind.RUN))
+        plan_slots = plan_slots_of(self._program, steps)
         plans = [StaticPlan(values[table], values[header]) for table, header in plan_slots]
         for (table, header), plan in zip(plan_slots, plans, strict=True):
             values[table], values[header] = plan.table, plan.header
@@ -79,18 +86,18 @@ class Recorder:
         if plans:
             compute()  # settles each attention's kernel
             for choice in (choice for plan in plans for choice in plan.plan.choices.values()):
-                choice.require_capturable()
+                require_capturable(choice)
         replay, results = self._gpu.capture(compute)
         stats.count("captures")
         # Held only until its last reader is captured, a result's memory then serves later layers and buckets.
         borrowed = [_compat.borrow_memory(result) for result in results]
         replayer = Replayer(replay, [values[slot] for slot in staged], plans, borrowed)
         replayer.launch()
-        replayed = Step(Kind.EAGER, replayer, (*staged, *planned), summary.outputs, summary.row_set, summary.frees)
+        replayed = BoundStep(Kind.EAGER, replayer, (*staged, *planned), summary.outputs, summary.row_set, summary.frees)
         self._finish(replayed, results)
         return replayed
 
-    def _compute(self, summary: Step, steps: Sequence[Step]) -> list[Tensor]:
+    def _compute(self, summary: BoundStep, steps: Sequence[BoundStep]) -> list[Tensor]:
         values = list(self._values)
         run_steps(steps, values, self._sizes)
         # A result that is a view of an input would outlive that input's buffer.
@@ -98,8 +105,50 @@ class Recorder:
         results = [values[slot] for slot in summary.outputs]
         return [result.clone() if _compat.storage_id(result) in inputs else result for result in results]
 
-    def _finish(self, step: Step, results: Sequence[Tensor]) -> None:
+    def _finish(self, step: BoundStep, results: Sequence[Tensor]) -> None:
         step.finish(self._values, results)
         self._fixed.update(step.outputs)
+        self._give_back(step)
+
+    def _give_back(self, step: BoundStep) -> None:
         for slot in step.frees:
             self._lease.give_back(slot)
+
+
+class Captured(Strategy):
+    @abc.abstractmethod
+    def capture(self, recorder: Recorder, call: StretchCall) -> list[BoundStep]: ...
+
+    def key(self, call: StretchCall) -> Any:
+        """All that one recording can't vary."""
+        return self.name, call.size
+
+    def refusal(self, call: StretchCall) -> str | None:
+        if not 0 < call.size <= call.stretch.largest_bucket:
+            return "no bucket fits"
+        return "the weights keep moving" if call.recordings is None else None
+
+    def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark:
+        assert call.recordings is not None
+        if (key := self.key(call)) not in call.recordings:
+            call.recordings[key] = self._record(call)
+        return call.recordings[key]
+
+    def run(self, call: StretchCall, steps: Sequence[BoundStep]) -> None:
+        run_steps(steps, call.values, call.selection.sizes)
+        stats.count("replays", sum([step.kind is Kind.EAGER for step in steps]))  # the rest are uncaptured mixers
+        for slot in call.stretch.escaping:
+            call.values[slot] = call.values[slot].clone()
+
+    def _record(self, call: StretchCall) -> list[BoundStep] | Remark:
+        """The stretch has no effects, so it can run once plainly, and again as it is captured."""
+        stretch, sizes, expected, actual = call.stretch, call.selection.sizes, list(call.values), list(call.values)
+        run_steps(stretch.steps, expected, sizes)
+        what = f"the {self.name} graph for {call.size} tokens"
+        try:
+            steps = self.capture(Recorder(stretch.program, stretch.gpu, stretch.buffers.lease(), actual, sizes), call)
+        except Exception as error:
+            return Remark(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})")
+        if not all(agree(actual[slot], expected[slot]) for slot in stretch.summary.outputs):
+            return Remark(Reason.NO_CUDA_GRAPH, f"{what} disagrees with the same steps run without it")
+        return steps

@@ -1,0 +1,134 @@
+"""Finds each attention, and describes it in one record whatever its spelling."""
+
+import dataclasses
+from typing import Any
+
+from torch import fx
+
+from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.passes.graph.gradients import learned_values
+from ragged_compile.passes.graph.nodes import Builder, ancestors, argument, operand, packet, shape, source_line, value
+from ragged_compile.passes.mixers.attention_patterns import Spelled, spelled_attention
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """`node` and the operands are [sequences, heads, tokens, size]. `key` and `value` may have fewer heads."""
+
+    node: fx.Node
+    query: fx.Node
+    key: fx.Node
+    value: fx.Node
+    mask: fx.Node | None
+    scale: float
+    is_causal: bool = False
+    softcap: float = 0.0
+    sinks: fx.Node | None = None
+    dropout: float = 0.0
+    softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
+    problem: Remark | None = None  # why it can never be packed
+
+
+def _before_repeat(node: fx.Node) -> fx.Node:
+    """Undoes `repeat_kv`, which copies each KV head for its group of query heads."""
+    if packet(node) is aten.expand:
+        source, sizes = operand(node), shape(node)
+        return source if shape(source) == (sizes[0], 1, *sizes[2:]) else node
+    if packet(node) is not aten.reshape or packet(expanded := operand(node)) is not aten.expand:
+        return node
+    widened = operand(expanded)
+    if packet(widened) is not aten.reshape or len(shape(operand(widened))) != 4 or len(shape(expanded)) != 5:
+        return node
+    batch, heads, tokens, size = shape(operand(widened))
+    group = shape(expanded)[2]
+    expected = [(batch, heads, *middle, tokens, size) for middle in ([1], [group])]
+    repeats = [shape(widened), shape(expanded)] == expected and shape(node) == (batch, heads * group, tokens, size)
+    return operand(widened) if repeats else node
+
+
+def _problem(attention: Operands, build: Builder) -> tuple[Reason, str] | None:
+    query, key, values = shapes = [shape(node) for node in (attention.query, attention.key, attention.value)]
+    if any(len(sizes) != 4 for sizes in shapes):
+        return Reason.UNSUPPORTED_ATTENTION, "an operand doesn't have 3 or 4 axes"
+    if key[2] == 1 or 0 in query + key + values:
+        return Reason.ONE_COLUMN, "there is at most one key in a sequence"
+    if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
+        if query[2] == 1:
+            return Reason.ONE_COLUMN, "there is one query in a sequence"
+        return Reason.UNSUPPORTED_ATTENTION, "the operands' sizes differ, or aren't known to be equal"
+    if not build.can_compute(*query, *key, *values, *(shape(attention.mask) if attention.mask else ())):
+        return Reason.UNSUPPORTED_ATTENTION, "a size depends on a tensor's values"
+    return None
+
+
+def _constant(item: Any, kind: type) -> Any:
+    """Specialises a symbolic scalar; Dynamo then guards on it."""
+    return kind(value(item) if isinstance(item, fx.Node) else item)
+
+
+def _from_sdpa(node: fx.Node) -> Operands:
+    query, key, values = (operand(node, position) for position in range(3))
+    scale = argument(node, "scale")
+    scale = int(value(query).shape[-1]) ** -0.5 if scale is None else _constant(scale, float)
+    is_causal = _constant(argument(node, "is_causal"), bool)
+    dropout = _constant(argument(node, "dropout_p"), float)
+    return Operands(node, query, key, values, argument(node, "attn_mask"), scale, is_causal, dropout=dropout)
+
+
+def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
+    """Gives the result a node of the standard shape and type, through which its users then read it."""
+    users = list(product.users)
+    sizes = (*shape(found.query)[:3], shape(found.value)[3])
+    build.before(product.next, like=product)
+    node = build.call(aten.reshape.default, build.cast(product, value(found.query).dtype), build.sizes(sizes))
+    restored = build.cast(build.call(aten.reshape.default, node, build.sizes(shape(product))), value(product).dtype)
+    restored.meta["contiguous_output"] = product.meta.get("contiguous_output")
+    for user in users:
+        user.replace_input_with(product, restored)
+    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    return Operands(node, **fields)
+
+
+def equate_sizes(graph: fx.Graph) -> None:
+    """Each cached tensor comes with size symbols of its own. Those that SDPA needs equal become one, under a guard."""
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        query, key, values = (value(operand(node, position)).shape for position in range(3))
+        pairs = [(key[0], query[0]), (values[0], query[0]), (values[-2], key[-2])]
+        if (mask := argument(node, "attn_mask")) and value(mask).ndim:
+            pairs.append((key[-2], value(mask).shape[-1]))
+        for own, other in pairs:
+            if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
+                bool(own - other == 0)  # as a difference, the terms that they share cancel
+
+
+def _hands_out_a_step(attention: Operands, returned: set[fx.Node]) -> bool:
+    """The caller may ask for the gradient of returned weights or scores, which a ragged op never forms."""
+    if not (returned and attention.softmax):
+        return False
+    operands = attention.query, attention.key, attention.value, attention.mask, attention.sinks
+    return not returned.isdisjoint(ancestors([attention.node]) - ancestors(filter(None, operands)))
+
+
+def find_attention(build: Builder) -> list[Operands]:
+    """Every attention, in order."""
+    found = []
+    learned = learned_values(build.graph)
+    for node in list(build.graph.nodes):
+        if node.target is aten.scaled_dot_product_attention.default:
+            attention = _from_sdpa(node)
+        elif spelled := spelled_attention(node, build):
+            attention = _from_spelled(node, spelled, build)
+        else:
+            continue
+        returned = learned.intersection(build.graph.output_node().all_input_nodes)
+        problem = _problem(attention, build)
+        if not problem and _hands_out_a_step(attention, returned):
+            problem = Reason.GRADIENTS, "this attention's weights are returned, and their gradient may be wanted"
+        if problem:
+            found.append(dataclasses.replace(attention, problem=Remark(*problem, source_line(node))))
+            continue
+        key, values = _before_repeat(attention.key), _before_repeat(attention.value)
+        grouped = shape(key)[1] == shape(values)[1] and returned.isdisjoint((attention.key, attention.value))
+        found.append(dataclasses.replace(attention, key=key, value=values) if grouped else attention)
+    return found

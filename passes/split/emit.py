@@ -1,0 +1,142 @@
+"""Writes a split graph out as a `Program`: each part becomes a step, and each value between parts gets a slot."""
+
+import dataclasses
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from ragged_compile._compat import OpOverload
+from ragged_compile.passes.graph.nodes import operand, outputs
+from ragged_compile.passes.split.cpu_linear import use_linear_op
+from ragged_compile.passes.split.freeze import freeze
+from ragged_compile.passes.split.index_checks import with_checked_indices
+from ragged_compile.program import (
+    Code,
+    EagerStep,
+    Kind,
+    Operation,
+    PieceStep,
+    Program,
+    RunStep,
+    SelectStep,
+    Slots,
+    Spec,
+    Step,
+    Value,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    compiles: bool  # pieces go to Inductor
+    picks_linear_kernels: bool
+    freezes: bool
+
+
+def _name_of(op: Any) -> str | Callable[..., Any]:
+    if isinstance(op, OpOverload):
+        return f"torch:ops.{op}"
+    name = f"{op.__module__}:{getattr(op, '__qualname__', '')}"
+    try:
+        return name if pkgutil.resolve_name(name) is op else op
+    except (ValueError, AttributeError, ImportError):
+        return op
+
+
+def _results(graph: fx.Graph) -> tuple[Any, ...]:
+    results = next(iter(graph.output_node().args), None)
+    return results if isinstance(results, tuple) else () if results is None else (results,)
+
+
+def _code(graph: fx.Graph) -> Code:
+    inputs = graph.find_nodes(op="placeholder")
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    values: Any = {node: Value(index) for index, node in enumerate([*inputs, *calls])}
+    operations = (Operation(_name_of(n.target), *fx.map_arg((n.args, n.kwargs), values.__getitem__)) for n in calls)
+    return Code(len(inputs), tuple(operations), fx.map_arg(_results(graph), values.__getitem__))
+
+
+def _specs(graph: fx.Graph) -> tuple[Spec, ...]:
+    return tuple(node.meta["spec"] for node in graph.find_nodes(op="placeholder"))
+
+
+class _Emitter:
+    def __init__(self, split: fx.GraphModule, tuning: Tuning) -> None:
+        self.split, self.tuning = split, tuning
+        self.slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
+        self.arguments = len(self.slots)
+        self.weights = frozenset(slot for node, slot in self.slots.items() if node.meta.get("is_state"))
+        self.initial: list[Any] = []
+        self.specs: dict[int, Spec] = {}
+        self.plans: dict[str, Slots] = {}
+
+    def new_slot(self, initial: Any = None) -> int:
+        self.initial.append(initial)
+        return self.arguments + len(self.initial) - 1
+
+    def steps(self) -> list[Step]:
+        steps: dict[fx.Node, Step] = {}
+        for node in self.split.graph.nodes:
+            if node.op == "get_attr":
+                self.slots[node] = self.new_slot(operator.attrgetter(node.target)(self.split))
+            elif node.op == "call_module":
+                steps[node] = self._step(self.split.get_submodule(node.target), tuple(self.slots[x] for x in node.args))
+                if len(steps[node].outputs) == 1:
+                    self.slots[node] = steps[node].outputs[0]
+            elif node.target is operator.getitem:
+                self.slots[node] = steps[node.args[0]].outputs[node.args[1]]
+        return list(steps.values())
+
+    def _step(self, part: Any, inputs: Slots) -> Step:
+        graph, kind = part.graph, part.meta["kind"]
+        common = {"inputs": inputs, "checkpoint": part.meta["checkpoint"]}
+        common["outputs"] = tuple(self.new_slot() for _ in _results(graph))
+        if kind is Kind.PIECE:
+            return self._piece(graph, **common)
+        if kind is Kind.RUN:
+            return self._run(graph, **common)
+        if kind is Kind.SELECT:
+            self.selector = graph.output_node().prev.meta["selector"]
+            return SelectStep(arguments=_code(graph).operations[0].args, **common)
+        return EagerStep(code=_code(use_linear_op(graph) if self.tuning.picks_linear_kernels else graph), **common)
+
+    def _piece(self, graph: fx.Graph, inputs: Slots, **common: Any) -> PieceStep:
+        self.specs.update(zip(inputs, _specs(graph), strict=True))
+        last, is_weight, prepare = graph.output_node().prev.meta, [slot in self.weights for slot in inputs], None
+        if self.tuning.freezes and any(is_weight):
+            weights_graph, graph = freeze(graph, is_weight)
+            prepare = _code(weights_graph)
+        elif self.tuning.picks_linear_kernels:
+            graph = use_linear_op(graph)
+        specs, to_compile = _specs(graph), None
+        if self.tuning.compiles and not last["tiny"]:
+            to_compile = _code(with_checked_indices(graph) if specs[0].device.type == "cpu" else graph)
+        own = {"code": _code(graph), "specs": specs, "to_compile": to_compile, "prepare": prepare}
+        return PieceStep(inputs=inputs, row_set=last["row_set"], **own, **common)  # type: ignore[arg-type]
+
+    def _run(self, graph: fx.Graph, inputs: Slots, **common: Any) -> RunStep:
+        slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        items = _results(graph)
+        op = operand(items[0]) if items[0].target is operator.getitem else items[0]
+        run = op.meta["run"]
+        self.plans[run.plan] = tuple(slots[source] for source in op.all_input_nodes if "plan" in source.meta)
+        results = tuple(0 if item is op else item.args[1] for item in items)
+        return RunStep(inputs=inputs, operation=_code(graph).operations[0], results=results, **run._asdict(), **common)
+
+
+def emit(split: fx.GraphModule, tuning: Tuning, why_no_capture: str | None) -> Program:
+    new = _Emitter(split, tuning)
+    steps = new.steps()
+    results = tuple(
+        new.slots[item] if isinstance(item, fx.Node) else new.new_slot(item) for item in outputs(split.graph)
+    )
+    read_later = {*results, *range(new.arguments)}
+    for at, step in reversed(list(enumerate(steps))):
+        steps[at] = dataclasses.replace(step, frees=tuple(sorted({*step.inputs, *step.outputs} - read_later)))
+        read_later.update(step.inputs)
+    cut = next(at for at, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
+    slots = new.arguments, tuple(new.initial), results, new.weights, new.specs, new.plans
+    return Program(*slots, new.selector, tuple(steps[:cut]), tuple(steps[cut:]), why_no_capture)

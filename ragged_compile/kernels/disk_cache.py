@@ -1,0 +1,57 @@
+"""Our files beside Inductor's cache: built kernels, and the choices among kernels.
+
+A file ends with a hash of its key and its contents. So one that is cut short, changed, or copied from under another
+name or another machine's key counts as absent.
+"""
+
+import contextlib
+import functools
+import hashlib
+import platform
+import tempfile
+from pathlib import Path
+
+from ragged_compile import _compat
+
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+@functools.cache
+def processor() -> str:
+    """Machines may share a cache, and a build or a timing holds for one kind of processor."""
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        if facts := [
+            line for line in first if line.startswith(("model", "cpu family", "flags", "Features", "CPU part"))
+        ]:
+            return "\n".join(facts)
+    return platform.node()
+
+
+def folder() -> Path:
+    return Path(_compat.cache_folder(), "ragged")
+
+
+class CachedFile:
+    def __init__(self, pattern: str, key: object) -> None:
+        """`pattern` is the file's name, with braces where the hash of `repr(key)` goes."""
+        self._key = hashlib.sha256(repr((key, processor())).encode())
+        self.path = folder() / pattern.format(self._key.hexdigest()[:24])
+
+    def _seal(self, contents: bytes) -> bytes:
+        return hashlib.sha256(self._key.digest() + contents).digest()
+
+    def read(self) -> bytes | None:
+        try:
+            stored = self.path.read_bytes()
+        except OSError:
+            return None
+        contents, seal = stored[:-_SEAL_BYTES], stored[-_SEAL_BYTES:]
+        return contents if seal == self._seal(contents) else None
+
+    def write(self, contents: bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:  # other processes may be writing it too
+            whole = Path(scratch, self.path.name)
+            whole.write_bytes(contents + self._seal(contents))
+            whole.replace(self.path)

@@ -1,0 +1,211 @@
+"""Chooses the kernel for a call, by measurement.
+
+A `Family` lists the kernels for one op, and an oracle. The first call of each configuration and size class drops the
+kernels that refuse it, checks the rest against the oracle, and times those that pass. The winner is kept for the life
+of the process, and on disk for later ones.
+"""
+
+import abc
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ragged_compile.core import stats
+from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.kernels import cuda, disk_cache
+from ragged_compile.kernels.cpp import build
+
+log = logging.getLogger("ragged_compile")
+
+FIXED_ORDER = False  # tests set it, as kernels round differently; torch's deterministic mode does the same
+_MOST_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 2, 0.08  # of one timing
+_HOPELESS = 2  # a kernel that takes this many times the best time sits out the later rounds
+
+KernelCall = TypeVar("KernelCall")
+_families: list["Family[Any]"] = []
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """Compares where `expected` is finite, with room for rounding and TF32 but not for a real fault."""
+    if not (actual.is_floating_point() or actual.is_complex()) or not actual.numel():
+        return torch.equal(actual, expected)
+    finite = expected.isfinite()
+    error = torch.where(finite, actual - expected, 0).abs().max()
+    tolerance = 5e-2 if actual.dtype.itemsize < 4 else 5e-3
+    return bool(error <= tolerance * expected.where(finite, 0).abs().max())
+
+
+class Kernel(abc.ABC, Generic[KernelCall]):
+    name: str
+
+    def refusal(self, call: KernelCall) -> str | None:
+        """Why this kernel can't serve the call, with the remedy; None if it can."""
+        return None
+
+    def reluctance(self, call: KernelCall) -> str | None:
+        """Why it should serve only if it is named, as when it would need a long build first."""
+        return None
+
+    def is_last_resort(self, call: KernelCall) -> bool:
+        """Whether it is too slow to be worth timing, and serves only where no other kernel does."""
+        return False
+
+    @abc.abstractmethod
+    def run(self, call: KernelCall) -> Any:
+        """It may be run several times on one call, so it changes nothing but its results."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    kernel: Any
+    passed_over: dict[str, str]  # why each other kernel doesn't serve
+    faults: tuple[Remark, ...] = ()
+
+
+class Family(abc.ABC, Generic[KernelCall]):
+    def __init__(self, name: str, kernels: Sequence[Kernel[KernelCall]], oracle: Kernel[KernelCall]) -> None:
+        """Without timing, the first of `kernels` that serves a call is taken. `oracle` serves if none does."""
+        self.name, self.kernels, self.oracle = name, kernels, oracle
+        self._choices: dict[Hashable, Choice] = {}
+        self._faults: dict[Hashable, Remark | None] = {}  # by kernel and configuration; None if it passed
+        _families.append(self)
+
+    @abc.abstractmethod
+    def device(self, call: KernelCall) -> torch.device: ...
+
+    @abc.abstractmethod
+    def configuration(self, call: KernelCall) -> Hashable:
+        """All that a kernel's refusal or correctness can depend on. Its `repr` is the same in every process."""
+
+    def size_class(self, call: KernelCall) -> Hashable:
+        """Calls of one class are taken to have the same fastest kernel."""
+        return None
+
+    def trial(self, call: KernelCall) -> KernelCall:
+        """The call on which kernels are checked and timed: a part of this one, if that is large."""
+        return call
+
+    @abc.abstractmethod
+    def is_right(self, kernel: Kernel[KernelCall], trial: KernelCall) -> bool:
+        """Runs the kernel, and compares it with the oracle."""
+
+    @abc.abstractmethod
+    def describe(self, call: KernelCall) -> str: ...
+
+    def run(self, call: KernelCall) -> Any:
+        return self.choose(call).kernel.run(call)
+
+    def choose(self, call: KernelCall, named: str = "auto") -> Choice:
+        is_fixed = FIXED_ORDER or torch.are_deterministic_algorithms_enabled()
+        key = self.configuration(call), self.size_class(call), torch.get_num_threads(), named, is_fixed
+        choice = self._choices.get(key)
+        if choice is None:
+            gpu = cuda.of(self.device(call))
+            if gpu and gpu.is_capturing():  # nothing can be checked or timed now
+                passed = (k for k in self.candidates(call, named)[0] if (k.name, key[0]) in self._faults)
+                return Choice(next(passed, self.oracle), {})
+            # No lock: one would be held across a GPU's turn. If two threads race, both take the first one's choice.
+            choice = self._choices.setdefault(key, self._settle(call, named, None if is_fixed else key[:3]))
+        for fault in choice.faults:
+            stats.report(fault)
+        return choice
+
+    def candidates(self, call: KernelCall, named: str = "auto") -> tuple[list[Kernel[KernelCall]], dict[str, str]]:
+        """The kernels that may serve the call, a named one first; and why each of the others can't."""
+        willing: list[Kernel[KernelCall]] = []
+        passed_over, configuration = {}, self.configuration(call)
+        for kernel in sorted(self.kernels, key=lambda kernel: kernel.name != named):
+            why, fault = kernel.refusal(call), self._faults.get((kernel.name, configuration))
+            if why and kernel.name == named:
+                raise UnavailableError(
+                    f"kernel={named!r} can't serve this call: {why}. kernel='auto' picks one that can."
+                )
+            why = (
+                why or (kernel.reluctance(call) if kernel.name != named else None) or (fault.detail if fault else None)
+            )
+            if why:
+                passed_over[kernel.name] = why
+            else:
+                willing.append(kernel)
+            if kernel.name == named and not why:  # asking the others might start a build
+                break
+        return willing, passed_over
+
+    def _settle(self, call: KernelCall, named: str, timing_key: Hashable | None) -> Choice:
+        if named == self.oracle.name:
+            return Choice(self.oracle, {})
+        trial, configuration, chosen, slower = self.trial(call), self.configuration(call), None, dict[str, str]()
+        while chosen is None:
+            willing, passed_over = self.candidates(call, named)
+            rivals = [kernel for kernel in willing if not kernel.is_last_resort(call)]
+            if timing_key is None or len(rivals) < 2:
+                first = next(iter(rivals or willing), self.oracle)
+                chosen = first if first is self.oracle or self._passes(first, trial, configuration, named) else None
+            else:
+                chosen, slower = self._fastest(rivals, trial, configuration, timing_key)
+        log.info("chose the %s kernel for %s, %s", chosen.name, self.name, self.describe(call))
+        faults = (self._faults.get((name, configuration)) for name in passed_over)
+        return Choice(chosen, passed_over | slower, tuple(filter(None, faults)))
+
+    def _passes(self, kernel: Kernel[KernelCall], trial: KernelCall, configuration: Hashable, named: str = "") -> bool:
+        if (key := (kernel.name, configuration)) not in self._faults:
+            try:
+                fault = None if self.is_right(kernel, trial) else f"the {kernel.name} kernel disagrees with the oracle"
+            except (torch.OutOfMemoryError, UnavailableError):
+                raise
+            except Exception as error:
+                fault = f"the {kernel.name} kernel failed ({type(error).__name__}: {error})"
+                if kernel.name == named:
+                    raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
+            self._faults[key] = Remark(Reason.KERNEL_FAILED, f"{fault}, in {self.name}") if fault else None
+        return self._faults[key] is None
+
+    def _fastest(
+        self, rivals: list[Kernel[KernelCall]], trial: KernelCall, configuration: Hashable, timing_key: Hashable
+    ) -> tuple[Kernel[KernelCall] | None, dict[str, str]]:
+        """None if a check failed, and the rivals are no longer these."""
+        gpu, names = cuda.of(self.device(trial)), [kernel.name for kernel in rivals]
+        software = str(torch.__version__), build.sources(), gpu and gpu.name
+        cached = disk_cache.CachedFile("choice-{}.txt", (self.name, timing_key, names, software))
+        winner = next((kernel for kernel in rivals if kernel.name.encode() == cached.read()), None)
+        if not all(self._passes(kernel, trial, configuration) for kernel in ([winner] if winner else rivals)):
+            return None, {}
+        if winner is None:
+            seconds = _time(rivals, trial, gpu)
+            winner = min(rivals, key=seconds.__getitem__)
+            with contextlib.suppress(OSError):  # the next process then times them again
+                cached.write(winner.name.encode())
+        return winner, {name: "it was slower on this machine" for name in names if name != winner.name}
+
+
+def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> dict[Kernel[Any], float]:
+    """Each one's best time. They take turns, so that a noisy spell hits them all."""
+    best, deadline = dict.fromkeys(rivals, math.inf), time.perf_counter() + _SECONDS
+    for finished in range(1, _MOST_ROUNDS + 1):
+        for kernel in rivals:
+            if gpu:
+                gpu.fence()()
+            start = time.perf_counter()
+            kernel.run(trial)
+            if gpu:
+                gpu.fence()()
+            best[kernel] = min(best[kernel], time.perf_counter() - start)
+        if finished >= _LEAST_ROUNDS:
+            rivals = [kernel for kernel in rivals if best[kernel] < _HOPELESS * min(best.values())]
+            if len(rivals) < 2 or time.perf_counter() > deadline:
+                break
+    return best
+
+
+def forget() -> None:
+    """For tests, which change what the machine seems to offer."""
+    for family in _families:
+        family._choices.clear()
+        family._faults.clear()

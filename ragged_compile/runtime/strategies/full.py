@@ -1,0 +1,37 @@
+"""Replays a whole stretch, mixers included, as one CUDA graph."""
+
+from typing import Any
+
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.runtime.steps import BoundStep
+from ragged_compile.runtime.strategies.base import StretchCall
+from ragged_compile.runtime.strategies.capture import Captured, Recorder
+from ragged_compile.runtime.strategies.piecewise import Piecewise
+
+
+def _plans(call: StretchCall) -> list[Plan]:
+    return [Plan.of(*(call.values[slot] for slot in slots)) for slots in call.stretch.plan_slots]
+
+
+class Full(Captured):
+    name = "full"
+
+    def key(self, call: StretchCall) -> Any:
+        return super().key(call), tuple(plan.pattern for plan in _plans(call))
+
+    def refusal(self, call: StretchCall) -> str | None:
+        if not call.selection.segments:
+            return "there is no bound on this batch's segments"
+        if not call.stretch.fits_one_graph:
+            return "a mixer reads the host, or something from an eager step"
+        if any(plan.indexed for plan in _plans(call)):
+            return "a key index has no fixed length"
+        if why := super().refusal(call):
+            return why
+        recorded = call.recordings or {}
+        if call.stretch.is_warm and self.key(call) not in recorded and Piecewise().key(call) in recorded:
+            return "warm-up didn't meet this pattern, and a capture would stall traffic"
+        return None
+
+    def capture(self, recorder: Recorder, call: StretchCall) -> list[BoundStep]:
+        return [recorder.whole(call.stretch.summary, call.stretch.steps)]
