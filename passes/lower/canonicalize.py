@@ -152,7 +152,7 @@ def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _attention(node: fx.Node, build: Builder) -> fx.Node | None:
-    """[batch, tokens, size] operands get a head axis."""
+    """[sequences, tokens, size] operands get a head axis."""
     if {value(operand(node, position)).ndim for position in range(3)} != {3}:
         return None
 

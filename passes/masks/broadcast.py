@@ -1,4 +1,4 @@
-"""Rebuilds a mask's expression on [row, head, query, key] axes, with nothing expanded.
+"""Rebuilds a mask's expression on [sequence, head, query, key] axes, with nothing expanded.
 
     (1 - keep[:, None, None, :].expand(B, 1, S, S)).bool()   ->   (1 - reshape(keep, [B, 1, 1, S])).bool()
 

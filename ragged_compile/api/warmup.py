@@ -17,7 +17,7 @@ log = logging.getLogger("ragged_compile")
 
 
 def _other_shapes(example: Any) -> Iterator[Any]:
-    """Dynamo compiles apart for one row and for one column. These are the example, resized to the other cases."""
+    """Dynamo compiles apart for one sequence and for one column. These are the example, resized to the other cases."""
     leaves = _compat.tree_leaves(example)
     if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
         return  # such as a cache, which each extra call would change
@@ -47,7 +47,7 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """Compiles a compiled model's graphs, and on CUDA captures every token bucket, from one example call.
 
     Call it under the autocast or inference mode that traffic will use. It calls the model a few times,
-    without gradients: on the example, and on the example cut to one row and to one column.
+    without gradients: on the example, and on the example cut to one sequence and to one column.
     """
     stats(model)  # raises if the model isn't compiled
     model = usual_call(model, args, kwargs)

@@ -33,8 +33,12 @@ def samples() -> list[str]:
 
 def _decode(data: bytes, tell: Tell) -> str:
     found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if found is None or "\0" in (text := str(found)):
+    if found is None:
         raise UsageError("it isn't text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark; save it as UTF-8")
+    if "\0" in (text := str(found)):
+        raise UsageError(
+            "it holds NUL bytes, unlike text in UTF-8, or in UTF-16 with a byte-order mark; save it as UTF-8"
+        )
     if found.encoding != "utf_8":
         tell(f"it was read as {found.encoding}")
     return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")

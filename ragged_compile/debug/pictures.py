@@ -26,7 +26,7 @@ def _mask_picture(title: str, mask: Visibility, asking: Tensor) -> Picture:
     seen = (keys >= first) & (keys < end) & mask.keys[row, keys] & asking[row, queries, None]
     for allowed in mask.gaps:
         seen &= allowed.expand(len(asking), -1, height, width)[row].any(0).cpu()[queries][:, keys]
-    return _picture(f"{title}, in batch row {row}: queries down, keys across", height, width, seen)
+    return _picture(f"{title}, in sequence {row}: queries down, keys across", height, width, seen)
 
 
 def pictures_of(selection: Selection) -> list[Picture]:

@@ -30,7 +30,7 @@ class Sizes:
 
 
 def rows_in(need: Need, space: int, selection: Selection) -> Tensor:
-    """[rows, columns], on the host. It also serves needs that `select` didn't have to read."""
+    """[sequences, columns], on the host. It also serves needs that `select` didn't have to read."""
     values, shapes = selection.values, selection.shapes
     reads = {atom: atom.read(values, *shapes[atom.space]).cpu() for atom in reads_of([need])}
     return Evaluator(values, shapes, reads)(need, space)

@@ -62,7 +62,7 @@ class _Padding:
     """The padding positions of a tensor that a graph handed out."""
 
     tensor: Tensor
-    by_token: Callable[[Tensor], Tensor]  # views a tensor of this shape as [rows, columns, ...]
+    by_token: Callable[[Tensor], Tensor]  # views a tensor of this shape as [sequences, columns, ...]
     dropped: Tensor
 
     def within(self, view: Tensor) -> Tensor:

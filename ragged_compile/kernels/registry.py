@@ -25,8 +25,8 @@ from ragged_compile.kernels.cpp import build
 log = logging.getLogger("ragged_compile")
 
 FIXED_ORDER = False  # tests set it, as kernels round differently; torch's deterministic mode does the same
-_MOST_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 2, 0.08  # of one timing
-_HOPELESS = 2  # a kernel that takes this many times the best time sits out the later rounds
+_MOST_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 2, 0.12  # of one timing
+_NOISE = 1.5  # over the rounds so far: a kernel that is behind the best by a larger share sits out the rest
 
 KernelCall = TypeVar("KernelCall")
 _families: list["Family[Any]"] = []
@@ -198,7 +198,7 @@ def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> di
                 gpu.fence()()
             best[kernel] = min(best[kernel], time.perf_counter() - start)
         if finished >= _LEAST_ROUNDS:
-            rivals = [kernel for kernel in rivals if best[kernel] < _HOPELESS * min(best.values())]
+            rivals = [kernel for kernel in rivals if best[kernel] < (1 + _NOISE / finished) * min(best.values())]
             if len(rivals) < 2 or time.perf_counter() > deadline:
                 break
     return best

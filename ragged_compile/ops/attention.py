@@ -14,7 +14,7 @@ from ragged_compile.ops import attention_plan, host_transfer
 from ragged_compile.ops.define import STEP_FORMS, define, no_double_backward
 
 _RUN_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor table, Tensor header, float scale, str kernel"
-# `bias` is [row, head, query, key], read at the tokens' places: [tokens, 2] original rows and columns.
+# `bias` is [sequence, head, query, key], read at the tokens' places: [tokens, 2] sequences and columns.
 _SCORES = (
     "float softcap=0., Tensor? sinks=None, Tensor? bias=None, Tensor? q_places=None, Tensor? k_places=None, "
     "float dropout=0., Tensor? seed=None, bool trains=False"

@@ -58,7 +58,7 @@ def plan_batch(
 ) -> tuple[Tensor, Tensor]:
     """Plans `size` packed queries, in exactly `segments` segments if that is given.
 
-    `facts` are [rows, columns]: the packed queries, the packed keys, the keys that can be seen, and
+    `facts` are [sequences, columns]: the packed queries, the packed keys, the keys that can be seen, and
     optionally each query's first and end column, which then replace `causal`. `key_rows` gives each key's row
     in K and V, where that isn't its place among the packed keys.
     """
@@ -89,7 +89,7 @@ def plan_batch(
 
 
 def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
-    """Cuts at each batch row, and within a row wherever no interval crosses: documents and chunks."""
+    """Cuts at each sequence, and within one wherever no interval crosses: documents and chunks."""
     sees = hi > lo
     reached = F.pad((hi * sees).cummax(0).values, (1, 0))[:-1]
     wanted = lo.masked_fill(~sees, keys).flip(0).cummin(0).values.flip(0)

@@ -11,7 +11,7 @@ from ragged_compile import _compat
 
 
 def cache_rows(cache: Tensor, row_pitch: int) -> Tensor:
-    """[rows, heads, columns, size] as [tokens, heads, size], with token (row, column) at row * row_pitch + column.
+    """[sequences, heads, columns, size] as [tokens, heads, size], with token (row, column) at row * row_pitch + column.
 
     The view's tokens overlap its heads, so only the rows that a key index names mean anything.
     """

@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The places of the batch row and the column. None: the tensor is the same along that factor."""
+    """The places of the sequence and the column. None: the tensor is the same along that factor."""
 
     row: Place | None
     column: Place | None
@@ -31,7 +31,7 @@ def layout_of(places: Places) -> Layout:
 
 
 def factor_axes(shape: Sequence[Any], layout: Layout, rows: Any, columns: Any) -> tuple[list[Any], list[int]]:
-    """Splits axes until row and column stand alone. Returns that shape, and the axes of those that exist."""
+    """Splits axes until sequence and column stand alone. Returns that shape, and the axes of those that exist."""
     factors = [(place, size) for place, size in zip(layout, (rows, columns), strict=True) if place]
     sizes: list[Any] = []
     axes: dict[Place, int] = {}
@@ -49,7 +49,7 @@ def factor_axes(shape: Sequence[Any], layout: Layout, rows: Any, columns: Any) -
 
 
 def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
-    """`tensor` as [rows or 1, columns or 1, *features], without axes of size 1 among the features."""
+    """`tensor` as [sequences or 1, columns or 1, *features], without axes of size 1 among the features."""
     sizes, axes = factor_axes(tensor.shape, layout, rows, columns)
     tensor = tensor.reshape(sizes)
     if axes != list(range(len(axes))):
@@ -61,13 +61,15 @@ def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Ten
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """One call's row set: which tokens of a [rows, columns] batch are packed, in order."""
+    """One call's row set: which tokens of a [sequences, columns] batch are packed, in order."""
 
     rows: int
     columns: int
     count: int  # rows past this are a bucket's filler, and copy a real row
     places: Tensor  # [tokens, 2]
-    repeats: Tensor | None = None  # [n, 3]: a row and column that share a prefix, and the packed row with their values
+    repeats: Tensor | None = (
+        None  # [n, 3]: a sequence and column that share a prefix, and the packed row with their values
+    )
 
     @functools.cached_property
     def row(self) -> Tensor:
@@ -102,7 +104,7 @@ def places_of(rows: Rows) -> Tensor:
 
 
 def clear_rows(padded: Tensor, dropped: Tensor, places: Places) -> Tensor:
-    """A copy of `padded` with zeros at the tokens that the [rows, columns] `dropped` marks."""
+    """A copy of `padded` with zeros at the tokens that the [sequences, columns] `dropped` marks."""
     padded = padded.clone()
     target = tokens_first(padded, layout_of(places), *dropped.shape)
     target.masked_fill_(dropped.view(*dropped.shape, *[1] * (target.ndim - 2)), 0)

@@ -1,7 +1,7 @@
-"""Finds the tokens that repeat another row's prefix.
+"""Finds the tokens that repeat another sequence's prefix.
 
 Under a causal mask, a token's values follow from its own inputs and those of the tokens before it. So where two
-rows' inputs are equal up to some token, one row's work serves both. Equality is read from the inputs themselves.
+sequences' inputs are equal up to some token, one's work serves both. Equality is read from the inputs themselves.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _LEAST_SHARE, _LEAST_TOKENS = 0.05, 16  # below these, the key index costs more 
 def find_sources(members: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
     """For each member, in order, the member that stands for it. None if too few repeat.
 
-    `members` is [rows, columns]. Each input is [rows or 1, columns or 1, ...].
+    `members` is [sequences, columns]. Each input is [sequences or 1, columns or 1, ...].
     """
     lengths = members.sum(1)
     least = max(_LEAST_TOKENS, _LEAST_SHARE * int(lengths.sum()))
@@ -25,7 +25,7 @@ def find_sources(members: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
     columns = members.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, : int(lengths.max())]
     ranks = torch.arange(columns.shape[1], device="cpu")
 
-    # Sorted, a row shares its longest prefix with a neighbour. The order only proposes pairs.
+    # Sorted, a sequence shares its longest prefix with a neighbour. The order only proposes pairs.
     firsts = [x.as_strided(x.shape[:2], x.stride()[:2]).gather(1, columns).real.double() for x in inputs]
     keys = [
         row[: length * len(inputs)]
@@ -34,7 +34,7 @@ def find_sources(members: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
     order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), device="cpu")
     columns, present = columns[order], ranks < lengths[order, None]
 
-    repeats = present[1:] & present[:-1]  # of the row before
+    repeats = present[1:] & present[:-1]  # of the sequence before
     for x in inputs:
         row, rank = repeats.nonzero().unbind(1)
         if len(row) < least:

@@ -16,7 +16,7 @@ from ragged_compile.ops.define import define
 
 
 def _plan_recurrence(tokens: Tensor, positions: Tensor) -> Tensor:
-    """`tokens` is [rows, columns], with one run in each row. `positions` gives their packed rows."""
+    """`tokens` is [sequences, columns], with one run in each sequence. `positions` gives their packed rows."""
     stats.count("plans")
     starts = positions.gather(1, tokens.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
     return torch.stack([starts.clamp(min=0), tokens.sum(1)])
@@ -65,7 +65,7 @@ def _gated_delta(
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? history, bool silu"
 _DELTA = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? state, bool normalize"
 
-# x is [rows, channels, columns]; the others are [rows, columns, heads, ...].
+# x is [sequences, channels, columns]; the others are [sequences, columns, heads, ...].
 causal_conv = define(f"causal_conv({_CONV}) -> Tensor", _causal_conv, _fake_causal_conv)
 gated_delta = define(
     f"gated_delta({_DELTA}) -> (Tensor, Tensor)",

@@ -54,7 +54,7 @@ class Marked:
 
 @dataclasses.dataclass(frozen=True)
 class Picked:
-    """The tokens that `x[row, column]` reads. With no `row`, the columns are read in every row."""
+    """The tokens that `x[row, column]` reads. With no `row`, the columns are read in every sequence."""
 
     space: int
     row: Ref | None
@@ -69,7 +69,7 @@ class Picked:
 
 @dataclasses.dataclass(frozen=True)
 class Gathered:
-    """The tokens that `gather` along the columns reads. The index has its batch rows in `row_dim`."""
+    """The tokens that `gather` along the columns reads. The index has its sequences in `row_dim`."""
 
     space: int
     index: Ref
@@ -145,7 +145,7 @@ class Written:
 
 @dataclasses.dataclass(frozen=True)
 class Between:
-    """In each batch row, the run from the first token of `first` to the last token of `last`."""
+    """In each sequence, the run from the first token of `first` to the last token of `last`."""
 
     space: int
     first: "Need"
@@ -214,7 +214,7 @@ def _whole_columns(width: int, bounds: tuple[int | None, ...]) -> Tensor:
 
 
 class Evaluator:
-    """Turns needs into [rows, columns] boolean tensors on the host. Equal needs give the same tensor."""
+    """Turns needs into [sequences, columns] boolean tensors on the host. Equal needs give the same tensor."""
 
     def __init__(self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor]) -> None:
         self._values, self._shapes, self._reads = values, shapes, reads

@@ -13,7 +13,7 @@ from ragged_compile.ops.layout import Layout, Rows, tokens_first
 from ragged_compile.ops.row_expressions import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
 from ragged_compile.ops.visibility import MaskSpec, Visibility
 
-# A decode step pays for a plan only if that skips this many keys in a row, and this share of them.
+# A decode step pays for a plan only if that skips this many keys a sequence, and this share of them.
 _FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE = 32, 0.25
 
 
@@ -36,7 +36,7 @@ class Selector:
     spaces: tuple[SpaceSpec, ...]
     masks: tuple[MaskSpec, ...]
     kept: tuple[Need, ...]  # the other sets of rows that the graph names, such as those that a padded reader gets
-    decodes: bool = False  # all that packs is one query a row, over a cache
+    decodes: bool = False  # all that packs is one query a sequence, over a cache
 
     @functools.cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -60,13 +60,13 @@ class Selection:
         self.evaluate = Evaluator(values, self.shapes, {atom: next(on_host) for atom in selector.reads})
         self.masks = [Visibility(mask, values, on_host, self.evaluate) for mask in selector.masks]
         if selector.decodes and not any(map(_skips_enough, self.masks)):
-            raise Refusal(Reason.ONE_COLUMN, "there is one query in a row, and it sees most of the keys")
+            raise Refusal(Reason.ONE_COLUMN, "there is one query in a sequence, and it sees most of the keys")
         for mask in self.masks:
             if mask.blinds_a_needed_query():
                 detail = "a row that the model reads has all its keys hidden"
                 raise Refusal(Reason.HIDDEN_ROW, detail, mask.spec.source)
         self.members = [self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)]
-        self.computed = list(self.members)  # less those that repeat another row's prefix
+        self.computed = list(self.members)  # less those that repeat another sequence's prefix
         self._positions: dict[int, Tensor] = {}
         for index, space in enumerate(selector.spaces):
             if space.inputs:
@@ -101,7 +101,7 @@ class Selection:
         return sum(before for before, _ in counts), sum(after for _, after in counts)
 
     def fit(self, size: int, segments: int) -> None:
-        """For warm-up: drops the tokens past `size` and the rows past `segments`. The results mean nothing."""
+        """For warm-up: drops the tokens past `size` and the sequences past `segments`. The results mean nothing."""
         self.members = self.computed = [
             each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members
         ]
@@ -111,7 +111,7 @@ class Selection:
         self.sizes, self.segments, self._cut = [size] * len(self.members), segments, True
 
     def positions(self, space: int) -> Tensor:
-        """[rows, columns]: the packed row that holds each member's values."""
+        """[sequences, columns]: the packed row that holds each member's values."""
         if space not in self._positions:
             self._positions[space] = self.members[space].flatten().cumsum(0).view(self.shapes[space]) - 1
         return self._positions[space]

@@ -31,7 +31,7 @@ class MaskSpec:
     queries: Need
     band: tuple[int | None, int | None]
     comparisons: tuple[Comparison, ...]
-    pairs: Ref | None  # [rows or 1, heads or 1, queries, keys], read by value
+    pairs: Ref | None  # [sequences or 1, heads or 1, queries, keys], read by value
     shifts: tuple[tuple[Ref, Ref], ...]  # additive terms, each after the flag that it is also a bias on this call
     must_see_a_key: Need  # a finite fill spreads a blind query over all keys, so these rows can't be blind
     row_pitch: Ref | int | None  # if K and V are read padded, in place: see `cache_rows`
@@ -138,7 +138,7 @@ class Visibility:
         return bool((self._evaluate(self.spec.must_see_a_key, self.spec.query_space) & ~sees).any())
 
     def bias(self, terms: Sequence[Tensor]) -> Tensor | None:
-        """`terms` plus whatever of this call's mask the runs can't express, as [row, head, query, key]."""
+        """`terms` plus whatever of this call's mask the runs can't express, as [sequence, head, query, key]."""
         terms = [*terms, *self._shifts]
         total = functools.reduce(torch.add, terms) if terms else None
         for allowed in self.gaps:

@@ -26,9 +26,9 @@ class Config(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """Added to the scores, and read at the tokens' original rows and columns."""
+    """Added to the scores, and read at the tokens' sequences and columns."""
 
-    values: Tensor  # [rows, heads, queries, keys], where any axis may be 1
+    values: Tensor  # [sequences, heads, queries, keys], where any axis may be 1
     q_places: Tensor  # [tokens, 2]
     k_places: Tensor  # in the order that intervals count the keys
 
@@ -44,7 +44,7 @@ class Bias(NamedTuple):
         total.index_put_(places, block[None].sum_to_size([len(at) for at in places]).to(total.dtype), accumulate=True)
 
     def block(self, segment: Segment) -> Tensor:
-        """[heads or 1, queries or 1, keys or 1] for a part of one batch row."""
+        """[heads or 1, queries or 1, keys or 1] for a part of one sequence."""
         block = self.values
         for dim, picks in self._picks(segment).items():
             if block.shape[dim] == 1:
