@@ -55,7 +55,8 @@ def _stage(name: str) -> Iterator[None]:
         raise PassError(f"the {name} pass failed ({type(error).__name__}: {error})") from error
 
 
-def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observer) -> Analysis:
+def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int], observe: Observer) -> Analysis:
+    """`stored` numbers the outputs that the model keeps for a later call."""
     mode = _compat.tracing_fake_mode()
     with _stage("lower"):
         module = lower(dynamo_graph, inputs, mode)
@@ -74,9 +75,11 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
             separate_reductions(build)
             separate_histories(build)
             unsort_experts(build)
-            for node, promised in zip(outputs(graph), contiguous, strict=True):
-                if promised:
+            for at, node in enumerate(outputs(graph)):
+                if contiguous[at]:
                     node.meta["contiguous_output"] = True
+                if at in stored and is_tensor(node):
+                    node.meta["is_stored"] = True
             checks.pure(module)
         observe("simplify", module)
         with _stage("find mixers"):
@@ -98,9 +101,9 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], observe: Observ
     return Analysis(module, by_node, axes, data, activations(graph, data), learned_values(graph))
 
 
-def find_needs(analysis: Analysis, zero_outputs: bool) -> Needs:
+def find_needs(analysis: Analysis, pad_rows: str) -> Needs:
     with _stage("find needs"):
-        needs = Needs(analysis, zero_outputs)
+        needs = Needs(analysis, pad_rows)
         checks.needs(needs)
     return needs
 

@@ -185,7 +185,14 @@ class Axes:
         width = shape(node)[column.dim]
         on_columns = argument(node, "dim") % value(node).ndim == column.dim
         whole = is_whole_axis(operand(node), column, source.space.columns)
-        return on_columns and whole and width != 1 and self._build.can_compute(width)
+        space, layout = self.tokens.get(node, source)  # it may have been labelled from elsewhere
+        return (
+            on_columns
+            and whole
+            and (space.rows, layout) == (source.space.rows, source.layout)
+            and width != 1
+            and self._build.can_compute(width)
+        )
 
     def _check(self, node: fx.Node) -> dict[fx.Node, Layout] | None:
         """The layout in which a packed `node` would read each operand, or None if it can't be packed."""

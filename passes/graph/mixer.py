@@ -105,9 +105,19 @@ class Mixer(abc.ABC):
         """The values that its plan is made from, on each call."""
         return []
 
+    @property
+    def padding_terms(self) -> list[fx.Node]:
+        """Those of them that can make padding."""
+        return []
+
     def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
         """The keys in `space` that input values don't hide from it. None if it has no masks over that space."""
         return None
+
+    @property
+    def may_be_causal(self) -> bool:
+        """Whether its masks may hide each token's successors from it, so that a row predicts the next token."""
+        return False
 
     def describe(self) -> str:
         """Its masks, in words."""

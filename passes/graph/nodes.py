@@ -19,7 +19,7 @@ _NOT_THE_USERS = tuple(
     os.path.dirname(inspect.getfile(sys.modules[name])) + os.sep for name in ("torch", "ragged_compile")
 )
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint
+_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint and its autocast
 
 
 def value(node: fx.Node) -> Any:
@@ -80,6 +80,11 @@ def is_random(node: fx.Node) -> bool:
     if node.target is aten.scaled_dot_product_attention.default:
         return argument(node, "dropout_p") != 0
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def is_foreign(node: fx.Node) -> bool:
+    """A user's op. It may draw random numbers, or read memory in order, without saying so."""
+    return isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "ragged")
 
 
 def has_effects(node: fx.Node) -> bool:

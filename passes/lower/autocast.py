@@ -13,9 +13,9 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
-from ragged_compile.core.autocast import State, ambient_state, autocast_state
+from ragged_compile.core.autocast import State, autocast_state
 from ragged_compile.core.remarks import Reason, Refusal
-from ragged_compile.passes.graph.nodes import Builder, argument, arguments, is_tensor, source_line, tensor_of, value
+from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, source_line, tensor_of, value
 
 
 class _Kernels(_compat.TorchDispatchMode):
@@ -67,24 +67,11 @@ def _insert_casts(node: fx.Node, build: Builder, state: State) -> None:
 
 
 def make_casts_explicit(build: Builder) -> None:
-    states = [ambient_state()]
-    switches = []
     with autocast_state({}):
         for node in list(build.graph.nodes):
-            if node.target is _compat.ENTER_AUTOCAST:
-                device, dtype, enabled, _ = arguments(node)
-                state = {other: kept for other, kept in states[-1].items() if other != device}
-                states.append(state | {device: dtype or torch.get_autocast_dtype(device)} if enabled else state)
-                switches.append(node)
-            elif node.target is _compat.EXIT_AUTOCAST:
-                states.pop()
-                switches.append(node)
-            elif states[-1] and isinstance(node.target, OpOverload) and _may_be_cast(node):
-                _insert_casts(node, build, states[-1])
-    if len(states) != 1:
-        raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves autocast changed")
-    for node in reversed(switches):
-        build.graph.erase_node(node)
+            state = node.meta.get("custom", {}).get("ragged_autocast")
+            if state and isinstance(node.target, OpOverload) and _may_be_cast(node):
+                _insert_casts(node, build, state)
 
 
 def _may_be_cast(node: fx.Node) -> bool:

@@ -22,6 +22,7 @@ from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
     arguments,
+    is_tensor,
     operand,
     packet,
     redirect,
@@ -72,6 +73,17 @@ def _full(fill: Callable[[fx.Node], Any]) -> Rewrite:
         return build.call(aten.full.default, sizes, fill(node), dtype=result.dtype, device=result.device)
 
     return rewrite
+
+
+def _fill(node: fx.Node, build: Builder) -> fx.Node | None:
+    """`x[:, 1] = 0` reads nothing of what it overwrites."""
+    fill: Any = node.args[1]
+    if not is_tensor(fill):
+        return _full(lambda node: fill)(node, build)
+    if not build.can_compute(*shape(node)) or value(fill).device != value(node).device:
+        return None
+    spread = build.call(aten.expand.default, build.cast(fill, value(node).dtype), build.sizes(shape(node)))
+    return build.call(aten.clone.default, spread, memory_format=torch.contiguous_format)
 
 
 def _part(node: fx.Node, build: Builder) -> fx.Node | None:
@@ -155,6 +167,8 @@ def _attention(node: fx.Node, build: Builder) -> fx.Node | None:
     """[sequences, tokens, size] operands get a head axis."""
     if {value(operand(node, position)).ndim for position in range(3)} != {3}:
         return None
+    if argument(node, "enable_gqa") and len({shape(operand(node, position))[0] for position in range(3)}) > 1:
+        return None  # its first axis then holds heads
 
     def with_heads(source: fx.Node) -> fx.Node:
         return build.call(aten.unsqueeze.default, source, 1) if getattr(value(source), "ndim", 0) == 3 else source
@@ -179,6 +193,7 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_full(lambda node: 1), (aten.ones, aten.ones_like, aten.new_ones)),
     (_full(lambda node: argument(node, "fill_value")), (aten.full_like, aten.new_full)),
     (_full(lambda node: node.args[0]), (aten.scalar_tensor,)),
+    (_fill, (aten.fill,)),
     (_part, (operator.getitem,)),
     (lambda node, build: build.call(aten.cat.default, *node.args, **node.kwargs), (aten.concat, aten.concatenate)),
     (_narrow, (aten.narrow,)),

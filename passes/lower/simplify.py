@@ -3,7 +3,7 @@
     k = cat([empty, k[:, :]], -2).contiguous()   ->   k
 
 The graph is free of mutation by now, so a copy matters only where it keeps an output, or a value that is
-written to an input, from sharing memory.
+written to an input, from sharing memory; or where a later op may rely on its layout.
 """
 
 from typing import Any
@@ -17,6 +17,7 @@ from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
     has_effects,
+    is_foreign,
     is_random,
     is_tensor,
     operand,
@@ -27,6 +28,7 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
+from ragged_compile.passes.lower.custom_backward import is_opaque_call
 from ragged_compile.passes.rules import Op, is_a
 
 _WHOLE_WRITE = aten.slice_scatter.default
@@ -56,9 +58,16 @@ def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
     return is_a(written, Op.OVERWRITES) and len(written.users) == 1 and value(written).dtype == value(result).dtype
 
 
-def _is_foreign(node: fx.Node) -> bool:
-    """A user's op may draw random numbers without saying so."""
-    return isinstance(node.target, _compat.OpOverload) and node.target.namespace not in ("aten", "prims", "ragged")
+def _sees_layout(node: fx.Node) -> bool:
+    """Whether a user, directly or through views, may depend on how the node lies in memory."""
+    return any(
+        is_foreign(user)
+        or is_opaque_call(user)
+        or packet(user) in (aten.view, aten.view_as_complex)
+        or (is_random(user) and has_effects(user))  # it draws in memory order
+        or (is_a(user, Op.VIEW | Op.COPY) and _sees_layout(user))
+        for user in node.users
+    )
 
 
 def _identity(node: fx.Node) -> Any:
@@ -106,10 +115,10 @@ def simplify(build: Builder, trains: bool) -> None:
         same = _unchanged_operand(node) if is_a(node, Op.VIEW | Op.COPY) else None
         if trains and same is not None and is_a(node, Op.COPY):  # a backward may need what is overwritten
             same = None if packet(node) is aten.detach or _compat.storage_id(value(same)) in overwritten else same
-        if same is not None and not (escapes and is_a(node, Op.COPY)):
+        if same is not None and not (is_a(node, Op.COPY) and (escapes or _sees_layout(node))):
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:
             replace(node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format))
-        elif not escapes and not _is_foreign(node) and seen.setdefault(_identity(node), node) is not node:
+        elif not escapes and not is_foreign(node) and seen.setdefault(_identity(node), node) is not node:
             replace(node, seen[_identity(node)])
     remove_dead_nodes(graph)

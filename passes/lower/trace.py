@@ -12,10 +12,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten
+from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
@@ -29,7 +31,14 @@ _ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
 _AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
 _checkpoints = itertools.count(1)
+
+
+def _is_idle(dropout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+    by_default = dropout not in (F.alpha_dropout, F.feature_alpha_dropout)
+    return given.get("training", given.get("train", by_default)) is False or given.get("p") == 0
 
 
 def _is_checkpoint(target: Any) -> bool:
@@ -49,8 +58,8 @@ class _Interpreter(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         self._node = node
-        if self._checkpoint is not None:  # the nodes traced from this one inherit it
-            node.meta["custom"] = {**node.meta.get("custom", {}), "ragged_checkpoint": self._checkpoint}
+        regions = {"ragged_checkpoint": self._checkpoint, "ragged_autocast": ambient_state()}
+        node.meta["custom"] = node.meta.get("custom", {}) | regions  # the nodes traced from this one inherit it
         if torch.is_grad_enabled() or not self._trains or node.op == "output":
             return super().run_node(node)
         given = {source: self.env[source] for source in node.all_input_nodes}
@@ -71,6 +80,14 @@ class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in _compat.INFERENCE_MODE_SWITCHES:
             return None
+        if target is _compat.ENTER_AUTOCAST:  # called while tracing, it would only be recorded, and change no type
+            return torch.autocast(args[0], args[1], args[2], cache_enabled=False).__enter__()
+        if target is _compat.EXIT_AUTOCAST:
+            return args[0].__exit__(None, None, None)
+        if target in _DROPOUTS and _is_idle(
+            target, args, kwargs
+        ):  # eager returns the operand itself; a fake run copies
+            return args[0] if args else kwargs["input"]
         if target is _compat.GET_DATA:
             return args[0].detach()
         if _is_checkpoint(target):  # its steps are wrapped again once the graph is split
@@ -119,8 +136,8 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
         known = _is_checkpoint(node.target) or _is_opaque(node.target)
         if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
-        if node.target is _compat.ENTER_VMAP:
-            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap", source_line(node))
+        if _compat.starts_transform(node.target):
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap or torch.func", source_line(node))
         if node.target in (attention_ops.run, attention_ops.run_into):
             raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
     for tensor in inputs:
@@ -138,19 +155,20 @@ def _refuse_hidden_state(node: fx.Node) -> None:
 def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
     grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), custom_backward.OpaqueCalls()
     _scan(module, inputs, trains)
-    with torch.set_grad_enabled(grad_mode):
+    autocast = ambient_state()
+    with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
         lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls, trains).run(*args), inputs, mode)
-        if torch.is_grad_enabled() != grad_mode:
-            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode changed")
+        if (torch.is_grad_enabled(), ambient_state()) != (grad_mode, autocast):
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode or autocast changed")
 
     originals = module.graph.find_nodes(op="placeholder")
     for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
         node.meta["is_state"] = _compat.is_model_state(original, example)
         node.meta["requires_grad"] = trains and isinstance(example, Tensor) and example.requires_grad
         node.meta["input_name"] = attribute_path(_compat.input_source(original))
-    for node in list(lowered.graph.nodes):
+    for node in reversed(lowered.graph.nodes):
         _refuse_hidden_state(node)
-        if node.target is _compat.SET_GRAD_ENABLED:
+        if node.target in (_compat.SET_GRAD_ENABLED, _compat.ENTER_AUTOCAST, _compat.EXIT_AUTOCAST):
             lowered.graph.erase_node(node)
     calls.restore(lowered.graph)
     if trains:

@@ -16,9 +16,21 @@ from torch import Tensor, fx
 from ragged_compile._compat import aten
 from ragged_compile.ops.visibility import Comparison
 from ragged_compile.passes import rules
-from ragged_compile.passes.graph.nodes import Builder, ancestors, arguments, is_tensor, operand, packet, shape, value
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    ancestors,
+    arguments,
+    is_random,
+    is_tensor,
+    operand,
+    packet,
+    shape,
+    value,
+)
 from ragged_compile.passes.masks.broadcast import HEAD, KEY, QUERY, MaskAxes
 from ragged_compile.passes.masks.constants import cases_of, constant_of, truth_table
+from ragged_compile.passes.masks.probes import probes_of
+from ragged_compile.passes.rules import Op, is_a
 
 HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
 _AND = (aten.__and__, aten.logical_and, aten.bitwise_and, aten.mul)
@@ -38,7 +50,8 @@ class Term:
 
     node: fx.Node
     visible: bool
-    makes_padding: bool  # it depends on input values, and positions alone hide nothing through it
+    makes_padding: bool  # it depends on input values, and positions alone hide nothing through it but what `probes` do
+    probes: tuple[fx.Node, ...] = dataclasses.field(default=(), compare=False)  # see probes_of
 
     @property
     def axis(self) -> int | None:
@@ -57,6 +70,7 @@ class Mask:
     finite: bool = False  # a query that sees no key doesn't give zeros
     shifts: tuple[tuple[fx.Node, fx.Node], ...] = ()  # see MaskSpec
     biases: tuple[fx.Node, ...] = ()
+    fill: float = float("-inf")  # the highest that hides a key; a bias as large would show it again
     pairs: fx.Node | None = None  # the terms that are read pair by pair, together; set last
 
     def __and__(self, other: "Mask") -> "Mask":
@@ -68,17 +82,21 @@ class Mask:
             self.finite or other.finite,
             self.shifts + other.shifts,
             self.biases + other.biases,
+            max(self.fill, other.fill),
         )
 
     @property
     def read_on_each_call(self) -> list[fx.Node]:
-        nodes = [term.node for term in self.terms] + [side for each in self.comparisons for side in each[1:]]
+        nodes = [node for term in self.terms for node in (term.node, *term.probes)]
+        nodes += [side for each in self.comparisons for side in each[1:]]
         return nodes + [node for shift in self.shifts for node in shift] + ([self.pairs] if self.pairs else [])
 
     @property
     def is_positional(self) -> bool:
         """Whether positions alone may hide a key."""
-        return bool(self.band != (None, None) or self.comparisons or not all(t.makes_padding for t in self.terms))
+        return bool(
+            self.band != (None, None) or self.comparisons or any(t.probes or not t.makes_padding for t in self.terms)
+        )
 
     @property
     def is_plain_causal(self) -> bool:
@@ -154,16 +172,21 @@ class MaskReader:
         return functools.reduce(Mask.__and__, (self._where(*literal) for literal in demanded))
 
     def _term(self, node: fx.Node, visible: bool, may_pad: bool = True) -> Mask:
-        term = Term(node, visible, may_pad and self._is_from_inputs(node))
+        term = Term(node, visible, may_pad and self._is_from_inputs(node) and not self._is_chosen(node))
         within = ancestors([node], lambda part: rules.rule_of(part) is rules.pointwise)
         parts = {source for part in within for source in part.all_input_nodes if self._is_full_rank(source)}
         mixed = any(shape(part)[QUERY:] != (1, 1) and not self._is_from_inputs(part) for part in parts)
         if term.makes_padding and term.axis is None and mixed:  # a key that it hides may be hidden by position
             return Mask(frozenset([Term(node, visible, False)])) & self._zero_factor(node, visible)
-        return Mask(frozenset([term]))
+        probes = probes_of(node, self._from_inputs, self._build) if term.makes_padding else ()
+        return Mask(frozenset([dataclasses.replace(term, probes=probes)]))
 
     def _is_from_inputs(self, node: fx.Node) -> bool:
         return not self._from_inputs.isdisjoint(ancestors([node]))
+
+    def _is_chosen(self, node: fx.Node) -> bool:
+        """A key that chance or the model's own scores hide, as in DropKey and top-k attention, is a real token."""
+        return any(is_random(x) or (x in self._computed and is_a(x, Op.MATMUL)) for x in ancestors([node]))
 
     def _zero_factor(self, node: fx.Node, visible: bool) -> Mask:
         """For f(keep * pattern), where f(0) hides: the keys at which `keep` is zero."""
@@ -252,7 +275,9 @@ class MaskReader:
             return Mask(biases=(node,))
         op, args = packet(node), arguments(node)
         if op is aten.to and value(operand(node)).is_floating_point():
-            return self._additive(operand(node))
+            mask, cast = self._additive(operand(node)), functools.partial(self._build.cast, dtype=value(node).dtype)
+            shifts = tuple((flag, cast(term)) for flag, term in mask.shifts)
+            return dataclasses.replace(mask, biases=tuple(map(cast, mask.biases)), shifts=shifts)
         if op in (aten.add, aten.sub) and len(args) == 2 and not node.kwargs and all(map(self._is_full_rank, args)):
             if op is aten.add:
                 return self._additive(operand(node)) & self._additive(operand(node, 1))
@@ -283,10 +308,10 @@ class MaskReader:
         return not self._computed.isdisjoint(sources) or (shape(node)[HEAD] != 1 and not given)
 
     def _hiding(self, condition: Any, shown: bool, fill: float) -> Mask:
-        return self._where(condition, shown) & Mask(finite=fill != float("-inf"))
+        return self._where(condition, shown) & Mask(finite=fill != float("-inf"), fill=fill)
 
     def _by_value(self, node: fx.Node) -> Mask:
         call = self._build.call
         hidden = call(aten.le.Scalar, node, HIDES)
-        shifted = call(aten.any.default, call(aten.masked_fill.Scalar, node, hidden, 0))
-        return self._term(hidden, False) & Mask(finite=True, shifts=((shifted, node),))
+        shifted = call(aten.ne.Tensor, *(call(aten.count_nonzero.default, x) for x in (node, hidden)))  # with no copy
+        return self._term(hidden, False) & Mask(finite=True, shifts=((shifted, node),), fill=HIDES)

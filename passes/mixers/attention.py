@@ -66,6 +66,7 @@ class AttentionPlan(PlanSpec):
             pairs=ref(mask.pairs),
             shifts=tuple((ref(flag), ref(term)) for flag, term in mask.shifts),
             must_see_a_key=answered if mask.finite else NONE,
+            fill=mask.fill,
             row_pitch=ref(self.row_pitch),
             source=source_line(mixers[0].node),
             kind=mask.describe(),
@@ -92,7 +93,9 @@ class Attention(Mixer):
 
     def read_masks(self, reader: MaskReader) -> None:
         given = self.given
-        own = Mask(band=(None, 0) if given.is_causal else (None, None), finite=given.softmax is not None)
+        own = Mask(
+            band=(None, 0) if given.is_causal else (None, None), finite=given.softmax is not None, fill=given.fill
+        )
         sizes = shape(given.query)[_TOKENS], shape(given.key)[_TOKENS]
         self.mask = reader.read(given.mask, own, sizes, self.node) if given.mask else own
 
@@ -104,15 +107,24 @@ class Attention(Mixer):
     def read_by_select(self) -> list[fx.Node]:
         return self.mask.read_on_each_call
 
+    @property
+    def padding_terms(self) -> list[fx.Node]:
+        return [term.node for term in self.mask.terms if term.makes_padding]
+
     def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
         if self.problem:
             keys = inputs.axes.tokens.get(self.given.key)
             return ALL if keys and keys.space is space else None
         if inputs.axes.spaces_of(self)[1] is not space:
             return None
-        return inputs.shown_by(
-            [term for term in self.mask.terms if term.makes_padding and term.axis != QUERY], space, KEY
+        return inputs.not_padding(
+            [term for term in self.mask.terms if term.makes_padding and term.axis != QUERY], space
         )
+
+    @property
+    def may_be_causal(self) -> bool:
+        mask = self.mask  # one that is read by value could be anything
+        return mask.band[1] in (0, -1) or any(each.op != "eq" for each in mask.comparisons) or bool(mask.pairs)
 
     def describe(self) -> str:
         return "" if self.problem else self.mask.describe()

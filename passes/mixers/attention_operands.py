@@ -26,6 +26,7 @@ class Operands:
     softcap: float = 0.0
     sinks: fx.Node | None = None
     dropout: float = 0.0
+    fill: float = float("-inf")  # see Mask
     softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
     problem: Remark | None = None  # why it can never be packed
 
@@ -83,7 +84,7 @@ def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
     build.before(product.next, like=product)
     node = build.call(aten.reshape.default, build.cast(product, value(found.query).dtype), build.sizes(sizes))
     restored = build.cast(build.call(aten.reshape.default, node, build.sizes(shape(product))), value(product).dtype)
-    restored.meta["contiguous_output"] = product.meta.get("contiguous_output")
+    restored.meta |= {mark: product.meta.get(mark) for mark in ("contiguous_output", "is_stored")}
     for user in users:
         user.replace_input_with(product, restored)
     fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}

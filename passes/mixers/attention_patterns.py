@@ -45,6 +45,7 @@ class Spelled:
     softcap: float = 0.0
     sinks: fx.Node | None = None
     dropout: float = 0.0
+    fill: float = float("-inf")  # the highest fill or floor: it must still hide its keys after any later step
 
 
 def _keeps_pairs(node: fx.Node) -> bool:
@@ -110,7 +111,7 @@ def _head_count(query: fx.Node) -> Any:
 class _Replay:
     def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
         self.build, self.batch, self.heads = build, batch, heads
-        self._weakest_fill = float("-inf")  # it must still hide its keys after any later scaling
+        self._is_shifted = False  # by each query's highest score, which only a softmax over those scores alone undoes
 
     def four_axes(self, node: fx.Node, rank: int) -> fx.Node:
         """An operand of an op whose result has `rank` axes, broadcast over [B, H, ...]."""
@@ -138,11 +139,15 @@ class _Replay:
         """Folds one step into `found`, if it can be."""
         op, call, rank = packet(node), self.build.call, len(shape(node))
         other: Any = next((item for item in arguments(node)[op is aten.where :] if item is not scores), None)
-        if _keeps_pairs(node) or op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp):
-            return True  # a floor that low only keeps hidden keys finite
-        if op is aten.sub and _is_row_maximum(other, scores):
+        if _keeps_pairs(node):
             return True
-        if found.sinks is not None:
+        if op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp):  # a floor that low only keeps hidden keys finite
+            found.fill = max(found.fill, number(other) or 0)
+            return True
+        if op is aten.sub and _is_row_maximum(other, scores):
+            self._is_shifted = True
+            return True
+        if found.sinks is not None or (self._is_shifted and op in (aten.cat, aten.tanh)):
             return False
         if op is aten.cat:
             return self._sinks(found, arguments(node)[0][1])
@@ -159,7 +164,7 @@ class _Replay:
         fill = number(arguments(node)[2] if op is aten.masked_fill else other)
         if fill is None or fill > HIDES:
             return False
-        self._weakest_fill = max(self._weakest_fill, fill)
+        found.fill = max(found.fill, fill)
         hidden = self.four_axes(operand(node, int(op is aten.masked_fill)), rank)
         hidden = call(aten.logical_not.default, hidden) if op is aten.where and node.args[1] is scores else hidden
         zero = call(aten.full.default, [1] * 4, 0, dtype=value(node).dtype, device=value(node).device)
@@ -170,9 +175,9 @@ class _Replay:
         if (constant := number(factor)) is not None:
             constant = 1 / constant if divides and constant else constant
             self._multiply(found, constant)
-            self._weakest_fill *= constant
-            return constant > 0 and self._weakest_fill <= HIDES
-        if not is_tensor(factor) or found.mask is not None or found.softcap:
+            found.fill *= constant
+            return constant > 0 and found.fill <= HIDES
+        if not is_tensor(factor) or found.mask is not None or found.softcap or found.fill > float("-inf"):
             return False
         factor = self.four_axes(factor, rank)  # such as a learned temperature per head
         if shape(factor)[3] != 1:
@@ -210,7 +215,7 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     """The attention that ends in this matrix product, if there is one."""
     weights = _weights(product) if packet(product) in _PRODUCTS else None
     chain = _chain(operand(weights[0])) if weights else None
-    if not (weights and chain):
+    if not (weights and chain) or any(isinstance(argument(chain[0], name), fx.Node) for name in ("alpha", "beta")):
         return None
     query, keys = arguments(chain[0])[-2:]
     values = operand(product, 1)
@@ -222,7 +227,7 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     leading = {shape(node)[:2] for node in (product, *chain) if len(shape(node)) == 4}
     if not leading:
         heads = _head_count(query)
-        leading = {(rules.quotient(shapes[0][0], heads), heads)}
+        leading = {(rules.quotient(shape(chain[0])[0], heads), heads)}
     if len(leading) > 1 or math.prod(shapes[3][:-2]) != math.prod(shape(chain[0])[:-2]):
         return None
 

@@ -7,7 +7,7 @@ from torch import fx
 
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import descendants, is_random, is_tensor
+from ragged_compile.passes.graph.nodes import descendants, has_effects, is_random, is_tensor
 from ragged_compile.passes.rules import Op, is_a
 
 
@@ -23,6 +23,11 @@ class Analysis:
     @functools.cached_property
     def each_mixer(self) -> list[Mixer]:
         return list(dict.fromkeys(self.mixers.values()))
+
+    @functools.cached_property
+    def has_dropout(self) -> bool:
+        """Other random ops run padded and in order, so they draw what the model's own do."""
+        return any(is_random(node) and not has_effects(node) for node in self.module.graph.nodes)
 
     @functools.cached_property
     def is_random(self) -> bool:

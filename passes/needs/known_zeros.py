@@ -43,4 +43,8 @@ class Zeros:
                 rows = Reader(node, source, self.analysis, self.inputs).rows_read(ALL) if zeroes else ALL
                 rows &= self.nonzero_rows(source, depth - 1) if keeps_zeros else ALL
             bounds.append(rows)
-        return functools.reduce(operator.or_ if op is aten.cat else operator.and_, bounds or [ALL])
+        # Zero times an activation may be NaN, as in a norm of that very row.
+        all_count = op is aten.cat or (
+            op is aten.mul and len(self.analysis.computed.intersection(node.all_input_nodes)) > 1
+        )
+        return functools.reduce(operator.or_ if all_count else operator.and_, bounds or [ALL])

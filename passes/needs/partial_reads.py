@@ -39,6 +39,10 @@ class Reader:
         rule = _READERS.get(packet(self.node))
         return (rule and rule(self, need)) or ALL
 
+    def rows_unmasked(self) -> Need:
+        """For a per-token op: the rows in which no mask cancels the operand."""
+        return self.rows_read(ALL) if self.source not in self.analysis.axes.shifts.get(self.node, ()) else ALL
+
     def _along_columns(self) -> bool:
         dim = argument(self.node, "dim") % value(self.source).ndim
         return self.node.args[0] is self.source and dim == self.column_dim

@@ -25,20 +25,22 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     source_line,
     tensor_of,
-    value,
 )
+from ragged_compile.passes.lower.mutation import whole_of
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.carried_state import is_read_unmasked_later
+from ragged_compile.passes.needs.handed_out import HandedOut
 from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.partial_reads import Reader
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.rules import Op, is_a
 
+_SUMS_AND_CHOICES = (aten.add, aten.sub, aten.where, aten.masked_fill)
+
 
 class Needs:
-    def __init__(self, analysis: Analysis, zero_outputs: bool) -> None:
-        """With `zero_outputs`, the outputs' padding positions aren't needed."""
-        self.analysis, self.axes, self.zero_outputs = analysis, analysis.axes, zero_outputs
+    def __init__(self, analysis: Analysis, pad_rows: str) -> None:
+        """`pad_rows` is as the option, with `"auto"` only for a call's last graph."""
+        self.analysis, self.axes = analysis, analysis.axes
         self.inputs = SelectInputs(analysis)
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
         self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
@@ -47,6 +49,7 @@ class Needs:
         self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)  # the queries that something reads
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
         self.zeros, self._rows_run = Zeros(analysis, self.inputs), dict[fx.Node, Need]()
+        self.handed_out = HandedOut(self.zeros, pad_rows)
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
@@ -58,11 +61,12 @@ class Needs:
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
                 for result in node.all_input_nodes:
-                    self._hand_out(node, result)
+                    self._read(node, result, self.handed_out.add(result, is_stored=bool(result.meta.get("is_stored"))))
             elif node.target is aten.copy_.default:  # a write to an input, such as a cache
                 self.of[node] = ALL
                 self._read(node, operand(node), ALL)
-                self._hand_out(node, operand(node, 1))
+                new, is_state = operand(node, 1), whole_of(operand(node)).meta["is_state"]
+                self._read(node, new, self.handed_out.add(new, is_stored=is_state))
             elif node in self.inputs.pinned or has_effects(node) or (node in self._pairs and self.of[node] != NONE):
                 self.of[node] = ALL
                 self._read_whole(node)
@@ -77,15 +81,10 @@ class Needs:
     def _is_activation(self, node: fx.Node) -> bool:
         return node in self.axes.tokens and node in self.analysis.computed
 
-    def may_hold_zeros(self, node: fx.Node) -> bool:
-        """Integers are left exact: a zero there would pass for a real id. So is state that a later call reads."""
-        is_float = self._is_activation(node) and is_tensor(node) and value(node).is_floating_point()
-        return is_float and not is_read_unmasked_later(node, self.analysis, self.inputs.attended)
-
     def zeroed_in(self, output: fx.Node) -> tuple[Need, Need] | None:
         """The rows of an output that hold their values, and those that may be non-zero. Others of these are zeroed."""
         kept = (self.unpacked if output in self.packed else self.of)[output]
-        may_differ = self.zero_outputs and kept != ALL and self.may_hold_zeros(output)
+        may_differ = kept != ALL and self.handed_out.rows[output] != ALL
         return (kept, self.zeros.nonzero_rows(output)) if may_differ else None
 
     def rows_run(self, node: fx.Node) -> Need:
@@ -115,10 +114,6 @@ class Needs:
         self.unpacked[source] |= self._add(reader, source, need)
         if not tolerant:
             self._wants_zeros.add(source)
-
-    def _hand_out(self, reader: fx.Node, result: fx.Node) -> None:
-        relaxed = self.zero_outputs and self.may_hold_zeros(result)
-        self._read(reader, result, self.inputs.real_rows(self.axes.tokens[result].space) if relaxed else ALL)
 
     def _read_whole(self, node: fx.Node) -> None:
         for source in node.all_input_nodes:
@@ -152,6 +147,8 @@ class Needs:
             and self._visit_intermediate(self._intermediates[node], node, need)
         ):
             return None
+        if need != ALL and node in self.handed_out.writers:
+            return self._visit_writer(node, need)
         if need != ALL and self.can_pack(node) and not self._only_serves_a_convolution(node, need):
             self.packed.add(node)
             space, layouts = axes.tokens[node].space, axes.operand_layouts[node]
@@ -177,6 +174,13 @@ class Needs:
                 rows = Reader(node, source, self.analysis, self.inputs).rows_read(need) if is_tensor(source) else ALL
                 self._read(node, source, rows)
         return None
+
+    def _visit_writer(self, node: fx.Node, need: Need) -> None:
+        """It runs padded, so the rows that the model writes cost no packed work."""
+        reads = self.handed_out.writers[node]
+        self._mark_inexact(node)
+        for source in node.all_input_nodes:
+            self._read(node, source, need & reads[source] if source in reads else ALL)
 
     def _sums_gradients(self, node: fx.Node) -> bool:
         """Whether the backward sums over this node's rows into a weight.
@@ -230,9 +234,15 @@ class Needs:
             self._read_pairs(node, *read)
         return bool(read)
 
+    def _is_singular_at_zero(self, node: fx.Node) -> bool:
+        """Whether zeros in unneeded rows could make its backward NaN, as 0 / 0 in a cosine would."""
+        is_linear = is_a(node, Op.MOVES | Op.MATMUL | Op.INDEXES | Op.KEEPS_ZEROS) or packet(node) in _SUMS_AND_CHOICES
+        is_scaling = packet(node) is aten.div and node.args[1] not in self.analysis.computed
+        return node in self.analysis.learned and not (is_linear or is_scaling)
+
     def _visit_pairs(self, node: fx.Node) -> None:
         """A step towards a bias or a softmax. It runs padded, and each side narrows the operands that keep it."""
-        links = self.axes.links.get(node, {}) if is_tensor(node) else {}
+        links = self.axes.links.get(node, {}) if is_tensor(node) and not self._is_singular_at_zero(node) else {}
         for source in node.all_input_nodes:
             for sides in self._pairs[node]:
                 carried = [(t.space, source in links and carry(links[source].to_operand, t), need) for t, need in sides]

@@ -7,7 +7,19 @@ from typing import Any
 from torch import fx
 
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.row_expressions import ALL, NONE, Columns, Embedded, Marked, Need, Ref, Shifted, Sliced, Written
+from ragged_compile.ops.row_expressions import (
+    ALL,
+    NONE,
+    Columns,
+    Embedded,
+    Marked,
+    Need,
+    Outside,
+    Ref,
+    Shifted,
+    Sliced,
+    Written,
+)
 from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.nodes import ancestors, argument, operand, shape
@@ -42,8 +54,11 @@ class SelectInputs:
     def bounds(self, node: fx.Node) -> Any:
         return tuple(self.ref(argument(node, name)) for name in ("start", "end", "step"))
 
-    def marked(self, node: fx.Node, tokens: Tokens, mark: int = 0, equal: bool = False) -> Need:
-        return Need.of(Marked(self.index(tokens.space), self.ref(node), self.by_ref(tokens.layout), mark, equal))
+    def marked(self, node: fx.Node, tokens: Tokens, mark: int = 0, equal: bool = False, least: float = 0.0) -> Need:
+        return Need.of(Marked(self.index(tokens.space), self.ref(node), self.by_ref(tokens.layout), mark, equal, least))
+
+    def outside(self, rows: Need, space: Space) -> Need:
+        return {ALL: NONE, NONE: ALL}.get(rows) or Need.of(Outside(self.index(space), rows))
 
     def by_ref(self, layout: Layout) -> Layout:
         return Layout(*(place and Place(place.dim, self.ref(place.inner)) for place in layout))
@@ -64,6 +79,15 @@ class SelectInputs:
             sizes = shape(term.node)
             layout = Layout(None if sizes[0] == 1 else Place(0), None if sizes[axis] == 1 else Place(axis))
             need &= self.marked(term.node, Tokens(space, layout), equal=not term.visible)
+        return need
+
+    def not_padding(self, terms: list[Term], space: Space) -> Need:
+        """The keys that these terms show, or hide by position: whatever the input's own mask holds."""
+        need = ALL
+        for term in terms:
+            probed = [self.shown_by([Term(probe, term.visible, False)], space, KEY) for probe in term.probes]
+            by_position = self.outside(functools.reduce(operator.or_, probed), space) if probed else NONE
+            need &= self.shown_by([term], space, KEY) | by_position
         return need
 
     def visible_keys(self, mask: Mask, space: Space) -> Need:

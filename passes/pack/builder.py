@@ -12,7 +12,7 @@ from ragged_compile._compat import aten, expression, size_hint
 from ragged_compile.ops import layout as layout_ops
 from ragged_compile.ops import unpack
 from ragged_compile.ops.layout import Layout, Place
-from ragged_compile.ops.row_expressions import Need
+from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.select import Selection, Selector
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.track import Space, Tokens
@@ -112,9 +112,11 @@ class PackedBuilder:
         rows = self.in_piece(tokens.space, None, aten.reshape.default, self.on(node, tokens), sizes)
         return self.move_axis(rows, tokens.space, len(sizes), form.position, 0)
 
-    def gather(self, padded: fx.Node, tokens: Tokens, form: Form) -> fx.Node:
+    def gather(self, padded: fx.Node, tokens: Tokens, form: Form, *right: Need) -> fx.Node:
+        """Given the rows that are `right`, the row set's others get a copy of one of them."""
         self.gathered.append((padded, tokens))
-        rows = self.call(layout_ops.pack, padded, self.ask(Selection.rows, tokens.space), self.places(tokens.layout))
+        index = self.ask(Selection.rows_within if right else Selection.rows, tokens.space, *right)
+        rows = self.call(layout_ops.pack, padded, index, self.places(tokens.layout))
         return self.from_rows(rows, tokens.space, form)
 
     def on(self, node: fx.Node, tokens: Tokens) -> fx.Node:
@@ -126,8 +128,20 @@ class PackedBuilder:
                 rows = self.call(aten.index_select.default, self.to_rows(node, Tokens(wide, tokens.layout)), 0, index)
                 self.packed[node, tokens] = self.from_rows(rows, tokens.space, form)
             else:
-                self.packed[node, tokens] = self.gather(self.padded[node], tokens, form)
+                self.packed[node, tokens] = self.gather(
+                    self.padded[node], tokens, form, *self._right_rows(node, tokens)
+                )
         return self.packed[node, tokens]
+
+    def _right_rows(self, node: fx.Node, tokens: Tokens) -> list[Need]:
+        """An unneeded row may be zero. A norm of that has no finite derivative, and NaN would reach the weights."""
+        needs, space = self.row_sets.needs, self.row_sets.wide.get(tokens.space, tokens.space)
+        is_partial = needs.of[node] not in (ALL, self.row_sets.members[tokens.space])
+        return (
+            [needs.of[node]]
+            if needs.analysis.learned and is_partial and needs.axes.tokens.get(node) == (space, tokens.layout)
+            else []
+        )
 
     def clear(self, node: fx.Node, need: Need) -> None:
         space, layout = self.row_sets.tokens(node)

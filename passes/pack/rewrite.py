@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch import fx
 
-from ragged_compile._compat import aten, expression
+from ragged_compile._compat import aten, expression, is_contiguous
 from ragged_compile.ops import unpack
 from ragged_compile.ops.layout import Layout
 from ragged_compile.ops.row_expressions import NONE, Ref
@@ -26,6 +26,7 @@ from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.nodes import (
     ancestors,
     has_effects,
+    is_foreign,
     is_tensor,
     packet,
     remove_dead_nodes,
@@ -124,7 +125,9 @@ class _Packer:
         if layout is None:
             return self._scalar(node, source)
         if layout.column:
-            return new.on(source, Tokens(tokens.space, layout))
+            rows = new.on(source, Tokens(tokens.space, layout))
+            relies_on_layout = is_foreign(node) and is_tensor(source) and is_contiguous(value(source))
+            return new.in_piece(tokens.space, None, aten.contiguous.default, rows) if relies_on_layout else rows
         if layout.row:
             return self._per_sequence(node, source, tokens)
         if value(source).device == tokens.space.device:

@@ -175,7 +175,10 @@ def norm(node: fx.Node) -> Links:
 
 
 def linear(node: fx.Node) -> Links | None:
-    return _with_weights(node, operand(node), 1) if _rank(operand(node, 1)) == 2 else None
+    if _rank(operand(node, 1)) != 2:
+        return None
+    links, bias = _with_weights(node, operand(node), 1), argument(node, "bias")
+    return [*links[:2], (bias, Aligned(broadcast(shape(bias), shape(node))))] if bias and _rank(bias) > 1 else links
 
 
 def embedding(node: fx.Node) -> Links | None:
@@ -238,7 +241,7 @@ def one_of_several(node: fx.Node) -> Links | None:
 _UNTAGGED = (
     *(aten.to.dtype, aten.detach, aten.contiguous, aten.expand, aten.__and__, aten.__or__, aten.__xor__, aten.where),
     *(aten.masked_fill, aten.rsub, aten.gelu, aten.leaky_relu, aten.hardswish, aten.log_sigmoid, aten.relu6),
-    *(aten.softplus, aten.elu, aten.mish, aten.hardtanh, aten.hardsigmoid, aten.floor_divide, aten.fill),
+    *(aten.softplus, aten.elu, aten.mish, aten.hardtanh, aten.hardsigmoid, aten.floor_divide),
 )
 _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (pointwise, _UNTAGGED),

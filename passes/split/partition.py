@@ -12,13 +12,27 @@ from typing import Any
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
+from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import unpack
-from ragged_compile.passes.graph.nodes import ancestors, checkpoint_of, descendants, operand
+from ragged_compile.passes.graph.nodes import (
+    ancestors,
+    checkpoint_of,
+    descendants,
+    has_effects,
+    is_random,
+    operand,
+    source_line,
+)
 from ragged_compile.program import Kind
 
 
 def _is_packed(node: fx.Node) -> bool:
     return "row_set" in node.meta
+
+
+def _draws(node: fx.Node) -> bool:
+    """A random op of the model's that isn't dropout. In the same order, these draw the same numbers as in eager."""
+    return "origin" in node.meta and is_random(node) and has_effects(node)
 
 
 def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -39,7 +53,7 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
     """The graph is pure up to its final writes, so any order that respects data flow is right."""
     nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
     weights = _weight_nodes(graph)
-    wanted = ancestors(node for node in nodes if _kind(node) in (Kind.PIECE, Kind.RUN))
+    wanted = ancestors(node for node in nodes if _kind(node) in (Kind.PIECE, Kind.RUN) or _draws(node))
     late = descendants(graph, _is_packed)
     selecting = ancestors(node for node in nodes if "selector" in node.meta)
     order = dict.fromkeys(node for node in nodes if node in selecting)
@@ -84,6 +98,8 @@ def split(module: fx.GraphModule) -> fx.GraphModule:
     """Each submodule of the result has its `Kind` in `meta["kind"]`, and its checkpoint in `meta["checkpoint"]`."""
     graph = module.graph
     order = _schedule(graph)
+    if (draws := [node.meta["origin"] for node in order if _draws(node)]) != sorted(draws):
+        raise Refusal(Reason.UNSUPPORTED_GRAPH, "packing would reorder the model's random ops", source_line(draws[0]))
     kinds: list[tuple[Kind, Any, int | None]] = []
     parts: dict[fx.Node, int] = {}
     previous = None

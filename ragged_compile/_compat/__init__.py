@@ -7,13 +7,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_compile._compat.autograd import (
+    AUTOCAST_DEVICES,
     StopRecomputation,
     backward_names_its_inputs,
     in_forward_mode,
+    in_transform,
+    is_being_traced,
+    keeping_autocast,
     outside_checkpoints,
+    starts_transform,
 )
 from ragged_compile._compat.cuda import abandon_capture, varlen_flash_attention, varlen_flash_backward
-from ragged_compile._compat.dynamo import keep_address, may_vary, note_calling_thread, optimize, watch_recompile_limit
+from ragged_compile._compat.dynamo import keep_address, may_vary, note_calling_thread, optimizer, watch_recompile_limit
 from ragged_compile._compat.frames import (
     REPLICATE,
     Caller,
@@ -22,13 +27,17 @@ from ragged_compile._compat.frames import (
     before_torch_compile,
     compile_context,
     find_caller,
+    hook_tables,
     original_module,
     tail_call,
 )
 from ragged_compile._compat.graphs import (
+    Store,
     graph_break_of,
+    guard_hooks,
     input_source,
     is_model_state,
+    stores_of,
     trace_pre_dispatch,
     tracing_fake_mode,
 )
@@ -42,7 +51,6 @@ from ragged_compile._compat.inductor import (
 )
 from ragged_compile._compat.tensors import (
     ENTER_AUTOCAST,
-    ENTER_VMAP,
     EXIT_AUTOCAST,
     FUSED_ATTENTION,
     FUSED_ENCODER_LAYER,
@@ -58,12 +66,14 @@ from ragged_compile._compat.tensors import (
     borrow_memory,
     build_expression,
     cpu_flash_attention,
+    evaluate_size,
     expression,
     is_contiguous,
     onednn_linear,
     overloads_of,
     schema,
     size_hint,
+    size_source,
     storage_id,
     version_of,
     without_guards,

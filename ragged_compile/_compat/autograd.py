@@ -1,12 +1,14 @@
-"""Autograd's state."""
+"""The state of autograd, autocast and torch's tracers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.autograd.forward_ad
 import torch.utils.checkpoint
 
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError  # a checkpoint has all that it needs
 
 
@@ -31,3 +33,36 @@ def backward_names_its_inputs() -> bool:
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_transform() -> bool:
+    """Whether this thread is inside `vmap`, `grad` or another of `torch.func`'s transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def starts_transform(target: Any) -> bool:
+    name = getattr(target, "__name__", "")
+    return name.endswith("_increment_nesting") and "autocast" not in name
+
+
+def is_being_traced(arguments: Iterable[Any]) -> bool:
+    """By `torch.jit.trace`, `torch.export`, `make_fx` or `torch.fx`; or run on fake tensors."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY)
+    return bool(modes or torch._C._is_tracing() or any([isinstance(item, torch.fx.Proxy) for item in arguments]))
+
+
+@contextlib.contextmanager
+def keeping_autocast() -> Iterator[None]:
+    """Undoes the regions that were entered and never left, as when tracing fails inside one."""
+    devices = {name: (torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in AUTOCAST_DEVICES}
+    caches, depth = torch.is_autocast_cache_enabled(), torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        while torch.autocast_decrement_nesting() >= depth:
+            pass
+        torch.set_autocast_cache_enabled(caches)
+        for name, (enabled, dtype) in devices.items():
+            torch.set_autocast_enabled(name, enabled)
+            torch.set_autocast_dtype(name, dtype)

@@ -12,7 +12,9 @@ import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, exc
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat.frames import find_caller
 
@@ -44,39 +46,42 @@ class _ConfiguredCallback:
         settings = {
             "assume_static_by_default": False,
             "specialize_float": True,
+            "skip_nnmodule_hook_guards": False,
             "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers' layers have one
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
             "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},
         }
-        # Tracing through values avoids breaks, but trips Dynamo up on some models. Last, the frame runs eagerly.
+        # Tracing through values avoids breaks, and dynamic sizes recompiles, but each trips Dynamo up on some models.
         through_values = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
-        attempts: list[dict[str, Any]] = [through_values, {}, {"suppress_errors": True}]
+        as_stock = {"assume_static_by_default": True}
+        attempts: list[dict[str, Any]] = [through_values, {}, as_stock, {"suppress_errors": True}]
         for attempt in attempts:
             distinct_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
             try:
                 with tracing_alone(), distinct_sizes, config.patch(settings | attempt):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
-            except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError) as error:
-                if attempt is attempts[-1]:
+            except (exc.TorchDynamoException, AssertionError, GuardOnDataDependentSymNode) as error:
+                if attempt is attempts[-1] or isinstance(error, exc.BackendCompilerFailed):
                     raise
-                if attempt is attempts[-2]:
+                if attempt is as_stock:
                     self._on_trouble(error)
-        if result.frame_exec_strategy.cur_action == convert_frame.FrameAction.RUN_ONLY:
+                    if isinstance(error, exc.TorchRuntimeError):  # likely a bad input, so later calls start afresh
+                        eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+                        return ConvertFrameReturn(eagerly, apply_to_code=False)
+        if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
             self._on_trouble(None)
         return result
 
 
-def optimize(
-    function: Callable[..., Any], backend: Any, on_trouble: Callable[[Exception | None], None]
-) -> Callable[..., Any]:
-    """torch.compile with every size dynamic and a high recompile limit."""
+def optimizer(backend: Any, on_trouble: Callable[[Exception | None], None]) -> Callable[[Any], Callable[..., Any]]:
+    """A decorator: torch.compile with every size dynamic and a high recompile limit."""
     context: Any = torch._dynamo.optimize(backend)
     if hasattr(context, "callback"):  # absent when Dynamo is disabled
         context.callback = _ConfiguredCallback(context.callback, on_trouble)
-    return context(function)
+    return context
 
 
 def note_calling_thread() -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParalle
 _RESUME = "torch_dynamo_resume_in_"
 _WRAPPER_FILE = eval_frame.__file__
 _PASS_THROUGH = {
-    torch.nn.Module._wrapped_call_impl.__code__,
-    torch.nn.Module._call_impl.__code__,
+    id(torch.nn.Module._wrapped_call_impl.__code__),
+    id(torch.nn.Module._call_impl.__code__),
 }
 
 
@@ -31,7 +31,8 @@ def tail_call(function: Callable[..., Any]) -> Callable[..., Any]:
 def _passes_result_through(code: types.CodeType) -> bool:
     if code.co_filename == external_utils.__file__:
         return code.co_name == "inner"
-    return code in _PASS_THROUGH or "ragged_tail_call" in code.co_name
+    # By identity: a code object that Dynamo rewrote may hold constants that can't be hashed.
+    return id(code) in _PASS_THROUGH or "ragged_tail_call" in code.co_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,3 +98,10 @@ def before_module_compile(function: Any) -> Any:
 
 def original_module(module: Any) -> Any:
     return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
+
+
+def hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Any]]:
+    """Those that the modules' calls consult, the global ones included."""
+    names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
+    return tables + [vars(module).get(name, {}) for module in modules for name in names]

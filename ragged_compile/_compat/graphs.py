@@ -1,11 +1,15 @@
 """Dynamo's graphs, and their lowering."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.fx.traceback
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import VariableTracker
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -26,15 +30,70 @@ def trace_pre_dispatch(run: Callable[..., Any], inputs: Sequence[Any], mode: Fak
 
 def is_model_state(placeholder: fx.Node, example: Any) -> bool:
     """Whether an input of Dynamo's graph is a parameter, a module's attribute or a global, not the call's own."""
-    origin = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "guard_source", None)
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return isinstance(example, torch.nn.Parameter) or _outlives_the_call(source)
+
+
+def _outlives_the_call(source: Any) -> bool:
+    origin = getattr(source, "guard_source", None)
     origin = getattr(origin() if callable(origin) else origin, "name", "")
-    return isinstance(example, torch.nn.Parameter) or "MODULE" in origin or "GLOBAL" in origin
+    return "MODULE" in origin or "GLOBAL" in origin
 
 
 def input_source(placeholder: fx.Node) -> str:
     """The expression by which Dynamo reaches an input."""
-    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
+    return _name_of(getattr(placeholder.meta.get("grapharg"), "source", None)) or placeholder.name
+
+
+def _name_of(source: Any) -> str:
+    name = getattr(source, "name", "")
     return name() if callable(name) else name
+
+
+class Store(NamedTuple):
+    """Outputs of a graph that Dynamo will put into an object which was there before the call."""
+
+    outputs: set[int]
+    holder: type
+    source: str  # the expression by which Dynamo reaches the object
+
+
+def stores_of(graph: fx.GraphModule) -> list[Store]:
+    """While the graph is being compiled. A list or a dict that the caller passed in doesn't count."""
+    effects, stores = InstructionTranslator.current_tx().output.side_effects, []
+    results: Any = graph.graph.output_node().args[0]
+
+    def collect(found: set[Any], seen: dict[int, Any], variable: Any) -> None:
+        found.add(getattr(vars(variable).get("proxy"), "node", None))
+        for attribute in effects.store_attr_mutations.get(variable, {}).values():
+            VariableTracker.visit(functools.partial(collect, found, seen), attribute, seen)
+
+    for holder in effects._get_modified_vars():
+        if not type(holder.mutation_type).__name__.endswith("Existing"):
+            continue
+        source, attributes = holder.source, effects.store_attr_mutations.get(holder)
+        root = _chain_of(source)[-1]
+        is_argument = not _outlives_the_call(source) and not getattr(root, "is_derefed_cell_contents", False)
+        if attributes or not is_argument or any(type(link).__name__ == "AttrSource" for link in _chain_of(source)):
+            found, seen = set[Any](), dict[int, Any]()
+            VariableTracker.visit(
+                functools.partial(collect, found, seen), [*attributes.values()] if attributes else holder, seen
+            )
+            outputs = {at for at, node in enumerate(results) if node in found}
+            stores.append(Store(outputs, type(vars(holder).get("value")), _name_of(source)))
+    return stores
+
+
+def _chain_of(source: Any) -> list[Any]:
+    return [source, *_chain_of(source.base)] if hasattr(source, "base") else [source]
+
+
+def guard_hooks() -> None:
+    """By default Dynamo doesn't notice a hook on a module that had none when it was traced."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in list(guards):
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            guards.add(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:

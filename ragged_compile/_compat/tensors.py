@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -27,7 +27,6 @@ INFERENCE_MODE_SWITCHES = (
     torch.autograd.grad_mode._exit_inference_mode,
 )
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
-ENTER_VMAP = torch._functorch.predispatch._vmap_increment_nesting
 UNSAFE_VIEW = aten._unsafe_view.default
 TO_COPY = aten._to_copy.default
 GROUPED_MM = "aten::_grouped_mm"
@@ -85,8 +84,11 @@ def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], 
         return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
 
     order = list(proxies)
-    source = f"lambda {', '.join(map(str, order))}: {PythonPrinter().doprint(expr)}"
-    return graph.call_function(evaluate_size, (source, *(symbols[symbol] for symbol in order)))
+    return graph.call_function(evaluate_size, (size_source(expr, order), *(symbols[symbol] for symbol in order)))
+
+
+def size_source(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> str:
+    return f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"
 
 
 @functools.cache
@@ -95,7 +97,7 @@ def _size_function(source: str) -> Any:
 
 
 def evaluate_size(source: str, *sizes: Any) -> Any:
-    """For an expression that branches, and so can't be traced into nodes."""
+    """`source` is from `size_source`. Unlike nodes, it can branch."""
     return _size_function(source)(*sizes)
 
 

@@ -77,7 +77,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
 
     A module or a pipeline is changed in place and returned. On a function or a `forward` method this is a decorator,
     bare or with options. The options are `pad_rows`, `compiler`, `kernel`, `cudagraphs`, `token_buckets`,
-    `max_segments`, `freeze` and `strict`; `mode` is accepted as in `torch.compile`.
+    `max_segments`, `freeze`, `strict` and `check`; `mode` is accepted as in `torch.compile`.
     """
     mode = options.pop("mode", None)
     parsed = parse_options(options, mode, KERNEL_NAMES)

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 
 import torch
 
+from ragged_compile._compat import AUTOCAST_DEVICES
+
 State = dict[str, torch.dtype]  # the device types that autocast is on for
 
 
 def ambient_state() -> State:
-    devices = ("cpu", "cuda", "xpu", "mps")
-    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+    return {
+        device: torch.get_autocast_dtype(device) for device in AUTOCAST_DEVICES if torch.is_autocast_enabled(device)
+    }
 
 
 @contextlib.contextmanager

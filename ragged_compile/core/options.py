@@ -43,6 +43,7 @@ class Options:
     max_segments: int | None = None
     freeze: bool = False
     strict: bool = False
+    check: int = 0
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -52,6 +53,8 @@ class Options:
                 raise ValueError(f"{name}={getattr(self, name)!r} is not one of True, False")
         if self.max_segments is not None and not is_count(self.max_segments):
             raise ValueError(f"max_segments={self.max_segments!r} is not a positive integer or None")
+        if type(self.check) is not int or self.check < 0:
+            raise ValueError(f"check={self.check!r} is not a number of calls: 0 or a positive integer")
         buckets = DEFAULT_BUCKETS if self.token_buckets is None else self.token_buckets
         if not (isinstance(buckets, list | tuple | range) and buckets and all(map(is_count, buckets))):
             raise ValueError(f"token_buckets={buckets!r} is not a non-empty list of positive integers")

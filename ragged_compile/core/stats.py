@@ -26,6 +26,7 @@ class Stats:
     captures: int = 0
     replays: int = 0
     fallbacks: dict[str, int] = dataclasses.field(default_factory=dict)
+    saved_work: float = 0.0  # the share of the padded model's linear work that didn't run
 
 
 class Ledger:
@@ -54,7 +55,11 @@ class Ledger:
 
     def snapshot(self) -> Stats:
         with self._lock:
-            return Stats(**self._counts, fallbacks=dict(self._fallbacks))
+            counts = dict(self._counts)
+            work, skipped = counts.pop("linear_work", 0), counts.pop("skipped_work", 0)
+            return Stats(
+                **counts, fallbacks=dict(self._fallbacks), saved_work=max(0.0, skipped / work) if work else 0.0
+            )
 
 
 PROCESS = Ledger()
@@ -71,8 +76,8 @@ class Call:
         self.graphs: list[Any] = []
         self.runs: list[Any] = []  # for `explain`: what each graph did, in order
         self.attended: dict[str, Any] = {}  # and, of the current one, what each attention did
-        self.selection: Any = None  # and its row sets
         self.pad_rows_read = False  # a library is known to read them from this call's outputs
+        self.is_known_backbone = False  # or is known not to, if the call comes from it
         self.packed = False
         self.saw_attention = False
 

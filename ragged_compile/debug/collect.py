@@ -16,7 +16,7 @@ from ragged_compile.core.stats import Call
 from ragged_compile.debug.flops import count_flops
 from ragged_compile.debug.pictures import pictures_of
 from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet
-from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.passes.graph.nodes import is_tensor, module_path
 from ragged_compile.program import Kind
 
@@ -27,7 +27,7 @@ def _note(remark: Remark) -> Note:
 
 def _layers(run: GraphRun) -> list[Layer]:
     layers = []
-    for found in run.findings:
+    for found in run.variant.findings:
         remark, choice = found.remark or run.refusal, found.name in run.attended and run.attended[found.name].choice
         ran = (choice.kernel.name, choice.passed_over) if choice else ("", {})
         layers.append(
@@ -103,7 +103,7 @@ class Collector:
         if self._options.max_segments is None:  # `explain` itself gave it no bucket
             self._remarks.pop(Reason.OVERSIZE_BATCH, None)
         for run in call.runs:
-            key = run.graph, id(run.variant), run.selection is None
+            key = run.graph, id(run.variant.needs), run.selection is None
             graph, (padded, packed) = self._graphs.get(key) or self._first(run), count_flops(run)
             self._graphs[key] = dataclasses.replace(
                 graph,

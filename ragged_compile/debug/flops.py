@@ -2,8 +2,8 @@
 
 import math
 
-from ragged_compile.debug.sizes import Sizes
-from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.frontend.sizes import Sizes
+from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.row_expressions import NONE
 from ragged_compile.passes.graph.nodes import shape
 from ragged_compile.passes.rules import summed_length

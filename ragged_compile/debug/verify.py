@@ -3,28 +3,21 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from ragged_compile import _compat
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.stats import Call, Ledger
-from ragged_compile.debug.compare import differs, tensors_in, tolerance_for
-from ragged_compile.debug.first_mismatch import Culprit, first_difference
 from ragged_compile.debug.render_text import counted, printable
-from ragged_compile.debug.sizes import Sizes, rows_in
 from ragged_compile.debug.trial_call import Subject, keeping_state
-from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.frontend.compare import differs, tensors_in, tolerance_for
 from ragged_compile.frontend.entry import Entry
+from ragged_compile.frontend.first_mismatch import first_difference
+from ragged_compile.frontend.paddings import excused, paddings_of
 from ragged_compile.integrations.targets import PadRowTest
-from ragged_compile.ops.layout import tokens_first
-from ragged_compile.passes.graph.nodes import is_tensor, outputs, value
-from ragged_compile.passes.lower.mutation import final_writes, written_inputs
-
-_ROWS_SHOWN = 8
 
 
 class MismatchError(AssertionError):
@@ -57,68 +50,12 @@ class Verification:
         return f"{text} {counted(self.zeroed_rows, 'non-zero pad row')} zeroed.{advice}"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Padding:
-    """The padding positions of a tensor that a graph handed out."""
-
-    tensor: Tensor
-    by_token: Callable[[Tensor], Tensor]  # views a tensor of this shape as [sequences, columns, ...]
-    dropped: Tensor
-
-    def within(self, view: Tensor) -> Tensor:
-        """The same places, in any view of that tensor."""
-        size = self.tensor.untyped_storage().nbytes() // self.tensor.itemsize
-        flags = torch.zeros(size, dtype=torch.bool, device=view.device)
-        own = flags.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset())
-        self.by_token(own)[self.dropped] = True
-        return flags.as_strided(view.shape, view.stride(), view.storage_offset())
-
-
-def _paddings(run: GraphRun) -> Iterator[_Padding]:
-    needs, selection = run.variant.needs, run.selection
-    if not (needs and selection and needs.zero_outputs):
-        return
-    graph = needs.analysis.module.graph
-    size = Sizes(graph, run.arguments)
-    inputs, writes, returned = graph.find_nodes(op="placeholder"), final_writes(graph), outputs(graph)
-    wholes = dict(zip((inputs[at] for at in written_inputs(graph)), run.results[len(returned) :], strict=True))
-
-    def written(part: fx.Node) -> Any:
-        if is_tensor(part) and part not in wholes:
-            return part.target(*fx.map_arg(part.args, written))  # type: ignore[operator]
-        return wholes[part] if part in wholes else size(_compat.expression(value(part)))
-
-    for node, tensor in [
-        *zip(returned, run.results, strict=False),
-        *((new, written(part)) for part, new in writes.items()),
-    ]:
-        if isinstance(node, fx.Node) and needs.may_hold_zeros(node):
-            space, layout = needs.analysis.axes.tokens[node]
-            dropped = ~rows_in(needs.inputs.real_rows(space), needs.inputs.index(space), selection)
-
-            def by_token(x: Tensor, layout: Any = size.layout(layout), shape: Any = dropped.shape) -> Tensor:  # noqa: B008
-                return tokens_first(x, layout, *shape)
-
-            yield _Padding(tensor, by_token, dropped)
-
-
-def _rows_text(rows: list[tuple[int, int]]) -> str:
-    groups = [(row, [column for _, column in group]) for row, group in itertools.groupby(rows, lambda pair: pair[0])]
-    told = [f"row {row} ({counted(len(at), 'column')}, {at[0]} to {at[-1]})" for row, at in groups[:_ROWS_SHOWN]]
-    return ", ".join(told) + f" and {len(groups) - _ROWS_SHOWN} more" * (len(groups) > _ROWS_SHOWN)
-
-
-def _culprit_text(culprit: Culprit) -> str:
-    lines = [("in", culprit.module), ("at", culprit.source), ("rows", _rows_text(culprit.rows))]
-    return "\n".join([f"The first node that differs is {culprit.node}", *(f"  {k + ':':6}{v}" for k, v in lines if v)])
-
-
 class _Verifier:
     def __init__(self, subject: Subject) -> None:
         self._subject, self.result = subject, Verification()
 
     def substitute(self, forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
-        entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False), reads_pad_rows)
+        entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False, check=0), reads_pad_rows)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             copies = {id(tensor): tensor.detach().clone() for _, tensor in tensors_in((args, kwargs), "")}
@@ -141,18 +78,17 @@ class _Verifier:
         given = [argument for run in call.runs for argument in run.arguments if isinstance(argument, Tensor)]
         dtypes = {tensor.dtype for tensor in (*given, *expected.values())} | set(ambient_state().values())
         tolerance = tolerance_for(dtypes)
-        paddings = [padding for run in call.runs for padding in _paddings(run)]
+        paddings = [padding for run in call.runs for padding in paddings_of(run)]
         largest, zeroed = 0.0, 0
         for path, wanted in expected.items():
             got = actual[path]
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 found, due = (f"{x.dtype} {tuple(x.shape)}" for x in (got, wanted))
                 raise MismatchError(printable(f"{path} is {found}, but the uncompiled model's is {due}"))
-            for padding in (each for each in paddings if _compat.storage_id(each.tensor) == _compat.storage_id(got)):
-                excused = padding.within(got) & (got == 0) & (wanted != 0)
-                wanted = wanted.masked_fill(excused, 0)
+            for padding, zeros in excused(got, wanted, paddings):
+                wanted = wanted.masked_fill(zeros, 0)
                 if got.shape == padding.tensor.shape:
-                    zeroed = max(zeroed, int(padding.by_token(excused).unsqueeze(-1).flatten(2).any(2).sum()))
+                    zeroed = max(zeroed, int(padding.by_token(zeros).unsqueeze(-1).flatten(2).any(2).sum()))
             wrong = differs(got, wanted, tolerance)
             gap = (got - wanted).abs().nan_to_num(0, 0) if got.is_floating_point() else torch.zeros(())
             if wrong.any():
@@ -169,7 +105,7 @@ class _Verifier:
             return "The model draws random numbers, and packed dropout has a stream of its own. Call eval() first."
         for run in packed:
             if culprit := first_difference(run, options.kernel, tolerance):
-                return _culprit_text(culprit)
+                return str(culprit)
         if options.pad_rows == "zero" and len(call.runs) > 1:
             return "Each graph is right in its real rows, so code after a break reads pad rows. Drop pad_rows='zero'."
         return "Run op by op, every node agrees. Try compiler='eager', and check that the model is deterministic."

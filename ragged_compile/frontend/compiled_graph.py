@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,172 +15,155 @@ from ragged_compile.core.autocast import ambient_state, autocast_state
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
 from ragged_compile.core.stats import Call
-from ragged_compile.frontend.stages import Stage, Stages
-from ragged_compile.integrations import depyf
-from ragged_compile.kernels import cuda
+from ragged_compile.frontend.check import Check
+from ragged_compile.frontend.positional import PositionalOutputs, any_positional, inputs_behind
+from ragged_compile.frontend.stages import Stages
+from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
+from ragged_compile.integrations.libraries import caller_masks_outputs
 from ragged_compile.ops.caches import any_overlap
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.lower.trace import may_hold_attention
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.findings import Finding, findings_of, unrepeatable_dropout
-from ragged_compile.passes.needs.propagate import Needs
-from ragged_compile.passes.pack.row_sets import RowSets
+from ragged_compile.passes.pack.work import padded_work, unlowered_work
 from ragged_compile.runtime.runner import Runner
 
-
-@dataclasses.dataclass(frozen=True)
-class Variant:
-    """The graph, rewritten for one answer to whether its outputs' pad rows may be zero."""
-
-    needs: Needs | None = None
-    findings: tuple[Finding, ...] = ()
-    runner: Runner | None = None  # None: nothing packs
-    refusal: Remark | None = None  # why the graph as a whole runs padded
-    error: Exception | None = None
-    row_sets: RowSets | None = None
-    parts: fx.GraphModule | None = None  # the split graph that the runner's program was made from
-    caution: Remark | None = None  # told on each call, though it keeps nothing padded
-    stages: tuple[Stage, ...] = ()  # kept only for `explain`
-
-    @staticmethod
-    def of(needs: Needs) -> "Variant":
-        return Variant(needs, findings_of(needs), caution=unrepeatable_dropout(needs))
-
-    @property
-    def packs(self) -> int:
-        return sum(finding.remark is None for finding in self.findings)
-
-
-@dataclasses.dataclass(frozen=True)
-class GraphRun:
-    """What one call did with one graph, for `explain` and `verify`."""
-
-    graph: "CompiledGraph"
-    variant: Variant
-    findings: tuple[Finding, ...]
-    refusal: Remark | None
-    attended: dict[str, Any]  # what each packed attention did
-    selection: Selection | None  # None: it ran padded
-    arguments: Sequence[Any]  # as they were before the run
-    results: Sequence[Any]  # the outputs, then the inputs that were written
-
-
-def _why_no_capture(analysis: Analysis) -> str | None:
-    devices = {space.device for space in analysis.axes.spaces}
-    if len(devices) != 1 or cuda.of(devices.pop()) is None:
-        return "CUDA graphs need all tokens on one CUDA device"
-    return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
-
-
-def _failed(error: Exception) -> Variant:
-    if isinstance(error, Refusal):
-        return Variant(refusal=error.remark)
-    return Variant(refusal=Remark(Reason.INTERNAL_ERROR, str(error).strip()[:400]), error=error)
+_NOTHING_TO_SKIP = Remark(Reason.NOTHING_TO_SKIP, "every row of this batch is needed")
 
 
 class CompiledGraph:
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], stored: set[int], options: Options, explained: bool
+    ) -> None:
+        """`stored` numbers the outputs that the model keeps for a later call."""
         self.padded, self._options, self._stages = module, options, Stages(keep=explained)
-        self._written: list[int] = []
         self.graph_break = _compat.graph_break_of(module)
-        self._under_autocast = bool(ambient_state())
-        self._variants: dict[bool, Variant] = {}
-        self._stopped_by_break: bool | None = None
+        self._written: list[int] = []
+        self._under_autocast, self._checks_left = bool(ambient_state()), options.check
+        self._variants: dict[str, Variant] = {}
+        self._padded_for_good: Variant | None = Variant()
         self._analysis: Analysis | None = None
-        if not may_hold_attention(module):  # as most of a broken model's graphs don't
-            self._variants = dict.fromkeys((False, True), Variant())
-            return
-        try:
-            with _compat.compiling(), _compat.outside_checkpoints():
-                self._analysis = pipeline.analyse(module, inputs, self._stages.observe)
-            self._written = written_inputs(self._analysis.module.graph)
-        except (Refusal, pipeline.PassError) as error:
-            self._variants = dict.fromkeys((False, True), _failed(error))
+        if may_hold_attention(module):  # most of a broken model's graphs don't
+            try:
+                with _compat.compiling(), _compat.outside_checkpoints():
+                    self._analysis = pipeline.analyse(module, inputs, stored, self._stages.observe)
+                self._written, self._padded_for_good = written_inputs(self._analysis.module.graph), None
+            except (Refusal, pipeline.PassError) as error:
+                self._padded_for_good = failed(error)
+        self._work = padded_work(self._analysis) if self._analysis else unlowered_work(module.graph)
 
-    def _variant(self, zero_outputs: bool) -> Variant:
-        if zero_outputs not in self._variants:
+    @functools.cached_property
+    def _positional_outputs(self) -> PositionalOutputs:
+        return PositionalOutputs(self.padded.graph)
+
+    @functools.cached_property
+    def _inputs_of_padding(self) -> list[list[int]]:
+        mixers = self._analysis.each_mixer if self._analysis else []
+        return [
+            inputs_behind([term], term.graph) for term in {term for mixer in mixers for term in mixer.padding_terms}
+        ]
+
+    def _variant(self, pad_rows: str) -> Variant:
+        if self._padded_for_good:
+            return self._padded_for_good
+        if pad_rows not in self._variants:
             with _compat.compiling():
-                if zero_outputs not in self._variants:
-                    self._variants[zero_outputs] = self._build(zero_outputs)
-        return self._variants[zero_outputs]
+                if pad_rows not in self._variants:
+                    assert self._analysis
+                    self._variants[pad_rows] = build(self._analysis, pad_rows, self._options, self._stages.fork())
+        return self._variants[pad_rows]
 
-    def _build(self, zero_outputs: bool) -> Variant:
-        assert self._analysis
-        try:
-            needs = pipeline.find_needs(self._analysis, zero_outputs)
-            variant, stages = Variant.of(needs), self._stages.fork()
-            if not zero_outputs and self._options.pad_rows == "auto":
-                relaxed = Variant.of(pipeline.find_needs(self._analysis, True))
-                self._stopped_by_break = relaxed.packs > variant.packs
-            if variant.packs:
-                options, no_capture = self._options, _why_no_capture(self._analysis)
-                row_sets = RowSets(needs, specialises=bool(no_capture) or options.cudagraphs == "off")
-                parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
-                runner = Runner(pipeline.emit_program(parts, row_sets, options, no_capture), options, depyf.dump)
-                variant = dataclasses.replace(variant, runner=runner, row_sets=row_sets, parts=parts)
-            return dataclasses.replace(variant, stages=tuple(stages.kept))
-        except Exception as error:
-            return _failed(error)
-
-    def _break_remark(self, caller: _compat.Caller, call: Call) -> Remark:
-        """A nested frame's graph ends at no break of its own; the call's latest one is the likely cause."""
-        breaks = (graph.graph_break for graph in reversed(call.graphs) if graph.graph_break)
+    def _variant_for(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Variant:
+        """Only a call's last graph knows that no code of the model's reads its outputs."""
+        if any_positional(self._inputs_of_padding, arguments):
+            return self._variant("exact")
+        if self._options.pad_rows != "auto" or call.pad_rows_read:
+            return self._variant("zero" if self._options.pad_rows == "zero" else "exact")
+        if self.graph_break is None and caller.reader is None:
+            variant = self._variant("auto")
+            return self._variant("zero") if variant.kept and caller_masks_outputs(call.is_known_backbone) else variant
+        if not (variant := self._variant("exact")).packs_less_than_zero:
+            return variant
+        # A nested frame's graph ends at no break of its own; the call's latest one is the likely cause.
+        breaks = (graph.graph_break for graph in (self, *reversed(call.graphs)) if graph.graph_break)
         cause, where = next(breaks, ("a frame further out runs eagerly", caller.reader or ""))
-        return Remark(Reason.GRAPH_BREAK, f"code after a graph break ({cause}) may read pad rows", where)
+        remark = Remark(Reason.GRAPH_BREAK, f"code after a graph break ({cause}) may read pad rows", where)
+        findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in variant.findings)
+        return dataclasses.replace(variant, findings=findings)
 
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
-        is_last = self.graph_break is None and caller.reader is None and not call.pad_rows_read
-        pad_rows = self._options.pad_rows
-        zero_outputs = pad_rows == "zero" or (pad_rows == "auto" and is_last)
-        variant = self._variant(zero_outputs)
+        variant = self._variant_for(arguments, caller, call)
         call.graphs.append(self)
+        call.counts["linear_work"] += self._work(arguments)
         call.saw_attention |= bool(variant.findings or variant.refusal)
-
-        findings = variant.findings
-        if not zero_outputs and self._stopped_by_break and not call.pad_rows_read:
-            remark = self._break_remark(caller, call)
-            findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in findings)
-        for finding in findings:
+        for finding in variant.findings:
             if finding.remark:
                 self._fall_back(call, finding.remark, finding.wasteful)
         if variant.caution:
             call.remark(variant.caution)
-        refusal, error, result = variant.refusal, variant.error, None
+        check = Check(self.padded, arguments, self._written) if variant.runner and self._checks_left > 0 else None
         if call.explaining:
             before = [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
+        refusal, error, result, selection = variant.refusal, variant.error, None, None
         if variant.runner:
             try:
-                result = self._run_packed(variant.runner, arguments)
-                call.packed = True
+                result, selection = self._run_packed(variant.runner, arguments)
             except (UnavailableError, _compat.StopRecomputation):
                 raise
             except Refusal as declined:
-                refusal = declined.remark
+                refusal = self._cause_of(declined.remark, variant, arguments)
             except Exception as failure:
                 # If the inputs are at fault, the padded graph raises the error that the user expects.
                 result, error = self.padded(*arguments), failure
                 refusal = Remark(Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})")
+        if check and selection and result is not None:
+            self._checks_left -= 1
+            if refusal := check.mismatch(self, variant, selection, result, self._options.kernel):
+                self._padded_for_good, result, selection = Variant(refusal=refusal), None, None
+                check.undo_packed_run()
         if refusal:
-            self._fall_back(call, refusal, not refusal.reason.quiet, error)
+            is_wasteful = not refusal.reason.quiet and refusal.reason is not Reason.PAD_ROWS_KEPT
+            self._fall_back(call, refusal, is_wasteful, error)
         if result is None:
             result = self.padded(*arguments)
+        if selection:
+            refusal = self._count(call, variant, selection)
+        if self.graph_break or caller.reader:
+            self._positional_outputs.note(arguments, result)
         if call.explaining:
-            selection, results = (
-                None if refusal else call.selection,
-                [*result, *(arguments[at] for at in self._written)],
-            )
-            call.runs.append(GraphRun(self, variant, findings, refusal, call.attended, selection, before, results))
-            call.attended, call.selection = {}, None
+            results = [*result, *(arguments[at] for at in self._written)]
+            call.runs.append(GraphRun(self, variant, refusal, call.attended, selection, before, results))
+            call.attended = {}
         return result
+
+    def _cause_of(self, refusal: Remark, variant: Variant, arguments: Sequence[Any]) -> Remark:
+        """A row that sees no key may be one that only the default keeps."""
+        if refusal.reason is Reason.HIDDEN_ROW and variant.kept and (lenient := self._variant("zero").runner):
+            with contextlib.suppress(Refusal), autocast_state({}):
+                lenient.select(arguments)
+                return variant.kept
+        return refusal
+
+    def _count(self, call: Call, variant: Variant, selection: Selection) -> Remark | None:
+        """Returns why the run doesn't count as packed, if it saved nothing."""
+        if selection.skips_nothing:
+            has_padding = variant.kept and not all(mask.keys.all() for mask in selection.masks)
+            call.remark(remark := variant.kept if variant.kept and has_padding else _NOTHING_TO_SKIP)
+            return remark
+        call.packed = True
+        for name, count in zip(("padded_tokens", "packed_tokens"), selection.tokens, strict=True):
+            call.counts[name] += count
+        row_sets = zip(variant.work_per_token, selection.shapes, selection.sizes, strict=True)
+        call.counts["skipped_work"] += sum([work * (rows * columns - size) for work, (rows, columns), size in row_sets])
+        return None
 
     def _fall_back(self, call: Call, remark: Remark, wasteful: bool, error: Exception | None = None) -> None:
         if wasteful and self._options.strict:
             raise NotPackedError(str(remark)) from error
         call.remark(remark)
 
-    def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> Any:
+    def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> tuple[Any, Selection]:
         if _compat.in_forward_mode():
             raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
         trains = bool(self._analysis and self._analysis.learned)

@@ -19,6 +19,7 @@ from ragged_compile.core.remarks import NotPackedError, Reason, Remark, first_li
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend import backend
+from ragged_compile.frontend.hook_sets import HookSets
 from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
 from ragged_compile.kernels.cpp import build
@@ -40,6 +41,13 @@ def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     return clone
 
 
+def _why_plain(args: Any, kwargs: Any) -> Remark | None:
+    """Dynamo would raise on such a call, or give up on the function for good."""
+    if _compat.is_being_traced((*args, *kwargs.values())):
+        return Remark(Reason.TRACED, "the call is being traced")
+    return Remark(Reason.TRANSFORMED, "the call is inside a torch.func transform") if _compat.in_transform() else None
+
+
 class Entry:
     """Runs `original` under Dynamo with our backend, and keeps the books of each call."""
 
@@ -50,10 +58,8 @@ class Entry:
         self.original, self.options, self.reads_pad_rows = original, options, reads_pad_rows
         self.ledger = Ledger(stats.PROCESS)
         self._why_no_graph = backend.NO_ATTENTION
-        self._compiled = _compat.optimize(
-            _private_copy(original), backend.Backend(options, explained), self._on_trouble
-        )
-        self.context = _compat.compile_context(self._compiled)
+        optimize = self.context = _compat.optimizer(backend.Backend(options, explained), self._on_trouble)
+        self._copies = HookSets(original, lambda: optimize(_private_copy(original)))
         self._first_call: threading.RLock | None = threading.RLock()
 
     @functools.cached_property
@@ -68,6 +74,13 @@ class Entry:
         stats.report(self._why_no_graph)
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
+        if remark := _why_plain(args, kwargs):
+            with call:
+                if self.options.strict and not remark.reason.quiet:
+                    raise NotPackedError(str(remark))
+                call.remark(remark)
+                return self.original(*args, **kwargs)
+        call.is_known_backbone = self.reads_pad_rows is not None
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
         _compat.note_calling_thread()
         with call, traceable_hooks(self._library_models):
@@ -75,10 +88,10 @@ class Entry:
                 with lock:
                     if self.options.compiler != "eager" and not torch.cuda.is_available():
                         build.start_in_background()
-                    result = self._compiled(*args, **kwargs)
+                    result = self._copies.compiled(args)(*args, **kwargs)
                 self._first_call = None
             else:
-                result = self._compiled(*args, **kwargs)
+                result = self._copies.compiled(args)(*args, **kwargs)
             backend.note_missing_attention(call, self.options, self._why_no_graph)
             return result
 

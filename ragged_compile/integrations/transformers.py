@@ -25,6 +25,11 @@ def passes_result_through(frame: types.FrameType) -> bool:
     return in_library and frame.f_code.co_qualname.partition(".")[0] in _FORWARD_DECORATORS
 
 
+def is_handed_to_caller(store: _compat.Store) -> bool:
+    """Its caches and its collected hidden states are outputs, though they leave the graph by a write to an object."""
+    return store.holder.__module__.startswith("transformers.") or "output_capturing" in store.source
+
+
 def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
     """For a static cache, `generate` compiles the model itself. Decode steps stay with that; prefill comes to us."""
     theirs = type(model).get_compiled_call(model, config)

@@ -39,17 +39,23 @@ class Marked:
     layout: Layout
     mark: int = 0
     equal: bool = False
+    least: float = 0.0  # if given, those at which some element is at least this far from zero
 
     def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
-        marks = values[self.value.index]
-        if self.equal or self.mark or marks.dtype != torch.bool:
+        marks, inverted = values[self.value.index], False
+        if self.least:
+            marks = marks.abs() >= self.least
+        elif self.mark or marks.dtype != torch.bool:
             marks = marks == self.mark if self.equal else marks != self.mark
+        else:
+            inverted = self.equal  # after the reduction, so that a dense mask isn't copied
         height, width = rows if self.layout.row else 1, columns if self.layout.column else 1
         in_order = not (self.layout.row and self.layout.column) or self.layout.row.dim < self.layout.column.dim
         if in_order and marks.numel() == height * width:
-            return marks.reshape(height, width)
-        marks = tokens_first(marks, concrete(self.layout, values), rows, columns)
-        return marks.flatten(2).any(2) if marks.ndim > 2 else marks
+            marks = marks.reshape(height, width)
+        elif (marks := tokens_first(marks, concrete(self.layout, values), rows, columns)).ndim > 2:
+            marks = (marks.all if inverted else marks.any)(list(range(2, marks.ndim)))
+        return ~marks if inverted else marks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,13 +164,21 @@ class Between:
         return first if self.last == ALL else first & last
 
 
+@dataclasses.dataclass(frozen=True)
+class Outside:
+    """The rows that aren't in `rows`."""
+
+    space: int
+    rows: "Need"
+
+
 def _covered_by(term: frozenset["Atom"]) -> frozenset[frozenset["Atom"]]:
     atom = next(iter(term), None)
     return atom.covered if len(term) == 1 and isinstance(atom, Between) else frozenset()
 
 
 Read = Marked | Picked | Gathered | Columns  # the atoms that are computed on the device
-Atom = Read | Embedded | Sliced | Shifted | Written | Between
+Atom = Read | Embedded | Sliced | Shifted | Written | Between | Outside
 
 
 @dataclasses.dataclass(frozen=True)
@@ -241,6 +255,8 @@ class Evaluator:
             return atom.spread(self(atom.result, atom.result_space), offset, width)
         if isinstance(atom, Written):
             return self(atom.result, atom.columns.space)[:, self._reads[atom.columns].long()]
+        if isinstance(atom, Outside):
+            return ~self(atom.rows, atom.space)
         if isinstance(atom, Between):
             first, last = self(atom.first, atom.space), self(atom.last, atom.space)
             return first.cummax(1).values & last.flip(1).cummax(1).values.flip(1)

@@ -100,6 +100,22 @@ class Selection:
         counts = [(rows * columns, kept) for s, (rows, columns), kept in spaces if s.packed.terms and not s.is_narrow]
         return sum(before for before, _ in counts), sum(after for _, after in counts)
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return any(map(self._shares, range(len(self.shapes))))
+
+    def stop_sharing(self) -> None:
+        self.computed, self._positions = list(self.members), {}
+        self._count()
+
+    @property
+    def skips_nothing(self) -> bool:
+        """Every row is computed, and every key of a cache is read."""
+        spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
+        if any(space.packed.terms and count < rows * columns for space, (rows, columns), count in spaces):
+            return False
+        return all(mask.row_pitch is None or self._keys_read(at).all() for at, mask in enumerate(self.selector.masks))
+
     def fit(self, size: int, segments: int) -> None:
         """For warm-up: drops the tokens past `size` and the sequences past `segments`. The results mean nothing."""
         self.members = self.computed = [
@@ -124,6 +140,14 @@ class Selection:
             repeated = self.members[space] & ~self.computed[space]
             repeats = torch.cat([repeated.nonzero(), self.positions(space)[repeated][:, None]], 1)
         return Rows(*self.shapes[space], count, self._to_device(places, space), repeats)
+
+    def rows_within(self, space: int, need: int) -> Rows:
+        """As `rows`, with a place that is in `need` standing for each that isn't. For calls with no filler."""
+        places, kept = self._places[space], self._kept(space, need)
+        inside = kept[places.unbind(1)]
+        if kept.any():
+            places = torch.where(inside[:, None], places, kept.nonzero()[0])
+        return Rows(*self.shapes[space], len(places), self._to_device(places, space))
 
     def _to_device(self, tensor: Tensor, space: int) -> Tensor:
         return host_transfer.to_device(tensor, self.selector.spaces[space].device)

@@ -9,8 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer
 from ragged_compile.ops.row_expressions import ALL, Evaluator, Need, Ref
+
+_OUTWEIGHS_ALL = -1e30  # a fill that no bias undoes, so none is read back
+_BLOCKS, _SMALLEST_BLOCK = 32, 1 << 18  # the latter in pairs
 
 
 class Comparison(NamedTuple):
@@ -34,6 +38,7 @@ class MaskSpec:
     pairs: Ref | None  # [sequences or 1, heads or 1, queries, keys], read by value
     shifts: tuple[tuple[Ref, Ref], ...]  # additive terms, each after the flag that it is also a bias on this call
     must_see_a_key: Need  # a finite fill spreads a blind query over all keys, so these rows can't be blind
+    fill: float  # the highest that hides a key
     row_pitch: Ref | int | None  # if K and V are read padded, in place: see `cache_rows`
     source: str
     kind: str  # in words
@@ -57,17 +62,24 @@ class Runs(NamedTuple):
     end: Tensor
 
 
+def _queries_per_block(sequences: int, heads: int, queries: int, keys: int) -> int:
+    """A dense mask is read in blocks, as the work on a block takes several times its size."""
+    return max(1, queries // _BLOCKS, _SMALLEST_BLOCK // (sequences * heads * keys))
+
+
 def read_pairs(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Reads a dense mask by value: `Runs`, and whether they cover a gap or a difference between heads."""
-    visible = pairs[:, 0] if pairs.shape[1] == 1 else pairs.any(1)
-    as_bytes = visible.to(torch.uint8)
-    count = visible.sum(2)
-    first = as_bytes.argmax(2)
-    end = (visible.shape[2] - as_bytes.flip(2).argmax(2)) * (count > 0)
-    seen_before = F.pad(visible.any(1).cumsum(1), (1, 0))
-    irregular = (seen_before.gather(1, end) - seen_before.gather(1, first) != count).any()
-    if pairs.shape[1] > 1:
-        irregular |= (pairs != visible[:, None]).any()
+    (sequences, _, queries, keys), keys_seen = pairs.shape, pairs.any((1, 2))[:, None]
+    first, end = torch.empty(2, sequences, queries, dtype=torch.long, device=pairs.device)
+    column, irregular = torch.arange(keys, device=pairs.device), pairs.new_zeros(())
+    for start in range(0, queries, step := _queries_per_block(*pairs.shape)):
+        own = slice(start, start + step)
+        block = pairs[:, :, own]
+        as_bytes = (block[:, 0] if block.shape[1] == 1 else block.any(1)).view(torch.uint8)
+        sees, first[:, own] = as_bytes.max(2)
+        end[:, own] = (keys - as_bytes.flip(2).argmax(2)) * sees
+        regular = (column >= first[:, own, None]) & (column < end[:, own, None]) & keys_seen
+        irregular |= (block != regular[:, None]).any()
     return first, end, irregular
 
 
@@ -106,7 +118,8 @@ class Visibility:
     def runs(self) -> Runs:
         asking, width = self._evaluate(self.spec.queries, self.spec.query_space), self.keys.shape[1]
         column = torch.arange(asking.shape[1], device="cpu")
-        low, high = self.spec.band
+        reach = width + len(column)  # a larger edge, such as sys.maxsize, would overflow
+        low, high = (edge and max(-reach, min(edge, reach)) for edge in self.spec.band)
         first = torch.zeros_like(column) if low is None else (column + low).clamp_(0, width)
         end = torch.full_like(column, width) if high is None else (column + high + 1).clamp_(0, width)
         for runs in self._runs:
@@ -128,19 +141,30 @@ class Visibility:
             device = self.gaps[0].device
             first, end, keys = (host_transfer.to_device(x.contiguous(), device) for x in (first, end, self.keys))
             column = torch.arange(keys.shape[1], device=device)
-            inside = (column >= first[..., None]) & (column < end[..., None]) & keys[:, None]
-            (sees,) = host_transfer.to_host(
-                [functools.reduce(torch.logical_and, self.gaps, inside[:, None]).any(3).all(1)]
-            )
+            parts, heads = [], max(gap.shape[1] for gap in self.gaps)
+            for start in range(
+                0, first.shape[1], step := _queries_per_block(len(first), heads, first.shape[1], len(column))
+            ):
+                block = slice(start, start + step)
+                inside = (column >= first[:, block, None]) & (column < end[:, block, None]) & keys[:, None]
+                gaps = (gap.expand(-1, -1, first.shape[1], -1)[:, :, block] for gap in self.gaps)
+                parts.append(functools.reduce(torch.logical_and, gaps, inside[:, None]).any(3).all(1))
+            (sees,) = host_transfer.to_host([torch.cat(parts, 1)])
         else:
             seen_before = F.pad(self.keys.cumsum(1), (1, 0))
             sees = seen_before.gather(1, end) > seen_before.gather(1, first)
         return bool((self._evaluate(self.spec.must_see_a_key, self.spec.query_space) & ~sees).any())
 
     def bias(self, terms: Sequence[Tensor]) -> Tensor | None:
-        """`terms` plus whatever of this call's mask the runs can't express, as [sequence, head, query, key]."""
+        """`terms` plus whatever of this call's mask the runs can't express, as [sequence, head, query, key].
+
+        With no term it stays boolean, and shows the pairs that are seen: floats would take four times the memory.
+        """
         terms = [*terms, *self._shifts]
-        total = functools.reduce(torch.add, terms) if terms else None
-        for allowed in self.gaps:
-            total = torch.where(allowed, 0.0 if total is None else total, float("-inf"))
-        return total
+        allowed = functools.reduce(torch.logical_and, self.gaps) if self.gaps else None
+        if not terms:
+            return allowed
+        total = functools.reduce(torch.add, terms)
+        if self.spec.fill > _OUTWEIGHS_ALL and total.numel() and total.max() > -self.spec.fill / 2:
+            raise Refusal(Reason.UNSUPPORTED_ATTENTION, "a bias is large enough to undo the mask", self.spec.source)
+        return total if allowed is None else torch.where(allowed, total, float("-inf"))

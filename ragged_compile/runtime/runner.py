@@ -76,13 +76,14 @@ class Runner:
         elif options.cudagraphs == "full" and options.max_segments is None:
             self._shortfall = Remark(Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise")
 
-    def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection]:
+        """The graph's outputs, and the row sets that they were computed on."""
         values, selection = self.select(arguments)
-        if (call := stats.active_call()) and call.explaining:
-            call.selection = selection
         if self._shortfall:
             stats.report(self._shortfall)
-        if self._gpu is None:
+        if selection.shares_prefixes:
+            values = self._run_sharing(values, selection)
+        elif self._gpu is None:
             self._plain.run(values, selection.sizes)
         else:
             self.dispatch(selection)
@@ -94,9 +95,19 @@ class Runner:
                         strategy.run(stretch_call, steps)
                     else:
                         run_steps(part, values, selection.sizes)
-        for name, count in zip(("padded_tokens", "packed_tokens"), selection.tokens, strict=True):
-            stats.count(name, count)
-        return tuple([values[slot] for slot in self.program.outputs])
+        return tuple([values[slot] for slot in self.program.outputs]), selection
+
+    def _run_sharing(self, values: list[Any], selection: Selection) -> list[Any]:
+        """A zero weight doesn't cancel NaN, so a later token's can reach a shared row, and then other sequences."""
+        start, body = list(values), self.steps[len(self._head) :]
+        for step in body:
+            results = step.compute(values, selection.sizes)
+            if step.run and results[0].sum().isnan():
+                selection.stop_sharing()
+                run_steps(body, start, selection.sizes)
+                return start
+            step.finish(values, results)
+        return values
 
     def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:
         """Nothing has been written yet, so the call may still run padded instead."""

@@ -7,7 +7,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import stats
-from tests.models.test_training import labels_of, pooled
+from tests.models.test_training import labels_of, pooled, with_gradients  # noqa: F401
 from tests.support.checks import assert_same, compiled_copy, real_of
 from tests.support.models import DECODER, VOCABULARY, Encoder, batches, key_mask, stock
 

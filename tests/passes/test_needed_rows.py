@@ -196,9 +196,10 @@ def test_a_forward_hook_under_torch_compile_sees_real_pad_rows():
     model, batch = Encoder(), batches()[0]
     model.register_forward_hook(lambda module, args, out: out.mean(1))
     compiled = torch.compile(model, backend="ragged", options={"compiler": "eager"})
-    assert_same(compiled(**batch), model(**batch))
+    with pytest.warns(ragged_compile.FallbackWarning, match="a frame further out runs eagerly"):
+        assert_same(compiled(**batch), model(**batch))
     stats = ragged_compile.stats(compiled)
-    assert (stats.packed_calls, stats.fallbacks) == (0, {"all-rows-needed": 1})
+    assert stats.packed_calls == 0 and "graph-break" in stats.fallbacks
 
 
 def test_a_shared_position_table_does_not_join_queries_to_the_keys_padding():

@@ -90,7 +90,7 @@ import pickle, sys, torch
 from ragged_compile.runtime.runner import Runner
 program, arguments, options = torch.load(sys.argv[1], weights_only=False)
 with torch.no_grad():
-    torch.save(Runner(pickle.loads(program), options)(arguments), sys.argv[1])
+    torch.save(Runner(pickle.loads(program), options)(arguments)[0], sys.argv[1])
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], check=True)
     assert_same(torch.load(tmp_path / "saved")[0], eager(**batch), batch["attention_mask"].bool())

@@ -28,7 +28,7 @@ class Config(NamedTuple):
 class Bias(NamedTuple):
     """Added to the scores, and read at the tokens' sequences and columns."""
 
-    values: Tensor  # [sequences, heads, queries, keys], where any axis may be 1
+    values: Tensor  # [sequences, heads, queries, keys], where any axis may be 1; if boolean, false hides a pair
     q_places: Tensor  # [tokens, 2]
     k_places: Tensor  # in the order that intervals count the keys
 
@@ -54,7 +54,7 @@ class Bias(NamedTuple):
                 block = block.narrow(dim, first, len(picks))
             else:
                 block = block.index_select(dim, picks)
-        return block[0]
+        return torch.where(block[0], 0.0, float("-inf")) if block.dtype == torch.bool else block[0]
 
 
 class AttentionCall(NamedTuple):

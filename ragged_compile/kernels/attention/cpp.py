@@ -11,18 +11,19 @@ from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel,
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
 from ragged_compile.kernels.cpp import build
 
-_CALL = struct.Struct("18P17q2d")  # `Call` in attention.cpp
+_CALL = struct.Struct("18P18q2d")  # `Call` in attention.cpp
 
 
 def _launch(function: str, call: AttentionCall, gradients: tuple[Tensor | None, ...]) -> None:
     q, k, v, plan, config, out, lse, bias, _, seed = call
-    values, q_places, k_places = (bias.values.float(), *bias[1:]) if bias else (None,) * 3
+    is_mask = bias is not None and bias.values.dtype == torch.bool
+    values, q_places, k_places = (bias.values if is_mask else bias.values.float(), *bias[1:]) if bias else (None,) * 3
     tensors = q, k, v, out, lse, *plan.intervals, plan.device_offsets[0], plan.key_index, values, q_places, k_places
     arguments = _CALL.pack(
         *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, seed, *gradients)],
         len(plan.q_offsets) - 1, *config[:4], torch.get_num_threads(),
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
-        *((0,) * 4 if values is None else broadcast_strides(values)),
+        *((0,) * 4 if values is None else broadcast_strides(values)), is_mask,
         dropout.threshold(config.dropout), config.scale, dropout.keep_scale(config.dropout),
     )  # fmt: skip
     getattr(build.library(), function)(arguments)

@@ -47,7 +47,16 @@ class _Forward(Family[AttentionCall]):
 
     def configuration(self, call: AttentionCall) -> Hashable:
         plan = call.plan
-        return call.config, plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, library_reluctance(plan)
+        bias = call.bias and call.bias.values.dtype
+        return (
+            call.config,
+            bias,
+            plan.pattern,
+            bool(plan.window[1]),
+            plan.indexed,
+            plan.static,
+            library_reluctance(plan),
+        )
 
     def size_class(self, call: AttentionCall) -> Hashable:
         return call.plan.size.bit_length() // 3, call.plan.longest[1].bit_length() // 3

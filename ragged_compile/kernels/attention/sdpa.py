@@ -159,7 +159,8 @@ class TorchKernel(AttentionKernel):
         return call.plan.derived[key]
 
     def run(self, call: AttentionCall) -> None:
-        blocks, batches = self._scheduled(call, blockwise=not _is_fused(call.config))
+        is_dense_mask = call.bias is not None and call.bias.values.dtype == torch.bool  # each block's becomes floats
+        blocks, batches = self._scheduled(call, blockwise=is_dense_mask or not _is_fused(call.config))
         k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
         heads = [x.transpose(0, 1)[None] for x in (call.q, k, v, call.out)]
         for block in blocks:

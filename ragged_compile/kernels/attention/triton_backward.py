@@ -9,7 +9,7 @@ So only a bias, which rows and heads may share, is added to atomically.
 import triton
 import triton.language as tl
 
-from ragged_compile.kernels.attention.triton_forward import find_tile, keeps
+from ragged_compile.kernels.attention.triton_forward import find_tile, keeps, load_bias
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def _tile_gradients(
         key_column = tl.load(k_places + 2 * position + 1, inside, 0)
         wide_head = head + tl.zeros_like(column)
         at = (batch_row * strides[0] + wide_head * strides[1] + column * strides[2])[:, None] + key_column * strides[3]
-        scores += tl.load(bias + at).to(tl.float32)
+        scores += load_bias(bias + at)
     total = tl.load(lse + slot, live, 0.0)
     weights = tl.where(seen, tl.exp(scores - tl.where(total == float("-inf"), 0.0, total)[:, None]), 0.0)
     kept = weights

@@ -24,6 +24,15 @@ def keeps(seed, slot, position, drop_below):
 
 
 @triton.jit
+def load_bias(at):
+    """Bytes are a boolean mask."""
+    added = tl.load(at)
+    if added.dtype == tl.uint8:
+        added = tl.where(added != 0, 0.0, float("-inf"))
+    return added.to(tl.float32)
+
+
+@triton.jit
 def find_tile(offsets, segments, size, BLOCK: tl.constexpr):
     """This program's segment, the start of its tile, and the segment's end. No tile spans two segments.
 
@@ -67,7 +76,7 @@ def _accumulate(
         if BIASED:
             bias_rows, k_places, bias_k_stride = bias
             column = tl.load(k_places + 2 * position + 1, inside, 0)
-            added = tl.load(bias_rows[:, None] + column * bias_k_stride).to(tl.float32)
+            added = load_bias(bias_rows[:, None] + column * bias_k_stride)
             scores += tl.where(added == float("-inf"), added, tl.maximum(added, -1e38, tl.PropagateNan.ALL) * LOG2_E)
         if MASKED:
             scores = tl.where((position >= lo[:, None]) & (position < hi[:, None]), scores, float("-inf"))

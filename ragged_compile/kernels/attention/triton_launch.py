@@ -69,11 +69,10 @@ def backward_settings(config: Config, indexed: bool, for_keys: bool) -> dict[str
 
 def _score_arguments(call: AttentionCall) -> tuple[Any, ...]:
     strides = (stride for heads in (call.q, call.k, call.v) for stride in heads.stride()[:2])
-    bias = (
-        (*call.bias, *broadcast_strides(call.bias.values))
-        if call.bias
-        else (call.out, *[call.plan.table] * 2, 0, 0, 0, 0)
-    )
+    bias: tuple[Any, ...] = call.out, call.plan.table, call.plan.table, 0, 0, 0, 0
+    if call.bias:
+        values = call.bias.values.view(torch.uint8) if call.bias.values.dtype == torch.bool else call.bias.values
+        bias = values, *call.bias[1:], *broadcast_strides(values)
     return call.config.scale, *strides, call.config.softcap, *bias
 
 

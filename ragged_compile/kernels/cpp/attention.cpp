@@ -16,13 +16,13 @@ struct Call {
   const float *q, *k, *v;
   float *out, *lse;
   const int32_t *lo, *hi, *offsets, *key_index;
-  const float *bias;
+  const void *bias;  // floats; or with `bias_is_mask`, a byte for each pair, which is zero to hide it
   const int64_t *q_places, *k_places, *seed;
   const float *d_out, *delta;
   float *d_q, *d_k, *d_v;  // those of keys are in the order that intervals count them
   int64_t segments, heads, kv_heads, head_dim, value_dim, threads;
   int64_t q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride;
-  int64_t bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride, drop_below;
+  int64_t bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride, bias_is_mask, drop_below;
   double scale, keep_scale;
 };
 
@@ -40,7 +40,8 @@ struct Tile {
   int kv_head, count, start = INT32_MAX, end = 0, latest_start = 0, earliest_end = INT32_MAX, keys = 0, first_key = 0;
   bool leads;  // a row is a stride away from the last, so the first tile of each head fetches the next head's keys
   int64_t slot[TILE];  // token * heads + head
-  const float *queries[TILE], *bias_rows[TILE], *k[BLOCK], *v[BLOCK];
+  const float *queries[TILE], *k[BLOCK], *v[BLOCK];
+  int64_t bias_rows[TILE];
   Ints lo[2] = {}, hi[2] = {};
   Bits streams[2] = {};
   Floats query[MAX_DIM][2], scores[BLOCK][2];
@@ -60,7 +61,7 @@ struct Tile {
       prefetch(call.out + (slot[lane] + group) * call.value_dim, call.value_dim);
       if (call.seed) streams[lane / LANES][lane % LANES] = mix(uint32_t(call.seed[0] ^ slot[lane]));
       if (call.bias)
-        bias_rows[lane] = call.bias + call.q_places[2 * token] * call.bias_row_stride + head * call.bias_head_stride +
+        bias_rows[lane] = call.q_places[2 * token] * call.bias_row_stride + head * call.bias_head_stride +
                           call.q_places[2 * token + 1] * call.bias_q_stride;
     }
     to_lanes(queries, call.head_dim, call.scale * LOG2_E, query);
@@ -100,7 +101,10 @@ struct Tile {
     for (int j = 0; call.bias && j < keys; j++) {
       int64_t column = call.k_places[2 * (first + j) + 1] * call.bias_k_stride;
       Floats added[2] = {};
-      for (int lane = 0; lane < count; lane++) ((float *)added)[lane] = bias_rows[lane][column];
+      for (int lane = 0; lane < count; lane++) {
+        const int64_t at = bias_rows[lane] + column;
+        ((float *)added)[lane] = !call.bias_is_mask ? ((const float *)call.bias)[at] : ((const uint8_t *)call.bias)[at] ? 0 : -INFINITY;
+      }
       for (int n = 0; n < N; n++)  // the lowest float mustn't overflow to -inf, which means hidden
         scores[j][n] += (((added[n] < -1e38f) & (added[n] > -INFINITY)) ? splat(-1e38f) : added[n]) * LOG2_E;
     }

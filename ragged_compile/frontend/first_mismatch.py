@@ -1,19 +1,27 @@
 """Finds the first node at which a packed graph parts from the padded one."""
 
+import contextlib
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from ragged_compile._compat import aten
 from ragged_compile.core.autocast import autocast_state
-from ragged_compile.debug.compare import differs
-from ragged_compile.debug.sizes import Sizes, rows_in
-from ragged_compile.frontend.compiled_graph import GraphRun
+from ragged_compile.frontend.compare import differs
+from ragged_compile.frontend.sizes import Sizes, rows_in
+from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.layout import Layout, Place, tokens_first
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.graph.nodes import module_path, packet, source_line
+from ragged_compile.passes.graph.nodes import argument, module_path, packet, source_line
+from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.pack.rewrite import pack
+
+_SEQUENCES_SHOWN = 8
+_SDPA_SETTINGS = "attn_mask", "is_causal", "scale", "enable_gqa"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +31,47 @@ class Culprit:
     source: str
     rows: list[tuple[int, int]]  # (sequence, column)
 
+    def __str__(self) -> str:
+        lines = [("in", self.module), ("at", self.source), ("rows", _rows_text(self.rows))]
+        return "\n".join([f"The first node that differs is {self.node}", *(f"  {k + ':':6}{v}" for k, v in lines if v)])
+
+
+def _rows_text(rows: list[tuple[int, int]]) -> str:
+    groups = [(row, [column for _, column in group]) for row, group in itertools.groupby(rows, lambda pair: pair[0])]
+    told = [
+        f"row {row} ({len(at)} column{'s' * (len(at) > 1)}, {at[0]} to {at[-1]})"
+        for row, at in groups[:_SEQUENCES_SHOWN]
+    ]
+    return ", ".join(told) + f" and {len(groups) - _SEQUENCES_SHOWN} more" * (len(groups) > _SEQUENCES_SHOWN)
+
+
+class _WithoutDropout(fx.Interpreter):
+    """Packed dropout has a random stream of its own, so the two graphs are compared without any."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target is aten.dropout.default:
+            return args[0]
+        if node.target is aten.scaled_dot_product_attention.default:
+            settings = {name: fx.map_arg(argument(node, name), self.env.__getitem__) for name in _SDPA_SETTINGS}
+            args, kwargs = args[:3], settings
+        elif "run" in node.meta:
+            kwargs = {name: given for name, given in kwargs.items() if name not in ("dropout", "seed")}
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def random_state_kept(arguments: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    devices = {given.device for given in arguments if isinstance(given, Tensor) and given.device.type == "cuda"}
+    return torch.random.fork_rng(devices)
+
 
 def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
-    interpreter = fx.Interpreter(module, garbage_collect_values=False)
-    given = zip(module.graph.find_nodes(op="placeholder"), run.arguments, strict=True)
-    with torch.no_grad(), autocast_state({}):
-        interpreter.run(*(a.clone() if isinstance(a, Tensor) and not n.meta["is_state"] else a for n, a in given))
+    interpreter = _WithoutDropout(module, garbage_collect_values=False)
+    written = written_inputs(module.graph)
+    with torch.no_grad(), autocast_state({}), random_state_kept(run.arguments):
+        interpreter.run(*(a.clone() if at in written else a for at, a in enumerate(run.arguments)))
     return interpreter.env
 
 

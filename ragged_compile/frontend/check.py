@@ -1,0 +1,89 @@
+"""The option `check`: compares one packed run of a graph with the model's own ops, and leaves no trace of that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.autocast import ambient_state
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.frontend.compare import differs, tolerance_for
+from ragged_compile.frontend.first_mismatch import first_difference, random_state_kept
+from ragged_compile.frontend.paddings import excused, paddings_of
+from ragged_compile.frontend.variant import GraphRun, Variant
+from ragged_compile.ops.select import Selection
+from ragged_compile.passes.graph.nodes import is_tensor, outputs, source_line, value
+from ragged_compile.passes.lower.mutation import final_writes, whole_of
+
+
+class Check:
+    def __init__(self, padded: fx.GraphModule, arguments: Sequence[Any], written: list[int]) -> None:
+        """Made before the packed run. `written` numbers the arguments that the graph writes to."""
+        self._padded, self._arguments, self._written = padded, arguments, written
+        self._before = self._copied(arguments)
+        devices = {x.device for x in arguments if isinstance(x, Tensor) and x.is_cuda}
+        generators = [torch.default_generator, *(torch.cuda.default_generators[device.index] for device in devices)]
+        self._random_states = [(generator, generator.get_state()) for generator in generators]
+
+    def _copied(self, arguments: Sequence[Any]) -> list[Any]:
+        return [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
+
+    def _rewind_random_state(self) -> None:
+        for generator, state in self._random_states:
+            generator.set_state(state)
+
+    def undo_packed_run(self) -> None:
+        self._rewind_random_state()
+        for at in self._written:  # with its history, if the write has one
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not self._arguments[at].is_leaf):
+                self._arguments[at].copy_(self._before[at])
+
+    def mismatch(self, graph: Any, variant: Variant, selection: Selection, results: Any, kernel: str) -> Remark | None:
+        assert variant.needs
+        analysis, actual = variant.needs.analysis, [*results, *(self._arguments[at] for at in self._written)]
+        run, lowered = GraphRun(graph, variant, None, {}, selection, self._before, actual), analysis.module.graph
+        dtypes = {value(node).dtype for node in analysis.computed if is_tensor(node)} | {*ambient_state().values()}
+        tolerance, culprit = tolerance_for(dtypes), None
+        # The extra runs count in no statistic, and a checkpoint around the model mustn't see what they save.
+        with (
+            stats.Call(stats.Ledger(), None, explaining=True),
+            _compat.outside_checkpoints(),
+            random_state_kept(actual + self._before),
+        ):
+            self._rewind_random_state()
+            wrong = None if analysis.has_dropout else self._first_wrong(run, tolerance)
+            if wrong is not None or analysis.has_dropout:
+                culprit = first_difference(run, kernel, tolerance)
+        if culprit:
+            where = f" in {culprit.module}" * bool(culprit.module)
+            return _remark(f"{culprit.node}{where}", culprit.source)
+        if wrong is None:
+            return None
+        writes = {whole_of(part): new for part, new in final_writes(lowered).items()}
+        inputs = lowered.find_nodes(op="placeholder")
+        node = [*outputs(lowered), *(writes[inputs[at]] for at in self._written)][wrong]
+        return _remark(f"the result {node.name} (run op by op, all before it agree)", source_line(node))
+
+    def _first_wrong(self, run: GraphRun, tolerance: float) -> int | None:
+        own = self._copied(self._before)
+        expected = [*self._padded(*own), *(own[at] for at in self._written)]
+        with torch.no_grad():
+            paddings = list(paddings_of(run))
+            for at, (got, wanted) in enumerate(zip(run.results, expected, strict=True)):
+                if not isinstance(wanted, Tensor):
+                    got, wanted = (torch.as_tensor(0 if x is None else x, device="cpu") for x in (got, wanted))
+                if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                    return at
+                for _, zeros in excused(got, wanted, paddings):
+                    wanted = wanted.masked_fill(zeros, 0)
+                if differs(got, wanted, tolerance).any():
+                    return at
+        return None
+
+
+def _remark(node: str, source: str) -> Remark:
+    detail = f"a check against the uncompiled model failed, so this graph now runs padded; it first differs in {node}"
+    return Remark(Reason.MISMATCH, detail, source)

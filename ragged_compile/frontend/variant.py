@@ -1,0 +1,105 @@
+"""A graph's rewrite for one `pad_rows`, and the record of one run of it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from ragged_compile.core.options import Options
+from ragged_compile.core.remarks import Reason, Refusal, Remark
+from ragged_compile.frontend.stages import Stage, Stages
+from ragged_compile.integrations import depyf
+from ragged_compile.kernels import cuda
+from ragged_compile.ops.select import Selection
+from ragged_compile.passes import pipeline
+from ragged_compile.passes.graph.nodes import source_line
+from ragged_compile.passes.needs.analysis import Analysis
+from ragged_compile.passes.needs.findings import Finding, findings_of, unrepeatable_dropout
+from ragged_compile.passes.needs.propagate import Needs
+from ragged_compile.passes.pack.row_sets import RowSets
+from ragged_compile.passes.pack.work import work_per_token
+from ragged_compile.runtime.runner import Runner
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    needs: Needs | None = None
+    findings: tuple[Finding, ...] = ()
+    runner: Runner | None = None  # None: nothing packs
+    refusal: Remark | None = None  # why the graph as a whole runs padded
+    error: Exception | None = None
+    row_sets: RowSets | None = None
+    parts: fx.GraphModule | None = None  # the split graph that the runner's program was made from
+    work_per_token: Sequence[int] = ()  # by row set
+    caution: Remark | None = None  # told on each call, though it keeps nothing padded
+    kept: Remark | None = None  # why it computes pad rows that `pad_rows="zero"` wouldn't
+    packs_less_than_zero: bool = False
+    stages: tuple[Stage, ...] = ()  # kept only for `explain`
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphRun:
+    """What one call did with one graph, for `explain`, `verify` and `check`."""
+
+    graph: Any  # its CompiledGraph
+    variant: Variant
+    refusal: Remark | None  # why it ran padded, or saved nothing
+    attended: dict[str, Any]  # what each packed attention did
+    selection: Selection | None  # None: it ran padded
+    arguments: Sequence[Any]  # as they were before the run
+    results: Sequence[Any]  # the outputs, then the inputs that were written
+
+
+def _why_no_capture(analysis: Analysis) -> str | None:
+    devices = {space.device for space in analysis.axes.spaces}
+    if len(devices) != 1 or cuda.of(devices.pop()) is None:
+        return "CUDA graphs need all tokens on one CUDA device"
+    return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
+
+
+def failed(error: Exception) -> Variant:
+    if isinstance(error, Refusal):
+        return Variant(refusal=error.remark)
+    return Variant(refusal=Remark(Reason.INTERNAL_ERROR, str(error).strip()[:400]), error=error)
+
+
+def _packs(findings: Sequence[Finding]) -> int:
+    return sum(finding.remark is None for finding in findings)
+
+
+def _judged(analysis: Analysis, pad_rows: str, options: Options) -> Variant:
+    """Where the caller didn't ask for pad rows and gets them, it also finds what they cost."""
+    needs = pipeline.find_needs(analysis, pad_rows)
+    findings, kept, packs_less = findings_of(needs), None, False
+    for node, why in needs.handed_out.kept.items():
+        kept = Remark(Reason.PAD_ROWS_KEPT, f"{why}, so pad rows keep their values", source_line(node))
+    if kept or pad_rows != options.pad_rows:
+        lenient = findings_of(pipeline.find_needs(analysis, "zero"))
+        packs_less = _packs(lenient) > _packs(findings)
+        if kept:  # `strict` objects only to what stays padded either way
+            wasteful = {finding.name for finding in lenient if finding.wasteful}
+            findings = tuple(
+                dataclasses.replace(
+                    f,
+                    remark=kept if packs_less and f.all_rows_needed else f.remark,
+                    wasteful=f.wasteful and f.name in wasteful,
+                )
+                for f in findings
+            )
+    return Variant(needs, findings, caution=unrepeatable_dropout(needs), kept=kept, packs_less_than_zero=packs_less)
+
+
+def build(analysis: Analysis, pad_rows: str, options: Options, stages: Stages) -> Variant:
+    try:
+        variant = _judged(analysis, pad_rows, options)
+        if variant.needs and _packs(variant.findings):
+            no_capture = _why_no_capture(analysis)
+            row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")
+            parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
+            runner = Runner(pipeline.emit_program(parts, row_sets, options, no_capture), options, depyf.dump)
+            work = work_per_token(row_sets)
+            variant = dataclasses.replace(variant, runner=runner, row_sets=row_sets, parts=parts, work_per_token=work)
+        return dataclasses.replace(variant, stages=tuple(stages.kept))
+    except Exception as error:
+        return failed(error)

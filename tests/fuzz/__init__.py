@@ -1,0 +1,1 @@
+"""A differential fuzzer: random models, compiled and eager. `python -m tests.fuzz --help`"""

@@ -1,0 +1,242 @@
+"""The ways of writing a model that the fuzzer draws from. A `Recipe` picks some, and gives their source.
+
+Each snippet is a few statements of `forward`. There `x` is [B, S, 16], `keep` is [B, S], `i` and `j` count queries and
+keys, and `q`, `k` and `v` are [B, 2, S, 8]. The first snippet of each table is the plainest, which shrinking tries.
+"""
+
+import dataclasses
+import random
+
+KEEPS = {  # rebinds `seen`, the keys that the mask shows. `keep` still tells which tokens are padding.
+    "as-given": "",
+    "from-ids": "seen = ids != 0",
+    "from-floats": "seen = mask.float() > 0.5",
+    "twice-negated": "seen = ~(mask == 0)",
+    "column-written": "seen = keep.clone(); seen[:, 1] = False",
+    "columns-written": "seen = mask.clone(); seen[:, 1:3] = 0; seen = seen.bool()",
+    "column-filled": "seen = keep.index_fill(1, torch.tensor([2]), False)",
+    "column-multiplied": "seen = (mask * (j != 1)) > 0",
+    "column-masked": "seen = mask.masked_fill(j == 2, 0).bool()",
+    "column-joined": "seen = torch.cat([keep[:, :-1], keep.new_zeros(B, 1)], 1)",
+    "column-anded": "seen = keep & (j != 1)",
+    "first-always": "seen = keep.clone(); seen[:, 0] = True",
+}
+PATTERNS = {  # of the pairs that may attend, beside `seen`
+    "all": "",
+    "causal": "allowed = allowed & (j <= i)",
+    "tril": "allowed = allowed & torch.ones(S, S, dtype=torch.bool).tril()",
+    "causal-product": "allowed = (allowed.float() * torch.ones(S, S).tril()).bool()",
+    "window": "allowed = allowed & ((i - j).abs() <= 2)",
+    "causal-window": "allowed = allowed & (j <= i) & (i - j < 3)",
+    "unbounded-window": "allowed = allowed & ((i - j).abs() <= 2**63 - 1)",
+    "chunks": "allowed = allowed & (i // 3 == j // 3)",
+    "prefix": "allowed = allowed & ((j <= i) | (j < 2))",
+    "gaps": "allowed = allowed & ((i + j) % 3 != 1)",
+    "outer": "allowed = allowed & keep[:, None, :, None]",
+    "diagonal-kept": "allowed = allowed | (i == j)",
+    "by-head": "allowed = allowed & ((j <= i) | (torch.arange(2)[:, None, None] == 0))",
+    "dense-copy": "allowed = allowed.expand(B, 1, S, S).contiguous()",
+}
+CAUSAL = {"causal", "tril", "causal-product", "causal-window"}
+ADDITIVES = {  # makes `added` from `allowed`
+    "minus-inf": "added = torch.zeros(()).masked_fill(~allowed, -math.inf)",
+    "lowest": "added = (1.0 - allowed.float()) * -3e38",
+    "minus-1e4": "added = (allowed.float() - 1) * 1e4",
+    "where": "added = torch.where(allowed, 0.0, -1e9)",
+    "log": "added = allowed.float().log()",
+    "alibi": "added = torch.where(allowed, 0.0, -1e9) - (i - j).abs() * self.slopes",
+    "learned-bias": "added = self.bias[:, :S, :S].masked_fill(~allowed, -1e9)",
+    "bias-cast": "added = ((j * 0.37 + 30) * self.slopes.detach()).masked_fill(~allowed, -math.inf).bfloat16().float()",
+    "soft": "added = torch.where(allowed, 0.0, -4.0)",
+    "undone": "added = torch.where(allowed, 0.0, -1e4) + (j == 0) * 1e4",
+}
+_SCORES, _MIX = "s = q @ k.mT * 0.35", "y = s.softmax(-1) @ v"
+_MAXIMUM = "s = s - s.amax(-1, keepdim=True)"
+_SINK = "y = torch.cat([s, self.slopes.expand(B, 2, S, 1)], -1).softmax(-1)[..., :-1] @ v"
+ATTENTIONS = {  # makes `y` from q, k, v and `allowed` or `added`
+    "sdpa": "y = sdpa(q, k, v, allowed)",
+    "sdpa-added": "y = sdpa(q, k, v, added.to(q.dtype))",
+    "sdpa-scale": "y = sdpa(q, k, v, allowed, scale=0.2)",
+    "grouped": "y = sdpa(q, k[:, :1], v[:, :1], allowed, enable_gqa=True)",
+    "repeated": "y = sdpa(q, k[:, :1].repeat_interleave(2, 1), v[:, :1].expand_as(q), allowed)",
+    "three-axes": "y = sdpa(*(t.flatten(0, 1) for t in (q, k, v, allowed.expand(B, 2, S, S)))).view(B, 2, S, 8)",
+    "three-axes-grouped": "y = sdpa(q.flatten(0, 1), k[:, 0], v[:, 0], allowed.expand(B, 2, S, S).flatten(0, 1), "
+    "enable_gqa=True).view(B, 2, S, 8)",
+    "added": f"{_SCORES} + added; {_MIX}",
+    "filled": f"{_SCORES}; s = s.masked_fill(~allowed, -3e38); {_MIX}",
+    "filled-in-place": f"{_SCORES}; s.masked_fill_(~allowed, -1e9); {_MIX}",
+    "where": f"{_SCORES}; s = torch.where(allowed, s, -1e9); {_MIX}",
+    "einsum": "s = torch.einsum('bhqd,bhkd->bhqk', q, k) / 3 + added; "
+    "y = torch.einsum('bhqk,bhkd->bhqd', s.softmax(-1), v)",
+    "baddbmm": "s = torch.baddbmm(added.expand(B, 2, S, S).flatten(0, 1), q.flatten(0, 1), k.flatten(0, 1).mT, "
+    "alpha=0.3); y = (s.softmax(-1) @ v.flatten(0, 1)).view(B, 2, S, 8)",
+    "soft-cap": f"{_SCORES}; s = (s / 2).tanh() * 2 + added; {_MIX}",
+    "temperature": f"s = q @ k.mT * self.slopes.exp() + added; {_MIX}",
+    "maximum": f"{_SCORES} + added; {_MAXIMUM}; {_MIX}",
+    "sink": f"{_SCORES} + added; {_SINK}",
+    "maximum-then-sink": f"{_SCORES} + added; {_MAXIMUM}; {_SINK}",
+    "maximum-then-cap": f"{_SCORES}; {_MAXIMUM}; s = s.tanh() * 3 + added; {_MIX}",
+    "floor": f"{_SCORES} + added; s = torch.max(s, torch.tensor(-1e9)); {_MIX}",
+    "floor-then-scale": f"s = (q @ k.mT + added).clamp(min=-1e4) * 1e-4; {_MIX}",
+    "mask-then-scale": f"s = (q @ k.mT + added) * 0.3; {_MIX}",
+    "weights-masked-again": f"{_SCORES} + added; y = (s.softmax(-1) * allowed) @ v",
+}
+_REAL = "keep[..., None]"
+LAYERS = {  # rebind `x`
+    "none": "",
+    "mlp": "x = x + self.b(F.gelu(self.a(x)))",
+    "gated": "x = x + self.a(x) * F.silu(self.b(x))",
+    "layer-norm": "x = self.norm(x)",
+    "rms-norm": "x = x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt()",
+    "rotate": "x = x * i.cos() + torch.cat([-x[..., 8:], x[..., :8]], -1) * i.sin()",
+    "flat": "x = self.a(x.reshape(B * S, 16)).view(B, S, 16)",
+    "sequence-first": "x = self.a(x.transpose(0, 1).contiguous()).transpose(0, 1)",
+    "in-place": "x = x * 0.5; x[..., :4] += x[..., 4:8]; x.tanh_()",
+    "idle-dropout-write": "x = F.dropout(x * 1, 0.1, training=False); x[:, 0] = self.a.bias",
+    "per-sequence": "x = x / (mask.sum(1) + 1)[:, None, None]",
+    "by-width": "x = x * S**-0.25",
+    "zeroed": f"x = x * {_REAL}",
+    "zeroed-in-place": "x = x + 1; x[~keep] = 0",
+    "pad-vector": f"x = torch.where({_REAL}, x, self.a.bias)",
+    "convolution": "x = x + self.convolution(x.mT).mT",
+    "masked-convolution": f"x = x + self.convolution((x * {_REAL}).mT).mT",
+    "token-shift": "x = x + F.pad(x, (0, 0, 1, 0))[:, :-1]",
+    "first-column": "x = x + x[:, :1]",
+    "masked-context": f"x = x + (x * {_REAL}).mean(1, keepdim=True)",
+    "noise": "x = x + torch.randn(16) * 0.1",
+    "graph-break": "torch._dynamo.graph_break()",
+}
+MIXING_LAYERS = {  # these read every row
+    "mean": "x = x - x.mean(1, keepdim=True)",
+    "running-sum": "x = x.cumsum(1) * 0.3",
+    "flip": "x = x.flip(1)",
+    "across-the-batch": "x = x + x.roll(1, 0)",
+}
+STATES = {
+    "none": "",
+    "attribute": "x = x + (0 if self.last is None else self.last.mean((0, 1))); self.last = x.detach()",
+    "list": "self.history[0] = x.detach(); x = x + old.mean((0, 1))",
+    "buffer": "x = x + self.memory.mean((0, 1)); self.memory[:B, :S] = x.detach()",
+    "masked-statistic": f"x = x + self.memory[0, 0].clone(); self.memory[0, 0] = (x.detach() * {_REAL}).mean((0, 1))",
+    "counter": "self.memory.add_(1); x = x + self.memory[0, 0]",
+}
+# Each gives `out`, and what "auto" promises of it: ZEROS at padding positions, in this order of axes; or EXACT values.
+ZEROS, EXACT = "zeros", "exact"
+OUTPUTS = {
+    "hidden": ("out = x", ZEROS),
+    "logits": ("out = self.b(x).float()", ZEROS),
+    "log-probabilities": ("out = self.b(x).log_softmax(-1)", ZEROS),
+    "channels-first": ("out = x.mT", ZEROS),
+    "sequence-first": ("out = x.transpose(0, 1)", ZEROS),
+    "flat-tokens": ("out = self.b(x).flatten(0, 1)", ZEROS),
+    "flat-columns": ("out = x.flatten(1)", EXACT),
+    "one-number": ("out = self.b(x)[..., 0]", EXACT),
+    "one-number-kept": ("out = self.b(x).sum(-1, keepdim=True)", EXACT),
+    "one-number-filled": ("out = self.b(x)[..., 0].masked_fill(~keep, -1e4)", EXACT),
+    "filled": (f"out = self.b(x).masked_fill(~{_REAL}, -math.inf)", EXACT),
+    "filled-then-scaled": (f"out = torch.where({_REAL}, self.b(x), -100.0).float() / 2", EXACT),
+    "assigned": ("out = self.b(x); out[~keep] = -1.0", EXACT),
+    "added-mask": (f"out = self.b(x) + (~{_REAL}) * -1e9", EXACT),
+    "added-soft-mask": (f"out = self.b(x) - (~{_REAL}) * 1e4", EXACT),
+    "blended": (f"out = self.b(x) * {_REAL} + 5 * ~{_REAL}", EXACT),
+    "first": ("out = self.b(x[:, 0])", EXACT),
+    "last": ("out = self.b(x[:, -1])", EXACT),
+    "last-real": ("out = self.b(x[torch.arange(B), (mask * j).argmax(1)])", EXACT),
+    "masked-mean": (f"out = (x * {_REAL}).sum(1) / (mask.sum(1, keepdim=True) + 1)", EXACT),
+    "masked-maximum": (f"out = x.masked_fill(~{_REAL}, -9.0).amax(1)", EXACT),
+    "mean": ("out = x.mean(1)", EXACT),
+    "pooled-by-a-query": (
+        "out = (self.a.bias[None, None] @ x.mT).masked_fill(~keep[:, None], -1e9).softmax(-1) @ x",
+        EXACT,
+    ),
+    "loss": ("out = F.cross_entropy(self.b(x).float().mT, (ids % 16).masked_fill(~keep, -100))", EXACT),
+    "shifted-loss": (
+        "out = F.cross_entropy(self.b(x)[:, :-1].flatten(0, 1).float(), "
+        "(ids % 16).masked_fill(~keep, -100)[:, 1:].flatten(), reduction='sum')",
+        EXACT,
+    ),
+}
+AS_BATCH_FIRST = {
+    "channels-first": lambda out, shape: out.mT,
+    "sequence-first": lambda out, shape: out.transpose(0, 1),
+    "flat-tokens": lambda out, shape: out.unflatten(0, shape),
+}
+AUTOCASTS = ("none", "caller", "layers", "attention", "head", "all-but-attention")
+_BF16, _FP32 = 'with torch.autocast("cpu", torch.bfloat16):', 'with torch.autocast("cpu", enabled=False):'
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The defaults are the plainest model."""
+
+    keep: str = "as-given"
+    pattern: str = "all"
+    additive: str = "minus-inf"
+    attention: str = "sdpa"
+    blocks: int = 1
+    before: str = "none"
+    after: str = "none"
+    last: str = "none"
+    state: str = "none"
+    output: str = "hidden"
+    autocast: str = "none"
+    trains: bool = False
+    entry: str = "compile"
+    side: str = "right"
+
+    @staticmethod
+    def of(seed):
+        rng = random.Random(seed)
+
+        def pick(table, chance=1.0):
+            return rng.choice(list(table)) if rng.random() < chance else next(iter(table))
+
+        def layer(chance):
+            return pick(MIXING_LAYERS) if rng.random() < 0.03 else pick(LAYERS, chance)
+
+        recipe = Recipe(
+            *(pick(KEEPS, 0.3), pick(PATTERNS, 0.6), pick(ADDITIVES), pick(ATTENTIONS, 0.7), pick((1, 2), 0.3)),
+            *(layer(0.4), layer(0.7), layer(0.3), pick(STATES, 0.15), pick(OUTPUTS, 0.9), pick(AUTOCASTS, 0.2)),
+            *(rng.random() < 0.3, pick(("compile", "backend"), 0.3), pick(("right", "left", "holes"), 0.8)),
+        )
+        return recipe
+
+    def simpler(self):
+        """Each recipe that has one choice fewer."""
+        for field in dataclasses.fields(self):
+            if getattr(self, field.name) != field.default:
+                yield dataclasses.replace(self, **{field.name: field.default})
+
+    def source(self):
+        def lines(*snippets):
+            return [line for snippet in snippets for line in snippet.split("; ") if line]
+
+        def region(name, body, opening=_BF16):
+            return (
+                [opening, *(f"    {line}" for line in body), "x = x.float()"]
+                if self.autocast == name and body
+                else body
+            )
+
+        layers, attention = LAYERS | MIXING_LAYERS, ATTENTIONS[self.attention]
+        setup = ["B, S = ids.shape", "i, j = torch.arange(S)[:, None], torch.arange(S)", "seen = keep = mask.bool()"]
+        setup += lines(
+            "old = self.history[0]" * (self.state == "list"), KEEPS[self.keep], "allowed = seen[:, None, None]"
+        )
+        setup += lines(PATTERNS[self.pattern], ADDITIVES[self.additive] * ("added" in attention), "x = self.token(ids)")
+        attend = region("attention", lines(attention))
+        attend = (
+            region("all-but-attention", lines("q, k, v = q.float(), k.float(), v.float()", attention), _FP32)
+            if self.autocast == "all-but-attention"
+            else attend
+        )
+        block = ["q, k, v = self.qkv(x).view(B, S, 3, 2, 8).permute(2, 0, 3, 1, 4)", *attend]
+        block += lines("x = x + y.transpose(1, 2).flatten(2)", layers[self.after])
+        middle = [*lines(layers[self.before]), *block * self.blocks]
+        body = [
+            *setup,
+            *region("all-but-attention", region("layers", middle)),
+            *lines(layers[self.last], STATES[self.state]),
+        ]
+        body += [*region("head", lines(OUTPUTS[self.output][0])), "return out"]
+        return "def forward(self, ids, mask):\n" + "".join(f"    {line}\n" for line in body)
