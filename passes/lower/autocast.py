@@ -46,7 +46,7 @@ def _observe(node: fx.Node, build: Builder, state: State, cast: torch.dtype | No
     with _compat.without_guards(build.mode), torch.no_grad(), autocast_state(state):
         args, kwargs = fx.map_arg((node.args, node.kwargs), fetch)
         try:
-            with _Kernels() as kernels:
+            with _Kernels() as kernels, _compat.quiet_fake_errors():
                 result = node.target(*args, **kwargs)  # type: ignore[operator]
         except RuntimeError:  # operands of mixed types, which only autocast reconciles
             return None

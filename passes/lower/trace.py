@@ -141,6 +141,8 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
         if node.target in (attention_ops.run, attention_ops.run_into):
             raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
     for tensor in inputs:
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise Refusal(Reason.TRACED, "an input is on the meta device, so no mask can be read")
         if isinstance(tensor, Tensor) and (type(tensor) not in _PLAIN or tensor.layout != torch.strided):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"an input is a {tensor.layout} {type(tensor).__name__}")
 

@@ -188,7 +188,7 @@ class _Replay:
 
     def _sinks(self, found: Spelled, column: fx.Node) -> bool:
         column = operand(column) if packet(column) is aten.expand else column
-        if shape(column) != (1, self.heads, 1, 1):
+        if (1, *shape(column))[-4:] != (1, self.heads, 1, 1):
             return False
         found.sinks = self.build.reshape(column, [self.heads])
         return True

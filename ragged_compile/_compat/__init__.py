@@ -84,5 +84,6 @@ from ragged_compile._compat.tools import (
     log_graph_code,
     offer_to_depyf,
     progress,
+    quiet_fake_errors,
     wants_graph_code,
 )

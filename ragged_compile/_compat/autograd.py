@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.autograd.forward_ad
 import torch.utils.checkpoint
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError  # a checkpoint has all that it needs
@@ -36,8 +37,9 @@ def in_forward_mode() -> bool:
 
 
 def in_transform() -> bool:
-    """Whether this thread is inside `vmap`, `grad` or another of `torch.func`'s transforms."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether this thread is inside one of `torch.func`'s transforms, or a dispatch mode that must see every op."""
+    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
+    return torch._C._are_functorch_transforms_active() or not all(mode.ignore_compile_internals() for mode in modes)
 
 
 def starts_transform(target: Any) -> bool:

@@ -70,10 +70,10 @@ def compile_context(compiled: Any) -> Any:
         return compiled.dynamo_ctx
     if isinstance(compiled, torch.nn.Module):
         return compile_context(compiled._compiled_call_impl or compiled.forward)
-    code = getattr(compiled, "__code__", None)
-    if code is None or code.co_name != "compile_wrapper":
+    function = getattr(compiled, "__func__", compiled)
+    if not inspect.isfunction(function) or function.__code__.co_name != "compile_wrapper" or not function.__closure__:
         return None
-    return compiled.__closure__[code.co_freevars.index("self")].cell_contents
+    return function.__closure__[function.__code__.co_freevars.index("self")].cell_contents
 
 
 def backend_settings(context: Any, backend: Any) -> tuple[dict[str, Any], str | None]:

@@ -35,8 +35,11 @@ def is_model_state(placeholder: fx.Node, example: Any) -> bool:
 
 
 def _outlives_the_call(source: Any) -> bool:
-    origin = getattr(source, "guard_source", None)
-    origin = getattr(origin() if callable(origin) else origin, "name", "")
+    try:
+        origin = getattr(source, "guard_source", None)
+        origin = getattr(origin() if callable(origin) else origin, "name", "")
+    except NotImplementedError:  # a temporary of Dynamo's own
+        return False
     return "MODULE" in origin or "GLOBAL" in origin
 
 

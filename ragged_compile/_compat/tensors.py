@@ -32,6 +32,7 @@ TO_COPY = aten._to_copy.default
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+_TRACEABLE = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")  # functions of sizes that take no branch
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -80,7 +81,7 @@ def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], 
     """Inserts nodes that compute `expr`."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
-    with contextlib.suppress(fx.proxy.TraceError):
+    if all(type(part).__name__ in _TRACEABLE for part in expr.atoms(sympy.Function)):
         return sympy_interp(PythonReferenceAnalysis, proxies, expr).node
 
     order = list(proxies)

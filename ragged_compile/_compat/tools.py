@@ -1,5 +1,6 @@
 """torch's logging, tracing and profiling tools, and the hooks that depyf patches."""
 
+import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -46,3 +47,14 @@ def progress(items: Sequence[Any], title: str) -> Iterator[Any]:
         for item in items:
             yield item
             bar.update(1)
+
+
+@contextlib.contextmanager
+def quiet_fake_errors() -> Iterator[None]:
+    """An op that fails on fake tensors logs a traceback, even if its caller expects the failure."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(drop := lambda record: False)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)

@@ -35,7 +35,7 @@ class Reason(enum.Enum):
     GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
     PAD_ROWS_KEPT = "pad-rows-kept", "Pass pad_rows='zero' if nothing reads that tensor's padding positions."
     NOTHING_TO_SKIP = "nothing-to-skip", "None needed: the batch has no padding, or the model reads all of it.", True
-    TRANSFORMED = "transformed", "None needed: calls outside torch.func still pack."
+    TRANSFORMED = "transformed", "None needed: calls outside it still pack."
     TRACED = "traced", "None needed: a tracer records the plain model.", True
     MISMATCH = "mismatch", "Please report this. verify tells more."
     HIDDEN_ROW = "hidden-row", "Use a boolean mask, or don't read rows that see no key."

@@ -82,6 +82,11 @@ class StandIn:
             return own(*args, **kwargs)
         return self.replacement(*args, **kwargs)
 
+    # torch.export and torch.jit.script take a `forward` for a function.
+    __code__ = property(lambda self: self.original.__code__)
+    __globals__ = property(lambda self: self.original.__globals__)
+    __closure__ = property(lambda self: self.original.__closure__)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         clone = memo[id(self)] = StandIn.__new__(StandIn)  # first, as the module leads back here
         module, original, replacement = copy.deepcopy((self.module, self.original, self.replacement), memo)

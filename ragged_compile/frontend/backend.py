@@ -15,7 +15,7 @@ from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend.compiled_graph import CompiledGraph
-from ragged_compile.integrations.transformers import is_handed_to_caller, passes_result_through
+from ragged_compile.integrations.transformers import passes_result_through
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
@@ -47,8 +47,7 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _compat.guard_hooks()
-        stored = {at for store in _compat.stores_of(module) if not is_handed_to_caller(store) for at in store.outputs}
-        graph = CompiledGraph(module, inputs, stored, self.options, self.explained)
+        graph = CompiledGraph(module, inputs, self.options, self.explained)
 
         def run_ragged_graph(*arguments: Any) -> Any:
             caller, call = _compat.find_caller(passes_result_through), stats.active_call()

@@ -11,8 +11,9 @@ from ragged_compile.core import stats
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.frontend.compare import differs, tolerance_for
-from ragged_compile.frontend.first_mismatch import first_difference, random_state_kept
+from ragged_compile.frontend.first_mismatch import first_difference
 from ragged_compile.frontend.paddings import excused, paddings_of
+from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.variant import GraphRun, Variant
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes.graph.nodes import is_tensor, outputs, source_line, value
@@ -24,19 +25,13 @@ class Check:
         """Made before the packed run. `written` numbers the arguments that the graph writes to."""
         self._padded, self._arguments, self._written = padded, arguments, written
         self._before = self._copied(arguments)
-        devices = {x.device for x in arguments if isinstance(x, Tensor) and x.is_cuda}
-        generators = [torch.default_generator, *(torch.cuda.default_generators[device.index] for device in devices)]
-        self._random_states = [(generator, generator.get_state()) for generator in generators]
+        self._random_state = RandomState(arguments)
 
     def _copied(self, arguments: Sequence[Any]) -> list[Any]:
         return [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
 
-    def _rewind_random_state(self) -> None:
-        for generator, state in self._random_states:
-            generator.set_state(state)
-
     def undo_packed_run(self) -> None:
-        self._rewind_random_state()
+        self._random_state.restore()
         for at in self._written:  # with its history, if the write has one
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._arguments[at].is_leaf):
                 self._arguments[at].copy_(self._before[at])
@@ -51,9 +46,9 @@ class Check:
         with (
             stats.Call(stats.Ledger(), None, explaining=True),
             _compat.outside_checkpoints(),
-            random_state_kept(actual + self._before),
+            RandomState(self._before),
         ):
-            self._rewind_random_state()
+            self._random_state.restore()
             wrong = None if analysis.has_dropout else self._first_wrong(run, tolerance)
             if wrong is not None or analysis.has_dropout:
                 culprit = first_difference(run, kernel, tolerance)

@@ -16,10 +16,12 @@ from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
 from ragged_compile.core.stats import Call
 from ragged_compile.frontend.check import Check
-from ragged_compile.frontend.positional import PositionalOutputs, any_positional, inputs_behind
+from ragged_compile.frontend.positional import MasksHandedOn, any_hides_by_position, inputs_of
+from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.stages import Stages
 from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
 from ragged_compile.integrations.libraries import caller_masks_outputs
+from ragged_compile.integrations.transformers import is_handed_to_caller
 from ragged_compile.ops.caches import any_overlap
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
@@ -33,10 +35,7 @@ _NOTHING_TO_SKIP = Remark(Reason.NOTHING_TO_SKIP, "every row of this batch is ne
 
 
 class CompiledGraph:
-    def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], stored: set[int], options: Options, explained: bool
-    ) -> None:
-        """`stored` numbers the outputs that the model keeps for a later call."""
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool) -> None:
         self.padded, self._options, self._stages = module, options, Stages(keep=explained)
         self.graph_break = _compat.graph_break_of(module)
         self._written: list[int] = []
@@ -46,23 +45,23 @@ class CompiledGraph:
         self._analysis: Analysis | None = None
         if may_hold_attention(module):  # most of a broken model's graphs don't
             try:
+                stores = (store for store in _compat.stores_of(module) if not is_handed_to_caller(store))
+                stored = {at for store in stores for at in store.outputs}
                 with _compat.compiling(), _compat.outside_checkpoints():
                     self._analysis = pipeline.analyse(module, inputs, stored, self._stages.observe)
                 self._written, self._padded_for_good = written_inputs(self._analysis.module.graph), None
-            except (Refusal, pipeline.PassError) as error:
+            except Exception as error:
                 self._padded_for_good = failed(error)
         self._work = padded_work(self._analysis) if self._analysis else unlowered_work(module.graph)
 
     @functools.cached_property
-    def _positional_outputs(self) -> PositionalOutputs:
-        return PositionalOutputs(self.padded.graph)
+    def _masks_handed_on(self) -> MasksHandedOn:
+        return MasksHandedOn(self.padded)
 
     @functools.cached_property
     def _inputs_of_padding(self) -> list[list[int]]:
         mixers = self._analysis.each_mixer if self._analysis else []
-        return [
-            inputs_behind([term], term.graph) for term in {term for mixer in mixers for term in mixer.padding_terms}
-        ]
+        return [inputs_of(term) for term in {term for mixer in mixers for term in mixer.padding_terms}]
 
     def _variant(self, pad_rows: str) -> Variant:
         if self._padded_for_good:
@@ -76,11 +75,13 @@ class CompiledGraph:
 
     def _variant_for(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Variant:
         """Only a call's last graph knows that no code of the model's reads its outputs."""
-        if any_positional(self._inputs_of_padding, arguments):
-            return self._variant("exact")
         if self._options.pad_rows != "auto" or call.pad_rows_read:
             return self._variant("zero" if self._options.pad_rows == "zero" else "exact")
-        if self.graph_break is None and caller.reader is None:
+        if (
+            self.graph_break is None
+            and caller.reader is None
+            and not any_hides_by_position(self._inputs_of_padding, arguments)
+        ):
             variant = self._variant("auto")
             return self._variant("zero") if variant.kept and caller_masks_outputs(call.is_known_backbone) else variant
         if not (variant := self._variant("exact")).packs_less_than_zero:
@@ -107,6 +108,7 @@ class CompiledGraph:
             before = [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
         refusal, error, result, selection = variant.refusal, variant.error, None, None
         if variant.runner:
+            random_state = RandomState(arguments) if self._analysis and self._analysis.is_random else None
             try:
                 result, selection = self._run_packed(variant.runner, arguments)
             except (UnavailableError, _compat.StopRecomputation):
@@ -114,9 +116,12 @@ class CompiledGraph:
             except Refusal as declined:
                 refusal = self._cause_of(declined.remark, variant, arguments)
             except Exception as failure:
-                # If the inputs are at fault, the padded graph raises the error that the user expects.
-                result, error = self.padded(*arguments), failure
+                error = failure
                 refusal = Remark(Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})")
+            if refusal and random_state:  # the padded graph must draw what the packed one already has
+                random_state.restore()
+            if error:  # if the inputs are at fault, the padded graph raises the error that the user expects
+                result = self.padded(*arguments)
         if check and selection and result is not None:
             self._checks_left -= 1
             if refusal := check.mismatch(self, variant, selection, result, self._options.kernel):
@@ -129,8 +134,8 @@ class CompiledGraph:
             result = self.padded(*arguments)
         if selection:
             refusal = self._count(call, variant, selection)
-        if self.graph_break or caller.reader:
-            self._positional_outputs.note(arguments, result)
+        if (self.graph_break or caller.reader) and self._options.pad_rows == "auto":
+            self._masks_handed_on.note(arguments, result)
         if call.explaining:
             results = [*result, *(arguments[at] for at in self._written)]
             call.runs.append(GraphRun(self, variant, refusal, call.attended, selection, before, results))

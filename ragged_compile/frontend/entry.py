@@ -45,7 +45,9 @@ def _why_plain(args: Any, kwargs: Any) -> Remark | None:
     """Dynamo would raise on such a call, or give up on the function for good."""
     if _compat.is_being_traced((*args, *kwargs.values())):
         return Remark(Reason.TRACED, "the call is being traced")
-    return Remark(Reason.TRANSFORMED, "the call is inside a torch.func transform") if _compat.in_transform() else None
+    if _compat.in_transform():
+        return Remark(Reason.TRANSFORMED, "the call is inside a torch.func transform or a dispatch mode")
+    return None
 
 
 class Entry:
@@ -84,16 +86,25 @@ class Entry:
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
         _compat.note_calling_thread()
         with call, traceable_hooks(self._library_models):
-            if lock := self._first_call:  # or each waiting thread would compile a graph of its own
-                with lock:
-                    if self.options.compiler != "eager" and not torch.cuda.is_available():
-                        build.start_in_background()
-                    result = self._copies.compiled(args)(*args, **kwargs)
-                self._first_call = None
-            else:
-                result = self._copies.compiled(args)(*args, **kwargs)
+            try:
+                result = self._call(args, kwargs)
+            except Exception:
+                if call.remarks.get(Reason.INTERNAL_ERROR) is self._why_no_graph:  # Dynamo failed as the model does
+                    del call.remarks[Reason.INTERNAL_ERROR]
+                    self._why_no_graph = backend.NO_ATTENTION
+                raise
             backend.note_missing_attention(call, self.options, self._why_no_graph)
             return result
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        if (lock := self._first_call) is None:
+            return self._copies.compiled(args)(*args, **kwargs)
+        with lock:  # or each waiting thread would compile a graph of its own
+            if self.options.compiler != "eager" and not torch.cuda.is_available():
+                build.start_in_background()
+            result = self._copies.compiled(args)(*args, **kwargs)
+        self._first_call = None
+        return result
 
 
 class CompiledForward:

@@ -1,9 +1,7 @@
 """Finds the first node at which a packed graph parts from the padded one."""
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor, fx
 from ragged_compile._compat import aten
 from ragged_compile.core.autocast import autocast_state
 from ragged_compile.frontend.compare import differs
+from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.sizes import Sizes, rows_in
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.layout import Layout, Place, tokens_first
@@ -62,15 +61,10 @@ class _WithoutDropout(fx.Interpreter):
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def random_state_kept(arguments: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    devices = {given.device for given in arguments if isinstance(given, Tensor) and given.device.type == "cuda"}
-    return torch.random.fork_rng(devices)
-
-
 def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
     interpreter = _WithoutDropout(module, garbage_collect_values=False)
     written = written_inputs(module.graph)
-    with torch.no_grad(), autocast_state({}), random_state_kept(run.arguments):
+    with torch.no_grad(), autocast_state({}), RandomState(run.arguments):
         interpreter.run(*(a.clone() if at in written else a for at, a in enumerate(run.arguments)))
     return interpreter.env
 

@@ -161,6 +161,12 @@ AS_BATCH_FIRST = {
     "sequence-first": lambda out, shape: out.transpose(0, 1),
     "flat-tokens": lambda out, shape: out.unflatten(0, shape),
 }
+# These rightly keep most models padded. They are drawn less often, so that the other choices get to run packed.
+NEAR_MISSES = {
+    *("diagonal-kept", "soft", "undone", "three-axes", "three-axes-grouped", "maximum-then-sink", "maximum-then-cap"),
+    *("floor-then-scale", "weights-masked-again", "graph-break", "attribute", "list", "buffer", "flat-columns"),
+    *("one-number", "one-number-kept", "added-soft-mask", "mean"),
+}
 AUTOCASTS = ("none", "caller", "layers", "attention", "head", "all-but-attention")
 _BF16, _FP32 = 'with torch.autocast("cpu", torch.bfloat16):', 'with torch.autocast("cpu", enabled=False):'
 
@@ -189,17 +195,17 @@ class Recipe:
         rng = random.Random(seed)
 
         def pick(table, chance=1.0):
-            return rng.choice(list(table)) if rng.random() < chance else next(iter(table))
+            weights = [0.3 if name in NEAR_MISSES else 1 for name in table]
+            return rng.choices(list(table), weights)[0] if rng.random() < chance else next(iter(table))
 
         def layer(chance):
-            return pick(MIXING_LAYERS) if rng.random() < 0.03 else pick(LAYERS, chance)
+            return pick(MIXING_LAYERS) if rng.random() < 0.02 else pick(LAYERS, chance)
 
-        recipe = Recipe(
+        return Recipe(
             *(pick(KEEPS, 0.3), pick(PATTERNS, 0.6), pick(ADDITIVES), pick(ATTENTIONS, 0.7), pick((1, 2), 0.3)),
             *(layer(0.4), layer(0.7), layer(0.3), pick(STATES, 0.15), pick(OUTPUTS, 0.9), pick(AUTOCASTS, 0.2)),
-            *(rng.random() < 0.3, pick(("compile", "backend"), 0.3), pick(("right", "left", "holes"), 0.8)),
+            *(rng.random() < 0.3, pick(("compile", "backend")), pick(("right", "left", "holes"), 0.8)),
         )
-        return recipe
 
     def simpler(self):
         """Each recipe that has one choice fewer."""

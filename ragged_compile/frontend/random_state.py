@@ -1,0 +1,26 @@
+"""Lets a graph be run a second time on the same random numbers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class RandomState:
+    """Of the host and of the arguments' devices, as it is now. As a context manager, it is restored at the end."""
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        devices = {given.device for given in arguments if isinstance(given, Tensor) and given.is_cuda}
+        generators = [torch.default_generator, *(torch.cuda.default_generators[device.index] for device in devices)]
+        self._states = [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> None:
+        for generator, state in self._states:
+            generator.set_state(state)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
