@@ -13,7 +13,7 @@ CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_atte
 	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_simulator.py \
 	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate hybrids training saliency))
 
-.PHONY: coverage demo test lint test-compat test-install bench gpu-check
+.PHONY: coverage demo fuzz test lint test-compat test-install bench gpu-check
 
 demo: .venv/.demo
 	.venv/bin/python -m examples.demo
@@ -32,6 +32,11 @@ test-compat: .venv-compat/.dev
 
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check
+
+fuzz: .venv/.dev
+	.venv/bin/python -m tests.support.rule_samples
+	.venv/bin/python -m tests.fuzz --planted
+	.venv/bin/python -m tests.fuzz
 
 bench: .venv/.bench
 	.venv/bin/python -m benchmarks.speed

@@ -21,7 +21,7 @@ from benchmarks.coverage import families
 from benchmarks.coverage.measure import Result, measure
 
 RESULTS, PAGE, MARKER = Path("build/coverage.json"), Path("docs/coverage.md"), "## Results\n"
-VERDICTS = "packs", "partly", "padded", "WRONG", "CRASHES"
+VERDICTS = "packs", "if asked", "partly", "padded", "WRONG", "CRASHES"
 SECONDS_ALLOWED = 240
 
 
@@ -59,7 +59,8 @@ def table(results: list[Result]) -> str:
     lines = [
         f"transformers {transformers.__version__}, torch {torch.__version__}. "
         f"Of {len(built)} families that run eagerly, "
-        f"**{counts['packs']} pack fully ({counts['packs'] / len(built):.0%})**, {counts['partly']} pack partly and "
+        f"**{counts['packs']} pack fully ({counts['packs'] / len(built):.0%})**, "
+        f"{counts['if asked']} more do if asked, {counts['partly']} pack partly and "
         f"{counts['padded']} run padded. {counts['WRONG']} are wrong and {counts['CRASHES']} crash.",
         "",
         "| family | input | matches eager | verdict | linear work | real tokens' share | left padded because |",

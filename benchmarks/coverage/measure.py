@@ -15,14 +15,14 @@ from tests.support.checks import compiled_copy, work_of
 from tests.support.models import keep_of
 
 WORK_ALLOWANCE = 1.1
-_ALLOWED_BY_STRICT = {"no-padding-mask", "one-column", "all-rows-needed", "graph-break"}
+_ALLOWED_BY_STRICT = {"no-padding-mask", "one-column", "all-rows-needed", "graph-break", "nothing-to-skip"}
 
 
 @dataclasses.dataclass
 class Result:
     family: str
     kind: str
-    verdict: str  # packs, partly, padded, WRONG, CRASHES, or not built
+    verdict: str  # packs, if asked, partly, padded, WRONG, CRASHES, or not built
     work: float | None = None  # the share of eager's linear work, on the worse side
     needed: float | None = None  # the share that the real tokens take
     note: str = ""
@@ -105,10 +105,13 @@ def measure(family: str) -> Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            model = compiled_copy(eager)
-            for batch, want, keep in zip(batches, expected, keeps, strict=True):
-                if problem := _mismatch(_seeded(model, batch), want, keep, kind != "text"):
-                    return Result(family, kind, "WRONG", note=problem)
+            for pad_rows in ("auto", "zero"):
+                model = compiled_copy(eager, pad_rows=pad_rows)
+                for batch, want, keep in zip(batches, expected, keeps, strict=True):
+                    if problem := _mismatch(_seeded(model, batch), want, keep, kind != "text"):
+                        return Result(family, kind, "WRONG", note=problem)
+                if "pad-rows-kept" not in ragged_compile.stats(model).fallbacks:
+                    break
             work = max(_work(model, batch) for batch in batches)
         except Exception as error:
             return Result(family, kind, "CRASHES", note=first_line(error)[:120])
@@ -117,6 +120,7 @@ def measure(family: str) -> Result:
     fully = strict and stats.packed_calls == stats.calls and work <= WORK_ALLOWANCE * needed_work
     verdict = "packs" if fully else "partly" if stats.packed_calls else "padded"
     shares = (each / padded_work if padded_work else None for each in (work, needed_work))
-    return Result(
-        family, kind, verdict, *shares, note="" if fully else ", ".join(stats.fallbacks) or "some layers need more rows"
-    )
+    notes = [] if fully else list(stats.fallbacks) or ["some layers need more rows"]
+    if pad_rows == "zero":
+        verdict, notes = "if asked" if fully else verdict, ["pad-rows-kept", *notes]
+    return Result(family, kind, verdict, *shares, note=", ".join(notes))

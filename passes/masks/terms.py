@@ -99,6 +99,12 @@ class Mask:
         )
 
     @property
+    def may_be_causal(self) -> bool:
+        """A term that is read by value could be anything, unless it only multiplies queries' marks by keys'."""
+        is_ordered = self.band[1] in (0, -1) or any(each.op != "eq" for each in self.comparisons)
+        return is_ordered or not all(_is_outer_product(term.node) for term in self.terms)
+
+    @property
     def is_plain_causal(self) -> bool:
         """A query sees all the visible keys up to itself, and nothing else counts."""
         extras = self.comparisons or self.shifts or self.biases
@@ -110,6 +116,14 @@ class Mask:
             parts.append("causal" if self.band == (None, 0) else "window")
         parts += sorted({"groups" if each.op == "eq" else "ordered" for each in self.comparisons})
         return " + ".join(parts + ["read by value"] * bool(self.pairs) + ["bias"] * bool(self.biases)) or "no mask"
+
+
+def _is_outer_product(node: fx.Node) -> bool:
+    if 1 in shape(node)[QUERY:] or len(shape(node)) < 2:
+        return True
+    varying = [part for part in node.all_input_nodes if is_tensor(part) and constant_of(part) is None]
+    keeps_form = packet(node) in _AND or (len(varying) == 1 and rules.rule_of(node) is rules.pointwise)
+    return keeps_form and all(map(_is_outer_product, varying))
 
 
 class MaskReader:

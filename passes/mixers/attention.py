@@ -123,8 +123,7 @@ class Attention(Mixer):
 
     @property
     def may_be_causal(self) -> bool:
-        mask = self.mask  # one that is read by value could be anything
-        return mask.band[1] in (0, -1) or any(each.op != "eq" for each in mask.comparisons) or bool(mask.pairs)
+        return self.mask.may_be_causal
 
     def describe(self) -> str:
         return "" if self.problem else self.mask.describe()

@@ -81,7 +81,9 @@ class HandedOut:
             source for source in _moved_from(node) if not is_a(source, Op.MOVES) and source in self._analysis.computed
         ]
         feeds_layers = any(is_a(user, Op.MATMUL) and not is_a(user, Op.PAIRWISE) for user in node.users)
-        return self._cached.issuperset(sources) and not feeds_layers
+        # Hidden states that serve as keys, as in pooling, have no heads and come from no projection.
+        is_projected = len(shape(node)) > 3 or all(is_a(source, Op.MATMUL) for source in sources)
+        return self._cached.issuperset(sources) and is_projected and not feeds_layers
 
     @staticmethod
     def _why_no_vectors(node: fx.Node, tokens: Tokens) -> str | None:

@@ -110,6 +110,8 @@ def write_one(node: fx.Node) -> Links:
 
 def lookup(node: fx.Node) -> Links | None:
     """`table[ids]`, or `x[..., ids]` with fixed ids."""
+    if not _rank(operand(node)):
+        return None
     indices: Any = argument(node, "indices") or [None] * (argument(node, "dim") % _rank(operand(node))) + [
         operand(node, 2)
     ]

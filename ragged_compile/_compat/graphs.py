@@ -77,7 +77,9 @@ def stores_of(graph: fx.GraphModule) -> list[Store]:
         source, attributes = holder.source, effects.store_attr_mutations.get(holder)
         root = _chain_of(source)[-1]
         is_argument = not _outlives_the_call(source) and not getattr(root, "is_derefed_cell_contents", False)
-        if attributes or not is_argument or any(type(link).__name__ == "AttrSource" for link in _chain_of(source)):
+        # A UserDict, such as a tokenizer's batch, keeps its items in `data`.
+        in_attribute = any(type(link).__name__ == "AttrSource" and link.member != "data" for link in _chain_of(source))
+        if attributes or not is_argument or in_attribute:
             found, seen = set[Any](), dict[int, Any]()
             VariableTracker.visit(
                 functools.partial(collect, found, seen), [*attributes.values()] if attributes else holder, seen

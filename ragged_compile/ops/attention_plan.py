@@ -89,12 +89,12 @@ def plan_batch(
 
 
 def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
-    """Cuts at each sequence, and within one wherever no interval crosses: documents and chunks."""
+    """Cuts at each sequence, and within one wherever no interval crosses: documents, chunks, and a blind first row."""
     sees = hi > lo
     reached = F.pad((hi * sees).cummax(0).values, (1, 0))[:-1]
     wanted = lo.masked_fill(~sees, keys).flip(0).cummin(0).values.flip(0)
     new_row = row != F.pad(row, (1, 0), value=-1)[:-1]
-    starts = (new_row | (sees & (reached > row_start) & (reached <= wanted))).nonzero()[:, 0]
+    starts = (new_row | (sees & (reached <= wanted))).nonzero()[:, 0]
     if bound and len(starts) > bound:
         starts = new_row.nonzero()[:, 0]
     k_starts = torch.where(new_row, row_start, wanted)[starts]

@@ -110,11 +110,16 @@ class Selection:
 
     @property
     def skips_nothing(self) -> bool:
-        """Every row is computed, and every key of a cache is read."""
+        """Every row is computed, and every key of a cache is read. Other keys alone are too little to count."""
         spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
         if any(space.packed.terms and count < rows * columns for space, (rows, columns), count in spaces):
             return False
-        return all(mask.row_pitch is None or self._keys_read(at).all() for at, mask in enumerate(self.selector.masks))
+        masks = enumerate(self.selector.masks)
+        return all(self._keys_read(at).all() for at, mask in masks if self._is_over_a_cache(mask))
+
+    def _is_over_a_cache(self, mask: MaskSpec) -> bool:
+        has_past = not mask.is_plain and self.shapes[mask.key_space][1] > self.shapes[mask.query_space][1]
+        return mask.row_pitch is not None and (self.selector.decodes or has_past)
 
     def fit(self, size: int, segments: int) -> None:
         """For warm-up: drops the tokens past `size` and the sequences past `segments`. The results mean nothing."""

@@ -5,7 +5,20 @@ import collections
 import multiprocessing
 import os
 
-from tests.fuzz.oracle import run_seed, start_worker
+from tests.fuzz.faults import FAULTS
+from tests.fuzz.oracle import hunt, run_seed, start_worker
+
+
+def sweep(pool, seeds):
+    """Whether every seed was right."""
+    counts = collections.Counter()
+    for verdict, failure in pool.imap_unordered(run_seed, seeds, 5):
+        counts[verdict] += 1
+        if failure:
+            print(failure, flush=True)
+        if counts.total() % 100 == 0 or counts.total() == len(seeds):
+            print(f"{counts.total()} seeds: {', '.join(f'{n} {name}' for name, n in counts.most_common())}", flush=True)
+    return not counts["WRONG"]
 
 
 def main():
@@ -13,19 +26,12 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed (0)")
     parser.add_argument("--seeds", type=int, default=5000, help="how many (5000)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (one for each core)")
-    args, counts = parser.parse_args(), collections.Counter()
+    parser.add_argument("--planted", action="store_true", help="put known faults back, and look for each")
+    args = parser.parse_args()
+    seeds = range(args.first, args.first + args.seeds)
     with multiprocessing.get_context("spawn").Pool(args.jobs, start_worker, maxtasksperchild=100) as pool:
-        for verdict, failure in pool.imap_unordered(run_seed, range(args.first, args.first + args.seeds), 5):
-            counts[verdict] += 1
-            if failure:
-                print(failure, flush=True)
-            if counts.total() % 100 == 0 or counts.total() == args.seeds:
-                print(
-                    f"{counts.total()} seeds: {', '.join(f'{n} {name}' for name, n in counts.most_common())}",
-                    flush=True,
-                )
-    return bool(counts["WRONG"])
+        return all(pool.starmap(hunt, [(fault, seeds) for fault in FAULTS], 1)) if args.planted else sweep(pool, seeds)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(not main())

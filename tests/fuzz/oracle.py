@@ -15,6 +15,7 @@ from torch import nn
 import ragged_compile
 from ragged_compile.kernels import registry
 from tests.fuzz import grammar
+from tests.fuzz.faults import FAULTS
 from tests.support.checks import compiled_copy
 
 _FAULTS = {"internal-error", "kernel-failed"}
@@ -143,3 +144,11 @@ def start_worker():
 def run_seed(seed):
     outcome = judge(grammar.Recipe.of(seed), seed)
     return outcome.verdict, failure_text(grammar.Recipe.of(seed), seed) if outcome.verdict == "WRONG" else ""
+
+
+def hunt(fault, seeds):
+    """Whether some seed shows the planted fault. It tries them in order, knowing nothing of it."""
+    with FAULTS[fault].planted():
+        seed = next((seed for seed in seeds if judge(grammar.Recipe.of(seed), seed).verdict == "WRONG"), None)
+        print(f"{fault}: {'NOT FOUND' if seed is None else failure_text(grammar.Recipe.of(seed), seed)}", flush=True)
+    return seed is not None

@@ -14,7 +14,7 @@ from tests.support.checks import assert_same, compiled_copy, real_of, run_both
 from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock
 
 BUCKETS = [16, 32, 64]
-LAYOUTS = [9, 8], [1, 31], [4, 4, 4, 4, 4], [20, 30, 7], [2, 3], [40, 40]
+LAYOUTS = [9, 8], [1, 31], [4, 4, 3, 4, 4], [20, 30, 7], [2, 3], [40, 39]
 MODES = {"off": {"cudagraphs": "off"}, "piecewise": {}, "full": {"cudagraphs": "full", "max_segments": 8}}
 TOLERANCE = 5e-2  # fp16 models
 

@@ -89,7 +89,10 @@ def test_chunks_give_the_whole_prefills_cache_and_logits_and_eager_goes_on_from_
         logits.append(out.logits)
     whole = going_on(eager, ids[:, :20], mask[:, :20], None)
     assert_same((torch.cat(logits, 1), cache_of(out)), (whole.logits, cache_of(whole)), mask[:, :20].bool())
-    assert (stats(model).packed_tokens, stats(model).plans) == (mask[:, :20].sum(), 3)
+    assert (stats(model).packed_tokens, stats(model).plans) == (
+        mask[:, :20].sum() + 2,
+        3,
+    )  # two rows predict a first token
     assert_same(*(going_on(eager, ids[:, 20:], mask, each).logits[mask[:, 20:].bool()] for each in (out, whole)))
 
 

@@ -41,7 +41,7 @@ def test_left_padding_right_padding_and_holes_keep_the_padded_models_values():
     eager = hybrid()
     model = compiled_copy(eager, strict=True)
     for keep, use_cache, lengths in (
-        (keep_of([70, 2, 9], side="left"), True, [70, 2, 9]),
+        (keep_of([70, 2, 9], side="left"), True, [70, 3, 10]),  # with the row that predicts the first token
         (keep_of([70, 2, 9]), True, [70, 70, 70]),  # pad steps decay the state
         (keep_of([70, 2, 9]), False, [70, 2, 9]),
         (with_holes(), False, [19, 8, 5, 11]),
@@ -67,7 +67,7 @@ def test_leading_pads_of_a_later_turn_still_decay_the_state():
     assert_same(states_of(got), states_of(want))
     with Spans() as spans:
         going_on(model, ids[:, 6:], mask, spare)
-    assert spans.tokens["delta"] == [9, 4, 9]
+    assert spans.tokens["delta"] == [9, 5, 9]
 
 
 def test_a_biased_convolution_fills_the_state_from_the_first_pad():

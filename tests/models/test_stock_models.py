@@ -76,10 +76,11 @@ def test_at_most_four_graphs_over_500_shapes(name):
     compiled = compiled_copy(model)
     shapes = [(4, 4), (32, 32), (1, 1), (3, 1), (1, 40), (2, 40), (8, 8)]
     shapes += [(int(torch.randint(1, 9, ())), int(torch.randint(1, 41, ()))) for _ in range(493)]
+    padded = 0
     for index, (rows, width) in enumerate(shapes):
         lengths = [width] * rows if index % 5 == 0 else torch.randint(1, width + 1, (rows,)).tolist()
-        batch = batch_of(keep_of(lengths, width))
+        batch, padded = batch_of(keep_of(lengths, width)), padded + (min(lengths) < width)
         assert_same(compiled(**batch), model(**batch), real_of(batch))
     stats = ragged_compile.stats(compiled)
     assert stats.graphs <= 4
-    assert stats.packed_calls == sum(width > 1 for _, width in shapes)
+    assert (stats.plans, stats.packed_calls) == (sum(width > 1 for _, width in shapes), padded)

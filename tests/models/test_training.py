@@ -364,7 +364,8 @@ def test_a_loss_outside_that_reads_a_zeroed_row_raises():
         return F.cross_entropy(logits.mT, labels_of(batch)[:, 1:], label_smoothing=0.1)
 
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=1))
-    model, batch = check_trains(eager, smoothed), batches("left")[0]
+    batch, model = batches("left")[0], compiled_copy(eager, pad_rows="zero")
+    assert_same(step(check_trains(eager, smoothed), batch, smoothed), step(eager, batch, smoothed))
     with pytest.raises(RuntimeError, match=r"reads a padding position .*row 1, column 10.* pad_rows='exact'"):
         step(model, batch, smoothed)
     assert_same(step(compiled_copy(eager, pad_rows="exact"), batch, smoothed), step(eager, batch, smoothed))

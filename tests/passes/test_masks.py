@@ -277,7 +277,8 @@ def test_the_symbolic_reader_agrees_with_the_by_value_one_on_random_masks(seed):
 )
 @pytest.mark.parametrize("entry", ["compile", "backend"])
 def test_layouts(keeps, entry):
-    check_packs(Encoder(), [batch_of(keep) for keep in keeps], entry=entry)
+    full_batches = sum(bool(keep.all()) for keep in keeps)
+    check_packs(Encoder(), [batch_of(keep) for keep in keeps], full_batches=full_batches, entry=entry)
 
 
 def test_axes_are_tracked_when_every_size_is_equal():

@@ -71,7 +71,9 @@ def test_heads_that_read_every_row_run_padded(name):
 
 
 def test_a_head_that_reads_only_padding_gets_it():
-    check_packs(Encoder(head=lambda x, keep: (x * ~keep[..., None]).sum(1)), batches(), real=None, share=1)
+    check_packs(
+        Encoder(head=lambda x, keep: (x * ~keep[..., None]).sum(1)), batches(), real=None, share=1, full_batches=3
+    )
 
 
 def test_a_wide_slice_is_still_per_token():

@@ -1,6 +1,9 @@
 """Each rule packs its op, and random graphs of all kinds of op match eager."""
 
+import json
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,6 +48,12 @@ def test_every_rule_has_a_case(rewrites):
     }  # see test_architectures, test_training
 
 
+def test_every_rule_holds_on_torchs_own_samples():
+    done = subprocess.run([sys.executable, "-m", "tests.support.rule_samples", "12"], stdout=subprocess.PIPE)
+    result = json.loads(done.stdout)
+    assert (result["failures"], result["unchecked"]) == ([], []) and result["axes"] > 1000
+
+
 @pytest.mark.parametrize("name", ACROSS_TOKENS)
 def test_an_op_across_tokens_keeps_eagers_values(name):
     # Every size is 4 or a multiple of it, so an axis that was matched by size would be mistaken.
@@ -61,6 +70,7 @@ def random_keep(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*no-rule")  # reinterpreting can put tokens into a linear layer's features
+@pytest.mark.filterwarnings("ignore:.*pad-rows-kept")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_graphs_match_eager(seed):
     rng = random.Random(seed)
@@ -80,5 +90,6 @@ def test_random_graphs_match_eager(seed):
 
     stats = ragged_compile.stats(compiled)
     reads_all = {*ACROSS_TOKENS.values(), *READ_EVERY_ROW.values()}
-    assert set(stats.fallbacks) <= {"all-rows-needed", "no-rule"}
-    assert stats.packed_calls == len(given) or not reads_all.isdisjoint(head_ops)
+    assert set(stats.fallbacks) <= {"all-rows-needed", "no-rule", "nothing-to-skip", "pad-rows-kept"}
+    full = sum(stats.fallbacks.get(reason, 0) for reason in ("nothing-to-skip", "pad-rows-kept"))
+    assert stats.packed_calls + full == len(given) or not reads_all.isdisjoint(head_ops)

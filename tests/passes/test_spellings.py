@@ -97,7 +97,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_packs(name):
     holes = batch_of(torch.tensor([[1, 0, 1, 1, 0, 1, 1], [0, 0, 1, 0, 1, 0, 0]]).bool())
-    check_packs(Encoder(mask=causal, attend=SPELLINGS[name], layers=1), [holes, *batches("left")], strict=True)
+    model = Encoder(mask=causal, attend=SPELLINGS[name], layers=1)
+    check_packs(model, [holes, *batches("left")], strict=True, pad_rows="zero")
 
 
 @pytest.mark.parametrize("name", ["soft-cap", "sinks", "alibi", "bias-from-the-queries"])

@@ -100,7 +100,7 @@ def test_the_dispatcher_steps_down_by_bound(gpu):
         run_both(eager, model, [batch])
         replays.append(graphs_of(model)[1] - before)
     assert replays == [1, 3, 1, 0, 0]
-    assert ragged_compile.stats(model).fallbacks == {"oversize-batch": 2}
+    assert ragged_compile.stats(model).fallbacks == {"oversize-batch": 2, "nothing-to-skip": 3}
 
 
 @pytest.mark.parametrize(

@@ -90,11 +90,15 @@ def run_both(model, compiled, batches, real=real_of, tolerance=1e-4):
         assert_same(got, model(**batch), real(batch) if real else None, tolerance)
 
 
-def check_packs(model, batches, real=real_of, share=None, tolerance=1e-4, **options):
-    """`share` bounds the last batch's linear work; by default, its real tokens and one more per row."""
+def check_packs(model, batches, real=real_of, share=None, tolerance=1e-4, full_batches=0, **options):
+    """`share` bounds the last batch's linear work; by default, its real tokens and one more per row.
+
+    `full_batches` counts those of which every row is needed.
+    """
     compiled = compiled_copy(model, **options)
     run_both(model, compiled, batches, real, tolerance)
-    assert ragged_compile.stats(compiled).packed_calls == len(batches), ragged_compile.stats(compiled)
+    stats = ragged_compile.stats(compiled)
+    assert stats.packed_calls == len(batches) - full_batches, stats
     last = batches[-1]
     packed, padded = work_of(lambda: compiled(**last)), work_of(lambda: model(**last))
     keep = (real or real_of)(last)

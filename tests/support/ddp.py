@@ -28,7 +28,7 @@ def train(rank):
             each(**batch).square().mean().backward()
         assert_same(*([p.grad for p in each.parameters()] for each in (model, eager)))
     stats = ragged_compile.stats(model)
-    assert (stats.packed_calls, stats.graphs) == (2, 1), stats
+    assert (stats.plans, stats.packed_calls, stats.graphs) == (2, 0 if rank else 2, 1), stats
 
 
 def main(rank, file):

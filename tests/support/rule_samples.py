@@ -8,6 +8,7 @@ import collections
 import itertools
 import json
 import sys
+import warnings
 
 import torch
 from torch import fx
@@ -32,6 +33,8 @@ def own_samples():
     yield torch.conv1d, (x, torch.randn(5, 4, 1)), {}
     yield torch.Tensor.to, (x, torch.float64), {}
     yield torch.detach, (x,), {}
+    yield torch.roll, (x, 1, 2), {}
+    yield aten.contiguous.default, (x.mT,), {}
     yield aten.index.Tensor, (x, [None, ids]), {}
     yield torch.nn.functional.linear, (x, torch.randn(5, 6), torch.randn(4, 5)), {}
     for op in (aten.__and__, aten.__or__, aten.__xor__):
@@ -132,6 +135,7 @@ def check_rules(samples):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    warnings.simplefilter("ignore")
     checked, failures = check_rules(itertools.chain(own_samples(), torch_samples(int([*sys.argv, 10**6][1]))))
     unchecked = sorted(str(op) for op in rules.RULES if str(op) not in checked)
     print(

@@ -1,0 +1,31 @@
+"""A seeded minute of the fuzzer, and proof that it can fail. `make fuzz` runs it long."""
+
+import itertools
+
+import pytest
+
+from tests.fuzz.faults import FAULTS
+from tests.fuzz.grammar import Recipe
+from tests.fuzz.oracle import failure_text, judge, shrink
+
+
+@pytest.mark.parametrize("first", range(0, 90, 15))
+def test_random_models_match_eager(first):
+    verdicts = {seed: judge(Recipe.of(seed), seed).verdict for seed in range(first, first + 15)}
+    failures = [failure_text(Recipe.of(seed), seed) for seed, verdict in verdicts.items() if verdict == "WRONG"]
+    assert not failures, "\n".join(failures)
+    assert list(verdicts.values()).count("packed") >= 7
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_it_finds_a_planted_fault(name):
+    seeds = itertools.islice((seed for seed in itertools.count() if FAULTS[name].may_show_in(Recipe.of(seed))), 20)
+    with FAULTS[name].planted():
+        seed = next(seed for seed in seeds if judge(Recipe.of(seed), seed).verdict == "WRONG")
+    assert judge(Recipe.of(seed), seed).verdict != "WRONG"
+
+
+def test_it_shrinks_a_failure_to_its_cause():
+    recipe = Recipe(pattern="window", before="mlp", after="rms-norm", output="filled")
+    with FAULTS["written-fill-zeroed"].planted():
+        assert shrink(recipe, 0) == Recipe(output="filled")

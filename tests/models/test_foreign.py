@@ -1,0 +1,60 @@
+"""Models that take audio or images, or come from other libraries. None may end in an internal error."""
+
+import pytest
+import torch
+
+import ragged_compile
+from tests.support.checks import assert_same, compiled_copy
+from tests.support.models import DECODER, batches, keep_of, stock
+
+IMAGE, VISION_START = 95, 96
+
+
+@pytest.mark.filterwarnings("ignore:.*graph-break")
+def test_moonshine():
+    sizes = dict(hidden_size=32, intermediate_size=32, vocab_size=97)
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_num_hidden_layers": 1, f"{side}_num_attention_heads": 2}
+    model, keep = stock("moonshine", **sizes), keep_of([6000, 2000, 4000])
+    batch = dict(input_values=torch.randn(keep.shape) * keep, attention_mask=keep.long(), use_cache=False)
+    batch["decoder_input_ids"], compiled = torch.randint(3, 97, (3, 5)), compiled_copy(model)
+    assert_same(compiled(**batch).last_hidden_state, model(**batch).last_hidden_state, tolerance=1e-3)
+    assert "internal-error" not in ragged_compile.stats(compiled).fallbacks
+
+
+@pytest.mark.filterwarnings("ignore:.*(graph-break|no-attention|unsupported-)")
+@pytest.mark.parametrize(
+    "family, vision",
+    [
+        ("qwen2_vl", dict(embed_dim=16, hidden_size=32)),
+        ("qwen3_vl", dict(hidden_size=16, out_hidden_size=32, intermediate_size=16, deepstack_visual_indexes=[0])),
+    ],
+)
+def test_qwen_vl_given_an_image(family, vision):
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1])
+    model = stock(
+        family,
+        text_config=DECODER | dict(num_hidden_layers=1, rope_parameters=rope),
+        vision_config=vision | dict(depth=1, num_heads=2, patch_size=2, temporal_patch_size=1),
+        image_token_id=IMAGE,
+        vision_start_token_id=VISION_START,
+    )
+    keep = keep_of([14, 7, 3])
+    ids = torch.randint(3, 90, keep.shape) * keep
+    ids[:2, 1], ids[:2, 2:6] = VISION_START, IMAGE
+    batch = dict(input_ids=ids, attention_mask=keep.long(), mm_token_type_ids=(ids == IMAGE).int(), use_cache=False)
+    batch |= dict(pixel_values=torch.randn(32, 12), image_grid_thw=torch.tensor([[1, 4, 4]] * 2))
+    compiled = compiled_copy(model)
+    assert_same(compiled(**batch).last_hidden_state, model(**batch).last_hidden_state, keep, 1e-3)
+    assert "internal-error" not in ragged_compile.stats(compiled).fallbacks
+
+
+@pytest.mark.filterwarnings("ignore:.*graph-break")
+def test_x_transformers_with_flash_attention():
+    library = pytest.importorskip("x_transformers")
+    layers = library.Encoder(dim=32, depth=1, heads=2, attn_dim_head=16, attn_flash=True)
+    model = library.TransformerWrapper(num_tokens=97, max_seq_len=32, attn_layers=layers).eval()
+    compiled, (ids, mask) = compiled_copy(model), batches()[0].values()
+    assert_same(compiled(ids, mask=mask.bool()), model(ids, mask=mask.bool()), mask.bool())
+    stats = ragged_compile.stats(compiled)
+    assert "internal-error" not in stats.fallbacks and (stats.saved_work > 0) == bool(stats.packed_calls)

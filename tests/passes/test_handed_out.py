@@ -1,0 +1,106 @@
+"""The padding positions that `pad_rows="auto"` keeps, because an output's usual use reads them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ragged_compile
+from ragged_compile import FallbackWarning
+from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, real_of, run_both, work_of
+from tests.support.models import DECODER, ENCODER, WIDTH, Encoder, batches, stock
+
+NO_VECTORS = {
+    "one number": lambda x, keep: x[..., 0],
+    "one number, with its axis": lambda x, keep: x.sum(-1, keepdim=True),
+    "one number, flat": lambda x, keep: x.mean(-1).flatten(),
+    "features folded into columns": lambda x, keep: x.flatten(1),
+}
+
+
+def assigned(x, keep):
+    x = x * 2
+    x[~keep] = -1.0
+    return x
+
+
+WRITTEN = {
+    "masked_fill": lambda x, keep: x.masked_fill(~keep[..., None], -torch.inf),
+    "where, then a scale": lambda x, keep: torch.where(keep[..., None], x, -100.0) / 2,
+    "assignment": assigned,
+    "an added mask": lambda x, keep: x + ~keep[..., None] * -1e9,
+    "a blend": lambda x, keep: x * keep[..., None] + 5 * ~keep[..., None],
+    "one number": lambda x, keep: x[..., 0].masked_fill(~keep, -1e4),
+}
+
+
+def check_kept(model, **options):
+    """Every value is eager's, and one warning tells how to pack. `strict` doesn't raise."""
+    compiled = compiled_copy(model, strict=True, **options)
+    with pytest.warns(FallbackWarning, match="pad-rows-kept.*pad_rows='zero'") as caught:
+        run_both(model, compiled, batches(), real=None)
+    assert len(caught) == 1 and ragged_compile.stats(compiled).packed_calls == 0
+    return compiled
+
+
+@pytest.mark.parametrize("name", NO_VECTORS)
+def test_an_output_with_no_vector_per_token_is_exact(name):
+    check_kept(Encoder(head=NO_VECTORS[name], layers=1))
+
+
+def test_a_question_answering_head_packs_only_if_asked_to():
+    model = stock("bert", "AutoModelForQuestionAnswering", **ENCODER)
+    check_kept(model)
+    check_packs(model, batches()[:1], pad_rows="zero")
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_what_the_model_writes_at_pad_positions_stays_and_costs_nothing(name):
+    model, given = Encoder(head=WRITTEN[name], layers=1), batches()
+    run_both(model, check_packs(model, given), given, real=None)
+
+
+class Remembers(Encoder):
+    def __init__(self, place):
+        super().__init__(layers=1)
+        self.place, self.last, self.kept = place, torch.zeros(2, 2, WIDTH), {"last": torch.zeros(2, 2, WIDTH)}
+        self.register_buffer("memory", torch.zeros(5, 21, WIDTH))
+
+    def forward(self, input_ids, attention_mask):
+        earlier = sum(each.mean((0, 1)) for each in (self.last, self.kept["last"], self.memory))
+        x = super().forward(input_ids, attention_mask)
+        if self.place == "attribute":
+            self.last = x
+        elif self.place == "dict":
+            self.kept["last"] = x
+        else:
+            self.memory[: x.shape[0], : x.shape[1]] = x
+        return (self.token.weight[:1] @ x.mT - 1e9 * (1 - attention_mask[:, None])).softmax(-1) @ x + earlier
+
+
+@pytest.mark.parametrize("place", ["attribute", "dict"])
+def test_what_forward_stores_is_exact(place):
+    check_kept(Remembers(place))
+
+
+def test_so_is_a_buffer_that_it_reads_unmasked():
+    check_padded(Remembers("buffer"), batches(), "all-rows-needed")
+
+
+def shifted_loss(model, batch):
+    losses = F.cross_entropy(model(**batch).logits[:, :-1].mT, batch["input_ids"][:, 1:], reduction="none")
+    return (losses * batch["attention_mask"][:, 1:]).sum(1)
+
+
+def test_the_pad_row_before_a_real_token_predicts_it():
+    model, batch = stock("llama", "AutoModelForCausalLM", **DECODER), batches("left")[0]
+    compiled = check_packs(model, [batch])
+    assert_same(shifted_loss(compiled, batch), shifted_loss(model, batch))
+    assert ragged_compile.stats(compiled).packed_tokens == 3 * (real_of(batch).sum() + 2)
+
+
+def test_under_a_finite_fill_that_row_needs_all_columns():
+    model, batch = stock("llama", "AutoModelForCausalLM", attn_implementation="eager", **DECODER), batches("left")[0]
+    compiled = compiled_copy(model, strict=True)
+    with pytest.warns(FallbackWarning, match="pad-rows-kept"):
+        assert_same(shifted_loss(compiled, batch), shifted_loss(model, batch))
+    assert work_of(lambda: compiled(**batches()[0])).runs  # padded on the right, it has no such row
