@@ -133,7 +133,7 @@ class CompiledGraph:
         if result is None:
             result = self.padded(*arguments)
         if selection:
-            refusal = self._count(call, variant, selection)
+            refusal = self._count(call, variant, selection, arguments)
         if (self.graph_break or caller.reader) and self._options.pad_rows == "auto":
             self._masks_handed_on.note(arguments, result)
         if call.explaining:
@@ -143,18 +143,20 @@ class CompiledGraph:
         return result
 
     def _cause_of(self, refusal: Remark, variant: Variant, arguments: Sequence[Any]) -> Remark:
-        """A row that sees no key may be one that only the default keeps."""
-        if refusal.reason is Reason.HIDDEN_ROW and variant.kept and (lenient := self._variant("zero").runner):
+        """A row that sees no key, or the last one that could be skipped, may be one that only the default keeps."""
+        may_be_kept = refusal.reason in (Reason.HIDDEN_ROW, Reason.NOTHING_TO_SKIP)
+        if may_be_kept and variant.kept and (lenient := self._variant("zero").runner):
             with contextlib.suppress(Refusal), autocast_state({}):
-                lenient.select(arguments)
-                return variant.kept
+                if not lenient.select(arguments)[1].skips_nothing or refusal.reason is Reason.HIDDEN_ROW:
+                    return variant.kept
         return refusal
 
-    def _count(self, call: Call, variant: Variant, selection: Selection) -> Remark | None:
+    def _count(self, call: Call, variant: Variant, selection: Selection, arguments: Sequence[Any]) -> Remark | None:
         """Returns why the run doesn't count as packed, if it saved nothing."""
         if selection.skips_nothing:
             has_padding = variant.kept and not all(mask.keys.all() for mask in selection.masks)
-            call.remark(remark := variant.kept if variant.kept and has_padding else _NOTHING_TO_SKIP)
+            remark = self._cause_of(_NOTHING_TO_SKIP, variant, arguments) if has_padding else _NOTHING_TO_SKIP
+            call.remark(remark)
             return remark
         call.packed = True
         for name, count in zip(("padded_tokens", "packed_tokens"), selection.tokens, strict=True):

@@ -50,7 +50,8 @@ def test_qwen_vl_given_an_image(family, vision):
 
 
 @pytest.mark.filterwarnings("ignore:.*graph-break")
-def test_x_transformers_with_flash_attention():
+def test_x_transformers_with_flash_attention(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")  # or the library runs a Triton kernel of its own on the CPU
     library = pytest.importorskip("x_transformers")
     layers = library.Encoder(dim=32, depth=1, heads=2, attn_dim_head=16, attn_flash=True)
     model = library.TransformerWrapper(num_tokens=97, max_seq_len=32, attn_layers=layers).eval()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ragged_compile
 from ragged_compile import FallbackWarning
-from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, real_of, run_both, work_of
+from tests.support.checks import assert_same, check_packs, compiled_copy, real_of, run_both, work_of
 from tests.support.models import DECODER, ENCODER, WIDTH, Encoder, batches, stock
 
 NO_VECTORS = {
@@ -38,7 +38,7 @@ def check_kept(model, **options):
     compiled = compiled_copy(model, strict=True, **options)
     with pytest.warns(FallbackWarning, match="pad-rows-kept.*pad_rows='zero'") as caught:
         run_both(model, compiled, batches(), real=None)
-    assert len(caught) == 1 and ragged_compile.stats(compiled).packed_calls == 0
+    assert len(caught) == 1 and ragged_compile.stats(compiled).saved_work == 0
     return compiled
 
 
@@ -74,7 +74,8 @@ class Remembers(Encoder):
             self.kept["last"] = x
         else:
             self.memory[: x.shape[0], : x.shape[1]] = x
-        return (self.token.weight[:1] @ x.mT - 1e9 * (1 - attention_mask[:, None])).softmax(-1) @ x + earlier
+        scores = (self.token.weight[None, :1] @ x.mT).masked_fill(attention_mask[:, None] == 0, -1e9)
+        return scores.softmax(-1) @ x + earlier  # as keys, its pad rows are hidden
 
 
 @pytest.mark.parametrize("place", ["attribute", "dict"])
@@ -83,7 +84,10 @@ def test_what_forward_stores_is_exact(place):
 
 
 def test_so_is_a_buffer_that_it_reads_unmasked():
-    check_padded(Remembers("buffer"), batches(), "all-rows-needed")
+    model = Remembers("buffer")
+    compiled = compiled_copy(model)
+    run_both(model, compiled, batches(), real=None)
+    assert ragged_compile.stats(compiled).fallbacks == {"all-rows-needed": 3}
 
 
 def shifted_loss(model, batch):
