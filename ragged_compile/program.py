@@ -113,6 +113,25 @@ class RunStep(Step):
     is_capturable: bool  # it can read its plan from a `StaticPlan`
 
 
+Size = int | str  # a number, or the source of a function of a `Signature`'s sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorType:
+    shape: tuple[Size, ...]
+    stride: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """How the arguments vary from call to call."""
+
+    sizes: Slots  # the integer arguments from which all that varies follows
+    arguments: tuple[Size | TensorType | None, ...]  # None: it doesn't follow from those
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """`head` runs up to select, and `body` after the runner has chosen each row set's size."""
@@ -127,3 +146,4 @@ class Program:
     head: tuple[Step, ...]
     body: tuple[Step, ...]
     why_no_capture: str | None  # None: its row sets were made to suit CUDA graphs
+    signature: Signature | None  # given if they were

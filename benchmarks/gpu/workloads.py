@@ -19,6 +19,7 @@ TINY = {
 QWEN3 = {"hidden_size": 1024, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
 SIGLIP = {"hidden_size": 1152, "num_hidden_layers": 27, "num_attention_heads": 16, "intermediate_size": 4304}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "minilm": ("bert", {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}),
     "bert": ("bert", {}),
     "modernbert": ("modernbert", {}),
     "qwen3": ("qwen3", QWEN3 | {"head_dim": 128, "intermediate_size": 3072, "use_cache": False}),
@@ -51,7 +52,9 @@ def batch(name: str, rows: int, width: int, seed: int) -> dict[str, torch.Tensor
             "input_ids": torch.randint(1000, 20000, (rows, width)),
             "attention_mask": keep_of(real, width).long(),
         }
-        return ids | ({"token_type_ids": torch.zeros(rows, width, dtype=torch.long)} if name == "bert" else {})
+        return ids | (
+            {"token_type_ids": torch.zeros(rows, width, dtype=torch.long)} if MODELS[name][0] == "bert" else {}
+        )
     grids = torch.tensor([(side := int(count**0.5), count // side) for count in real])
     return {
         "pixel_values": torch.randn(rows, width, PATCH_VALUES, dtype=torch.bfloat16),

@@ -13,6 +13,7 @@ from ragged_compile.passes.graph.nodes import operand, outputs
 from ragged_compile.passes.split.cpu_linear import use_linear_op
 from ragged_compile.passes.split.freeze import freeze
 from ragged_compile.passes.split.index_checks import with_checked_indices
+from ragged_compile.passes.split.signature import signature_of
 from ragged_compile.program import (
     Code,
     EagerStep,
@@ -139,4 +140,5 @@ def emit(split: fx.GraphModule, tuning: Tuning, why_no_capture: str | None) -> P
         read_later.update(step.inputs)
     cut = next(at for at, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
     slots = new.arguments, tuple(new.initial), results, new.weights, new.specs, new.plans
-    return Program(*slots, new.selector, tuple(steps[:cut]), tuple(steps[cut:]), why_no_capture)
+    signature = None if why_no_capture else signature_of(split.graph)
+    return Program(*slots, new.selector, tuple(steps[:cut]), tuple(steps[cut:]), why_no_capture, signature)

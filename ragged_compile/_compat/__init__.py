@@ -17,7 +17,16 @@ from ragged_compile._compat.autograd import (
     outside_checkpoints,
     starts_transform,
 )
-from ragged_compile._compat.cuda import abandon_capture, varlen_flash_attention, varlen_flash_backward
+from ragged_compile._compat.cuda import (
+    abandon_capture,
+    current_device,
+    current_stream_id,
+    holding_device_syncs,
+    sparing_the_generator,
+    spin,
+    varlen_flash_attention,
+    varlen_flash_backward,
+)
 from ragged_compile._compat.dynamo import keep_address, may_vary, note_calling_thread, optimizer, watch_recompile_limit
 from ragged_compile._compat.frames import (
     REPLICATE,
@@ -44,10 +53,13 @@ from ragged_compile._compat.graphs import (
 from ragged_compile._compat.inductor import (
     cache_folder,
     compiling,
+    faking,
     inductor_compile,
     probe_cpu_in_background,
     require_cpp_compiler,
-    symbolic_size,
+    size_test,
+    symbolic_sizes,
+    trace_symbolically,
 )
 from ragged_compile._compat.tensors import (
     ENTER_AUTOCAST,
@@ -87,3 +99,4 @@ from ragged_compile._compat.tools import (
     quiet_fake_errors,
     wants_graph_code,
 )
+from ragged_compile._compat.triton import TritonLauncher

@@ -1,11 +1,14 @@
-"""Flash attention's ATen ops, and the CUDA allocator."""
+"""Flash attention's ATen ops, and torch's state around a CUDA graph capture."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_DEVICE_SYNCS = "_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"
 
 
 def varlen_flash_attention(
@@ -36,3 +39,55 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
     """Before torch 2.13, an invalidated capture leaves the allocator still routing to its pool."""
     with contextlib.suppress(RuntimeError, AttributeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+@contextlib.contextmanager
+def holding_device_syncs(lock: Any) -> Iterator[None]:
+    """A wait for the whole device fails during any thread's capture, and ruins it. Here those take `lock` first."""
+
+    def held(original: Callable[..., Any], *arguments: Any) -> Any:
+        with lock:
+            return original(*arguments)
+
+    originals = {name: getattr(torch._C, name) for name in _DEVICE_SYNCS if hasattr(torch._C, name)}
+    try:
+        for name, original in originals.items():
+            setattr(torch._C, name, functools.partial(held, original))
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(torch._C, name, original)
+
+
+@contextlib.contextmanager
+def sparing_the_generator(device: torch.device) -> Iterator[None]:
+    """For the start of a capture that draws no random numbers.
+
+    Old releases mark the default generator as captured: other threads' draws then raise, and after a failed capture
+    all do. This gives them a copy to mark.
+    """
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
+
+
+# The public forms of these take ten times as long.
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream_id(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def spin(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

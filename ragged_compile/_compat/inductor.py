@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ragged_compile._compat.dynamo import tracing_alone
 
@@ -28,13 +31,48 @@ def compiling() -> Iterator[None]:
             torch.compiler._is_compiling_flag = before
 
 
-def symbolic_size(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
-    """A fake mode of its own, with one size that may be anything from 2 up."""
-    shape_env, source = ShapeEnv(), ConstantSource("tokens")
-    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-    size = shape_env.create_symintnode(symbol, hint=hint, source=source)
-    assert isinstance(size, torch.SymInt)
-    return FakeTensorMode(shape_env=shape_env), size
+def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
+    """A fake mode of its own, with sizes that may be anything from 2 up. A smaller hint stays a number."""
+    shape_env = ShapeEnv()
+
+    def symbolic(at: int, hint: int) -> Any:
+        source = ConstantSource(f"size_{at}")
+        symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        return shape_env.create_symintnode(symbol, hint=hint, source=source)
+
+    sizes = [hint if hint < 2 else symbolic(at, hint) for at, hint in enumerate(hints)]
+    return FakeTensorMode(shape_env=shape_env), sizes
+
+
+def size_test(mode: FakeTensorMode, sizes: Sequence[Any]) -> Callable[..., bool]:
+    """Tells the sizes for which all that has been traced and compiled in this mode holds."""
+    shape_env = mode.shape_env
+    assert shape_env is not None
+    fixed = [size if isinstance(size, int) else None for size in sizes]
+    guards = shape_env.produce_guards_expression([size for size in sizes if not isinstance(size, int)])
+    code: Any = compile(guards or "True", "<size guards>", "eval")
+
+    def serves(*given: int) -> bool:
+        pairs = list(zip(given, fixed, strict=True))
+        if not all(size > 1 if number is None else size == number for size, number in pairs):
+            return False
+        return shape_env.evaluate_guards_expression(code, [size for size, number in pairs if number is None])
+
+    return serves
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    with _disable_current_modes(), tracing(TracingContext(mode)), mode, enable_python_dispatcher():
+        yield
+
+
+def trace_symbolically(function: Callable[..., Any], mode: FakeTensorMode, inputs: Sequence[Any]) -> fx.GraphModule:
+    with faking(mode):
+        module = make_fx(function, tracing_mode="symbolic")(*inputs)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
 
 
 @functools.cache
@@ -59,25 +97,18 @@ def require_cpp_compiler() -> None:
 
 
 def inductor_compile(
-    module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any]
-) -> tuple[Callable[..., Any], Callable[[int], bool]]:
-    """Compiles a graph whose first input is its one size. Also returns the test of sizes that the code serves."""
+    module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any], checks_strides: bool = True
+) -> Callable[..., Any]:
     import torch._inductor
 
     # ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
-    options = {"triton.cudagraphs": False, "fallback_random": True}
+    options = {"triton.cudagraphs": False, "fallback_random": True, "size_asserts": checks_strides}
     # The backward is compiled now, so that its guards are known. It may be run twice, so it keeps its inputs.
     backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
     with tracing(TracingContext(mode)), backward:
         compiled = torch._inductor.compile(module, inputs, options)
-    shape_env = mode.shape_env
-    assert shape_env is not None
-    guards = shape_env.produce_guards_expression(inputs[:1])
     assert callable(compiled)
-    if guards is None:
-        return compiled, lambda size: size > 1
-    code: Any = compile(guards, "<piece guards>", "eval")
-    return compiled, lambda size: size > 1 and shape_env.evaluate_guards_expression(code, [size])
+    return compiled
 
 
 def cache_folder() -> str:

@@ -47,7 +47,9 @@ class Reason(enum.Enum):
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
     NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
-    NO_SEGMENT_BOUND = "no-segment-bound", "Pass max_segments."
+    NO_SEGMENT_BOUND = "no-segment-bound", "None needed: a full graph no longer needs max_segments."
+    TOO_SMALL = "too-small", "None needed: counting this batch's tokens would take longer than its padding.", True
+    CAPTURED = "captured", "Call the model outside your capture: it replays graphs of its own."
     ALREADY_PACKED = "already-packed", "None needed.", True
     OVERSIZE_BATCH = "oversize-batch", "Raise token_buckets or max_segments to capture it.", True
 

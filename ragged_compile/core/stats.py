@@ -112,6 +112,16 @@ def count(name: str, amount: int = 1) -> None:
         call.counts[name] += amount
 
 
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For work that only checks the call's own."""
+    token = _ACTIVE.set(None)
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)
+
+
 def report(remark: Remark) -> None:
     if call := active_call():
         call.remark(remark)

@@ -20,7 +20,10 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     subject = Subject(model, "explain")
     options = dataclasses.replace(subject.options, compiler="eager", strict=False, check=0)
-    if options.max_segments is None:  # only a full graph can change which kernel runs, so no batch is captured
+    if options.cudagraphs in (
+        "off",
+        "piecewise",
+    ):  # only a full graph can change which kernel runs, so no batch is captured
         options = dataclasses.replace(options, token_buckets=(1,))
     collector = Collector(subject.name, subject.options)
 

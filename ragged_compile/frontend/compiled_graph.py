@@ -23,7 +23,7 @@ from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
 from ragged_compile.integrations.libraries import caller_masks_outputs
 from ragged_compile.integrations.transformers import is_handed_to_caller
 from ragged_compile.ops.caches import any_overlap
-from ragged_compile.ops.select import Selection
+from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.lower.trace import may_hold_attention
@@ -32,6 +32,8 @@ from ragged_compile.passes.pack.work import padded_work, unlowered_work
 from ragged_compile.runtime.runner import Runner
 
 _NOTHING_TO_SKIP = Remark(Reason.NOTHING_TO_SKIP, "every row of this batch is needed")
+_TOO_SMALL = Remark(Reason.TOO_SMALL, "the batch ran at its padded size")
+_CAPTURED = Remark(Reason.CAPTURED, "the call is inside a CUDA graph capture, which would freeze this batch's layout")
 
 
 class CompiledGraph:
@@ -52,6 +54,8 @@ class CompiledGraph:
                 self._written, self._padded_for_good = written_inputs(self._analysis.module.graph), None
             except Exception as error:
                 self._padded_for_good = failed(error)
+        self._trains = bool(self._analysis and self._analysis.learned)
+        self._is_random = bool(self._analysis and self._analysis.is_random)
         self._work = padded_work(self._analysis) if self._analysis else unlowered_work(module.graph)
 
     @functools.cached_property
@@ -98,19 +102,18 @@ class CompiledGraph:
         call.graphs.append(self)
         call.counts["linear_work"] += self._work(arguments)
         call.saw_attention |= bool(variant.findings or variant.refusal)
-        for finding in variant.findings:
-            if finding.remark:
-                self._fall_back(call, finding.remark, finding.wasteful)
-        if variant.caution:
-            call.remark(variant.caution)
-        check = Check(self.padded, arguments, self._written) if variant.runner and self._checks_left > 0 else None
+        for remark, wasteful in variant.remarks:
+            self._fall_back(call, remark, wasteful)
+        runner, refusal, error, result, selection = variant.runner, variant.refusal, variant.error, None, None
+        if runner and any([gpu.is_capturing() for gpu in runner.gpus]):
+            runner, refusal = None, _CAPTURED
+        check = Check(self.padded, arguments, self._written) if runner and self._checks_left > 0 else None
         if call.explaining:
             before = [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
-        refusal, error, result, selection = variant.refusal, variant.error, None, None
-        if variant.runner:
-            random_state = RandomState(arguments) if self._analysis and self._analysis.is_random else None
+        if runner:
+            random_state = RandomState(arguments) if self._is_random else None
             try:
-                result, selection = self._run_packed(variant.runner, arguments)
+                result, selection = self._run_packed(runner, arguments, in_detail=bool(check) or call.explaining)
             except (UnavailableError, _compat.StopRecomputation):
                 raise
             except Refusal as declined:
@@ -132,7 +135,9 @@ class CompiledGraph:
             self._fall_back(call, refusal, is_wasteful, error)
         if result is None:
             result = self.padded(*arguments)
-        if selection:
+        if isinstance(selection, Tally):
+            _count_lean(call, variant, selection)
+        elif selection:
             refusal = self._count(call, variant, selection, arguments)
         if (self.graph_break or caller.reader) and self._options.pad_rows == "auto":
             self._masks_handed_on.note(arguments, result)
@@ -170,13 +175,27 @@ class CompiledGraph:
             raise NotPackedError(str(remark)) from error
         call.remark(remark)
 
-    def _run_packed(self, runner: Runner, arguments: Sequence[Any]) -> tuple[Any, Selection]:
+    def _run_packed(self, runner: Runner, arguments: Sequence[Any], in_detail: bool) -> tuple[Any, Any]:
+        """With `in_detail`, the second result is a `Selection` even if the call was planned on the device."""
         if _compat.in_forward_mode():
             raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
-        trains = bool(self._analysis and self._analysis.learned)
-        if self._written and any_overlap(arguments, self._written, whole_storages=trains):
+        if self._written and any_overlap(arguments, self._written, whole_storages=self._trains):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
-        with torch.set_grad_enabled(trains), autocast_state({}) if self._under_autocast else contextlib.nullcontext():
+        is_plain = not (self._under_autocast or in_detail or stats.is_warming_up())
+        if is_plain and torch.is_grad_enabled() == self._trains:
+            return runner(arguments)
+        with torch.set_grad_enabled(self._trains), autocast_state({}):
             if stats.is_warming_up():
                 runner.warm_up(arguments)
-            return runner(arguments)
+            return runner.call_in_detail(arguments) if in_detail else runner(arguments)
+
+
+def _count_lean(call: Call, variant: Variant, tally: Tally) -> None:
+    padded = tally.rows * tally.columns
+    if tally.tokens in (None, padded):
+        call.remark(_NOTHING_TO_SKIP if tally.tokens else _TOO_SMALL)
+        return
+    call.packed = True
+    call.counts["padded_tokens"] += padded
+    call.counts["packed_tokens"] += tally.tokens or 0
+    call.counts["skipped_work"] += variant.work_per_token[tally.space] * (padded - tally.size)

@@ -1,6 +1,7 @@
 """A graph's rewrite for one `pad_rows`, and the record of one run of it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ class Variant:
     kept: Remark | None = None  # why it computes pad rows that `pad_rows="zero"` wouldn't
     packs_less_than_zero: bool = False
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
+
+    @functools.cached_property
+    def remarks(self) -> list[tuple[Remark, bool]]:
+        """What each call reports, and whether `strict` objects to it."""
+        found = [(finding.remark, finding.wasteful) for finding in self.findings if finding.remark]
+        return [*found, (self.caution, False)] if self.caution else found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +104,8 @@ def build(analysis: Analysis, pad_rows: str, options: Options, stages: Stages) -
             no_capture = _why_no_capture(analysis)
             row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")
             parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
-            runner = Runner(pipeline.emit_program(parts, row_sets, options, no_capture), options, depyf.dump)
-            work = work_per_token(row_sets)
+            program, work = pipeline.emit_program(parts, row_sets, options, no_capture), work_per_token(row_sets)
+            runner = Runner(program, options, depyf.dump, sum(work))
             variant = dataclasses.replace(variant, runner=runner, row_sets=row_sets, parts=parts, work_per_token=work)
         return dataclasses.replace(variant, stages=tuple(stages.kept))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""All that the package asks of CUDA itself. Tests put a simulator here, so this is all that only a GPU can run."""
+"""All that the package asks of CUDA itself. Tests put a simulator here, or a null GPU."""
 
 import contextlib
 import functools
@@ -14,17 +14,23 @@ from torch import Tensor
 from ragged_compile import _compat
 
 Replay = Callable[[], None]
+_IDLE = contextlib.nullcontext()
+_capture_lock = threading.RLock()  # one capture at a time, on any device
 
 
 class Gpu:
     """One device: its graphs' shared memory pool, and the turns that calls take at using it."""
 
+    least_segments = 64  # of a full graph; about a wave of idle blocks, which costs next to nothing
+
     def __init__(self, device: torch.device) -> None:
         self.device, self.name = device, torch.cuda.get_device_name(device)
         self.capability = torch.cuda.get_device_capability(device)
         self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._lock = threading.RLock()
-        self._last_stream: Any = None
+        # The multiplications in half precision that fit into the wait for one read, reckoned at 25 us.
+        self.work_of_a_read = 40_000_000 * self.multiprocessors
+        self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()  # what has graphs in the pool
+        self._turn = _Turn(self)
         self._capture_stream: Any = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -32,18 +38,11 @@ class Gpu:
         return torch.cuda.is_current_stream_capturing()
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.cuda.device(self.device)
+        return _IDLE if _compat.current_device() == self.device.index else torch.cuda.device(self.device)
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
         """Shared memory is used by one thread at a time, and after the last user's stream is done with it."""
-        with self._lock, self.current():
-            if not self.is_capturing():
-                stream = torch.cuda.current_stream()
-                if self._last_stream is not None and stream != self._last_stream:
-                    stream.wait_stream(self._last_stream)
-                self._last_stream = stream
-            yield
+        return self._turn
 
     def fence(self) -> Callable[[], None]:
         """Returns a function that waits on the host for the work queued so far."""
@@ -51,10 +50,35 @@ class Gpu:
         event.record(torch.cuda.current_stream(self.device))
         return event.synchronize
 
-    def launch(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def seconds(self, function: Callable[[], Any], repeats: int = 5) -> float:
+        """The device's time for one call. The launches queue up behind a spin, so the host's time doesn't count."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        with self.current():
+            _compat.spin(400_000 * repeats)
+            start.record()
+            for _ in range(repeats):
+                function()
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / repeats
+
+    def holds(self, condition: Tensor) -> bool:
+        """The verdict of a comparison of kernels' results."""
+        return bool(condition)
+
+    def mailbox(self, *shape: int) -> Tensor:
+        """Integers on the host that a kernel can write, so that reading them takes no copy."""
+        return torch.zeros(shape, dtype=torch.int32, device="cpu").pin_memory()
+
+    def read(self, mailbox: Tensor) -> Any:
+        """As lists, once this turn's kernels have run."""
+        self._turn.stream.synchronize()
+        return mailbox.tolist()
+
+    def launch(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Launches a kernel that torch's dispatcher doesn't see."""
         with self.current():
-            kernel(*args, **kwargs)
+            return kernel(*args, **kwargs)
 
     def capture(self, function: Callable[[], Sequence[Tensor]]) -> tuple[Replay, Sequence[Tensor]]:
         """Warms `function` up, and captures it. The results lie in the pool, and hold nothing until a replay."""
@@ -65,25 +89,81 @@ class Gpu:
         pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         if not sibling:  # torch hands streams out in rotation, and servers rarely ask for this priority
             self._capture_stream = torch.cuda.Stream(self.device, priority=-1)
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        torch.cuda.current_stream().synchronize()
-        gc.disable()  # freeing another graph during a capture is illegal
-        try:
-            with torch.cuda.stream(self._capture_stream):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    results = function()
-                finally:
-                    graph.capture_end()
-        except Exception:
-            _compat.abandon_capture(self.device, pool)
-            self._graphs.clear()  # later captures start on a new pool and stream
-            raise
-        finally:
-            if collecting:
-                gc.enable()
+        with _capture_lock, _compat.holding_device_syncs(_capture_lock), _without_collection():
+            torch.cuda.current_stream().synchronize()
+            try:
+                graph, results = self._captured(function, pool)
+            except Exception:
+                _compat.abandon_capture(self.device, pool)
+                self._graphs.clear()  # later captures start on a new pool and stream
+                raise
         self._graphs.add(graph)
         return graph.replay, results
+
+    def _captured(self, function: Callable[[], Sequence[Tensor]], pool: Any) -> tuple[Any, Sequence[Tensor]]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capture_stream):
+            with _compat.sparing_the_generator(self.device):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                return graph, function()
+            finally:
+                graph.capture_end()
+
+    def pool_bytes(self) -> int:
+        pools = {tuple(graph.pool()) for graph in self._graphs}
+        return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] in pools)
+
+    def renew_pool(self) -> None:
+        """Once its tenants have dropped their graphs, this gives the pool's memory back."""
+        self._graphs.clear()
+        with _capture_lock:
+            torch.cuda.empty_cache()
+
+
+class _Turn:
+    """Not a generator, as every call takes one."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._lock, self._contexts = gpu, threading.RLock(), list[Any]()
+        self.stream: Any = None  # of the latest turn
+        self._stream_id: int | None = None
+
+    def __enter__(self) -> None:
+        context = self._gpu.current()
+        context.__enter__()
+        self._lock.acquire()
+        self._contexts.append(context)
+        if (stream_id := _compat.current_stream_id(self._gpu.device)) != self._stream_id:
+            try:
+                self._follow(stream_id)
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def _follow(self, stream_id: int) -> None:
+        if not self._gpu.is_capturing():
+            stream = torch.cuda.current_stream()
+            if self.stream is not None:
+                stream.wait_stream(self.stream)
+            self.stream, self._stream_id = stream, stream_id
+
+    def __exit__(self, *error: object) -> None:
+        context = self._contexts.pop()
+        self._lock.release()
+        context.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another graph during a capture is illegal."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 _creating = threading.Lock()

@@ -8,10 +8,11 @@ of the process, and on disk for later ones.
 import abc
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -34,12 +35,19 @@ _families: list["Family[Any]"] = []
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
     """Compares where `expected` is finite, with room for rounding and TF32 but not for a real fault."""
-    if not (actual.is_floating_point() or actual.is_complex()) or not actual.numel():
-        return torch.equal(actual, expected)
+    if not actual.numel():
+        return actual.shape == expected.shape
+    if not (actual.is_floating_point() or actual.is_complex()):
+        return _holds((actual == expected).all())
     finite = expected.isfinite()
     error = torch.where(finite, actual - expected, 0).abs().max()
     tolerance = 5e-2 if actual.dtype.itemsize < 4 else 5e-3
-    return bool(error <= tolerance * expected.where(finite, 0).abs().max())
+    return _holds(error <= tolerance * expected.where(finite, 0).abs().max())
+
+
+def _holds(condition: Tensor) -> bool:
+    gpu = cuda.of(condition.device)
+    return gpu.holds(condition) if gpu else bool(condition)
 
 
 class Kernel(abc.ABC, Generic[KernelCall]):
@@ -185,18 +193,19 @@ class Family(abc.ABC, Generic[KernelCall]):
         return winner, {name: "it was slower on this machine" for name in names if name != winner.name}
 
 
+def _host_seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
 def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> dict[Kernel[Any], float]:
     """Each one's best time. They take turns, so that a noisy spell hits them all."""
     best, deadline = dict.fromkeys(rivals, math.inf), time.perf_counter() + _SECONDS
     for finished in range(1, _MOST_ROUNDS + 1):
         for kernel in rivals:
-            if gpu:
-                gpu.fence()()
-            start = time.perf_counter()
-            kernel.run(trial)
-            if gpu:
-                gpu.fence()()
-            best[kernel] = min(best[kernel], time.perf_counter() - start)
+            run = functools.partial(kernel.run, trial)
+            best[kernel] = min(best[kernel], gpu.seconds(run) if gpu else _host_seconds(run))
         if finished >= _LEAST_ROUNDS:
             rivals = [kernel for kernel in rivals if best[kernel] < (1 + _NOISE / finished) * min(best.values())]
             if len(rivals) < 2 or time.perf_counter() > deadline:

@@ -34,18 +34,19 @@ def factor_axes(shape: Sequence[Any], layout: Layout, rows: Any, columns: Any) -
     """Splits axes until sequence and column stand alone. Returns that shape, and the axes of those that exist."""
     factors = [(place, size) for place, size in zip(layout, (rows, columns), strict=True) if place]
     sizes: list[Any] = []
-    axes: dict[Place, int] = {}
+    axes = [0] * len(factors)
     for dim, remaining in enumerate(shape):
-        here = sorted((f for f in factors if f[0].dim == dim), key=lambda f: (f[0].inner, f[1]), reverse=True)
-        for place, size in here:
+        here = [at for at, (place, _) in enumerate(factors) if place.dim == dim]
+        for at in sorted(here, key=lambda at: (factors[at][0].inner, factors[at][1]), reverse=True):
+            place, size = factors[at]
             if (outer := remaining // (size * place.inner)) != 1:
                 sizes.append(outer)
-            axes[place] = len(sizes)
+            axes[at] = len(sizes)
             sizes.append(size)
             remaining = place.inner
         if remaining != 1:
             sizes.append(remaining)
-    return sizes, [axes[place] for place, _ in factors]
+    return sizes, axes
 
 
 def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
@@ -67,9 +68,9 @@ class Rows:
     columns: int
     count: int  # rows past this are a bucket's filler, and copy a real row
     places: Tensor  # [tokens, 2]
-    repeats: Tensor | None = (
-        None  # [n, 3]: a sequence and column that share a prefix, and the packed row with their values
-    )
+    # [n, 3]: a sequence and column that share a prefix, and the packed row with their values
+    repeats: Tensor | None = None
+    positions: Tensor | None = None  # if planned on the device: [sequences, columns], each token's packed row or -1
 
     @functools.cached_property
     def row(self) -> Tensor:

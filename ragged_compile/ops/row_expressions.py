@@ -124,7 +124,7 @@ class Shifted:
     def spread(self, needed: Tensor, offset: int, width: int) -> Tensor:
         margin = max(0, -offset)
         span = (needed.shape[1] - 1) * self.stride + 1
-        rows = needed.new_zeros(len(needed), margin + max(width, offset + span + (self.taps - 1) * self.dilation))
+        rows = needed.new_zeros(needed.shape[0], margin + max(width, offset + span + (self.taps - 1) * self.dilation))
         for start in range(margin + offset, margin + offset + self.taps * self.dilation, self.dilation):
             rows[:, start : start + span : self.stride] |= needed
         return rows[:, margin : margin + width]
@@ -220,18 +220,24 @@ NONE = Need(frozenset())
 _CONSTANTS = {ALL.terms: torch.tensor(True, device="cpu"), NONE.terms: torch.tensor(False, device="cpu")}
 
 
-@functools.lru_cache(maxsize=256)
-def _whole_columns(width: int, bounds: tuple[int | None, ...]) -> Tensor:
-    columns = torch.zeros(1, width, dtype=torch.bool, device="cpu")
-    columns[:, slice(*bounds)] = True
+def _whole_columns(width: int, bounds: tuple[int | None, ...], device: torch.device | str = "cpu") -> Tensor:
+    columns = torch.zeros(1, width, dtype=torch.bool, device=device)
+    columns[:, slice(*bounds)].fill_(True)
     return columns
 
 
-class Evaluator:
-    """Turns needs into [sequences, columns] boolean tensors on the host. Equal needs give the same tensor."""
+_known_columns = functools.lru_cache(maxsize=256)(_whole_columns)
 
-    def __init__(self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor]) -> None:
-        self._values, self._shapes, self._reads = values, shapes, reads
+
+class Evaluator:
+    """Turns needs into [sequences, columns] boolean tensors. Equal needs give the same tensor."""
+
+    def __init__(
+        self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor],
+        traced_on: torch.device | None = None,
+    ) -> None:  # fmt: skip
+        """It works on the host, unless it is traced for a device."""
+        self._values, self._shapes, self._reads, self._traced_on = values, shapes, reads, traced_on
         self._known: dict[tuple[Need, int], Tensor] = {}
 
     def __call__(self, need: Need, space: int) -> Tensor:
@@ -245,7 +251,8 @@ class Evaluator:
 
     def _rows(self, need: Need) -> Tensor:
         if need.terms in _CONSTANTS:
-            return _CONSTANTS[need.terms]
+            device = self._traced_on
+            return torch.full((), need == ALL, device=device) if device else _CONSTANTS[need.terms]
         terms = (functools.reduce(operator.and_, map(self._atom, term)) for term in need.terms)
         return functools.reduce(operator.or_, terms)
 
@@ -264,10 +271,11 @@ class Evaluator:
             return self._reads[atom]
         bounds = tuple(resolve(bound, self._values) for bound in atom.bounds)
         if isinstance(atom, Embedded) and atom.inner == ALL:
-            return _whole_columns(self._shapes[atom.space][1], bounds)
+            width, device = self._shapes[atom.space][1], self._traced_on
+            return _whole_columns(width, bounds, device) if device else _known_columns(width, bounds)
         columns = slice(*bounds)
         if isinstance(atom, Sliced):
             return self(atom.outer, atom.outer_space)[:, columns]
-        rows = torch.zeros(self._shapes[atom.space], dtype=torch.bool, device="cpu")
+        rows = torch.zeros(self._shapes[atom.space], dtype=torch.bool, device=self._traced_on or "cpu")
         rows[:, columns] = self._rows(atom.inner)
         return rows

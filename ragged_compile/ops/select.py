@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,16 @@ class Selector:
 
     def select(self, *values: Any) -> "Selection":
         return Selection(self, values)
+
+
+class Tally(NamedTuple):
+    """All that the host learns of a call that was planned on the device."""
+
+    space: int
+    rows: int
+    columns: int
+    tokens: int | None  # None: the batch was too small for the count to be worth waiting for
+    size: int
 
 
 class Selection:

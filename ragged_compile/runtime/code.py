@@ -1,7 +1,7 @@
 """Turns a program's code back into something that can be called."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -31,3 +31,15 @@ def as_module(code: Code, takes_size: bool = False) -> fx.GraphModule:
         nodes.append(graph.call_function(op_of(operation), *with_nodes((operation.args, dict(operation.kwargs)))))
     graph.output(with_nodes(code.outputs))
     return fx.GraphModule({}, graph)
+
+
+def interpret(code: Code, inputs: Sequence[Any], substitutes: Mapping[Any, Callable[..., Any]]) -> list[Any]:
+    values = list(inputs)
+
+    def with_values(items: Any) -> Any:
+        return fx.node.map_aggregate(items, lambda item: values[item.index] if isinstance(item, Value) else item)
+
+    for operation in code.operations:
+        op = op_of(operation)
+        values.append(substitutes.get(op, op)(*with_values(operation.args), **with_values(dict(operation.kwargs))))
+    return list(with_values(code.outputs))

@@ -95,15 +95,15 @@ class Piece:
         log.info("compiling a piece of %d ops", len(self._to_compile.operations))
         if self.specs[0].device.type == "cpu":
             _compat.require_cpp_compiler()
-        mode, tokens = _compat.symbolic_size(hint)
+        mode, (tokens,) = _compat.symbolic_sizes([hint])
         with torch.inference_mode(False), torch.set_grad_enabled(bool(learned)), _compat.outside_checkpoints():
             with mode:
                 inputs: list[Any] = [tokens, *(_example(spec, tokens) for spec in self.specs)]
                 for example, wanted in zip(inputs[1:], learned, strict=False):
                     example.requires_grad_(wanted)
-            variant = _compat.inductor_compile(as_module(self._to_compile, takes_size=True), mode, inputs)
+            compiled = _compat.inductor_compile(as_module(self._to_compile, takes_size=True), mode, inputs)
         log.info("compiled it in %.1f s", time.perf_counter() - start)
-        return variant
+        return compiled, _compat.size_test(mode, [tokens])
 
 
 def _example(spec: Spec, tokens: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs one call: select, dispatch, then the program's body, under CUDA graphs where it can."""
 
-import bisect
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,15 +12,22 @@ from ragged_compile.core import stats
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels import cuda
-from ragged_compile.ops.select import Selection
+from ragged_compile.kernels.attention.dispatch import suits_full_graphs
+from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.program import Kind, Program
+from ragged_compile.runtime.buckets import Buckets
 from ragged_compile.runtime.checkpoints import Checkpointed
+from ragged_compile.runtime.lean.call import LeanCall
+from ragged_compile.runtime.lean.fused import Unsuited
+from ragged_compile.runtime.lean.suitability import why_not_lean
 from ragged_compile.runtime.steps import BoundStep, StepMaker, run_steps
 from ragged_compile.runtime.strategies.base import Strategy, StretchCall
 from ragged_compile.runtime.strategies.eager import Eager
 from ragged_compile.runtime.strategies.full import Full
 from ragged_compile.runtime.strategies.piecewise import Piecewise
 from ragged_compile.runtime.strategies.stretch import Stretch
+
+log = logging.getLogger("ragged_compile")
 
 STRATEGIES: tuple[Strategy, ...] = (Full(), Piecewise(), Eager())  # the best first
 
@@ -31,7 +38,7 @@ def _usable(call: StretchCall) -> Iterator[tuple[Strategy, Sequence[BoundStep]]]
         if strategy.refusal(call) is None:
             if isinstance(steps := strategy.prepare(call), Remark):
                 stats.report(steps)
-            else:
+            elif steps is not None:
                 yield strategy, steps
 
 
@@ -57,27 +64,55 @@ class Runner:
         program: Program,
         options: Options,
         show: Callable[[str, fx.GraphModule], None] = lambda label, module: None,
+        work_per_token: int = 0,
     ) -> None:
-        """`show` is given each module that will run, for a debugger."""
-        self.program, self._buckets, no_graphs = program, options.token_buckets, program.why_no_capture
+        """`show` is given each module that will run, for a debugger. `work_per_token` is in multiplications."""
+        self.program, self._options, no_graphs = program, options, program.why_no_capture
         maker = StepMaker(program, options.compiler, show)
         self.steps = [maker.bind(number, step) for number, step in enumerate((*program.head, *program.body))]
         self._head, body = self.steps[: len(program.head)], self.steps[len(program.head) :]
         devices = {spec.device for spec in program.specs.values()}
+        self.gpus = list(filter(None, map(cuda.of, {space.device for space in program.selector.spaces})))
         computes = any(step.piece and step.piece.computes for step in body)
         captures = computes and not no_graphs and options.cudagraphs != "off" and len(devices) == 1
         self._gpu = cuda.of(devices.pop()) if captures else None
-        self._parts = _with_stretches(program, body, self._gpu, self._buckets[-1]) if self._gpu else [body]
+        self._buckets = Buckets(options, self._gpu.least_segments if self._gpu else 0)
+        self._parts = _with_stretches(program, body, self._gpu, self._buckets.largest) if self._gpu else [body]
         self._plain = Checkpointed(body)
-        self._max_segments = options.max_segments if options.cudagraphs in ("auto", "full") else None
         self._shortfall = None
         if no_graphs and options.cudagraphs in ("piecewise", "full"):
             self._shortfall = Remark(Reason.NO_CUDA_GRAPH, no_graphs)
-        elif options.cudagraphs == "full" and options.max_segments is None:
-            self._shortfall = Remark(Reason.NO_SEGMENT_BOUND, "a full graph needs a segment bound, so it ran piecewise")
 
-    def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection]:
+        self._stretches = [part for part in self._parts if isinstance(part, Stretch)]
+        self._asked_for_full = options.cudagraphs == "full" or (
+            options.cudagraphs == "auto" and bool(options.max_segments)
+        )
+        wants_full = self._asked_for_full or (options.cudagraphs == "auto" and suits_full_graphs(options.kernel))
+        self._wants_full = wants_full and any(stretch.fits_one_graph for stretch in self._stretches)
+        self._lean = self._lean_form(work_per_token) if self._wants_full else None
+
+    def _lean_form(self, work_per_token: int) -> LeanCall | None:
+        try:
+            if why := why_not_lean(self.program, self._stretches, self._options.kernel):
+                raise Unsuited(why)
+            compiler, (stretch,) = self._options.compiler, self._stretches
+            return LeanCall(self.program, stretch, self._buckets, compiler, self._plan_to_fit, work_per_token)
+        except Unsuited as why:
+            self._give_up_lean(why)
+            return None
+
+    def _give_up_lean(self, why: Unsuited) -> None:
+        log.info("a graph is planned on the host, as %s", why)
+        self._lean = None
+
+    def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection | Tally]:
         """The graph's outputs, and the row sets that they were computed on."""
+        if lean := self._lean:
+            try:
+                if done := lean(arguments):
+                    return done
+            except Unsuited as why:
+                self._give_up_lean(why)
         values, selection = self.select(arguments)
         if self._shortfall:
             stats.report(self._shortfall)
@@ -90,12 +125,22 @@ class Runner:
             with self._gpu.turn():  # until the last unpack has read the pool
                 for part in self._parts:
                     if isinstance(part, Stretch):
-                        stretch_call = StretchCall(part, values, selection)
+                        stretch_call = StretchCall(part, values, selection, self._asked_for_full)
                         strategy, steps = next(_usable(stretch_call))
                         strategy.run(stretch_call, steps)
                     else:
                         run_steps(part, values, selection.sizes)
         return tuple([values[slot] for slot in self.program.outputs]), selection
+
+    def call_in_detail(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection]:
+        """For tools. A lean call's rows are found again on the host."""
+        spare = self.select(arguments)[1] if self._lean else None
+        outputs, selection = self(arguments)
+        if isinstance(selection, Selection):
+            return outputs, selection
+        assert spare
+        self.dispatch(spare)
+        return outputs, spare
 
     def _run_sharing(self, values: list[Any], selection: Selection) -> list[Any]:
         """A zero weight doesn't cancel NaN, so a later token's can reach a shared row, and then other sequences."""
@@ -117,31 +162,49 @@ class Runner:
 
     def dispatch(self, selection: Selection) -> None:
         """Sizes are settled here, before any plan is built."""
-        buckets, largest = self._buckets, max(selection.counts)
-        selection.sizes = [
-            buckets[bisect.bisect_left(buckets, count)] if 0 < count <= buckets[-1] else count
-            for count in selection.counts
-        ]
-        rows = max(rows for rows, _ in selection.shapes)
-        if largest > buckets[-1]:
+        selection.sizes = [self._buckets.size_for(count) for count in selection.counts]
+        largest, rows = max(selection.counts), max(rows for rows, _ in selection.shapes)
+        if largest > self._buckets.largest:
             stats.report(Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran"))
-        elif self._max_segments and rows > self._max_segments:
+        elif self._wants_full and not self._buckets.segments_for(rows):
             stats.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
-        elif self._max_segments:
-            selection.segments = self._max_segments
+        else:
+            selection.segments = self._segments_for(rows)
+
+    def _segments_for(self, rows: int) -> int:
+        """Of a full graph on the host's plan. What the lean form leaves to the host runs piecewise."""
+        return self._buckets.segments_for(rows) if self._wants_full and not self._lean else 0
+
+    def _plan_to_fit(self, arguments: Sequence[Any], size: int, segments: int) -> list[Any]:
+        """The slots as the first stretch finds them."""
+        values, selection = self.select(arguments)
+        selection.fit(size, segments)
+        run_steps(self._parts[0], values, selection.sizes)  # type: ignore[arg-type]
+        return values
 
     def warm_up(self, arguments: Sequence[Any]) -> None:
         """Captures every bucket on this batch, cut or filled to fit. The largest goes first, to size the pool."""
         if self._gpu is None:
             return
-        last = max(index for index, part in enumerate(self._parts) if isinstance(part, Stretch))
         with self._gpu.turn():
-            for bucket in _compat.progress(self._buckets[::-1], "ragged_compile: capturing"):
-                values, selection = self.select(arguments)
-                selection.fit(bucket, self._max_segments or 0)
-                for part in self._parts[: last + 1]:  # what follows may write to the inputs
-                    if isinstance(part, Stretch):
-                        part.is_warm = False
-                        list(_usable(StretchCall(part, values, selection)))  # every strategy that this size may need
-                        part.is_warm = True
-                    run_steps(part.steps if isinstance(part, Stretch) else part, values, selection.sizes)
+            rows = max(rows for rows, _ in self.select(arguments)[1].shapes)
+            self._buckets.serve_up_to(rows)
+            for stretch in self._stretches:
+                stretch.is_warm = False
+            for bucket in _compat.progress(self._buckets.sizes[::-1], "ragged_compile: capturing"):
+                self._warm_bucket(arguments, bucket, rows)
+            for stretch in self._stretches:
+                stretch.note_warmed(arguments)
+
+    def _warm_bucket(self, arguments: Sequence[Any], bucket: int, rows: int) -> None:
+        if self._lean:
+            try:
+                self._lean.warm_up(arguments, bucket)
+            except Unsuited as why:
+                self._give_up_lean(why)
+        values, selection = self.select(arguments)
+        selection.fit(bucket, self._segments_for(min(rows, self._options.max_segments or rows)))
+        for part in self._parts[: self._parts.index(self._stretches[-1]) + 1]:  # what follows may write to the inputs
+            if isinstance(part, Stretch):  # every strategy that this size may need
+                list(_usable(StretchCall(part, values, selection, self._asked_for_full)))
+            run_steps(part.steps if isinstance(part, Stretch) else part, values, selection.sizes)

@@ -74,7 +74,8 @@ def _run(recipe, model, ids, mask):
             read, free = out.float(), may_be_zero(recipe, mask.bool())
             read = read if free is None else read.masked_fill(free[..., None], 0)
             weights = dict(model.named_parameters())
-            loss = (read.clamp(-50, 50) * torch.randn(read.shape)).sum()
+            # Not a clamp, which would drop the rows where eager has NaN from eager's loss alone.
+            loss = (read.masked_fill(read.abs() > 50, 0) * torch.randn(read.shape)).sum()
             gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
             results["gradients"] = torch.cat([gradient.flatten() for gradient in gradients])
     return results

@@ -269,7 +269,7 @@ def test_after_warmup_no_call_compiles_or_captures(gpu, options, monkeypatch, ca
 
 def test_warmup_on_a_cpu_compiles_ahead(monkeypatch):
     compiled = []
-    monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: compiled.append(module) or (module, bool))
+    monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: compiled.append(module) or module)
     eager = Encoder(width=28)
     model = compiled_copy(eager, compiler="inductor")
     with torch.enable_grad():

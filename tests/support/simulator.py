@@ -6,6 +6,8 @@ those kernels. Results live in a pool whose free blocks are reused, and which is
 
 import contextlib
 import threading
+import timeit
+import weakref
 from unittest import mock
 
 import torch
@@ -133,9 +135,12 @@ class NoPythonReads(TorchFunctionMode):
 
 
 class SimulatedGpu(cuda.Gpu):
+    least_segments, work_of_a_read = 8, 0  # the interpreter is slow, and models here are tiny
+
     def __init__(self):
         self.name, self.capability, self.multiprocessors = "simulator", (9, 0), 4
-        self.pool = Pool()
+        self.pool, self.tenants = Pool(), weakref.WeakSet()
+        self.reads = 0
         self.in_flight = set()  # pinned buffers whose copy is still queued
         self._lock = threading.RLock()
         self._thread = threading.local()
@@ -164,6 +169,23 @@ class SimulatedGpu(cuda.Gpu):
             raise CaptureError("an event involves the host, which a capture forbids")
         queued = set(self.in_flight)
         return lambda: self.in_flight.difference_update(queued)
+
+    def seconds(self, function, repeats=1):
+        return timeit.timeit(function, number=1)
+
+    def mailbox(self, *shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    def read(self, mailbox):
+        self.reads += 1
+        return mailbox.tolist()
+
+    def pool_bytes(self):
+        return self.pool.bytes
+
+    def renew_pool(self):
+        self.pool.poison()
+        self.pool = Pool()
 
     def launch(self, kernel, *args, **kwargs):
         with _disable_current_modes(), torch._C.DisableTorchFunction():

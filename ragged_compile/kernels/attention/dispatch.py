@@ -122,6 +122,11 @@ BACKWARD = _Backward(
 )
 
 
+def suits_full_graphs(name: str) -> bool:
+    """Whether the option `kernel` leaves full graphs the default."""
+    return name in ("auto", "triton", "flashinfer")
+
+
 def require_capturable(choice: Choice) -> None:
     if not choice.kernel.capturable:
         raise UnavailableError(f"the {choice.kernel.name} kernel can't be captured; kernel='triton' can")

@@ -69,6 +69,12 @@ class Plan:
             plan = header._plan = Plan(table, *_parse(header))  # type: ignore[attr-defined]
         return plan
 
+    def with_parts(self, parts: list[Tensor]) -> Tensor:
+        """For a table that is laid out otherwise. Returns a header that `of` takes for this plan."""
+        self._parts, header = parts, self.table.new_empty(0, device="cpu")
+        header._plan = self  # type: ignore[attr-defined]
+        return header
+
     def reread(self, header: Tensor) -> None:
         *_, self.q_offsets, self.k_offsets = _parse(header)
         self.derived.clear()

@@ -23,6 +23,15 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def triton_refusal(device: torch.device) -> str | None:
+    """Why none of our Triton kernels can run there."""
+    if device.type != "cuda" and not interpreting():
+        return "it needs a CUDA device, or TRITON_INTERPRET=1"
+    if (gpu := cuda.of(device)) and gpu.capability < (8, 0):
+        return "it needs sm_80 or later"
+    return None if _installed() else "Triton isn't installed (pip install triton)"
+
+
 @functools.cache
 def settings(config: Config, indexed: bool, with_lse: bool) -> dict[str, Any]:
     """The kernel's constants. Tiles shrink as rows widen, to fit the 99 KiB of shared memory of any sm_80+ GPU."""
@@ -96,12 +105,8 @@ class TritonKernel(AttentionKernel):
     name = "triton"
 
     def refusal(self, call: AttentionCall) -> str | None:
-        if call.config.device.type != "cuda" and not interpreting():
-            return "it needs a CUDA device, or TRITON_INTERPRET=1"
-        if (device := cuda.of(call.config.device)) and device.capability < (8, 0):
-            return "it needs sm_80 or later"
-        if not _installed():
-            return "Triton isn't installed (pip install triton)"
+        if why := triton_refusal(call.config.device):
+            return why
         if call.config.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             return f"it takes fp32, fp16 and bf16, not {call.config.dtype}"
         if max(call.config.head_dim, call.config.value_dim) > MAX_HEAD_DIM:

@@ -19,6 +19,7 @@ class StretchCall:
     stretch: Stretch
     values: list[Any]
     selection: Selection
+    asked_for_full: bool
 
     @property
     def size(self) -> int:
@@ -39,8 +40,11 @@ class Strategy(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark:
-        """The steps for `run`, made when they are first needed; or what went wrong. It changes no slot."""
+    def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark | None:
+        """The steps for `run`, made when they are first needed; or what went wrong; or None for a late refusal.
+
+        It changes no slot.
+        """
 
     def run(self, call: StretchCall, steps: Sequence[BoundStep]) -> None:
         run_steps(steps, call.values, call.selection.sizes)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import stats
-from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.core.remarks import Reason, Remark, UnavailableError
 from ragged_compile.kernels.attention.dispatch import require_capturable
 from ragged_compile.kernels.attention.static_plan import StaticPlan
 from ragged_compile.kernels.cuda import Gpu, Replay
@@ -115,6 +115,10 @@ class Recorder:
             self._lease.give_back(slot)
 
 
+class UncapturableKernel(Remark):
+    pass
+
+
 class Captured(Strategy):
     @abc.abstractmethod
     def capture(self, recorder: Recorder, call: StretchCall) -> list[BoundStep]: ...
@@ -128,9 +132,10 @@ class Captured(Strategy):
             return "no bucket fits"
         return "the weights keep moving" if call.recordings is None else None
 
-    def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark:
+    def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark | None:
         assert call.recordings is not None
         if (key := self.key(call)) not in call.recordings:
+            call.stretch.make_room_for(call.size)
             call.recordings[key] = self._record(call)
         return call.recordings[key]
 
@@ -148,7 +153,8 @@ class Captured(Strategy):
         try:
             steps = self.capture(Recorder(stretch.program, stretch.gpu, stretch.buffers.lease(), actual, sizes), call)
         except Exception as error:
-            return Remark(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})")
+            kind = UncapturableKernel if isinstance(error, UnavailableError) else Remark
+            return kind(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})")
         if not all(agree(actual[slot], expected[slot]) for slot in stretch.summary.outputs):
             return Remark(Reason.NO_CUDA_GRAPH, f"{what} disagrees with the same steps run without it")
         return steps

@@ -1,12 +1,13 @@
 """Replays a whole stretch, mixers included, as one CUDA graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from ragged_compile.core.remarks import Remark
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.runtime.steps import BoundStep
 from ragged_compile.runtime.strategies.base import StretchCall
-from ragged_compile.runtime.strategies.capture import Captured, Recorder
-from ragged_compile.runtime.strategies.piecewise import Piecewise
+from ragged_compile.runtime.strategies.capture import Captured, Recorder, UncapturableKernel
 
 
 def _plans(call: StretchCall) -> list[Plan]:
@@ -17,7 +18,7 @@ class Full(Captured):
     name = "full"
 
     def key(self, call: StretchCall) -> Any:
-        return super().key(call), tuple(plan.pattern for plan in _plans(call))
+        return super().key(call), call.selection.segments, tuple(plan.pattern for plan in _plans(call))
 
     def refusal(self, call: StretchCall) -> str | None:
         if not call.selection.segments:
@@ -29,9 +30,14 @@ class Full(Captured):
         if why := super().refusal(call):
             return why
         recorded = call.recordings or {}
-        if call.stretch.is_warm and self.key(call) not in recorded and Piecewise().key(call) in recorded:
+        if call.stretch.was_warmed(recorded) and self.key(call) not in recorded:
             return "warm-up didn't meet this pattern, and a capture would stall traffic"
         return None
+
+    def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark | None:
+        """Where nobody asked for a full graph, a kernel that can't be in one is no fault."""
+        steps = super().prepare(call)
+        return None if isinstance(steps, UncapturableKernel) and not call.asked_for_full else steps
 
     def capture(self, recorder: Recorder, call: StretchCall) -> list[BoundStep]:
         return [recorder.whole(call.stretch.summary, call.stretch.steps)]

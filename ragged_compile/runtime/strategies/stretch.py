@@ -8,6 +8,8 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ragged_compile.core import stats
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels.cuda import Gpu
@@ -16,8 +18,10 @@ from ragged_compile.runtime.steps import BoundStep, summary_of
 from ragged_compile.runtime.strategies.buffers import Buffers
 
 _WEIGHT_SETS = 32  # models of one class may share a graph, and each needs its own captures
+_POOL_WORTH_RENEWING = 64 << 20  # bytes
+_WARMED = "warmed"  # a key of the recordings that warm-up filled
 
-Recordings = dict[Any, list[BoundStep] | Remark]  # the steps that replay a capture, or why it failed
+Recordings = dict[Any, Any]  # what replays a capture, or the `Remark` of why it failed
 
 
 def plan_slots_of(program: Program, steps: Sequence[BoundStep]) -> list[Slots]:
@@ -32,23 +36,48 @@ class Stretch:
         self.program, self.steps, self.gpu, self.largest_bucket = program, steps, gpu, largest_bucket
         self.summary, self.plan_slots, self.buffers = summary_of(steps), plan_slots_of(program, steps), Buffers()
         self.escaping = [slot for slot in self.summary.outputs if slot in read_after_next]
-        self.is_warm = False
+        self.is_warm, self._largest_captured = False, 0
+        gpu.tenants.add(self)
         from_outside, runs = set(self.summary.inputs).difference(*self.plan_slots), [step for step in steps if step.run]
         self.fits_one_graph = bool(runs) and all(
             step.run and step.run.step.is_capturable and from_outside.isdisjoint(step.inputs) for step in runs
         )
         self._weights = [slot for slot in self.summary.inputs if slot in program.weights]
+        self._latest: tuple[list[int], Recordings] | None = None
         self._recordings: collections.OrderedDict[Any, Recordings] = collections.OrderedDict()
 
-    def recordings_for(self, values: list[Any]) -> Recordings | None:
+    def recordings_for(self, values: Sequence[Any]) -> Recordings | None:
         """A graph holds its weights' addresses, so weights that move leave their graphs behind."""
-        addresses = tuple([values[slot].data_ptr() for slot in self._weights])
-        if addresses in self._recordings:
-            self._recordings.move_to_end(addresses)
-            return self._recordings[addresses]
-        self._recordings[addresses] = {}
-        if len(self._recordings) <= _WEIGHT_SETS:
-            return self._recordings[addresses]
+        if (call := stats.active_call()) and call.explaining:  # a replay wouldn't tell what each layer did
+            return {}
+        addresses = list(map(Tensor.data_ptr, map(values.__getitem__, self._weights)))
+        if self._latest and self._latest[0] == addresses:
+            return self._latest[1]
+        is_new = (key := tuple(addresses)) not in self._recordings
+        self._latest = addresses, self._recordings.setdefault(key, {})
+        self._recordings.move_to_end(key)
+        if not is_new or len(self._recordings) <= _WEIGHT_SETS:
+            return self._latest[1]
         self._recordings.popitem(last=False)
         stats.report(Remark(Reason.NO_CUDA_GRAPH, "the weights keep moving, so capture waits until they stay put"))
         return None
+
+    def note_warmed(self, values: Sequence[Any]) -> None:
+        self.is_warm = True
+        if (recordings := self.recordings_for(values)) is not None:
+            recordings[_WARMED] = True
+
+    def was_warmed(self, recordings: Recordings) -> bool:
+        """Whether warm-up met these weights. A further capture would then stall traffic."""
+        return self.is_warm and _WARMED in recordings
+
+    def make_room_for(self, size: int) -> None:
+        """A graph reuses the blocks of larger graphs, but not of smaller ones. So a new largest renews the pool."""
+        has_outgrown, self._largest_captured = 0 < self._largest_captured < size, max(self._largest_captured, size)
+        tenants = list(self.gpu.tenants)
+        if has_outgrown and not any(each.is_warm for each in tenants) and self.gpu.pool_bytes() >= _POOL_WORTH_RENEWING:
+            for tenant in tenants:
+                tenant.buffers = Buffers()
+                for recordings in tenant._recordings.values():
+                    recordings.clear()
+            self.gpu.renew_pool()

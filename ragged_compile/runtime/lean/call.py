@@ -1,0 +1,188 @@
+"""Runs a whole call with its planning on the device.
+
+    marks -> plan -> stage -> (read the count) -> replay -> finish
+
+Everything up to the read is sized for the padded batch, so it is queued before the count is known.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.kernels.attention.device_plan import DevicePlanner, can_plan
+from ragged_compile.kernels.attention.dispatch import require_capturable
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.kernels.cuda import Replay
+from ragged_compile.kernels.registry import agree
+from ragged_compile.ops.select import Tally
+from ragged_compile.program import Program
+from ragged_compile.runtime.buckets import Buckets
+from ragged_compile.runtime.lean.edges import Edges
+from ragged_compile.runtime.lean.fused import Unsuited
+from ragged_compile.runtime.steps import run_steps
+from ragged_compile.runtime.strategies.stretch import Stretch
+
+_SHAPES_KEPT = 4096
+PlanEagerly = Callable[[Sequence[Any], int, int], list[Any]]  # the slots before the stretch, at a size and segments
+
+
+class _Key(NamedTuple):
+    size: int
+    segments: int
+    indexed: tuple[bool, ...]
+
+
+class _Graph(NamedTuple):
+    replay: Replay
+    results: list[Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """A call that has been planned and staged."""
+
+    shape: tuple[int, int]
+    room: int
+    segments: int
+    positions: Tensor
+    kept: Sequence[Tensor]
+
+
+class LeanCall:
+    def __init__(
+        self, program: Program, stretch: Stretch, buckets: Buckets, compiler: str, plan_eagerly: PlanEagerly,
+        work_per_token: int,
+    ) -> None:  # fmt: skip
+        self._program, self._stretch, self._gpu, self._buckets = program, stretch, stretch.gpu, buckets
+        self._plan_eagerly, self._edges = plan_eagerly, Edges(program, stretch, compiler)
+        masks, self._space = program.selector.masks, stretch.summary.row_set
+        space = program.selector.spaces[self._space]
+        self._planner = DevicePlanner(self._gpu, space.device, [mask.band for mask in masks], buckets.largest)
+        with torch.inference_mode(False):
+            self._buffers = self._edges.buffers(buckets.largest)
+        self._may_index = tuple(mask.keys != space.packed for mask in masks)
+        # Up to here, the padding costs less than the wait to learn how much there is.
+        must_read = any(mask.must_see_a_key.terms for mask in masks) or not work_per_token
+        self._most_unread = 0 if must_read else self._gpu.work_of_a_read // work_per_token
+        remembered = functools.lru_cache(_SHAPES_KEPT)
+        self._marks, self._stage, self._finish = (
+            remembered(each.for_sizes) for each in (self._edges.marks, self._edges.stage, self._edges.finish)
+        )
+        self._views = functools.cache(self._views_of)
+
+    def _views_of(self, size: int) -> list[Tensor]:
+        """The row index and the staged inputs, for that many rows."""
+        specs = (self._program.specs[slot] for slot in self._edges.staged)
+        sized = (
+            x if spec.token_dim is None else x[: spec.sizes(size)[0]]
+            for x, spec in zip(self._buffers, specs, strict=True)
+        )
+        return [self._planner.places[:size], *sized]
+
+    def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Tally] | None:
+        """None if this call needs eager planning. Nothing of the caller's has then been written."""
+        sizes, tensors = self._edges.sizes_of(arguments), self._edges.tensors_of(arguments)
+        with self._gpu.turn():
+            batch = self._begin(sizes, tensors)
+            if batch is None:
+                return None
+            if batch.room <= self._most_unread and batch.shape[0] * batch.shape[1] <= batch.room:
+                tokens, key = None, _Key(batch.room, batch.segments, self._may_index)
+            else:
+                tokens, indexed, is_blind = self._planner.summary()
+                if is_blind or not 0 < tokens <= batch.room:
+                    return None
+                key = _Key(self._buckets.size_for(tokens), batch.segments, indexed)
+            graph = self._graph(key, arguments)
+            if graph is None:
+                return None
+            finish = self._finish(*sizes, key.size)
+            graph.replay()
+            outputs = finish(*sizes, key.size, *tensors, batch.positions, *graph.results, *batch.kept)
+        if call := stats.active_call():
+            call.counts["plans"] += len(key.indexed)
+            call.counts["replays"] += 1
+        return tuple(outputs), Tally(self._space, *batch.shape, tokens, key.size)
+
+    def _begin(self, sizes: tuple[int, ...], tensors: Sequence[Tensor], cut_to: int = 0) -> _Batch | None:
+        """For warm-up, `cut_to` drops the tokens past that many, as `Selection.fit` does."""
+        (marks,) = self._marks(*sizes)(*sizes, *tensors)
+        _, rows, columns = marks.shape
+        segments = self._buckets.segments_for(rows)
+        if not (segments and can_plan(max(rows, segments), 1) and can_plan(rows, columns)):
+            return None
+        if cut_to:
+            marks = marks * ((marks[0] & 1).flatten().cumsum(0) <= cut_to).view(rows, columns)
+        room = cut_to or self._buckets.size_for(min(rows * columns, self._buckets.largest))
+        positions = self._planner.plan(marks, room, segments)
+        kept = self._stage(*sizes, room)(*sizes, room, *tensors, *self._views(room))
+        return _Batch((rows, columns), room, segments, positions, kept)
+
+    def _graph(self, key: _Key, arguments: Sequence[Any]) -> _Graph | None:
+        recordings = self._stretch.recordings_for(arguments)
+        if recordings is None:
+            return None
+        found = recordings.get(key)
+        if found is None and self._stretch.was_warmed(recordings):
+            found = recordings.get(key._replace(indexed=self._may_index))
+        elif found is None:
+            self._stretch.make_room_for(key.size)
+            found = recordings[key] = self._record(key, arguments)
+        if isinstance(found, Remark):
+            stats.report(found)
+            return None
+        return found
+
+    def _record(self, key: _Key, arguments: Sequence[Any]) -> _Graph | Remark:
+        """The new graph, on the device's plan, must agree with plain steps on the host's."""
+        stretch, sizes = self._stretch, [key.size] * len(self._program.selector.spaces)
+        with stats.uncounted():
+            expected = self._plan_eagerly(arguments, key.size, key.segments)
+        values, plans = list(expected), []
+        for mask, indexed in enumerate(key.indexed):
+            table, header = self._program.plans[f"plan_{mask}"]
+            on_host = Plan.of(expected[table], expected[header])
+            values[table], values[header] = self._planner.as_static(mask, on_host, indexed)
+            plans.append(Plan.of(values[table], values[header]))
+        for slot, buffer in zip(self._edges.staged, self._views(key.size)[1:], strict=True):
+            values[slot] = buffer
+        run_steps(stretch.steps, expected, sizes)
+        wanted = [expected[slot] for slot in stretch.summary.outputs]
+
+        def compute() -> list[Tensor]:
+            own = list(values)
+            run_steps(stretch.steps, own, sizes)
+            return [own[slot].contiguous() for slot in stretch.summary.outputs]
+
+        compute()  # settles each attention's kernel
+        try:
+            for choice in (choice for plan in plans for choice in plan.choices.values()):
+                require_capturable(choice)
+        except UnavailableError as error:
+            raise Unsuited(str(error)) from error
+        what = f"the full graph for {key.size} tokens"
+        try:
+            replay, results = self._gpu.capture(compute)
+            replay()
+        except Exception as error:
+            return Remark(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})")
+        stats.count("captures")
+        if not all(map(agree, results, wanted)):
+            return Remark(Reason.NO_CUDA_GRAPH, f"{what} disagrees with the same steps run without it")
+        self._edges.result_types = [(result.shape[1:], result.dtype) for result in results]
+        return _Graph(replay, [_compat.borrow_memory(result) for result in results])
+
+    def warm_up(self, arguments: Sequence[Any], size: int) -> None:
+        """Captures one bucket: for batches like this one, and for any."""
+        sizes = self._edges.sizes_of(arguments)
+        if batch := self._begin(sizes, self._edges.tensors_of(arguments), cut_to=size):
+            for indexed in dict.fromkeys([self._planner.summary().indexed, self._may_index]):
+                if self._graph(_Key(size, batch.segments, indexed), arguments):
+                    self._finish(*sizes, size)
