@@ -5,15 +5,16 @@ INSTALL = pip install -q --no-compile
 TORCH ?= torch==2.13.0
 LIBRARIES = transformers==5.27.1 triton==3.7.1 sentence-transformers==6.3.0 peft==0.22.0
 OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
+CUDA_TORCH ?= torch==2.14.1
 # Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
 CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_attention_state.py tests/debug/test_reports.py \
 	tests/debug/test_verify.py tests/kernels/test_triton.py tests/ops/test_ops.py tests/ops/test_backward.py \
-	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_simulator.py \
+	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_lean_call.py tests/runtime/test_simulator.py \
 	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate hybrids training saliency))
 
-.PHONY: coverage demo fuzz test lint test-compat test-install bench gpu-check
+.PHONY: coverage demo fuzz test lint test-compat test-cuda test-install bench bench-host gpu-check
 
 demo: .venv/.demo
 	.venv/bin/python -m examples.demo
@@ -30,6 +31,10 @@ lint: .venv/.dev
 test-compat: .venv-compat/.dev
 	.venv-compat/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
 
+# torch's CUDA build on the null GPU. MARKS='not slow' is the part that CI runs.
+test-cuda: .venv-cuda/.dev
+	.venv-cuda/bin/python -m tests.null_gpu -m pytest -q -m '$(MARKS)' tests/cuda
+
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check
 
@@ -44,6 +49,9 @@ bench: .venv/.bench
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
 	for name in padding_curve libraries cases generation training long_windows startup planning; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done
+
+bench-host: .venv-cuda/.dev
+	.venv-cuda/bin/python -m tests.null_gpu -m benchmarks.gpu.host_time
 
 coverage: .venv/.demo
 	.venv/bin/python -m benchmarks.coverage $(FAMILIES)
@@ -64,6 +72,11 @@ gpu-check:
 
 .venv/.bench: .venv/.demo
 	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers onnxruntime onnx matplotlib
+	touch $@
+
+.venv-cuda/.dev: pyproject.toml Makefile
+	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/$(INSTALL) $(CUDA_TORCH) $(firstword $(LIBRARIES)) fla-core==0.6.2 pytest -e .
 	touch $@
 
 .venv-compat/.dev: pyproject.toml Makefile

@@ -1,13 +1,18 @@
-"""Runs every kernel and graph mode against the oracle, then the benchmark, and writes one report.
+"""Runs every kernel and graph mode against the oracle, and the benchmark, and writes one report.
 
-It needs a CUDA device and no network. Each part runs in a process of its own, so one that fails or hangs
-doesn't stop the others. Parts that are run later, into the same folder, join the same report.
+It needs a CUDA device and no network. It goes in three stages, of at most 5, 9 and 9 minutes. A stage's parts compile
+side by side, each in a process of its own, so one that fails or hangs stops no other. Times are taken with the device
+otherwise idle. Stages or parts that are run later, into the same folder, join the same report.
 """
 
 import argparse
+import collections
+import functools
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = str(int("--rehearse" in sys.argv))  # before torch imports Triton
@@ -17,15 +22,18 @@ import pytest
 import torch
 
 from benchmarks.gpu.workloads import MODELS
+from gpu_check.device_lock import sharing_the_device
 from gpu_check.report import PartPlugin, append_result, read_results, results_file, summary, write_report
 
-# Each marks some tests in tests/gpu. Correctness comes first, and each is sized to finish within the time limit.
-PARTS = [
-    *("kernels", "score-changes", "graphs", "safety", "attention-state", "caches", "recurrent-state", "backward"),
-    *("flashinfer", "flashinfer-fa3", "speed-kernels"),
-    *(f"speed-{name}{suffix}" for name in MODELS for suffix in ("", "-one-row")),
-]
+# Each part marks some tests in tests/gpu. The first stage settles correctness and the headline speed.
+STAGES = {
+    "first": ["kernels", "lean-call", "safety", "attention-state", "speed-kernels", "speed-minilm", "speed-bert"],
+    "second": ["graphs", "score-changes", "caches", "recurrent-state", "backward", "flashinfer", "speed-qwen3"],
+    "third": ["speed-modernbert", "speed-vit", *(f"speed-{name}-one-row" for name in MODELS)],
+}
+SECONDS = {"first": 290, "second": 540, "third": 540}
 ON_REQUEST = {"flashinfer-fa3": "its build takes about 20 CPU-minutes; name it to run it"}
+PARTS = [*(part for parts in STAGES.values() for part in parts), *ON_REQUEST]
 
 
 def run_here(part: str, args: argparse.Namespace) -> None:
@@ -36,7 +44,7 @@ def run_here(part: str, args: argparse.Namespace) -> None:
         append_result(args.out, part, "the rest of the part", "failed", f"pytest ended with {status!r}")
 
 
-def run_apart(part: str, args: argparse.Namespace) -> None:
+def run_apart(args: argparse.Namespace, deadline: float, part: str) -> None:
     command = [
         sys.executable,
         "-m",
@@ -47,41 +55,56 @@ def run_apart(part: str, args: argparse.Namespace) -> None:
         str(args.out),
         *["--rehearse"] * args.rehearse,
     ]
-    try:
-        status = subprocess.run(command, timeout=args.limit).returncode
-        problem = f"its process ended with status {status}" if status else ""
-    except subprocess.TimeoutExpired:
-        problem = f"it was stopped after {args.limit:g} s; compiled code is cached, so a second run gets further"
+    with sharing_the_device(args.out) as shared, (args.out / f"{part}.log").open("w") as log:
+        try:
+            limit = deadline - time.monotonic()
+            status = subprocess.run(command, stdout=log, stderr=log, timeout=limit, **shared).returncode
+            problem = f"its process ended with status {status}; see {log.name}" if status else ""
+        except subprocess.TimeoutExpired:
+            problem = "it was stopped at its stage's limit; compiled code is cached, so a second run gets further"
     if problem:
         append_result(args.out, part, "the rest of the part", "failed", problem)
+    print(
+        f"{part}: {summary(collections.Counter(each['status'] for each in read_results(args.out, part)))}", flush=True
+    )
+
+
+def run_stage(parts: list[str], seconds: float, args: argparse.Namespace) -> None:
+    for part in parts:
+        results_file(args.out, part).unlink(missing_ok=True)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        list(pool.map(functools.partial(run_apart, args, time.monotonic() + (args.limit or seconds)), parts))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m gpu_check", description=__doc__, allow_abbrev=False)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join([*STAGES, *PARTS]))
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="the report's folder")
-    parser.add_argument("--limit", type=float, default=470, help="seconds allowed for each part")
+    parser.add_argument("--limit", type=float, help="seconds allowed for each stage, or for the parts named")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="parts at a time (one for each core)")
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the CPU's simulator")
     parser.add_argument("--here", action="store_true", help="run the parts in this process, for a debugger")
     args = parser.parse_args()
-    if unknown := [part for part in args.parts if part not in PARTS]:
-        parser.error(f"unknown part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
+    if unknown := [part for part in args.parts if part not in (*STAGES, *PARTS)]:
+        parser.error(f"unknown part {unknown[0]!r}; the stages and parts are {', '.join([*STAGES, *PARTS])}")
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("torch sees no CUDA device; --rehearse tries the script on the CPU")
 
     args.out = args.out / "rehearsal" if args.rehearse and args.out == parser.get_default("out") else args.out
     args.out.mkdir(parents=True, exist_ok=True)
-    for part in args.parts or PARTS:
-        results_file(args.out, part).unlink(missing_ok=True)
-        if not args.parts and part in ON_REQUEST:
-            append_result(args.out, part, "the whole part", "skipped", ON_REQUEST[part])
-        else:
-            (run_here if args.here else run_apart)(part, args)
-        totals = write_report(args.out, PARTS, args.rehearse)
+    stages = [(STAGES[name], SECONDS[name]) for name in args.parts or STAGES if name in STAGES]
+    stages += [(named, max(SECONDS.values()))] if (named := [part for part in args.parts if part in PARTS]) else []
+    ran = [part for parts, _ in stages for part in parts]
     if args.here:
+        for part in ran:
+            results_file(args.out, part).unlink(missing_ok=True)
+            run_here(part, args)
         return 0  # failures are in the results; a status is for a crash
-    print(f"Report: {args.out / 'report.txt'} ({summary(totals)})")
-    return any(result["status"] == "failed" for part in args.parts or PARTS for result in read_results(args.out, part))
+    for parts, seconds in stages:
+        run_stage(parts, seconds, args)
+        totals = write_report(args.out, PARTS, ON_REQUEST, args.rehearse)
+        print(f"Report: {args.out / 'report.txt'} ({summary(totals)})", flush=True)
+    return any(result["status"] == "failed" for part in ran for result in read_results(args.out, part))
 
 
 if __name__ == "__main__":

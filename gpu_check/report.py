@@ -35,14 +35,18 @@ def read_results(folder: Path, part: str) -> list[dict[str, str]]:
     return [json.loads(line) for line in lines if line.endswith("\n")]  # a killed part may leave half a line
 
 
-def write_report(folder: Path, parts: list[str], rehearsal: bool) -> collections.Counter[str]:
+def write_report(
+    folder: Path, parts: list[str], on_request: dict[str, str], rehearsal: bool
+) -> collections.Counter[str]:
     packages = "ragged-compile", "torch", "triton", "transformers", "flashinfer-python"
     versions = ", ".join([f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in packages)])
     totals: collections.Counter[str] = collections.Counter()
     body = []
     for part in parts:
         body += ["", part]
-        for result in read_results(folder, part) or [{"status": "skipped", "name": "not run", "detail": ""}]:
+        for result in read_results(folder, part) or [
+            {"status": "skipped", "name": "not run", "detail": on_request.get(part, "")}
+        ]:
             totals[result["status"]] += 1
             body.append(f"  {result['status']:8}{result['name']}")
             body += [textwrap.indent(result["detail"].rstrip(), " " * 12)] * bool(result["detail"])

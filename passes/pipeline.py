@@ -127,6 +127,7 @@ def emit_program(parts: fx.GraphModule, row_sets: RowSets, options: Options, why
         infers = row_sets.specialises and not row_sets.needs.analysis.learned  # with neither gradients nor CUDA graphs
         tunes = options.compiler != "eager"
         compiles = tunes and (not (infers and options.compiler == "auto") or is_worth_fusing(parts))
-        program = emit(parts, Tuning(compiles, infers and tunes, infers and options.freeze), why_no_capture)
+        tuning = Tuning(compiles, infers and tunes, infers and options.freeze, not row_sets.specialises)
+        program = emit(parts, tuning, why_no_capture)
         checks.runnable(program)
     return program

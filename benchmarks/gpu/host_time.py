@@ -24,7 +24,7 @@ def caller(gpu: device.NullGpu, model: Any, batches: list[dict[str, Any]]) -> Ca
     counts = [int(device.on_host(batch["attention_mask"]).sum()) for batch in batches]
 
     def call_each() -> None:
-        for batch, gpu.tokens in zip(batches, counts, strict=True):  # noqa: B007
+        for batch, gpu.tokens in zip(batches, counts, strict=True):
             model(**batch)
 
     return call_each

@@ -14,6 +14,7 @@ import ragged_compile
 from benchmarks.gpu import workloads
 from benchmarks.hand_packed import HandPacked
 from benchmarks.timing import interleave, ratio
+from gpu_check.device_lock import take_the_device
 from ragged_compile import _compat
 from ragged_compile.ops import attention
 from tests.gpu.context import Context
@@ -67,10 +68,9 @@ def contenders_for(context: Context, name: str, eager: Any) -> dict[str, Any]:
         return ragged_compile.compile(copy.deepcopy(eager), compiler=context.compiler, **options)
 
     return dict(zip(PADDED, (eager, padded(None), padded("reduce-overhead")), strict=True)) | {
-        "packed": packed(cudagraphs="off"),
+        "packed": packed(),
         "packed, piecewise": packed(cudagraphs="piecewise"),
-        "packed, full": packed(cudagraphs="full", max_segments=128),
-        **({HAND_PACKED: HandPackedGraphs(context, eager)} if name == "bert" else {}),
+        **({HAND_PACKED: HandPackedGraphs(context, eager)} if workloads.MODELS[name][0] == "bert" else {}),
     }
 
 
@@ -85,7 +85,7 @@ def _timer(context: Context, work: list[Callable[[], Any]]) -> Callable[[], None
 
 
 def model_speed(context: Context, name: str, contenders: dict[str, Any], rows: int) -> str:
-    width, count, rounds = (16, 1, 1) if context.rehearsal else (256, 4, 9)
+    width, count, rounds = (16, 1, 1) if context.rehearsal else (208, 4, 9)
     batches = [context.on_device(workloads.batch(name, rows, width, seed)) for seed in range(count)]
     real = next(tensor for key, tensor in batches[0].items() if key.endswith("attention_mask")).bool()
     expected = contenders["eager"](**batches[0])[0][real].float()
@@ -93,22 +93,23 @@ def model_speed(context: Context, name: str, contenders: dict[str, Any], rows: i
     for label, model in contenders.items():
         error = (model(**batches[0])[0][real].float() - expected).norm() / expected.norm()
         assert error < 0.05, f"{label} is off by {error:.1%}"
-        assert not label.startswith("packed") or ragged_compile.stats(model).packed_calls
+        if label.startswith("packed"):
+            assert ragged_compile.stats(model).replays, ragged_compile.stats(model)
         runs[label] = _timer(context, [functools.partial(model, **batch) for batch in batches])
     interleave(runs, 1 if context.rehearsal else 3)  # torch.compile captures on its third call
+    take_the_device()
     times = interleave(runs, rounds)
 
     milliseconds = {label: 1000 * statistics.median(each) / count for label, each in times.items()}
     best = min(PADDED, key=milliseconds.__getitem__)
     lines = [f"{label}: {time:.2f} ms, {ratio(times, best, label):.2f}x" for label, time in milliseconds.items()]
     if HAND_PACKED in times:
-        lines.append(f"packed, full takes {ratio(times, 'packed, full', HAND_PACKED):.2f} of the hand-packed time")
-    gains = ratio(times, "torch.compile", "packed"), ratio(times, "packed", "packed, piecewise")
-    return "\n".join([*lines, f"speed-ups are over {best}; packing gains {gains[0]:.2f}x, graphs {gains[1]:.2f}x more"])
+        lines.append(f"packed takes {ratio(times, 'packed', HAND_PACKED):.2f} of the hand-packed time")
+    return "\n".join([*lines, f"speed-ups are over {best}"])
 
 
 def kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> str:
-    rows, heads, repeats = (2, 1, 1) if context.rehearsal else (32, 16, 50)
+    rows, heads, repeats = (2, 1, 1) if context.rehearsal else (32, 16, 20)
     case = plans.padding(workloads.lengths(rows, width, 0), causal)
     arguments = (
         *case.operands(heads, heads, head_dim, torch.bfloat16, context.device),
@@ -118,10 +119,12 @@ def kernel_speed(context: Context, head_dim: int, causal: bool, width: int) -> s
     out = torch.empty_like(arguments[0])
     flash, triton = (attention.run(*arguments, kernel)[0] for kernel in ("flash", "triton"))
     torch.testing.assert_close(triton, flash, atol=5e-2, rtol=5e-2)
-    runs = {
-        kernel: _timer(context, [functools.partial(attention.run_into, *arguments, kernel, out)] * repeats)
-        for kernel in ("flash", "triton")
-    }
+    runs = {kernel: functools.partial(attention.run_into, *arguments, kernel, out) for kernel in ("flash", "triton")}
     interleave(runs, 1)
-    times = interleave(runs, 1 if context.rehearsal else 9)
-    return f"Triton runs at {ratio(times, 'flash', 'triton'):.2f}x of varlen flash"
+    take_the_device()
+    times: dict[str, list[float]] = {kernel: [] for kernel in runs}
+    for _ in range(1 if context.rehearsal else 9):
+        for kernel, run in runs.items():
+            times[kernel].append(context.gpu.seconds(run, repeats))  # between CUDA events
+    microseconds = 1e6 * statistics.median(times["triton"])
+    return f"Triton takes {microseconds:.0f} us, and runs at {ratio(times, 'flash', 'triton'):.2f}x of varlen flash"

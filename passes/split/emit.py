@@ -12,6 +12,7 @@ from ragged_compile._compat import OpOverload
 from ragged_compile.passes.graph.nodes import operand, outputs
 from ragged_compile.passes.split.cpu_linear import use_linear_op
 from ragged_compile.passes.split.freeze import freeze
+from ragged_compile.passes.split.gpu_forms import join_projections, upload_without_waiting
 from ragged_compile.passes.split.index_checks import with_checked_indices
 from ragged_compile.passes.split.signature import signature_of
 from ragged_compile.program import (
@@ -35,6 +36,7 @@ class Tuning:
     compiles: bool  # pieces go to Inductor
     picks_linear_kernels: bool
     freezes: bool
+    is_for_graphs: bool  # it will run under CUDA graphs
 
 
 def _name_of(op: Any) -> str | Callable[..., Any]:
@@ -102,6 +104,7 @@ class _Emitter:
         if kind is Kind.SELECT:
             self.selector = graph.output_node().prev.meta["selector"]
             return SelectStep(arguments=_code(graph).operations[0].args, **common)
+        graph = upload_without_waiting(graph)
         return EagerStep(code=_code(use_linear_op(graph) if self.tuning.picks_linear_kernels else graph), **common)
 
     def _piece(self, graph: fx.Graph, inputs: Slots, **common: Any) -> PieceStep:
@@ -112,6 +115,8 @@ class _Emitter:
             prepare = _code(weights_graph)
         elif self.tuning.picks_linear_kernels:
             graph = use_linear_op(graph)
+        elif self.tuning.is_for_graphs:
+            graph = join_projections(graph)
         specs, to_compile = _specs(graph), None
         if self.tuning.compiles and not last["tiny"]:
             to_compile = _code(with_checked_indices(graph) if specs[0].device.type == "cpu" else graph)

@@ -19,6 +19,7 @@ from ragged_compile._compat.autograd import (
 )
 from ragged_compile._compat.cuda import (
     abandon_capture,
+    are_at,
     current_device,
     current_stream_id,
     holding_device_syncs,
@@ -55,6 +56,7 @@ from ragged_compile._compat.inductor import (
     compiling,
     faking,
     inductor_compile,
+    inductor_compile_bare,
     probe_cpu_in_background,
     require_cpp_compiler,
     size_test,

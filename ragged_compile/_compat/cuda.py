@@ -8,18 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_FLASH_INTO: Any = getattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace", None)
 _DEVICE_SYNCS = "_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"
 
 
 def varlen_flash_attention(
     qkv: Sequence[Tensor], offsets: Sequence[Tensor], longest: Sequence[int], scale: float,
-    causal: bool = False, window: tuple[int, int] | None = None,
+    causal: bool = False, window: tuple[int, int] | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the log-sum-exp as [heads, tokens]. The public `varlen_attn` differs between releases."""
-    left, right = window or (None, None)
-    return torch.ops.aten._flash_attention_forward.default(
-        *qkv, *offsets, *longest, 0.0, causal, False, scale=scale, window_size_left=left, window_size_right=right
-    )[:2]
+    """The output, and the log-sum-exp as [heads, tokens]. The public `varlen_attn` differs between releases.
+
+    From torch 2.13 on, the output is `out`, if that is given.
+    """
+    (left, right), arguments = window or (None, None), (*qkv, *offsets, *longest, 0.0, causal, False)
+    settings = {"scale": scale, "window_size_left": left, "window_size_right": right}
+    if out is not None and _FLASH_INTO is not None:
+        return out, _FLASH_INTO.default(out, *arguments, **settings)
+    return torch.ops.aten._flash_attention_forward.default(*arguments, **settings)[:2]
 
 
 def varlen_flash_backward(
@@ -91,3 +96,11 @@ def current_stream_id(device: torch.device) -> int:
 
 def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def _are_at(values: list[Any], addresses: list[Any], slots: list[int]) -> bool:
+    return all([values[slot].data_ptr() == addresses[slot] for slot in slots])
+
+
+# Whether the tensors in those slots have those slots' addresses. CUDA builds have it in C++.
+are_at: Callable[..., bool] = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _are_at)

@@ -93,11 +93,18 @@ def _chain_of(source: Any) -> list[Any]:
     return [source, *_chain_of(source.base)] if hasattr(source, "base") else [source]
 
 
-def guard_hooks() -> None:
-    """By default Dynamo doesn't notice a hook on a module that had none when it was traced."""
+def guard_hooks(graph: fx.GraphModule) -> None:
+    """By default Dynamo doesn't notice a hook on a module that had none when it was traced.
+
+    These guards are a good part of a GPU call's host time, so those that can't matter are left out.
+    """
     guards = TracingContext.get().guards_context.dynamo_guards
-    for guard in list(guards):
-        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+    may_train = torch.is_grad_enabled() or any(node.target is torch._C._set_grad_enabled for node in graph.graph.nodes)
+    empty = {guard.name: guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT}
+    for name, guard in empty.items():
+        guards.inner.discard(guard)
+        is_implied = name.endswith("_with_kwargs") and name.removesuffix("_with_kwargs") in empty
+        if not is_implied and (may_train or "_backward_" not in name.rpartition(".")[2]):
             guards.add(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 

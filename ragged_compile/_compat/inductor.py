@@ -18,6 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ragged_compile._compat.dynamo import tracing_alone
 
+# ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
+_OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "fallback_random": True}
+
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
@@ -96,19 +99,41 @@ def require_cpp_compiler() -> None:
     probe_cpu_in_background().join()
 
 
-def inductor_compile(
-    module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any], checks_strides: bool = True
-) -> Callable[..., Any]:
+def inductor_compile(module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any]) -> Callable[..., Any]:
     import torch._inductor
 
-    # ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
-    options = {"triton.cudagraphs": False, "fallback_random": True, "size_asserts": checks_strides}
     # The backward is compiled now, so that its guards are known. It may be run twice, so it keeps its inputs.
     backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
     with tracing(TracingContext(mode)), backward:
-        compiled = torch._inductor.compile(module, inputs, options)
+        compiled = torch._inductor.compile(module, inputs, dict(_OPTIONS))
     assert callable(compiled)
     return compiled
+
+
+def inductor_compile_bare(
+    module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any], owned: int
+) -> Callable[[list[Any]], Any]:
+    """For inference on inputs of known strides. The result takes a list, and empties it.
+
+    AOTAutograd's wrappers take longer than a few launches. So they are left out, unless they have views to rebuild or
+    writes to record; the last `owned` inputs are the caller's own buffers, whose writes nobody needs recorded.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    bare = []
+
+    def keep_inner(graph: fx.GraphModule, examples: list[Any], **settings: Any) -> Any:
+        inner: Any = compile_fx_inner(graph, examples, **settings)
+        known: Any = TracingContext.get().fw_metadata
+        writes = any(each.mutates_data or each.mutates_metadata for each in known.input_info[: len(inputs) - owned])
+        aliases = known.num_outputs_aliased or known.num_intermediate_bases or known.num_mutated_inp_runtime_indices
+        if not (writes or aliases or known.tokens) and len(examples) == len(inputs):
+            bare.append(inner.current_callable)
+        return inner
+
+    with tracing(TracingContext(mode)), torch._functorch.config.patch(enable_autograd_cache=False):
+        wrapped: Any = compile_fx(module, inputs, keep_inner, _OPTIONS | {"size_asserts": False})
+    return bare[0] if bare else lambda given: wrapped(*given)
 
 
 def cache_folder() -> str:

@@ -35,7 +35,7 @@ class Ledger:
     def __init__(self, parent: "Ledger | None" = None) -> None:
         self._parent = parent
         self._lock = threading.Lock()
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts: dict[str, int] = collections.defaultdict(int)
         self._fallbacks: collections.Counter[str] = collections.Counter()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -43,10 +43,17 @@ class Ledger:
         if self._parent:
             self._parent.add(call, warn=False)
         with self._lock:
-            self._counts.update(call.counts, calls=1, packed_calls=int(call.packed))
+            counts = self._counts
+            for name, amount in call.counts.items():
+                counts[name] += amount
+            counts["calls"] += 1
+            counts["packed_calls"] += call.packed
             for graph in call.graphs:
-                self._counts["graphs"] += graph not in self._graphs
-                self._graphs.add(graph)
+                if graph not in self._graphs:
+                    counts["graphs"] += 1
+                    self._graphs.add(graph)
+            if not call.remarks:
+                return
             fresh = [remark for remark in call.remarks.values() if remark.reason.code not in self._fallbacks]
             self._fallbacks.update(reason.code for reason in call.remarks)
         for remark in fresh:

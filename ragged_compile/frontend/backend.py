@@ -46,7 +46,7 @@ class Backend:
     __name__ = "ragged"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        _compat.guard_hooks()
+        _compat.guard_hooks(module)
         graph = CompiledGraph(module, inputs, self.options, self.explained)
 
         def run_ragged_graph(*arguments: Any) -> Any:

@@ -33,6 +33,10 @@ KernelCall = TypeVar("KernelCall")
 _families: list["Family[Any]"] = []
 
 
+def is_order_fixed() -> bool:
+    return FIXED_ORDER or torch.are_deterministic_algorithms_enabled()
+
+
 def agree(actual: Tensor, expected: Tensor) -> bool:
     """Compares where `expected` is finite, with room for rounding and TF32 but not for a real fault."""
     if not actual.numel():
@@ -111,7 +115,7 @@ class Family(abc.ABC, Generic[KernelCall]):
         return self.choose(call).kernel.run(call)
 
     def choose(self, call: KernelCall, named: str = "auto") -> Choice:
-        is_fixed = FIXED_ORDER or torch.are_deterministic_algorithms_enabled()
+        is_fixed = is_order_fixed()
         key = self.configuration(call), self.size_class(call), torch.get_num_threads(), named, is_fixed
         choice = self._choices.get(key)
         if choice is None:

@@ -4,24 +4,19 @@ import itertools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ragged_compile.kernels.experts.dispatch import EXPERTS, ExpertCall
 from ragged_compile.ops.define import define, no_double_backward
 
 
 def _expert_matmul(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     """Row i times `weights[experts[i]]`; zeros where that is past the last expert."""
+    if not len(rows):
+        return rows.new_empty(0, weights.shape[2])
     ordered, order = experts.sort()
-    ends = torch.searchsorted(ordered, torch.arange(1, len(weights) + 1, device=experts.device), out_int32=True)
-    rows = rows.index_select(0, order)
-    if rows.is_cuda and rows.dtype == torch.bfloat16 and len(rows):
-        products = F.grouped_mm(rows, weights, offs=ends).masked_fill_((ordered >= len(weights))[:, None], 0)
-    else:
-        products = rows.new_zeros(len(rows), weights.shape[2])
-        for weight, (start, end) in zip(weights, itertools.pairwise([0, *ends.tolist()]), strict=True):
-            if start < end:
-                torch.mm(rows[start:end], weight, out=products[start:end])
+    offsets = torch.searchsorted(ordered, torch.arange(len(weights) + 1, device=experts.device), out_int32=True)
+    products = EXPERTS.run(ExpertCall(rows.index_select(0, order).contiguous(), weights, offsets))
     return torch.empty_like(products).index_copy_(0, order, products)
 
 

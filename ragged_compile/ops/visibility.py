@@ -165,6 +165,7 @@ class Visibility:
         if not terms:
             return allowed
         total = functools.reduce(torch.add, terms)
-        if self.spec.fill > _OUTWEIGHS_ALL and total.numel() and total.max() > -self.spec.fill / 2:
+        lowest = max(_OUTWEIGHS_ALL, torch.finfo(total.dtype).min / 2)
+        if self.spec.fill > lowest and total.numel() and total.max() > -self.spec.fill / 2:
             raise Refusal(Reason.UNSUPPORTED_ATTENTION, "a bias is large enough to undo the mask", self.spec.source)
         return total if allowed is None else torch.where(allowed, total, float("-inf"))

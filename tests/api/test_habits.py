@@ -40,12 +40,17 @@ def halve_after_a_break(module, args, out):
 HOOKS = {
     "forward": lambda model: model.layers[0].mix.register_forward_hook(halve),
     "before": lambda model: model.layers[1].register_forward_pre_hook(lambda module, args: (args[0] * 2, args[1])),
+    "with keywords": lambda model: model.layers[0].mix.register_forward_hook(
+        lambda module, args, kwargs, out: out * 3, with_kwargs=True
+    ),
     "breaking": lambda model: model.layers[0].mix.register_forward_hook(halve_after_a_break),
 }
 
 
 @pytest.mark.filterwarnings("ignore:.*graph-break")
-@pytest.mark.parametrize("entry, name", [*(("compile", name) for name in HOOKS), ("backend", "forward")])
+@pytest.mark.parametrize(
+    "entry, name", [*(("compile", name) for name in HOOKS), ("backend", "forward"), ("backend", "with keywords")]
+)
 def test_a_late_hook_fires_until_it_is_removed(entry, name):
     compiled, eager = pair(entry)
     plain = eager(**BATCH)
@@ -53,6 +58,17 @@ def test_a_late_hook_fires_until_it_is_removed(entry, name):
         assert not torch.allclose(eager(**BATCH), plain)
         assert_same(compiled(**BATCH), eager(**BATCH))
     assert_still_packs(compiled, eager)
+
+
+@pytest.mark.filterwarnings("ignore:.*(graph-break|gradients|no-attention)")
+def test_a_late_backward_hook_fires():
+    (compiled, eager), seen = pair("backend"), []
+    with torch.enable_grad():
+        compiled(**BATCH)
+        for model in (compiled, eager):
+            with model.layers[1].mix.register_full_backward_hook(lambda module, before, after: seen.append(after)):
+                model(**BATCH).sum().backward()
+    assert_same(*seen)
 
 
 def test_a_hook_that_keeps_its_output():

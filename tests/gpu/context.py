@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
 
 from ragged_compile.kernels import cuda
-from ragged_compile.kernels.attention.triton_launch import interpreting
+from ragged_compile.kernels.triton_support import interpreting
 from tests.support import simulator, standins
 
 REHEARSAL = interpreting()  # `make gpu-check` alone turns Triton's interpreter off
@@ -48,11 +49,13 @@ class Context:
         return graph.replay, result
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, times: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.rehearsal:
                 stack.enter_context(simulator.installed())
                 stack.enter_context(standins.varlen_flash())
+            if not times:  # or every call of the checks' small models would count as too small
+                stack.enter_context(mock.patch.object(self.gpu, "work_of_a_read", 0))
             yield
 
     def flashinfer(self) -> contextlib.AbstractContextManager[Any]:

@@ -2,20 +2,26 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import ragged_compile
+from ragged_compile.kernels.experts.dispatch import EXPERTS
 from ragged_compile.ops.experts import expert_matmul
 from tests.gpu.context import REHEARSAL
 from tests.support import plans
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
-from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock
+from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock, with_holes
 
 BUCKETS = [16, 32, 64]
 LAYOUTS = [9, 8], [1, 31], [4, 4, 3, 4, 4], [20, 30, 7], [2, 3], [40, 39]
-MODES = {"off": {"cudagraphs": "off"}, "piecewise": {}, "full": {"cudagraphs": "full", "max_segments": 8}}
+MODES = {
+    "off": {"cudagraphs": "off"},
+    "piecewise": {"cudagraphs": "piecewise"},
+    "full": {"cudagraphs": "full", "max_segments": 8},
+}
 TOLERANCE = 5e-2  # fp16 models
 
 
@@ -67,11 +73,17 @@ def test_windows_on_flash(context, name):
 
 
 @part("score-changes")
-def test_expert_matmul(context):
-    rows, weights = (torch.randn(*sizes, device=context.device).bfloat16() for sizes in ((50, 32), (4, 64, 32)))
-    experts = torch.randint(4, (50,), device=context.device)
-    expected = (weights[experts].float() @ rows.float()[..., None])[..., 0]
-    assert_same(expert_matmul(rows, weights.mT, experts).float(), expected, tolerance=TOLERANCE)
+@cases("dtype, inputs", [(torch.bfloat16, 32), (torch.bfloat16, 36), (torch.float16, 70), (torch.float32, 32)], ids=str)
+def test_expert_matmul(context, dtype, inputs):
+    rows, weights = (torch.randn(*sizes, device=context.device).to(dtype) for sizes in ((150, inputs), (4, 72, inputs)))
+    experts = torch.tensor([0, 3, 3, 3, 4], device=context.device).repeat(30)  # two get no row, and 4 is none
+    expected = (weights[experts % 4].float() @ rows.float()[..., None])[..., 0] * (experts < 4)[:, None]
+    with mock.patch.object(EXPERTS.oracle, "run", wraps=EXPERTS.oracle.run) as on_host:
+        expert_matmul(rows, weights.mT, experts)
+        replay, out = context.capture_as_user(lambda: expert_matmul(rows, weights.mT, experts))
+    replay()
+    assert_same(out.float(), expected, tolerance=TOLERANCE)
+    assert on_host.call_count == 1  # the first use's check
 
 
 def _batches(context):
@@ -92,6 +104,7 @@ def _model(context, eager, mode, kernel, tolerance=TOLERANCE):
     assert stats.replays == within_buckets * {"off": 0, "piecewise": 3, "full": 1}[mode], stats
 
 
+REHEARSED = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1) if REHEARSAL else {}
 MODELS = {"bert": ENCODER | {"num_attention_heads": 1}, "llama": DECODER}
 GRAPHS = [
     case for case in itertools.product(MODELS, MODES, ["flash", "triton", "torch"]) if case[1:] != ("full", "torch")
@@ -105,12 +118,31 @@ def test_a_model(context, name, mode, kernel):
     _model(context, stock(name, **MODELS[name]).to(context.device, torch.float16), mode, kernel)
 
 
+@part("lean-call")
+@cases("work_of_a_read", [0, 10**9], ids=["counted", "too-small"])
+@cases("name", ["llama"] if REHEARSAL else MODELS)
+def test_the_default_on_changing_batches(context, name, work_of_a_read):
+    context.gpu.work_of_a_read = work_of_a_read
+    eager = stock(name, **MODELS[name] | REHEARSED).to(context.device, torch.float16)
+    model = compiled_copy(eager, compiler=context.compiler, token_buckets=BUCKETS, strict=True)
+    keeps = [keep_of(lengths, side=side) for lengths in LAYOUTS[:3] for side in ("right", "left")] + [with_holes()]
+    run_both(eager, model, [context.on_device(batch_of(keep)) for keep in keeps[-2 * REHEARSAL :]], tolerance=TOLERANCE)
+    stats = ragged_compile.stats(model)
+    assert stats.replays == stats.calls and ("too-small" in stats.fallbacks) == bool(work_of_a_read), stats
+
+
+@part("lean-call")
+def test_the_planning_kernel(context):
+    for rows, columns in [(3, 20)] if REHEARSAL else [(3, 20), (70, 130), (5, 1500)]:
+        plans.check_device_planner(context.gpu, context.device, rows, columns)
+
+
 @part("safety")
-@cases("mode", ["piecewise", "full"])
-def test_threads_and_streams(context, mode):
+@cases("mode, kernel", [("piecewise", "flash"), ("full", "flash"), *[("full", "auto")] * (not REHEARSAL)])
+def test_threads_and_streams(context, mode, kernel):
     eager = Encoder().to(context.device, torch.float16)
     model, given = (
-        _compiled(context, eager, mode, "flash"),
+        _compiled(context, eager, mode, kernel),
         _batches(context) * (2 if REHEARSAL else 40),
     )
     context.synchronize()

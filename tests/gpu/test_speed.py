@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from benchmarks.gpu import speed, workloads
-from benchmarks.planning import host_microseconds
 from ragged_compile.kernels import registry
 from tests.gpu.context import REHEARSAL
 
@@ -27,11 +26,11 @@ def report(record_property):
 
 def model_cases():
     for name in workloads.MODELS:
-        for rows in (2,) if REHEARSAL else (8, 32, 128):
-            yield pytest.param(name, rows, marks=part(f"speed-{name}"))
+        same_code_again = [pytest.mark.slow] * (name not in ("minilm", "vit"))
+        for rows in (2,) if REHEARSAL else (32, 8, 128):
+            yield pytest.param(name, rows, marks=[part(f"speed-{name}"), *same_code_again])
         # One sequence is a compile of its own for every contender, so it is a part of its own.
-        same_code_again = [pytest.mark.slow] * (name != "bert")
-        yield pytest.param(name, 1, marks=[part(f"speed-{name}-one-row"), *same_code_again])
+        yield pytest.param(name, 1, marks=[part(f"speed-{name}-one-row"), pytest.mark.slow])
 
 
 @cases("name, rows", list(model_cases()))
@@ -49,8 +48,3 @@ def test_a_model(context, report, name, rows):
 @cases("head_dim, causal", [(64, False), (72, False), (128, True)])
 def test_triton_against_flash(context, report, head_dim, causal, width):
     report(speed.kernel_speed(context, head_dim, causal, width))
-
-
-@part("speed-kernels")
-def test_host_time(context, report):
-    report(f"select, dispatch and plan: {host_microseconds(32, 256, context.device):.0f} us")

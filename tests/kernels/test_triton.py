@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import ragged_compile
+from ragged_compile.kernels.attention import device_plan, triton_launch
 from tests.ops.test_ops import random_case
 from tests.support.checks import check_packs
 from tests.support.models import Encoder, batches, causal
-from tests.support.plans import CASES, check_kernel, check_nan_stays_in_its_sequence, padding
+from tests.support.plans import CASES, check_device_planner, check_kernel, check_nan_stays_in_its_sequence, padding
 
 pytest.importorskip("triton")
 
@@ -41,6 +42,18 @@ def test_types_and_head_sizes(dtype, sizes):
     check_kernel("triton", padding([37, 2], causal=True, filler=1), dtype, **sizes)
 
 
+@pytest.mark.parametrize("tiling", [1, 2])
+@pytest.mark.parametrize("head_dim", [40, 72])
+def test_the_other_tilings(tiling, head_dim, monkeypatch):
+    monkeypatch.setattr(triton_launch, "_FIRST", triton_launch.TILINGS.kernels[tiling])
+    check_kernel("triton", CASES["window"], torch.float16, heads=1, kv_heads=1, head_dim=head_dim)
+
+
+def test_the_planner_on_sequences_longer_than_its_blocks(gpu, monkeypatch):
+    monkeypatch.setattr(device_plan, "_BLOCKS", (8, 16))
+    check_device_planner(gpu, torch.device("cpu"), 3, 19)
+
+
 def test_more_segments_than_one_search_step():
     check_kernel("triton", padding([1] * 130 + [3]), heads=1, kv_heads=1)
 
@@ -54,7 +67,7 @@ def test_a_model_runs_on_it():
     assert "kernel: triton" in str(ragged_compile.explain(model, **batches()[0]))
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, pytest.param(90, marks=pytest.mark.slow)])
 def test_it_compiles_for_real_gpus(architecture):
     configurations = [("bf16", 64, False), ("fp16", 72, True), ("fp32", 32, False), ("bf16", 256, False)]
     configurations += [("bf16", 64, True, "queries"), ("bf16", 128, True, "keys")]  # the backward
@@ -69,4 +82,5 @@ def test_it_compiles_for_real_gpus(architecture):
     for (type_name, _, _, *backward), build in zip(configurations, builds, strict=True):
         assert build["shared"] <= 99 * 1024 and not build["tf32"]
         assert type_name == "fp32" or build["wgmma" if architecture == 90 and not backward else "mma"]
-    assert builds[0]["pipelined"]
+        assert build["pipelined"]
+    assert not builds[0]["spilled"]

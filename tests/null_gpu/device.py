@@ -94,7 +94,8 @@ class Values(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         computes = getattr(op, "namespace", "") == "aten" and not (types or op.is_view or "empty" in op.name())
-        if not computes or op.overloadpacket in (aten.set_, aten.resize_) or torch.cuda.is_current_stream_capturing():
+        is_idle = torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
+        if is_idle or not computes or op.overloadpacket in (aten.set_, aten.resize_):
             return op(*args, **kwargs)
 
         def run_on_host():

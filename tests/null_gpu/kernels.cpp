@@ -82,8 +82,8 @@ API int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, ...)
 
 // What Triton and Inductor call
 
-API CUresult cuModuleLoad(CUmodule* module, const char*) { return (CUresult)answer(module, 8); }
-API CUresult cuModuleLoadData(CUmodule* module, const void*) { return (CUresult)answer(module, 8); }
+API CUresult cuModuleLoad(CUmodule* module, const char*) { return (CUresult)answer(module, new int); }
+API CUresult cuModuleLoadData(CUmodule* module, const void*) { return (CUresult)answer(module, new int); }
 
 API CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule, const char* name) {
   LOCKED;
@@ -131,11 +131,12 @@ API int cublasDgemm_v2(Blas* handle) { return product(handle->stream); }
 API int cublasDgemmStridedBatched(Blas* handle) { return product(handle->stream); }
 
 using Unread = void*;
+static const int kAnyHandle = 0;
 
 API size_t cublasLtGetVersion() { return 130101; }
-API int cublasLtMatrixLayoutCreate(void** layout) { return answer(layout, 8); }
-API int cublasLtMatmulDescCreate(void** description) { return answer(description, 8); }
-API int cublasLtMatmulPreferenceCreate(void** preference) { return answer(preference, 8); }
+API int cublasLtMatrixLayoutCreate(void** layout) { return answer(layout, &kAnyHandle); }
+API int cublasLtMatmulDescCreate(void** description) { return answer(description, &kAnyHandle); }
+API int cublasLtMatmulPreferenceCreate(void** preference) { return answer(preference, &kAnyHandle); }
 
 API int cublasLtMatmulAlgoGetHeuristic(Unread, Unread, Unread, Unread, Unread, Unread, Unread, int, Unread, int* found) {
   return answer(found, 1);

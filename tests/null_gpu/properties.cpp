@@ -96,9 +96,9 @@ API int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsi
 API CUresult cuDriverGetVersion(int* version) { return answer(version, kVersion); }
 API CUresult cuDeviceGet(CUdevice* handle, int index) { return answer(handle, index); }
 API CUresult cuDeviceGetCount(int* count) { return answer(count, 1); }
-API CUresult cuCtxGetCurrent(CUcontext* context) { return answer(context, 8); }
+API CUresult cuCtxGetCurrent(CUcontext* context) { return answer(context, &device()); }
 API CUresult cuCtxGetDevice(CUdevice* handle) { return answer(handle, 0); }
-API CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer(context, 8); }
+API CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer(context, &device()); }
 API CUresult cuGetErrorString(CUresult error, const char** text) { return answer(text, cudaGetErrorString(error)); }
 
 API CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {

@@ -8,7 +8,7 @@ import torch
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.kernels.attention.static_plan import StaticPlan
-from ragged_compile.runtime.strategies import buffers, capture, stretch
+from ragged_compile.runtime.strategies import buffers, stretch
 from tests.api.test_serving import call_from_threads, check_weight_updates
 from tests.passes.test_needed_rows import Convolution
 from tests.support import simulator
@@ -53,7 +53,7 @@ def of_lengths(*layouts):
     ],
     ids=["plain", "bert", "llama", "scalars-from-the-padded-size"],
 )
-def test_piecewise_is_the_default_on_a_gpu(gpu, build):
+def test_piecewise_serves_a_kernel_that_cannot_be_captured(gpu, build):
     eager = build()
     model = compiled_copy(eager, **PIECEWISE)
     run_both(eager, model, [*batches("left"), *of_lengths([5, 6, 7, 3]), *batches()])
@@ -103,14 +103,11 @@ def test_the_dispatcher_steps_down_by_bound(gpu):
     assert ragged_compile.stats(model).fallbacks == {"oversize-batch": 2, "nothing-to-skip": 3}
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [(dict(max_segments=None), "needs a segment bound"), (dict(), "torch kernel can't be captured")],
-)
-def test_full_steps_down_to_piecewise(gpu, options, message):
+@pytest.mark.parametrize("options", [dict(max_segments=None), {}])
+def test_full_steps_down_to_piecewise(gpu, options):
     eager = Encoder()
     model = compiled_copy(eager, kernel="torch", **FULL | options)
-    with pytest.warns(warns, match=message):
+    with pytest.warns(warns, match="torch kernel can't be captured"):
         run_both(eager, model, batches()[:2])
     assert graphs_of(model) == (3, 6)
 
@@ -118,7 +115,7 @@ def test_full_steps_down_to_piecewise(gpu, options, message):
 def test_a_replay_with_no_fresh_plan_is_an_error(gpu, monkeypatch):
     monkeypatch.setattr(StaticPlan, "load", lambda self, table, header: None)
     with pytest.raises(RuntimeError, match="no fresh plan"):
-        compiled_copy(Encoder(heads=1), strict=True, **FULL)(**batches()[0])
+        compiled_copy(Encoder(heads=1).half(), strict=True, kernel="flash", **FULL)(**batches()[0])
 
 
 @pytest.mark.parametrize("options", [PIECEWISE, FULL])
@@ -127,6 +124,34 @@ def test_a_padded_region_runs_between_graphs(gpu, options):
     model = compiled_copy(eager, **options)
     run_both(eager, model, batches()[:2])
     assert graphs_of(model) == ((4, 8) if options is PIECEWISE else (2, 4))
+
+
+def test_what_has_no_lean_form_still_gets_full_graphs_by_default(gpu):
+    eager = Encoder(between=Convolution(zero_pads=True), heads=1)
+    model = compiled_copy(eager, token_buckets=BUCKETS)
+    run_both(eager, model, batches()[:2])
+    assert graphs_of(model) == (2, 4) and not gpu.reads
+
+
+def test_projections_that_share_an_input_are_one_product(gpu):
+    def products(**options):
+        model = compiled_copy(eager, kernel="torch", **dict(token_buckets=[1]) | options)
+        with torch.profiler.profile() as profile:
+            run_both(eager, model, [batch])
+        return sum(event.name == "aten::linear" for event in profile.events())
+
+    eager, batch = stock("bert", **ENCODER), batches()[0]
+    assert products(cudagraphs="off") - products() == 2 * 2
+
+
+def test_a_larger_bucket_renews_a_large_pool(gpu, monkeypatch):
+    monkeypatch.setattr(stretch, "_POOL_WORTH_RENEWING", 1)
+    eager, rising = Encoder(), of_lengths([9, 2], [20, 9], [40, 9])
+    run_both(eager, compiled_copy(eager, **PIECEWISE), rising * 2)
+    with simulator.installed() as fresh:
+        torch._dynamo.reset()
+        run_both(eager, compiled_copy(eager, **PIECEWISE), rising[::-1])
+    assert gpu.pool.bytes == fresh.pool.bytes
 
 
 def test_two_towers_capture_their_buckets_apart(gpu):
@@ -244,13 +269,8 @@ def test_layers_and_smaller_buckets_reuse_the_pool(gpu):
 
 @pytest.mark.parametrize("options", [PIECEWISE, FULL])
 def test_after_warmup_no_call_compiles_or_captures(gpu, options, monkeypatch, capsys):
-    order, record = [], capture.Captured._record
-
-    def note(self, call):
-        order.append(call.size)
-        return record(self, call)
-
-    monkeypatch.setattr(capture.Captured, "_record", note)
+    order = []
+    monkeypatch.setattr(stretch.Stretch, "make_room_for", lambda self, size: order.append(size))
     eager = Encoder(heads=1, layers=1)
     model = compiled_copy(eager, **options)
     ragged_compile.warmup(model, **batches()[2])

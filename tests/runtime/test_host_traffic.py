@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ragged_compile import _compat
 from ragged_compile.kernels.cuda import Gpu
 from ragged_compile.ops import host_transfer
 from ragged_compile.runtime.strategies import capture
@@ -115,6 +116,8 @@ def cuda(monkeypatch):
     cuda.is_current_stream_capturing.return_value = False
     cuda.device.side_effect = cuda.stream.side_effect = lambda _: contextlib.nullcontext()
     monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(_compat, "current_device", lambda: 0)
+    monkeypatch.setattr(_compat, "current_stream_id", lambda device: id(cuda.current_stream.return_value))
     return cuda
 
 

@@ -150,9 +150,8 @@ def test_a_wrong_plan_is_caught_at_capture(gpu, monkeypatch):
     plan = DevicePlanner.plan
 
     def off_by_one(self, *arguments):
-        positions = plan(self, *arguments)
+        plan(self, *arguments)
         self._tables[:, 1] -= 1
-        return positions
 
     monkeypatch.setattr(DevicePlanner, "plan", off_by_one)
     eager = MODELS["key padding"]()

@@ -60,13 +60,13 @@ def test_a_runner_that_ignored_moved_weights_would_be_caught(gpu, monkeypatch):
 
 
 def test_a_runner_that_kept_a_stale_plan_would_be_caught(gpu, monkeypatch):
-    eager = Encoder(heads=1)
-    model = compiled_copy(eager, max_segments=2)
+    eager = Encoder(heads=1).half()
+    model = compiled_copy(eager, kernel="flash", max_segments=2)
     first, second = (batch_of(keep_of(lengths)) for lengths in ([9, 3], [3, 9]))
-    run_both(eager, model, [first])
+    run_both(eager, model, [first], tolerance=2e-2)
     monkeypatch.setattr(StaticPlan, "load", lambda self, table, header: setattr(self, "_fresh", True))
     with pytest.raises(AssertionError, match="is off by"):
-        run_both(eager, model, [second])
+        run_both(eager, model, [second], tolerance=2e-2)
 
 
 def test_a_captured_plan_that_is_not_static_is_caught(gpu):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.call import AttentionCall
+from ragged_compile.kernels.attention.device_plan import DevicePlanner, Mark
 from ragged_compile.kernels.attention.dropout import kept as dropout_mask
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.ops import attention
@@ -175,3 +176,33 @@ def assert_attends(out, q, k, v, lengths, causal=False, tolerance=3e-2, scale=No
         attended = F.scaled_dot_product_attention(*heads, is_causal=causal, scale=scale, enable_gqa=True)
         expected[start:end] = attended[0].transpose(0, 1)
     torch.testing.assert_close(out.float().cpu(), expected, atol=tolerance, rtol=0)
+
+
+def check_device_planner(gpu, device, rows, columns):
+    """Against dense masks, for several bands at once, with hidden keys, idle queries and an empty sequence."""
+    bands, (packed, keys, asks) = [(None, None), (None, 0), (-3, 2), (2, None)], torch.rand(3, rows, columns) < 0.8
+    packed[0] = False
+    keys, count = keys & packed, int(packed.sum())
+    planner = DevicePlanner(gpu, device, bands, count + 5)
+    marks = (packed * Mark.PACKED + keys * Mark.KEY + asks * Mark.ASKS).to(device, torch.uint8).repeat(len(bands), 1, 1)
+    positions = torch.empty(rows, columns, dtype=torch.int32, device=device)
+    with gpu.turn():
+        planner.plan(marks, positions, count + 5, rows + 2)
+        assert planner.summary() == (count, (True,) * len(bands), False)
+    places = packed.nonzero()
+    assert torch.equal(planner.places.cpu(), torch.cat([places, places[:1].expand(5, 2)]))
+    assert torch.equal(
+        positions.cpu().long(),
+        torch.full_like(packed, -1, dtype=torch.long).masked_scatter(packed, torch.arange(count)),
+    )
+    on_host = Plan.of(*attention.plan([packed, packed, keys], [0, count + 5, rows + 2], torch.device("cpu")))
+    row, column = places.t()
+    for mask, (low, high) in enumerate(bands):
+        plan = Plan.of(*planner.as_static(mask, on_host, indexed=True))
+        (lo, hi), index = (x.cpu()[:, None] for x in plan.intervals), plan.key_index.cpu()[: int(keys.sum())]
+        ahead, key = column[index] - column[:, None], torch.arange(len(index))
+        inside = (ahead >= (-columns if low is None else low)) & (ahead <= (columns if high is None else high))
+        expected = (row[:, None] == row[index]) & inside & asks[packed][:, None]
+        assert torch.equal(index.long(), keys[packed].nonzero()[:, 0])
+        assert torch.equal((key >= lo) & (key < hi), F.pad(expected, (0, 0, 0, 5)))
+        assert plan.device_offsets[0].tolist() == [0, *packed.sum(1).cumsum(0).tolist(), count, count]

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_compile._compat import borrow_memory
 from ragged_compile.kernels import cuda, registry
-from ragged_compile.ops import attention
+from ragged_compile.ops import attention, experts
 
 aten = torch.ops.aten
 READS_BACK = {
@@ -94,13 +94,16 @@ class Graph(TorchDispatchMode):
         if op in (attention.run, attention.run_into):  # record what it launches, so its host decisions freeze
             with self, NoPythonReads():
                 return (attention._run if op is attention.run else attention._run_into)(*args, **kwargs)
+        if op is experts.expert_matmul:
+            with self, NoPythonReads():
+                return experts._expert_matmul(*args)
         if op._schema.is_mutable:
             self.undo.append((borrow_memory(args[0]), args[0].clone(), args[0].untyped_storage()))
-            self.record(op, args, kwargs)
-            return op(*args, **kwargs)
         result = op(*args, **kwargs)
         inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors_in((args, kwargs))}
         if all(tensor.untyped_storage().data_ptr() in inputs for tensor in tensors_in(result)):
+            if op._schema.is_mutable:
+                self.record(op, args, kwargs)
             return result
         result = tree_map_only(torch.Tensor, self._place, result)
         self.record(op, args, kwargs, tensors_in(result))

@@ -60,6 +60,14 @@ def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal,
     return out, lse, torch.zeros(2), torch.zeros(2), torch.zeros(2)
 
 
+def _flash_into(out, *arguments, **settings):
+    check_operands(out)
+    result, lse, *_ = _flash_forward(*arguments, **settings)
+    assert result.shape == out.shape
+    out.copy_(result)
+    return lse
+
+
 def _flash_backward(
     d_out, q, k, v, out, lse, q_offsets, k_offsets, max_q, max_k, dropout, causal, *rng, scale, **window
 ):
@@ -87,6 +95,8 @@ def _flash_backward(
 def varlen_flash():
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         library.impl("_flash_attention_forward", _flash_forward, "CPU")
+        if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
+            library.impl("_flash_attention_forward_no_dropout_inplace", _flash_into, "CPU")
         library.impl("_flash_attention_backward", _flash_backward, "CPU")
         yield
 
@@ -109,6 +119,7 @@ class FlashInferModule:
         if for_graph:
             blocks = max(2 * self.gpu.multiprocessors // kv_heads, math.ceil(rows * heads / kv_heads / 128) + batch - 1)
             assert scratch.numel() >= heads * blocks * 128 * (self.head_dim + 1) * 4, "the workspace is too small"
+            assert min(schedule.numel(), pinned.numel()) >= 13 * blocks + 4 * (rows + batch) + 128, "so is the schedule"
         schedule.view(torch.int32)[: 2 * batch + 2] = torch.cat([q_offsets, k_offsets])
         self.plans += 1
         self.workspaces.add(scratch.data_ptr())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile.kernels.attention.plan import Plan, Segment
+from ragged_compile.kernels.triton_support import allows_tf32
 
 
 class Config(NamedTuple):
@@ -23,6 +24,7 @@ class Config(NamedTuple):
     dropout: float = 0.0
     trains: bool = False  # a backward will follow
     trains_bias: bool = False
+    tf32: bool = False  # torch's setting lets fp32 products use tensor cores
 
 
 class Bias(NamedTuple):
@@ -86,6 +88,7 @@ class AttentionCall(NamedTuple):
             )
         assert (seed is not None) == (dropout > 0)
         config = Config(heads, kv_heads, size, value_size, scale, q.dtype, q.device, softcap, False, dropout, trains)
+        config = config._replace(tf32=True) if allows_tf32(q) else config
         if bias is None:
             return AttentionCall(q, k, v, plan, config, out, lse, None, sinks, seed)
         assert q_places is not None and k_places is not None

@@ -45,7 +45,7 @@ class DevicePlanner:
         from ragged_compile.kernels.attention.triton_plan import plan
 
         self._gpu, self._pitch = gpu, aligned(max(most_tokens, MOST_SEGMENTS + 1))
-        self._launch = _compat.TritonLauncher(plan)
+        self._launch = _compat.TritonLauncher(plan, device)
         edges = [(-_FARTHEST if low is None else low, _FARTHEST if high is None else high) for low, high in bands]
         edges = [[max(-_FARTHEST, min(edge, _FARTHEST)) for edge in (low, high + 1)] for low, high in edges]  # type: ignore[misc]
         with torch.inference_mode(False):
@@ -54,14 +54,12 @@ class DevicePlanner:
             self.places = torch.zeros(most_tokens, 2, dtype=torch.long, device=device)  # as in `Rows`
             self._summaries = gpu.mailbox(len(bands), 3)
 
-    def plan(self, marks: Tensor, room: int, segments: int) -> Tensor:
-        """`marks` is [masks, sequences, columns]. Returns each token's packed row, or -1; only `room` rows are made."""
+    def plan(self, marks: Tensor, positions: Tensor, room: int, segments: int) -> None:
+        """`marks` is [masks, sequences, columns]. `positions` gets each token's packed row, or -1 from `room` on."""
         masks, rows, columns = marks.shape
-        positions = marks.new_empty((rows, columns), dtype=torch.int32)
         buffers = marks, self._bands, self._tables, self.places, positions, self._summaries
         sizes = rows, columns, room, segments, self._pitch
-        self._gpu.launch(self._launch, (rows + 1, masks, 1), *buffers, *sizes, *_BLOCKS)
-        return positions
+        self._gpu.launch(self._launch, (rows + 1, masks, 1), buffers, *sizes, *_BLOCKS)
 
     def summary(self) -> Summary:
         """Waits for the latest plan."""

@@ -9,9 +9,10 @@ from torch import Tensor
 from ragged_compile.core.remarks import UnavailableError
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention import oracle
-from ragged_compile.kernels.attention.base import AttentionKernel, library_reluctance
+from ragged_compile.kernels.attention.base import AttentionKernel
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, empty_lse
 from ragged_compile.kernels.attention.cpp import CppKernel
+from ragged_compile.kernels.attention.family import AttentionFamily
 from ragged_compile.kernels.attention.flashinfer_prefill import FlashInferKernel
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.attention.sdpa import TorchKernel
@@ -39,34 +40,6 @@ class _Oracle(AttentionKernel):
 
     def run(self, call: AttentionCall) -> None:
         oracle.attend(call)
-
-
-class _Forward(Family[AttentionCall]):
-    def device(self, call: AttentionCall) -> torch.device:
-        return call.config.device
-
-    def configuration(self, call: AttentionCall) -> Hashable:
-        plan = call.plan
-        bias = call.bias and call.bias.values.dtype
-        return (
-            call.config,
-            bias,
-            plan.pattern,
-            bool(plan.window[1]),
-            plan.indexed,
-            plan.static,
-            library_reluctance(plan),
-        )
-
-    def size_class(self, call: AttentionCall) -> Hashable:
-        return call.plan.size.bit_length() // 3, call.plan.longest[1].bit_length() // 3
-
-    def is_right(self, kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
-        kernel.run(trial)
-        return oracle.spot_check(trial)
-
-    def describe(self, call: AttentionCall) -> str:
-        return f"{call.config.heads} heads of {call.config.head_dim} over {call.plan.size} tokens"
 
 
 class _BackwardCall(NamedTuple):
@@ -115,7 +88,7 @@ class _Backward(Family[_BackwardCall]):
         return FORWARD.describe(call.forward)
 
 
-FORWARD = _Forward("attention", list(KERNELS.values()), _Oracle())
+FORWARD = AttentionFamily("attention", list(KERNELS.values()), _Oracle())
 # The torch kernel's backward is the oracle's own, a block at a time.
 BACKWARD = _Backward(
     "attention's backward", [_BackwardOf(k) for k in KERNELS.values() if k is not TORCH], _BackwardOf(TORCH)

@@ -22,6 +22,8 @@ from ragged_compile.kernels.attention.base import (
 )
 from ragged_compile.kernels.attention.call import AttentionCall, Config
 from ragged_compile.kernels.attention.plan import Pattern, Plan
+from ragged_compile.kernels.attention.triton_launch import mend
+from ragged_compile.kernels.triton_support import triton_refusal
 
 log = logging.getLogger("ragged_compile")
 
@@ -36,11 +38,20 @@ def _padded_size(config: Config) -> int:
     return next(size for size in (64, 128, 256) if size >= max(config.head_dim, config.value_dim))
 
 
-def _scratch_bytes(config: Config, plan: Plan, multiprocessors: int) -> int:
-    """fa2 splits keys to fill the GPU, or always with a static plan, and keeps each part's results in fp32."""
+def _blocks(config: Config, plan: Plan, multiprocessors: int) -> int:
+    """fa2 splits keys to fill the GPU, or always with a static plan."""
     tiles = math.ceil(plan.size * (config.heads // config.kv_heads) / _QUERY_TILE) + len(plan.q_offsets) - 2
-    blocks = max(math.ceil(2 * multiprocessors / config.kv_heads), tiles * plan.static)
+    return max(math.ceil(2 * multiprocessors / config.kv_heads), tiles * plan.static)
+
+
+def _scratch_bytes(config: Config, blocks: int) -> int:
+    """It keeps each block's results in fp32."""
     return config.heads * blocks * _QUERY_TILE * (_padded_size(config) + 1) * 4 + 1024
+
+
+def _schedule_bytes(plan: Plan, blocks: int) -> int:
+    """A few integers for each block, row and segment, with room for its smallest tiles, of 16 rows."""
+    return 16 * blocks * (_QUERY_TILE // 16) + 8 * (plan.size + len(plan.q_offsets)) + 4096
 
 
 def _workspace(device: torch.device, size: int) -> Tensor:
@@ -95,7 +106,8 @@ class _Wrapper:
         self._offsets: tuple[list[int], list[int]] | None = None
         settings: dict[str, Any] = {}
         with torch.inference_mode(False):
-            size = _scratch_bytes(config, plan, device.multiprocessors)
+            blocks = _blocks(config, plan, device.multiprocessors)
+            size = _scratch_bytes(config, blocks)
             if plan.replayed_by_user:  # on any stream at any time, so it can't share
                 workspace = torch.zeros(size, dtype=torch.uint8, device=config.device)
             else:
@@ -104,6 +116,8 @@ class _Wrapper:
                 buffers = [torch.zeros_like(offsets) for offsets in plan.device_offsets]
                 settings = {"use_cuda_graph": True, "qo_indptr_buf": buffers[0], "kv_indptr_buf": buffers[1]}
             self.wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend, **settings)
+            if plan.static:  # there is one for each graph, and each would hold 8 MiB on the device and 8 pinned
+                self.wrapper.reset_workspace_buffer(workspace, workspace.new_empty(_schedule_bytes(plan, blocks)))
         if plan.static:  # it takes its first plan's rows as the most that it will ever get
             self.load(*[[0] + [plan.size] * (len(plan.q_offsets) - 1)] * 2)
 
@@ -149,6 +163,8 @@ class FlashInferKernel(AttentionKernel):
         device = cuda.of(call.config.device)
         if device and self._backend == "fa3" and device.capability[0] != 9:
             return "fa3 needs a Hopper GPU"
+        if device and self._backend == "fa3" and (why := triton_refusal(call.config.device)):
+            return f"a Triton kernel keeps NaN within its sequence after fa3, and {why}"
         if call.plan.pattern is Pattern.WINDOW and call.plan.window[1]:
             return "its windows have no right edge"
         return library_refusal(call.config, call.plan)
@@ -180,9 +196,6 @@ class FlashInferKernel(AttentionKernel):
         device, size = cuda.of(config.device), _padded_size(config)
         assert device
         q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))
-        if self._backend == "fa3":
-            # fa3 reads V past a segment's end, and 0 * NaN would leak. A bad V row spoils its own key instead.
-            k, v = k + (v - v).sum(2, keepdim=True), v.nan_to_num(0, 0, 0)
         result = out if size == config.value_dim else q.new_empty(q.shape)
         q_offsets, k_offsets = _offsets(plan)
         queries, keys = slice(q_offsets[-1]), slice(k_offsets[-1])
@@ -203,4 +216,8 @@ class FlashInferKernel(AttentionKernel):
             out.copy_(result[..., : config.value_dim])
         if lse is not None:
             lse.mul_(math.log(2))
-        clear_blind_rows(plan, out, lse)
+        # fa3 reads V past a segment's end, and 0 * NaN leaks from there.
+        if self._backend == "fa3" or (plan.static and not triton_refusal(config.device)):
+            mend(call)
+        else:
+            clear_blind_rows(plan, out, lse)

@@ -30,6 +30,7 @@ def _store_rows(base, slot, tile, live, SIZE: tl.constexpr, BLOCK: tl.constexpr)
 def _tile_gradients(
     tiles, row, live, position, inside, head, tables, scoring, biases, dropping,
     HEADS: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr, TO_BIAS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The weights that the values got, and the gradient of q @ k.T."""
     query, d_out, k, v = tiles
@@ -38,7 +39,7 @@ def _tile_gradients(
     slot = row.to(tl.int64) * HEADS + head
     lo, hi = tl.load(lo_table + row, live, 0), tl.load(hi_table + row, live, 0)
     seen = (position >= lo[:, None]) & (position < hi[:, None]) & inside[None, :]
-    scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
+    scores = tl.dot(query, tl.trans(k), input_precision=PRECISION) * scale
     if CAPPED:
         capped = 2 * tl.sigmoid(2 * scores / softcap) - 1
         scores = softcap * capped
@@ -55,7 +56,7 @@ def _tile_gradients(
     if DROPS:
         seed, drop_below, keep_scale = dropping
         kept = tl.where(keeps(seed, slot, position, drop_below), weights * keep_scale, 0.0)
-    d_weights = tl.dot(d_out, tl.trans(v), input_precision="ieee")
+    d_weights = tl.dot(d_out, tl.trans(v), input_precision=PRECISION)
     d_scores = tl.where(seen, kept * d_weights - weights * tl.load(delta + slot, live, 0.0)[:, None], 0.0)
     if TO_BIAS:
         at = (batch_row * d_strides[0] + wide_head * d_strides[1] + column * d_strides[2])[:, None]
@@ -63,6 +64,18 @@ def _tile_gradients(
     if CAPPED:
         d_scores *= 1 - capped * capped
     return kept, d_scores * scale
+
+
+@triton.jit
+def _rows_that_see(lo_table, hi_table, start, end, first_key, end_key):
+    """The run of rows in [start, end) from the first to the last that sees one of those keys."""
+    first, last = end, start
+    for chunk in range(start, end, 256):
+        row = chunk + tl.arange(0, 256)
+        sees = (tl.load(lo_table + row, row < end, 0) < end_key) & (tl.load(hi_table + row, row < end, 0) > first_key)
+        first = tl.minimum(first, tl.min(tl.where(sees, row, end)))
+        last = tl.maximum(last, tl.max(tl.where(sees, row + 1, start)))
+    return first, tl.maximum(first, last)
 
 
 @triton.jit(do_not_specialize=["segments", "size", "drop_below"])
@@ -74,7 +87,7 @@ def attention_backward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     INDEXED: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr,
-    TO_BIAS: tl.constexpr, FOR_KEYS: tl.constexpr,
+    TO_BIAS: tl.constexpr, FOR_KEYS: tl.constexpr, PRECISION: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
     """`size` is the last offset of the side that the programs tile. The gradients start as zeros."""
     tables, scoring, dropping = (lo_table, hi_table, lse, delta), (scale, softcap), (seed, drop_below, keep_scale)
@@ -82,6 +95,8 @@ def attention_backward(
     d_strides = d_bias_row_stride, d_bias_head_stride, d_bias_q_stride, d_bias_k_stride
     biases = bias, d_bias, q_places, k_places, strides, d_strides
     own_head = tl.program_id(1).to(tl.int64)
+    q_stride, k_stride, v_stride = q_stride * UNIT, k_stride * UNIT, v_stride * UNIT
+    q_head_stride, k_head_stride, v_head_stride = q_head_stride * UNIT, k_head_stride * UNIT, v_head_stride * UNIT
     if FOR_KEYS:
         segment, first, end = find_tile(k_offsets, segments, size, BLOCK_N)
         if first >= end:
@@ -92,22 +107,20 @@ def attention_backward(
         keys = _rows(k + own_head * k_head_stride, at, k_stride, inside, HEAD_DIM, BLOCK_D, UPCAST)
         values = _rows(v + own_head * v_head_stride, at, v_stride, inside, VALUE_DIM, BLOCK_V, UPCAST)
         d_keys, d_values = tl.zeros([BLOCK_N, BLOCK_D], tl.float32), tl.zeros([BLOCK_N, BLOCK_V], tl.float32)
-        last_row = tl.load(offsets + segment + 1)
-        for tile in range(tl.load(offsets + segment), last_row, BLOCK_M):
-            row = tile + tl.arange(0, BLOCK_M)
-            live = row < last_row
-            live &= (tl.load(lo_table + row, live, 0) < first + BLOCK_N) & (tl.load(hi_table + row, live, 0) > first)
-            if tl.max(live.to(tl.int32)) > 0:
-                for member in range(GROUP):
-                    head = own_head * GROUP + member
-                    query = _rows(q + head * q_head_stride, row, q_stride, live, HEAD_DIM, BLOCK_D, UPCAST)
-                    d_rows = _rows(d_out + head * VALUE_DIM, row, HEADS * VALUE_DIM, live, VALUE_DIM, BLOCK_V, UPCAST)
-                    kept, d_scores = _tile_gradients(
-                        (query, d_rows, keys, values), row, live, position, inside, head, tables, scoring, biases,
-                        dropping, HEADS, CAPPED, BIASED, DROPS, False,
-                    )  # fmt: skip
-                    d_values = tl.dot(tl.trans(kept.to(d_rows.dtype)), d_rows, d_values, input_precision="ieee")
-                    d_keys = tl.dot(tl.trans(d_scores.to(query.dtype)), query, d_keys, input_precision="ieee")
+        start, stop = tl.load(offsets + segment), tl.load(offsets + segment + 1)
+        start, stop = _rows_that_see(lo_table, hi_table, start, stop, first, first + BLOCK_N)
+        # One loop with no branch, which Triton can pipeline.
+        for step in range(0, tl.cdiv(stop - start, BLOCK_M) * GROUP):
+            row, head = start + step // GROUP * BLOCK_M + tl.arange(0, BLOCK_M), own_head * GROUP + step % GROUP
+            live = row < stop
+            query = _rows(q + head * q_head_stride, row, q_stride, live, HEAD_DIM, BLOCK_D, UPCAST)
+            d_rows = _rows(d_out + head * VALUE_DIM, row, HEADS * VALUE_DIM, live, VALUE_DIM, BLOCK_V, UPCAST)
+            kept, d_scores = _tile_gradients(
+                (query, d_rows, keys, values), row, live, position, inside, head, tables, scoring, biases,
+                dropping, HEADS, CAPPED, BIASED, DROPS, False, PRECISION,
+            )  # fmt: skip
+            d_values = tl.dot(tl.trans(kept.to(d_rows.dtype)), d_rows, d_values, input_precision=PRECISION)
+            d_keys = tl.dot(tl.trans(d_scores.to(query.dtype)), query, d_keys, input_precision=PRECISION)
         _store_rows(d_k, position * (HEADS // GROUP) + own_head, d_keys, inside, HEAD_DIM, BLOCK_D)
         _store_rows(d_v, position * (HEADS // GROUP) + own_head, d_values, inside, VALUE_DIM, BLOCK_V)
     else:
@@ -129,7 +142,7 @@ def attention_backward(
             values = _rows(v + own_head // GROUP * v_head_stride, at, v_stride, inside, VALUE_DIM, BLOCK_V, UPCAST)
             _, d_scores = _tile_gradients(
                 (query, d_rows, keys, values), row, live, position, inside, own_head, tables, scoring, biases,
-                dropping, HEADS, CAPPED, BIASED, DROPS, TO_BIAS,
+                dropping, HEADS, CAPPED, BIASED, DROPS, TO_BIAS, PRECISION,
             )  # fmt: skip
-            d_query = tl.dot(d_scores.to(keys.dtype), keys, d_query, input_precision="ieee")
+            d_query = tl.dot(d_scores.to(keys.dtype), keys, d_query, input_precision=PRECISION)
         _store_rows(d_q, row * HEADS + own_head, d_query, live, HEAD_DIM, BLOCK_D)

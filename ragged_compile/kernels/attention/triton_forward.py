@@ -55,7 +55,7 @@ def _accumulate(
     state, query, keys, bias, dropping, start, stop, end, lo, hi, scale, softcap,
     MASKED: tl.constexpr, INDEXED: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, UPCAST: tl.constexpr,
-    CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr,
+    CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Folds the key tiles from `start` to `stop` into the online softmax, in base 2."""
     total, peak, weight = state
@@ -70,7 +70,7 @@ def _accumulate(
         v = tl.load(v_base + row[:, None] * v_stride + value_dims, inside[:, None] & (value_dims < VALUE_DIM), 0.0)
         if UPCAST:
             k, v = k.to(tl.float32), v.to(tl.float32)
-        scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(query, tl.trans(k), input_precision=PRECISION) * scale
         if CAPPED:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
         if BIASED:
@@ -88,7 +88,7 @@ def _accumulate(
         if DROPS:
             seed, slot, drop_below, keep_scale = dropping
             probabilities = tl.where(keeps(seed, slot, position, drop_below), probabilities * keep_scale, 0.0)
-        total = tl.dot(probabilities.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        total = tl.dot(probabilities.to(v.dtype), v, total * decay[:, None], input_precision=PRECISION)
         peak = new_peak
     return total, peak, weight
 
@@ -102,9 +102,14 @@ def attention(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     INDEXED: tl.constexpr, WITH_LSE: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr,
-    DROPS: tl.constexpr,
+    DROPS: tl.constexpr, PRECISION: tl.constexpr, UNIT: tl.constexpr, MENDS: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one head of one tile of queries."""
+    """One program serves one head of one tile of queries.
+
+    The heads' strides count in `UNIT`s: Triton itself notes only multiples of 16, and without knowing the alignment it
+    loads element by element, and spills. With `MENDS`, another kernel has filled `out`, and only the tiles that hold a
+    NaN or a row with no key are computed again.
+    """
     head = tl.program_id(1)
     _, tile_start, segment_end = find_tile(offsets, segments, size, BLOCK_M)
     if tile_start >= segment_end:
@@ -113,6 +118,12 @@ def attention(
     row = tile_start + tl.arange(0, BLOCK_M)
     live = row < segment_end
     lo, hi = tl.load(lo_table + row, live, 0), tl.load(hi_table + row, live, 0)
+    key_dims, value_dims = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
+    if MENDS:
+        found_at = out + (row.to(tl.int64)[:, None] * HEADS + head) * VALUE_DIM + value_dims
+        found = tl.load(found_at, live[:, None] & (value_dims < VALUE_DIM), 0.0).to(tl.float32)
+        if tl.max(((found != found) | (live & (lo >= hi))[:, None]).to(tl.int32)) == 0:
+            return
     end = tl.max(tl.where(lo < hi, hi, 0))
     start = tl.min(tl.where(lo < hi, lo, end))
     # Whole tiles that every query sees need no mask.
@@ -120,13 +131,13 @@ def attention(
     inner_end = inner_start + tl.maximum(tl.min(tl.where(live, hi, end)) - inner_start, 0) // BLOCK_N * BLOCK_N
 
     row = row.to(tl.int64)
-    key_dims, value_dims = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
-    query_at = q + head.to(tl.int64) * q_head_stride + row[:, None] * q_stride + key_dims
+    query_at = q + (head.to(tl.int64) * q_head_stride + row[:, None] * q_stride) * UNIT + key_dims
     query = tl.load(query_at, live[:, None] & (key_dims < HEAD_DIM), 0.0)
     if UPCAST:
         query = query.to(tl.float32)
     kv_head = (head // GROUP).to(tl.int64)
-    keys = k + kv_head * k_head_stride, v + kv_head * v_head_stride, key_index, k_stride, v_stride
+    k, v = k + kv_head * k_head_stride * UNIT, v + kv_head * v_head_stride * UNIT
+    keys = k, v, key_index, k_stride * UNIT, v_stride * UNIT
     state = (
         tl.zeros([BLOCK_M, BLOCK_V], tl.float32),
         tl.full([BLOCK_M], float("-inf"), tl.float32),
@@ -143,6 +154,7 @@ def attention(
             state, query, keys, (bias_rows, k_places, bias_k_stride), dropping,
             edges[part], edges[part + 1], end, lo, hi, scale * LOG2_E, softcap * LOG2_E,
             part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST, CAPPED, BIASED, DROPS,
+            PRECISION,
         )  # fmt: skip
 
     total, peak, weight = state

@@ -1,83 +1,32 @@
-"""Sizes and launches the Triton kernels."""
+"""Launches the Triton kernels. The registry chooses the forward's tiling."""
 
-import functools
-import importlib.util
-import os
+import math
 from typing import Any
 
 import torch
 
-from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention import dropout
 from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel
-from ragged_compile.kernels.attention.call import AttentionCall, Config, Gradients, broadcast_strides
+from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
+from ragged_compile.kernels.attention.family import AttentionFamily
 from ragged_compile.kernels.attention.plan import Plan
-
-
-@functools.cache
-def _installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def triton_refusal(device: torch.device) -> str | None:
-    """Why none of our Triton kernels can run there."""
-    if device.type != "cuda" and not interpreting():
-        return "it needs a CUDA device, or TRITON_INTERPRET=1"
-    if (gpu := cuda.of(device)) and gpu.capability < (8, 0):
-        return "it needs sm_80 or later"
-    return None if _installed() else "Triton isn't installed (pip install triton)"
-
-
-@functools.cache
-def settings(config: Config, indexed: bool, with_lse: bool) -> dict[str, Any]:
-    """The kernel's constants. Tiles shrink as rows widen, to fit the 99 KiB of shared memory of any sm_80+ GPU."""
-    block_d, block_v = (max(16, 1 << (size - 1).bit_length()) for size in (config.head_dim, config.value_dim))
-    width = max(block_d, block_v)
-    if config.dtype == torch.float32:
-        block_m, block_n, warps, stages = (32, 32, 4, 2) if width <= 64 else (16, 16, 4, 2)
-    else:
-        block_m, block_n, warps, stages = (
-            (64, 64, 4, 3) if width <= 64 else (64, 32, 4, 3) if width <= 128 else (64, 16, 8, 2)
-        )
-    return {
-        "HEADS": config.heads,
-        "GROUP": config.heads // config.kv_heads,
-        "HEAD_DIM": config.head_dim,
-        "VALUE_DIM": config.value_dim,
-        "BLOCK_M": block_m,
-        "BLOCK_N": block_n,
-        "BLOCK_D": block_d,
-        "BLOCK_V": block_v,
-        "INDEXED": indexed,
-        "WITH_LSE": with_lse,
-        "UPCAST": interpreting() and config.dtype == torch.bfloat16,  # the interpreter's bf16 dot is garbage
-        "CAPPED": bool(config.softcap),
-        "BIASED": config.biased,
-        "DROPS": bool(config.dropout),
-        "num_warps": warps,
-        "num_stages": stages,
-    }
-
-
-@functools.cache
-def backward_settings(config: Config, indexed: bool, for_keys: bool) -> dict[str, Any]:
-    """It holds twice as many tiles as the forward, so they are smaller."""
-    constants = dict(settings(config, indexed, False))
-    del constants["WITH_LSE"]
-    block = 16 if config.dtype.itemsize * max(constants["BLOCK_D"], constants["BLOCK_V"]) > 256 else 32
-    own = {"BLOCK_M": block, "BLOCK_N": block, "TO_BIAS": config.trains_bias and not for_keys, "FOR_KEYS": for_keys}
-    return constants | own | {"num_warps": 4, "num_stages": 2}
-
+from ragged_compile.kernels.attention.triton_tiles import backward_constants, forward_constants, forward_tilings
+from ragged_compile.kernels.registry import Kernel, is_order_fixed
+from ragged_compile.kernels.triton_support import launch, triton_refusal, triton_reluctance
 
 # Where a kernel won't read a tensor, any pointer stands in for it.
 
 
-def _score_arguments(call: AttentionCall) -> tuple[Any, ...]:
-    strides = (stride for heads in (call.q, call.k, call.v) for stride in heads.stride()[:2])
+def _strides(call: AttentionCall) -> list[int]:
+    return [stride for heads in (call.q, call.k, call.v) for stride in heads.stride()[:2]]
+
+
+def _unit(call: AttentionCall) -> int:
+    return math.gcd(8, *_strides(call))
+
+
+def _score_arguments(call: AttentionCall, unit: int) -> tuple[Any, ...]:
+    strides = (stride // unit for stride in _strides(call))
     bias: tuple[Any, ...] = call.out, call.plan.table, call.plan.table, 0, 0, 0, 0
     if call.bias:
         values = call.bias.values.view(torch.uint8) if call.bias.values.dtype == torch.bool else call.bias.values
@@ -94,54 +43,71 @@ def _key_index(plan: Plan) -> torch.Tensor:
     return plan.table if plan.key_index is None else plan.key_index
 
 
-def _launch(kernel: Any, call: AttentionCall, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    if device := cuda.of(call.config.device):
-        device.launch(kernel, *arguments, **constants)
-    else:
-        kernel(*arguments, **constants)
+def _attend(call: AttentionCall, tiling: int, mends: bool = False) -> None:
+    from ragged_compile.kernels.attention.triton_forward import attention
+
+    (q, k, v, plan, config, out, lse, *_), unit = call, _unit(call)
+    constants = forward_constants(config, plan.indexed, forward_tilings(config)[tiling], lse is not None, mends)
+    segments = len(plan.q_offsets) - 1
+    grid = q.shape[0] // constants["BLOCK_M"] + segments + 1, config.heads
+    tensors = q, k, v, out, out if lse is None else lse, *plan.intervals, plan.device_offsets[0], _key_index(plan)
+    arguments = *tensors, segments, q.shape[0], *_score_arguments(call, unit), *_dropout_arguments(call)
+    launch(config.device, attention[grid], *arguments, UNIT=unit, **constants)
+
+
+def mend(call: AttentionCall) -> None:
+    """After a library's kernel, in one pass over its output: zeros the rows with no key, and redoes any with a NaN."""
+    _attend(call, 0, mends=True)
+
+
+class _Tiled(Kernel[AttentionCall]):
+    def __init__(self, number: int) -> None:
+        self.name, self._number = f"tiling {number}", number
+
+    def refusal(self, call: AttentionCall) -> str | None:
+        return None if self._number < len(forward_tilings(call.config)) else "there are fewer tilings"
+
+    def run(self, call: AttentionCall) -> None:
+        _attend(call, self._number)
+
+
+_FIRST = _Tiled(0)
+TILINGS = AttentionFamily("Triton's attention", [_FIRST, _Tiled(1), _Tiled(2)], _FIRST)
 
 
 class TritonKernel(AttentionKernel):
     name = "triton"
 
     def refusal(self, call: AttentionCall) -> str | None:
-        if why := triton_refusal(call.config.device):
-            return why
-        if call.config.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            return f"it takes fp32, fp16 and bf16, not {call.config.dtype}"
         if max(call.config.head_dim, call.config.value_dim) > MAX_HEAD_DIM:
             return f"it takes head sizes up to {MAX_HEAD_DIM}"
-        return None
+        return triton_refusal(call.config.device, call.config.dtype)
 
     def reluctance(self, call: AttentionCall) -> str | None:
-        return None if cuda.of(call.config.device) else "its interpreter is for tests"
+        return triton_reluctance(call.config.device)
 
     def run(self, call: AttentionCall) -> None:
-        q, k, v, plan, config, out, lse, *_ = call
-        from ragged_compile.kernels.attention.triton_forward import attention
-
-        constants = settings(config, plan.indexed, lse is not None)
-        segments = len(plan.q_offsets) - 1
-        grid = q.shape[0] // constants["BLOCK_M"] + segments + 1, config.heads
-        tensors = q, k, v, out, out if lse is None else lse, *plan.intervals, plan.device_offsets[0], _key_index(plan)
-        arguments = *tensors, segments, q.shape[0], *_score_arguments(call), *_dropout_arguments(call)
-        _launch(attention[grid], call, arguments, constants)
+        plan, key = call.plan, (self, call.config)
+        if key not in plan.resources:
+            has_choice = plan.segments and len(forward_tilings(call.config)) > 1 and not is_order_fixed()
+            plan.resources[key] = TILINGS.choose(call).kernel if has_choice else _FIRST
+        plan.resources[key].run(call)
 
     def backward(self, call: AttentionCall, gradients: Gradients) -> None:
         from ragged_compile.kernels.attention.triton_backward import attention_backward
 
-        plan, config, segments = call.plan, call.config, len(call.plan.q_offsets) - 1
+        plan, config, segments, unit = call.plan, call.config, len(call.plan.q_offsets) - 1, _unit(call)
         tensors = *call[:3], gradients.out, call.lse, *gradients[1:5], *plan.intervals, *plan.device_offsets
         d_bias = (
             (gradients.delta, 0, 0, 0, 0)
             if gradients.bias is None
             else (gradients.bias, *broadcast_strides(gradients.bias))
         )
-        rest = *_score_arguments(call), *d_bias, *_dropout_arguments(call)
+        rest = *_score_arguments(call, unit), *d_bias, *_dropout_arguments(call)
         for for_keys, size, heads in (
             (False, plan.q_offsets[-1], config.heads),
             (True, plan.k_offsets[-1], config.kv_heads),
         ):
-            constants = backward_settings(config, plan.indexed, for_keys)
-            grid = size // constants["BLOCK_M"] + segments, heads
-            _launch(attention_backward[grid], call, (*tensors, _key_index(plan), segments, size, *rest), constants)
+            constants = backward_constants(config, plan.indexed, for_keys)
+            kernel = attention_backward[size // constants["BLOCK_N" if for_keys else "BLOCK_M"] + segments, heads]
+            launch(config.device, kernel, *tensors, _key_index(plan), segments, size, *rest, UNIT=unit, **constants)

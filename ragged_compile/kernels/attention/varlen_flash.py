@@ -43,8 +43,10 @@ class VarlenFlashKernel(AttentionKernel):
         return library_reluctance(call.plan)
 
     def run(self, call: AttentionCall) -> None:
-        result, log_sums = _compat.varlen_flash_attention(*_arguments(call))
-        call.out.copy_(result[..., : call.config.value_dim])
+        fits = call.config.value_dim == _padded_size(call.config) and not call.out.storage_offset() % 8
+        result, log_sums = _compat.varlen_flash_attention(*_arguments(call), out=call.out if fits else None)
+        if result is not call.out:
+            call.out.copy_(result[..., : call.config.value_dim])
         if call.lse is not None:
             call.lse.copy_(log_sums.t())
         clear_blind_rows(call.plan, call.out, call.lse)

@@ -36,16 +36,18 @@ def _fla_step(inputs: Inputs, state: Tensor, normalize: bool) -> tuple[Tensor, T
     return out[:, 0], state
 
 
-def _adjoining(plan: Plan, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+def _adjoining(plan: Plan, longest: int) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor]]:
     """It takes no gaps and no empty sequences. It caches by a tensor's identity, so each plan's are new."""
     present = plan.lengths.nonzero()[:, 0]
-    return tables.tokens(plan, longest)[0], present, F.pad(plan.lengths[present].cumsum(0), (1, 0))
+    offsets = F.pad(plan.lengths[present].cumsum(0), (1, 0))
+    return tables.tokens(plan, longest)[0], present, offsets, (offsets,)  # what is wrapped stays on the host
 
 
 def _fla_chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: Plan) -> tuple[Tensor, Tensor]:
-    rows, present, offsets = plan.derive(_adjoining, plan.longest, state.device)
+    rows, present, offsets, (on_host,) = plan.derive(_adjoining, plan.longest, state.device)
     packed = [x.index_select(0, rows)[None] for x in inputs]
-    out, final = _call_fla("chunk_gated_delta_rule", packed, state[present], normalize, cu_seqlens=offsets)
+    layout = {"cu_seqlens": offsets, "cu_seqlens_cpu": on_host}  # without the latter, it reads the former back
+    out, final = _call_fla("chunk_gated_delta_rule", packed, state[present], normalize, **layout)
     return inputs.v.new_zeros(inputs.v.shape).index_copy_(0, rows, out[0]), state.float().index_copy(0, present, final)
 
 

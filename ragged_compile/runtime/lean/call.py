@@ -5,7 +5,6 @@
 Everything up to the read is sized for the padded batch, so it is queued before the count is known.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -44,8 +43,7 @@ class _Graph(NamedTuple):
     results: list[Tensor]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Batch:
+class _Batch(NamedTuple):
     """A call that has been planned and staged."""
 
     shape: tuple[int, int]
@@ -105,7 +103,7 @@ class LeanCall:
                 return None
             finish = self._finish(*sizes, key.size)
             graph.replay()
-            outputs = finish(*sizes, key.size, *tensors, batch.positions, *graph.results, *batch.kept)
+            outputs = finish([*sizes, key.size, *tensors, batch.positions, *graph.results, *batch.kept])
         if call := stats.active_call():
             call.counts["plans"] += len(key.indexed)
             call.counts["replays"] += 1
@@ -113,7 +111,7 @@ class LeanCall:
 
     def _begin(self, sizes: tuple[int, ...], tensors: Sequence[Tensor], cut_to: int = 0) -> _Batch | None:
         """For warm-up, `cut_to` drops the tokens past that many, as `Selection.fit` does."""
-        (marks,) = self._marks(*sizes)(*sizes, *tensors)
+        marks, positions = self._marks(*sizes)([*sizes, *tensors])
         _, rows, columns = marks.shape
         segments = self._buckets.segments_for(rows)
         if not (segments and can_plan(max(rows, segments), 1) and can_plan(rows, columns)):
@@ -121,8 +119,8 @@ class LeanCall:
         if cut_to:
             marks = marks * ((marks[0] & 1).flatten().cumsum(0) <= cut_to).view(rows, columns)
         room = cut_to or self._buckets.size_for(min(rows * columns, self._buckets.largest))
-        positions = self._planner.plan(marks, room, segments)
-        kept = self._stage(*sizes, room)(*sizes, room, *tensors, *self._views(room))
+        self._planner.plan(marks, positions, room, segments)
+        kept = self._stage(*sizes, room)([*sizes, room, *tensors, *self._views(room)])
         return _Batch((rows, columns), room, segments, positions, kept)
 
     def _graph(self, key: _Key, arguments: Sequence[Any]) -> _Graph | None:

@@ -56,7 +56,7 @@ class Edges:
         self.sizes_of = _picker(self._signature.sizes)
         self.result_types: list[tuple[torch.Size, torch.dtype]] = []  # of one row of each; known once a graph has run
         self.marks = Fused(self._marks, self._examples, compiler)
-        self.stage = Fused(self._stage, self._stage_examples, compiler)
+        self.stage = Fused(self._stage, self._stage_examples, compiler, owned=len(self.staged))
         self.finish = Fused(self._finish, self._finish_examples, compiler)
 
     def tensors_of(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -102,7 +102,8 @@ class Edges:
 
     def _marks(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         head = self._program.head
-        return [self._run_before(sizes, tensors, len(head))[head[-1].outputs[0]].marks()]
+        marks = self._run_before(sizes, tensors, len(head))[head[-1].outputs[0]].marks()
+        return [marks, self._on_device(*marks.shape[1:], dtype=torch.int32)]  # and room for the positions
 
     # The other two take one more size, last: the packed rows.
 

@@ -16,17 +16,20 @@ class Unsuited(Exception):
 
 
 class Fused:
-    """`function` takes the sizes and the tensors, as two lists. `examples` makes those tensors from the sizes."""
+    """`function` takes the sizes and the tensors, as two lists. `examples` makes those tensors from the sizes.
+
+    The last `owned` tensors are our own buffers.
+    """
 
     def __init__(
         self, function: Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Any]],
-        examples: Callable[[Sequence[Any]], list[Tensor]], compiler: str,
+        examples: Callable[[Sequence[Any]], list[Tensor]], compiler: str, owned: int = 0,
     ) -> None:  # fmt: skip
-        self._function, self._examples, self._compiler = function, examples, compiler
+        self._function, self._examples, self._compiler, self._owned = function, examples, compiler, owned
         self._variants: list[tuple[Callable[..., Any], Callable[..., bool]]] = []
 
     def for_sizes(self, *sizes: int) -> Callable[..., Any]:
-        """The result takes the sizes and then the tensors. It checks no stride: Dynamo's guards have."""
+        """The result takes one list: the sizes, then the tensors. It checks no stride: Dynamo's guards have."""
         found = next((function for function, serves in self._variants if serves(*sizes)), None)
         if found is None:
             with _compat.compiling(), torch.inference_mode(False), torch.no_grad():
@@ -44,10 +47,10 @@ class Fused:
             )
         except Exception as error:  # such as a padded op whose result's size depends on values
             raise Unsuited(f"its eager steps can't be traced ({first_line(error)})") from error
-        function = module.forward
+        function: Callable[[list[Any]], Any] = lambda given: module.forward(*given)  # noqa: E731
         if self._compiler != "eager":
             try:
-                function = _compat.inductor_compile(module, mode, inputs, checks_strides=False)
+                function = _compat.inductor_compile_bare(module, mode, inputs, self._owned)
             except Exception as error:
                 cause = f"Inductor couldn't compile the steps around a graph ({first_line(error)})"
                 if self._compiler == "inductor":

@@ -1,6 +1,6 @@
 """Tells the programs that have a lean form."""
 
-from ragged_compile.kernels.attention.triton_launch import triton_refusal
+from ragged_compile.kernels.triton_support import triton_refusal
 from ragged_compile.ops.select import Selection
 from ragged_compile.ops.select_on_device import SUBSTITUTES
 from ragged_compile.program import EagerStep, Program

@@ -8,8 +8,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
+from ragged_compile import _compat
 from ragged_compile.core import stats
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels.cuda import Gpu
@@ -43,16 +42,17 @@ class Stretch:
             step.run and step.run.step.is_capturable and from_outside.isdisjoint(step.inputs) for step in runs
         )
         self._weights = [slot for slot in self.summary.inputs if slot in program.weights]
-        self._latest: tuple[list[int], Recordings] | None = None
+        self._latest: tuple[list[int | None], Recordings] | None = None
         self._recordings: collections.OrderedDict[Any, Recordings] = collections.OrderedDict()
 
     def recordings_for(self, values: Sequence[Any]) -> Recordings | None:
         """A graph holds its weights' addresses, so weights that move leave their graphs behind."""
         if (call := stats.active_call()) and call.explaining:  # a replay wouldn't tell what each layer did
             return {}
-        addresses = list(map(Tensor.data_ptr, map(values.__getitem__, self._weights)))
-        if self._latest and self._latest[0] == addresses:
-            return self._latest[1]
+        if (latest := self._latest) and _compat.are_at(list(values[: len(latest[0])]), latest[0], self._weights):
+            return latest[1]
+        weights = self.program.weights.intersection(self._weights)
+        addresses = [values[slot].data_ptr() if slot in weights else None for slot in range(self.program.arguments)]
         is_new = (key := tuple(addresses)) not in self._recordings
         self._latest = addresses, self._recordings.setdefault(key, {})
         self._recordings.move_to_end(key)

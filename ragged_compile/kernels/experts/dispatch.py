@@ -1,0 +1,90 @@
+"""Registers the kernels that multiply each expert's rows by its weights."""
+
+import itertools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ragged_compile.kernels import cuda
+from ragged_compile.kernels.registry import Family, Kernel, agree
+from ragged_compile.kernels.triton_support import allows_tf32, dot_constants, launch, triton_refusal, triton_reluctance
+
+_BLOCK, _DEPTH = 64, 32
+
+
+class ExpertCall(NamedTuple):
+    rows: Tensor  # contiguous, and sorted by expert
+    weights: Tensor  # [experts, inputs, outputs]
+    offsets: Tensor  # int32; expert i has rows offsets[i] to offsets[i + 1], and any later rows give zeros
+
+
+class _Loop(Kernel[ExpertCall]):
+    name = "torch"
+
+    def run(self, call: ExpertCall) -> Tensor:
+        rows, weights, offsets = call
+        if (gpu := cuda.of(rows.device)) and gpu.is_capturing():
+            raise RuntimeError("without Triton, these experts read their row counts on the host")
+        products = rows.new_zeros(len(rows), weights.shape[2])
+        for weight, (start, end) in zip(weights, itertools.pairwise(offsets.tolist()), strict=True):
+            if start < end:
+                torch.mm(rows[start:end], weight, out=products[start:end])
+        return products
+
+
+class _GroupedMm(Kernel[ExpertCall]):
+    name = "grouped_mm"
+
+    def refusal(self, call: ExpertCall) -> str | None:
+        """Elsewhere torch loops on the host, or raises."""
+        gpu = cuda.of(call.rows.device) if call.rows.is_cuda else None
+        if not (gpu and gpu.capability[0] in (9, 10) and call.rows.dtype == torch.bfloat16):
+            return "it takes bf16, on sm_90 or sm_100"
+        sizes = *call.weights.shape[1:], *(stride for stride in call.weights.stride() if stride != 1)
+        return "its rows must be multiples of 16 bytes" if any(size % 8 for size in sizes) else None
+
+    def run(self, call: ExpertCall) -> Tensor:
+        rows, weights, offsets = call
+        unrouted = torch.arange(len(rows), device=rows.device) >= offsets[-1]
+        return F.grouped_mm(rows, weights, offs=offsets[1:].clone()).masked_fill_(unrouted[:, None], 0)
+
+
+class _Triton(Kernel[ExpertCall]):
+    name = "triton"
+
+    def refusal(self, call: ExpertCall) -> str | None:
+        return triton_reluctance(call.rows.device) or triton_refusal(call.rows.device, call.rows.dtype)
+
+    def run(self, call: ExpertCall) -> Tensor:
+        from ragged_compile.kernels.experts.triton_product import grouped_product
+
+        (rows, weights, offsets), (experts, inputs, outputs) = call, call.weights.shape
+        out = rows.new_empty(len(rows), outputs)
+        kernel = grouped_product[len(rows) // _BLOCK + experts + 1, -(-outputs // _BLOCK)]
+        arguments = rows, weights, out, offsets, experts, len(rows), *weights.stride(), inputs, outputs, _BLOCK, _DEPTH
+        launch(rows.device, kernel, *arguments, **dot_constants(rows.dtype, allows_tf32(rows)))
+        return out
+
+
+class _Experts(Family[ExpertCall]):
+    def device(self, call: ExpertCall) -> torch.device:
+        return call.rows.device
+
+    def configuration(self, call: ExpertCall) -> Hashable:
+        weights = call.weights
+        return tuple(weights.shape), weights.stride(), weights.dtype, weights.device, allows_tf32(weights)
+
+    def size_class(self, call: ExpertCall) -> Hashable:
+        return len(call.rows).bit_length() // 3
+
+    def is_right(self, kernel: Kernel[ExpertCall], trial: ExpertCall) -> bool:
+        return agree(kernel.run(trial), self.oracle.run(trial))
+
+    def describe(self, call: ExpertCall) -> str:
+        return f"{len(call.rows)} rows over weights of {tuple(call.weights.shape)}"
+
+
+EXPERTS = _Experts("the experts' product", [_GroupedMm(), _Triton()], _Loop())

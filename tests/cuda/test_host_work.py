@@ -1,0 +1,88 @@
+"""What a warm call asks of the device."""
+
+import pytest
+import torch
+
+import ragged_compile
+from tests.cuda.support import batch, call, on_gpu, warm_call
+from tests.null_gpu import device
+from tests.support.models import DECODER, ENCODER, Encoder, causal, stock
+
+ONE_LAYER = dict(num_hidden_layers=1)
+HALF = torch.tensor(0.5)
+
+
+def products(trace):
+    return sum(event.endswith("gemm") for event in trace.captured)
+
+
+@pytest.mark.parametrize(
+    "family, settings, launches, layers",
+    [pytest.param("bert", ENCODER, 7, 4, marks=pytest.mark.slow), ("qwen3", DECODER | dict(use_cache=False), 5, 5)],
+)
+def test_a_call_is_one_replay_one_sync_and_a_few_launches_at_any_shape(gpu, family, settings, launches, layers):
+    model = on_gpu(stock(family, **settings | ONE_LAYER), torch.bfloat16, compiler="inductor")
+    call(gpu, model, batch([20, 9, 7]))
+    for given in batch([20, 9, 7]), batch([11, 8, 5, 9, 3], 17):
+        trace = call(gpu, model, given)
+        assert (len(trace.replays), len(trace.syncs)) == (1, 1) and len(trace.launches) <= launches, trace
+    assert products(trace) == layers and not any("copy" in event or "clone" in event for event in trace.captured)
+    assert ragged_compile.stats(model).captures == 1
+
+
+def test_a_small_call_never_waits(gpu):
+    gpu.work_of_a_read = 10**9
+    model = on_gpu(Encoder(layers=1), torch.float16)
+    trace = warm_call(gpu, model, batch([9, 3]))
+    assert (len(trace.replays), trace.syncs) == (1, [])
+
+
+@pytest.mark.parametrize("mode", ["auto", "piecewise"])
+def test_a_scalar_on_the_host_costs_no_sync(gpu, mode):
+    model = on_gpu(Encoder(between=lambda x, keep: x * HALF * torch.tensor(2.0)), torch.float16, cudagraphs=mode)
+    assert len(warm_call(gpu, model, batch([9, 3])).syncs) == 1
+
+
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("mpnet", {}),
+        pytest.param("deberta-v2", dict(relative_attention=True, pos_att_type=["p2c", "c2p"]), marks=pytest.mark.slow),
+    ],
+)
+def test_a_bias_that_is_made_on_the_host_costs_no_sync(gpu, family, settings):
+    model = on_gpu(stock(family, **ENCODER | ONE_LAYER | settings), torch.float16)
+    trace = warm_call(gpu, model, batch([9, 3]))
+    assert len(trace.syncs) == 1 and trace.replays
+
+
+@pytest.mark.parametrize(
+    "dtype, width",
+    [
+        (torch.float16, 48),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(torch.float32, 48), (torch.bfloat16, 48), (torch.bfloat16, 36)]
+        ),
+    ],
+)
+def test_experts_are_captured(gpu, dtype, width):
+    model = on_gpu(stock("mixtral", **DECODER | ONE_LAYER | dict(intermediate_size=width), num_local_experts=4), dtype)
+    trace = warm_call(gpu, model, batch([9, 3]), use_cache=False)
+    assert (len(trace.replays), len(trace.syncs)) == (1, 1)
+
+
+def test_flash_writes_its_result_in_place(gpu):
+    model = on_gpu(Encoder(layers=1), torch.float16, kernel="flash")
+    trace = warm_call(gpu, model, batch([9, 7]))
+    (at,) = (at for at, event in enumerate(trace) if "flash_fwd" in event)
+    assert torch.__version__ < "2.13" or (trace[at - 1].startswith("captured") and trace[at + 1] == "replay")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["flash", "triton"])
+def test_a_training_step_launches(gpu, kernel):
+    model = on_gpu(Encoder(causal, head=lambda x, keep: x[:, 0], heads=2), torch.float16, kernel=kernel)
+    with torch.enable_grad(), device.Values(), device.traced() as trace:
+        model(**batch([40, 3, 17])).sum().backward()
+    assert any({"flash": "flash_bwd", "triton": "attention_backward"}[kernel] in event for event in trace)
