@@ -77,6 +77,7 @@ class Runner:
         captures = computes and not no_graphs and options.cudagraphs != "off" and len(devices) == 1
         self._gpu = cuda.of(devices.pop()) if captures else None
         self._buckets = Buckets(options, self._gpu.least_segments if self._gpu else 0)
+        self._parts: Sequence[list[BoundStep] | Stretch]
         self._parts = _with_stretches(program, body, self._gpu, self._buckets.largest) if self._gpu else [body]
         self._plain = Checkpointed(body)
         self._shortfall = None

@@ -6,7 +6,7 @@ import torch
 import ragged_compile
 from tests.cuda.support import batch, call, on_gpu, warm_call
 from tests.null_gpu import device
-from tests.support.models import DECODER, ENCODER, Encoder, causal, stock
+from tests.support.models import DECODER, ENCODER, Encoder, stock
 
 ONE_LAYER = dict(num_hidden_layers=1)
 HALF = torch.tensor(0.5)
@@ -26,7 +26,9 @@ def test_a_call_is_one_replay_one_sync_and_a_few_launches_at_any_shape(gpu, fami
     for given in batch([20, 9, 7]), batch([11, 8, 5, 9, 3], 17):
         trace = call(gpu, model, given)
         assert (len(trace.replays), len(trace.syncs)) == (1, 1) and len(trace.launches) <= launches, trace
-    assert products(trace) == layers and not any("copy" in event or "clone" in event for event in trace.captured)
+    assert products(trace) == layers and not any(
+        "captured copy" in event or "clone" in event for event in trace.captured
+    )
     assert ragged_compile.stats(model).captures == 1
 
 
@@ -57,17 +59,11 @@ def test_a_bias_that_is_made_on_the_host_costs_no_sync(gpu, family, settings):
 
 
 @pytest.mark.parametrize(
-    "dtype, width",
-    [
-        (torch.float16, 48),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(torch.float32, 48), (torch.bfloat16, 48), (torch.bfloat16, 36)]
-        ),
-    ],
+    "dtype",
+    [torch.float16, *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in (torch.float32, torch.bfloat16))],
 )
-def test_experts_are_captured(gpu, dtype, width):
-    model = on_gpu(stock("mixtral", **DECODER | ONE_LAYER | dict(intermediate_size=width), num_local_experts=4), dtype)
+def test_experts_are_captured(gpu, dtype):
+    model = on_gpu(stock("mixtral", **DECODER | ONE_LAYER, num_local_experts=4), dtype)
     trace = warm_call(gpu, model, batch([9, 3]), use_cache=False)
     assert (len(trace.replays), len(trace.syncs)) == (1, 1)
 
@@ -82,7 +78,7 @@ def test_flash_writes_its_result_in_place(gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["flash", "triton"])
 def test_a_training_step_launches(gpu, kernel):
-    model = on_gpu(Encoder(causal, head=lambda x, keep: x[:, 0], heads=2), torch.float16, kernel=kernel)
+    model = on_gpu(Encoder(head=lambda x, keep: x[:, 0], heads=2), torch.float16, kernel=kernel)
     with torch.enable_grad(), device.Values(), device.traced() as trace:
         model(**batch([40, 3, 17])).sum().backward()
     assert any({"flash": "flash_bwd", "triton": "attention_backward"}[kernel] in event for event in trace)

@@ -1,6 +1,9 @@
 """The Triton kernels as the real JIT compiles them for an H100, and the real flash-linear-attention."""
 
 import logging
+import os
+import subprocess
+import sys
 import unittest
 
 import pytest
@@ -21,21 +24,21 @@ CASE, slow = plans.padding([70, 1, 130], filler=7), pytest.mark.slow
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The Triton kernels that the test launches, by their hashes."""
+    """The attention kernels that the test launches, by their hashes."""
     kernels, run = {}, JITFunction.run
 
     def spy(*arguments, **settings):
         kernel = run(*arguments, **settings)
-        return kernels.setdefault(kernel.hash, kernel)
+        return kernels.setdefault(kernel.hash, kernel) if kernel.name.startswith("attention") else kernel
 
     monkeypatch.setattr(JITFunction, "run", spy)
     return kernels
 
 
-def attend(dtype, head_dim, trains=False):
+def attend(dtype, head_dim, trains=False, **scores):
     operands = [x.requires_grad_(trains) for x in CASE.operands(9, 3, head_dim, dtype, device.DEVICE)]
     with torch.enable_grad():
-        out, _ = attention.run(*operands, *CASE.plan(device.DEVICE), 0.1, "triton", trains=trains)
+        out, _ = attention.run(*operands, *CASE.plan(device.DEVICE), 0.1, "triton", trains=trains, **scores)
         if trains:
             out.backward(torch.ones_like(out))
 
@@ -50,6 +53,15 @@ def test_every_tiling_and_the_backward_are_pipelined_on_tensor_cores_with_no_spi
     for kernel in compiled.values():
         assert not spilled_bytes(kernel) and kernel.metadata.shared <= 99 * 1024
         assert "wgmma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"]
+
+
+@slow
+@pytest.mark.parametrize("head_dim", [32, 64, 72, 128])
+def test_a_learned_bias_and_dropout_spill_nothing(compiled, head_dim):
+    places = {name: x.to(device.DEVICE) for name, x in CASE.score_changes().items() if name.endswith("places")}
+    bias = torch.zeros(1, 9, 130, 130, dtype=torch.bfloat16, device=device.DEVICE, requires_grad=True)
+    attend(torch.bfloat16, head_dim, True, bias=bias, dropout=0.1, seed=torch.tensor([1, 2]).cuda(), **places)
+    assert [spilled_bytes(kernel) for kernel in compiled.values()] == [0] * 3
 
 
 @slow
@@ -82,3 +94,9 @@ def test_flash_linear_attention_takes_our_calls_and_never_waits():
     assert any("chunk_gated_delta" in event for event in trace.launches) and not trace.syncs, trace
     step = delta_rule.DeltaCall(delta_rule.Inputs(*(x[:2] for x in inputs)), state, True, None)
     assert fla.FlaKernel().run(step)[1].shape == state.shape
+
+
+@slow
+def test_flash_linear_attention_gives_the_recurrences_values():
+    plain = {name: given for name, given in os.environ.items() if name not in ("LD_PRELOAD", "LD_LIBRARY_PATH")}
+    subprocess.run([sys.executable, "-m", "tests.cuda.fla_values"], env=plain | {"TRITON_INTERPRET": "1"}, check=True)

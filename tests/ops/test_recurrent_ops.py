@@ -52,9 +52,9 @@ def fla(gpu, monkeypatch):
         output_final_state,
         use_qk_l2norm_in_kernel,
         cu_seqlens=None,
-        cu_seqlens_cpu=None,
+        **host,
     ):
-        assert cu_seqlens is None or torch.equal(cu_seqlens, cu_seqlens_cpu)
+        assert cu_seqlens is None or torch.equal(cu_seqlens, host["cu_seqlens_cpu"])
         assert q.shape[2] == v.shape[2] and initial_state.dtype == torch.float32 and use_qk_l2norm_in_kernel
         assert cu_seqlens is None or (len(q) == 1 and cu_seqlens.diff().all() and cu_seqlens[-1] == q.shape[1])
         lengths = q.shape[1] if cu_seqlens is None else cu_seqlens.diff().tolist()

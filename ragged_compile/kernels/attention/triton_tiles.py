@@ -21,16 +21,18 @@ class Tiling(NamedTuple):
 _FORWARD = {
     "half": {
         64: (Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)),
-        128: (Tiling(64, 32, 4, 3), Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2)),
+        128: (Tiling(64, 32, 4, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3)),
         256: (Tiling(64, 16, 8, 2),),
     },
+    "half, scores changed": {64: (Tiling(64, 32, 4, 2),), 128: (Tiling(64, 32, 4, 2),), 256: (Tiling(64, 16, 8, 2),)},
     "tf32": {64: (Tiling(64, 32, 4, 2),), 128: (Tiling(32, 32, 4, 2),), 256: (Tiling(16, 16, 4, 2),)},
     "fp32": {64: (Tiling(32, 32, 8, 2),), 128: (Tiling(16, 16, 8, 2),), 256: (Tiling(16, 16, 8, 2),)},
 }
 # The backward holds twice as many tiles. These are for the queries' gradient; the keys' takes them transposed.
 _BACKWARD = {
     "half": {64: Tiling(64, 32, 4, 3), 128: Tiling(64, 32, 8, 2), 256: Tiling(16, 16, 4, 2)},
-    "tf32": {64: Tiling(32, 32, 4, 2), 128: Tiling(16, 16, 4, 2), 256: Tiling(16, 16, 8, 1)},
+    "half, scores changed": {64: Tiling(64, 32, 4, 2), 128: Tiling(64, 16, 4, 2), 256: Tiling(16, 16, 4, 2)},
+    "tf32": {64: Tiling(32, 32, 4, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 1)},
     "fp32": {64: Tiling(32, 16, 8, 2), 128: Tiling(16, 16, 8, 2), 256: Tiling(16, 16, 8, 1)},
 }
 
@@ -40,13 +42,15 @@ def _blocks(config: Config) -> list[int]:
 
 
 def _entry(table: dict[str, Any], config: Config) -> Any:
-    kind = "half" if config.dtype != torch.float32 else "tf32" if config.tf32 else "fp32"
+    if config.dtype == torch.float32:
+        kind = "tf32" if config.tf32 else "fp32"
+    else:  # a bias or dropout takes registers of its own
+        kind = "half, scores changed" if config.biased or config.dropout else "half"
     return table[kind][max(64, *_blocks(config))]
 
 
 def forward_tilings(config: Config) -> tuple[Tiling, ...]:
-    """A bias or dropout holds more tiles, so it gets no choice."""
-    return _entry(_FORWARD, config)[: 1 if config.biased or config.dropout else None]
+    return _entry(_FORWARD, config)
 
 
 def _constants(config: Config, indexed: bool, tiling: Tiling) -> dict[str, Any]:

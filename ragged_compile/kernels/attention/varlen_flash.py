@@ -20,7 +20,7 @@ def _padded_size(config: Config) -> int:
     return -(-max(config.head_dim, config.value_dim) // 8) * 8
 
 
-def _arguments(call: AttentionCall) -> tuple[Any, ...]:
+def _arguments(call: AttentionCall) -> tuple[Any, Any, list[int], float, bool, tuple[int, int] | None]:
     plan, size = call.plan, _padded_size(call.config)
     q, k, v = (widened(heads, size) for heads in (call.q, plan.visible_rows(call.k), plan.visible_rows(call.v)))
     # A graph freezes the longest lengths, so they are bounds. At 1, it assumes one query in every segment.

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +15,15 @@ from ragged_compile.kernels.recurrent.delta_rule import DeltaCall, Inputs
 from ragged_compile.kernels.recurrent.plan import Plan
 from ragged_compile.kernels.registry import Kernel
 
+_CHUNK_SIZE = 64
+
 
 @functools.cache
 def _installed() -> bool:
     return importlib.util.find_spec("fla") is not None
 
 
-def _call_fla(
-    name: str, inputs: list[Tensor], state: Tensor, normalize: bool, **layout: Tensor
-) -> tuple[Tensor, Tensor]:
+def _call_fla(name: str, inputs: list[Tensor], state: Tensor, normalize: bool, **layout: Any) -> tuple[Tensor, Tensor]:
     """`inputs` are [batch, tokens, heads, ...]."""
     q, k, v, g, beta = inputs
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
@@ -36,17 +37,22 @@ def _fla_step(inputs: Inputs, state: Tensor, normalize: bool) -> tuple[Tensor, T
     return out[:, 0], state
 
 
-def _adjoining(plan: Plan, longest: int) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor]]:
+def _adjoining(plan: Plan, chunk_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor, tuple[Tensor]]:
     """It takes no gaps and no empty sequences. It caches by a tensor's identity, so each plan's are new."""
     present = plan.lengths.nonzero()[:, 0]
-    offsets = F.pad(plan.lengths[present].cumsum(0), (1, 0))
-    return tables.tokens(plan, longest)[0], present, offsets, (offsets,)  # what is wrapped stays on the host
+    offsets, firsts = (
+        F.pad(plan.lengths[present].cumsum(0), (1, 0)),
+        torch.arange(0, plan.longest, chunk_size, device="cpu"),
+    )
+    chunks = (firsts < plan.lengths[present, None]).nonzero().contiguous()
+    return tables.tokens(plan, plan.longest)[0], present, offsets, chunks, (offsets,)  # the last stays on the host
 
 
 def _fla_chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: Plan) -> tuple[Tensor, Tensor]:
-    rows, present, offsets, (on_host,) = plan.derive(_adjoining, plan.longest, state.device)
+    rows, present, offsets, chunks, (on_host,) = plan.derive(_adjoining, _CHUNK_SIZE, state.device)
     packed = [x.index_select(0, rows)[None] for x in inputs]
-    layout = {"cu_seqlens": offsets, "cu_seqlens_cpu": on_host}  # without the latter, it reads the former back
+    # Left to itself, it waits for the device twice: to read the offsets, and to send the chunks.
+    layout = {"cu_seqlens": offsets, "cu_seqlens_cpu": on_host, "chunk_indices": chunks, "chunk_size": _CHUNK_SIZE}
     out, final = _call_fla("chunk_gated_delta_rule", packed, state[present], normalize, **layout)
     return inputs.v.new_zeros(inputs.v.shape).index_copy_(0, rows, out[0]), state.float().index_copy(0, present, final)
 
