@@ -45,6 +45,10 @@ class Options:
     strict: bool = False
     check: int = 0
 
+    @property
+    def allows_full_graphs(self) -> bool:
+        return self.cudagraphs in ("auto", "full")
+
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             _require(name, getattr(self, name), choices)

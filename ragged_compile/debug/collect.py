@@ -100,7 +100,7 @@ class Collector:
         self._padded_tokens += call.counts["padded_tokens"]
         self._packed_tokens += call.counts["packed_tokens"]
         self._remarks = call.remarks | self._remarks
-        if self._options.max_segments is None:  # `explain` itself gave it no bucket
+        if not self._options.allows_full_graphs:  # `explain` itself gave it no bucket
             self._remarks.pop(Reason.OVERSIZE_BATCH, None)
         for run in call.runs:
             key = run.graph, id(run.variant.needs), run.selection is None

@@ -20,10 +20,7 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     subject = Subject(model, "explain")
     options = dataclasses.replace(subject.options, compiler="eager", strict=False, check=0)
-    if options.cudagraphs in (
-        "off",
-        "piecewise",
-    ):  # only a full graph can change which kernel runs, so no batch is captured
+    if not options.allows_full_graphs:  # only a full graph can change which kernel runs, so no batch is captured
         options = dataclasses.replace(options, token_buckets=(1,))
     collector = Collector(subject.name, subject.options)
 
