@@ -32,6 +32,7 @@ STAGES = {
     "third": ["speed-modernbert", "speed-vit", *(f"speed-{name}-one-row" for name in MODELS)],
 }
 SECONDS = {"first": 290, "second": 540, "third": 540}
+CHECKS_SHARE = 0.8  # of a stage's time. Timings wait for the checks to end, so those are stopped first.
 ON_REQUEST = {"flashinfer-fa3": "its build takes about 20 CPU-minutes; name it to run it"}
 PARTS = [*(part for parts in STAGES.values() for part in parts), *ON_REQUEST]
 
@@ -44,7 +45,8 @@ def run_here(part: str, args: argparse.Namespace) -> None:
         append_result(args.out, part, "the rest of the part", "failed", f"pytest ended with {status!r}")
 
 
-def run_apart(args: argparse.Namespace, deadline: float, part: str) -> None:
+def run_apart(args: argparse.Namespace, start: float, seconds: float, part: str) -> None:
+    deadline = start + seconds * (1 if part.startswith("speed-") else CHECKS_SHARE)
     command = [
         sys.executable,
         "-m",
@@ -73,7 +75,7 @@ def run_stage(parts: list[str], seconds: float, args: argparse.Namespace) -> Non
     for part in parts:
         results_file(args.out, part).unlink(missing_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(functools.partial(run_apart, args, time.monotonic() + (args.limit or seconds)), parts))
+        list(pool.map(functools.partial(run_apart, args, time.monotonic(), args.limit or seconds), parts))
 
 
 def main() -> int:

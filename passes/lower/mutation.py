@@ -107,12 +107,12 @@ class _Versions:
 
 def _result(node: fx.Node, op: Any, build: Builder) -> fx.Node:
     target = operand(node)
-    if op is None or (op is aten.copy.default and not build.can_compute(*shape(target))):
+    if op is None:
         raise _refuse(node, "has no out-of-place form")
     if op is not aten.copy.default:
         return build.cast(build.call(op, *node.args, **node.kwargs), value(target).dtype)
     source = operand(node, 1)
-    if value(source).device != value(target).device:
+    if value(source).device != value(target).device or not build.can_compute(*shape(target)):
         return build.call(op, *node.args)
     source = build.call(aten.expand.default, source, build.sizes(shape(target)))
     return build.call(aten.clone.default, build.cast(source, value(target).dtype))

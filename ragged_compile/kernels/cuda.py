@@ -30,7 +30,7 @@ class Gpu:
         # The multiplications in half precision that fit into the wait for one read, reckoned at 25 us.
         self.work_of_a_read = 40_000_000 * self.multiprocessors
         self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()  # what has graphs in the pool
-        self._turn = _Turn(self)
+        self._turn, self._mailboxes = _Turn(self), list[Tensor]()
         self._capture_stream: Any = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -68,7 +68,9 @@ class Gpu:
 
     def mailbox(self, *shape: int) -> Tensor:
         """Integers on the host that a kernel can write, so that reading them takes no copy."""
-        return torch.zeros(shape, dtype=torch.int32, device="cpu").pin_memory()
+        # Never freed: torch can't know that a queued kernel will write to it.
+        self._mailboxes.append(mailbox := torch.zeros(shape, dtype=torch.int32, device="cpu").pin_memory())
+        return mailbox
 
     def read(self, mailbox: Tensor) -> Any:
         """As lists, once this turn's kernels have run."""

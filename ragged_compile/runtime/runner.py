@@ -169,12 +169,8 @@ class Runner:
             stats.report(Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran"))
         elif self._wants_full and not self._buckets.segments_for(rows):
             stats.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
-        else:
-            selection.segments = self._segments_for(rows)
-
-    def _segments_for(self, rows: int) -> int:
-        """Of a full graph on the host's plan. What the lean form leaves to the host runs piecewise."""
-        return self._buckets.segments_for(rows) if self._wants_full and not self._lean else 0
+        elif self._wants_full:
+            selection.segments = self._buckets.segments_for(rows)
 
     def _plan_to_fit(self, arguments: Sequence[Any], size: int, segments: int) -> list[Any]:
         """The slots as the first stretch finds them."""
@@ -198,13 +194,14 @@ class Runner:
                 stretch.note_warmed(arguments)
 
     def _warm_bucket(self, arguments: Sequence[Any], bucket: int, rows: int) -> None:
+        wants_full = self._wants_full
         if self._lean:
             try:
-                self._lean.warm_up(arguments, bucket)
+                wants_full = not self._lean.warm_up(arguments, bucket)
             except Unsuited as why:
                 self._give_up_lean(why)
         values, selection = self.select(arguments)
-        selection.fit(bucket, self._segments_for(min(rows, self._options.max_segments or rows)))
+        selection.fit(bucket, (self._options.max_segments or self._buckets.segments_for(rows)) * wants_full)
         for part in self._parts[: self._parts.index(self._stretches[-1]) + 1]:  # what follows may write to the inputs
             if isinstance(part, Stretch):  # every strategy that this size may need
                 list(_usable(StretchCall(part, values, selection, self._asked_for_full)))

@@ -45,6 +45,13 @@ def test_a_scalar_on_the_host_costs_no_sync(gpu, mode):
     assert len(warm_call(gpu, model, batch([9, 3])).syncs) == 1
 
 
+def test_a_pinned_input_is_copied_before_the_call_returns(gpu):
+    gpu.work_of_a_read, scale = 10**9, torch.ones(32).pin_memory()
+    model = on_gpu(Encoder(between=lambda x, keep: x * scale.to(x.device, x.dtype), layers=1), torch.float16)
+    warm_call(gpu, model, batch([9, 3]))
+    assert ragged_compile.stats(model).packed_calls == 2  # by uncompiled steps, which copy it on the host first
+
+
 @pytest.mark.parametrize(
     "family, settings",
     [

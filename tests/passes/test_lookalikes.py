@@ -128,3 +128,15 @@ def test_random_numbers_are_eagers_whether_or_not_the_call_packs(side):
         results.append((each(**batch), torch.rand(3)))
     assert_same(*results)
     assert ragged_compile.stats(compiled).packed_calls == (side == "right")
+
+
+def test_a_write_to_as_many_columns_as_a_tensor_says():
+    class Resizing(Encoder):
+        def forward(self, input_ids, attention_mask):
+            x, count = self.token(input_ids), attention_mask[1].sum().item()
+            torch._check(count > 0), torch._check(count <= x.shape[1])
+            table = torch.zeros(x.shape[1], WIDTH)
+            table[:count] = self.position.weight[0].expand(count, -1)
+            return self.layers[0](x + table, key_mask(attention_mask.bool()))
+
+    check_packs(Resizing(), batches())

@@ -1,13 +1,14 @@
 """The lean call's values, on simulated CUDA graphs and with its kernels in Triton's interpreter."""
 
 import logging
-import unittest
+import unittest.mock
 
 import pytest
 import torch
 
 import ragged_compile
 from ragged_compile import FallbackWarning
+from ragged_compile.kernels.attention import device_plan
 from ragged_compile.kernels.attention.device_plan import DevicePlanner
 from ragged_compile.runtime.lean.fused import Fused
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
@@ -91,7 +92,9 @@ def test_outputs_keep_their_axes_and_strides(gpu, order):
     assert_same(got.permute(order), want.permute(order), real_of(batch))
 
 
-def test_the_steps_around_the_graph_are_compiled_once_for_all_shapes(gpu, monkeypatch):
+@pytest.fixture
+def compiled(monkeypatch):
+    """Sends the steps around the graph through Inductor, and lists them."""
     compiled, variant = [], Fused._variant
 
     def on_inductor(self, hints):
@@ -100,6 +103,10 @@ def test_the_steps_around_the_graph_are_compiled_once_for_all_shapes(gpu, monkey
         return variant(self, hints)
 
     monkeypatch.setattr(Fused, "_variant", on_inductor)
+    return compiled
+
+
+def test_the_steps_around_the_graph_are_compiled_once_for_all_shapes(gpu, compiled):
     check_lean(gpu, MODELS["llama with its cache"](), changing_batches())
     assert len(compiled) == 3
 
@@ -144,6 +151,36 @@ def test_a_buffer_is_written_once_on_each_call(gpu):
     eager = Counting(heads=1, layers=1)
     eager.register_buffer("seen", torch.zeros((), dtype=torch.long))
     assert check_lean(gpu, eager, batches()).seen == eager.seen > 0
+
+
+def test_a_buffer_is_written_from_a_view_of_itself(gpu, compiled):
+    class Averaging(Encoder):
+        def forward(self, input_ids, attention_mask):
+            earlier = self.history.t()
+            x = self.layers[0](self.token(input_ids) + earlier[0], key_mask(attention_mask.bool()))
+            self.history.copy_(earlier * 0.5 + x[:, 0].mean())
+            return x[:, 0]
+
+    eager = Averaging(heads=1, layers=1)
+    eager.register_buffer("history", torch.randn(32, 32))
+    assert_same(check_lean(gpu, eager, batches()[:2], real=None).history, eager.history)
+
+
+def test_a_planning_kernel_that_fails_leaves_planning_to_the_host(gpu, monkeypatch):
+    monkeypatch.setattr(DevicePlanner, "plan", unittest.mock.Mock(side_effect=RuntimeError("no C compiler")))
+    eager = MODELS["causal"]()
+    model = lean_copy(eager)
+    with pytest.warns(FallbackWarning, match="kernel-failed.*no C compiler"):
+        run_both(eager, model, batches()[:2])
+    assert ragged_compile.stats(model).replays == 2
+
+
+def test_a_batch_too_large_for_the_planning_kernel_still_gets_a_full_graph(gpu, monkeypatch):
+    monkeypatch.setattr(device_plan, "_MOST_SCANNED", 100)
+    eager = MODELS["causal"]()
+    model = lean_copy(eager)
+    run_both(eager, model, batches()[:2])
+    assert (ragged_compile.stats(model).replays, gpu.reads) == (2, 0)
 
 
 def test_a_wrong_plan_is_caught_at_capture(gpu, monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import stats
-from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.core.remarks import Reason, Remark, UnavailableError, first_line
 from ragged_compile.kernels.attention.device_plan import DevicePlanner, can_plan
 from ragged_compile.kernels.attention.dispatch import require_capturable
 from ragged_compile.kernels.attention.plan import Plan
@@ -87,6 +87,8 @@ class LeanCall:
     def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Tally] | None:
         """None if this call needs eager planning. Nothing of the caller's has then been written."""
         sizes, tensors = self._edges.sizes_of(arguments), self._edges.tensors_of(arguments)
+        if any([tensors[at].is_pinned() for at in self._edges.on_host]):  # it might be rewritten before it is copied
+            return None
         with self._gpu.turn():
             batch = self._begin(sizes, tensors)
             if batch is None:
@@ -119,7 +121,14 @@ class LeanCall:
         if cut_to:
             marks = marks * ((marks[0] & 1).flatten().cumsum(0) <= cut_to).view(rows, columns)
         room = cut_to or self._buckets.size_for(min(rows * columns, self._buckets.largest))
-        self._planner.plan(marks, positions, room, segments)
+        try:
+            self._planner.plan(marks, positions, room, segments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # as when Triton finds no C compiler
+            cause = f"the planning kernel failed ({first_line(error)})"
+            stats.report(Remark(Reason.KERNEL_FAILED, f"{cause}, so calls are planned on the host"))
+            raise Unsuited(cause) from error
         kept = self._stage(*sizes, room)([*sizes, room, *tensors, *self._views(room)])
         return _Batch((rows, columns), room, segments, positions, kept)
 
@@ -177,10 +186,11 @@ class LeanCall:
         self._edges.result_types = [(result.shape[1:], result.dtype) for result in results]
         return _Graph(replay, [_compat.borrow_memory(result) for result in results])
 
-    def warm_up(self, arguments: Sequence[Any], size: int) -> None:
-        """Captures one bucket: for batches like this one, and for any."""
+    def warm_up(self, arguments: Sequence[Any], size: int) -> bool:
+        """Captures one bucket, for batches like this one and for any. False if this batch needs eager planning."""
         sizes = self._edges.sizes_of(arguments)
         if batch := self._begin(sizes, self._edges.tensors_of(arguments), cut_to=size):
             for indexed in dict.fromkeys([self._planner.summary().indexed, self._may_index]):
                 if self._graph(_Key(size, batch.segments, indexed), arguments):
                     self._finish(*sizes, size)
+        return batch is not None

@@ -53,6 +53,8 @@ class Edges:
             program.initial[slot - program.arguments] for slot in self._types if slot >= program.arguments
         )
         self._pick = _picker([slot for slot in self._types if slot < program.arguments])
+        device = program.selector.spaces[self._space].device
+        self.on_host = [at for at, kind in enumerate(self._types.values()) if kind.device != device]  # of `tensors_of`
         self.sizes_of = _picker(self._signature.sizes)
         self.result_types: list[tuple[torch.Size, torch.dtype]] = []  # of one row of each; known once a graph has run
         self.marks = Fused(self._marks, self._examples, compiler)
@@ -114,6 +116,12 @@ class Edges:
         specs = [self._program.specs[slot] for slot in self.staged]
         return [torch.zeros(spec.sizes(tokens), dtype=spec.dtype, device=spec.device) for spec in specs]
 
+    def _kept_of(self, values: list[Any]) -> list[int]:
+        """A view of an input is made again instead: `finish` may write to that input, and must know of the alias."""
+        inputs = {_compat.storage_id(values[slot]) for slot in self._types}
+        tensors = (slot for slot in self._kept if isinstance(values[slot], Tensor))
+        return [slot for slot in tensors if _compat.storage_id(values[slot]) not in inputs]
+
     def _stage_examples(self, sizes: Sequence[Any]) -> list[Tensor]:
         return [*self._examples(sizes[:-1]), self._on_device(sizes[-1], 2, dtype=torch.long), *self.buffers(sizes[-1])]
 
@@ -123,21 +131,21 @@ class Edges:
         values = self._run_before(sizes[:-1], tensors, None, places=places)
         for slot, buffer in zip(self.staged, buffers, strict=True):
             buffer.copy_(values[slot])
-        return [values[slot] for slot in self._kept if isinstance(values[slot], Tensor)]
+        return [values[slot] for slot in self._kept_of(values)]
 
     def _finish_examples(self, sizes: Sequence[Any]) -> list[Tensor]:
         given = self._examples(sizes[:-1])
         values = self._run_before(sizes[:-1], given, None, places=self._on_device(sizes[-1], 2, dtype=torch.long))
         positions = self._on_device(*values[self._program.head[-1].outputs[0]].shape, dtype=torch.int32)
         results = [self._on_device(sizes[-1], *shape, dtype=dtype) for shape, dtype in self.result_types]
-        kept = [values[slot] for slot in self._kept if isinstance(values[slot], Tensor)]
+        kept = [values[slot] for slot in self._kept_of(values)]
         return [*given, positions, *results, *(x.new_empty_strided(x.shape, x.stride()) for x in kept)]
 
     def _finish(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
         positions, *made = tensors[len(self._types) :]
         unread = self._on_device(sizes[-1], 2, dtype=torch.long)
         values = self._run_before(sizes[:-1], tensors, None, places=unread, positions=positions)
-        kept = [slot for slot in self._kept if isinstance(values[slot], Tensor)]
+        kept = self._kept_of(values)
         for slot, tensor in zip((*self._results, *kept), made, strict=True):
             values[slot] = tensor
         self._run(self._after, values)
