@@ -14,13 +14,16 @@ CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_atte
 	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_lean_call.py tests/runtime/test_simulator.py \
 	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate hybrids training saliency))
 
-.PHONY: coverage demo fuzz test lint test-compat test-cuda test-install bench bench-host gpu-check
+.PHONY: coverage demo fuzz test lint test-compat test-cuda test-slow test-install bench bench-host gpu-check
 
 demo: .venv/.demo
 	.venv/bin/python -m examples.demo
 
 test: .venv/.dev
 	.venv/bin/python -m pytest -q -n 2 --dist worksteal
+
+test-slow: .venv/.dev
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

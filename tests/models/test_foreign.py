@@ -26,7 +26,7 @@ def test_moonshine():
 @pytest.mark.parametrize(
     "family, vision",
     [
-        ("qwen2_vl", dict(embed_dim=16, hidden_size=32)),
+        pytest.param("qwen2_vl", dict(embed_dim=16, hidden_size=32), marks=pytest.mark.slow),
         ("qwen3_vl", dict(hidden_size=16, out_hidden_size=32, intermediate_size=16, deepstack_visual_indexes=[0])),
     ],
 )

@@ -79,7 +79,10 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+SLOW = {"two masks", "pooled", "written pads", "llama with its cache", "hidden queries"}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS])
 def test_changing_batches(gpu, name):
     check_lean(gpu, MODELS[name](), changing_batches())
 
@@ -211,6 +214,7 @@ def test_a_kernel_that_cannot_be_captured_runs_piecewise(gpu):
     assert ragged_compile.stats(model).replays == 2 * 3 and any("planned on the host" in line for line in logs.output)
 
 
+@pytest.mark.slow
 def test_after_warmup_any_side_of_padding_replays(gpu):
     eager = MODELS["bert"]()
     model = lean_copy(eager, token_buckets=[32, 64])
