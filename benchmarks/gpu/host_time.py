@@ -43,18 +43,18 @@ def measure(gpu: device.NullGpu, name: str, rounds: int) -> None:
     with device.Values():  # a capture is checked against planning on the host, which reads the mask
         for _ in range(2):
             caller(gpu, ours, [standard, *changing])()
-    with device.dropping_copies():
-        interleave(runs, 3)
-        times = interleave(runs, rounds)
-
     print(f"{name}, {ROWS} x {COLUMNS}:")
-    for label, model in {PEER: peer, OURS: ours, CHANGING: ours}.items():
-        run = caller(gpu, model, changing[-1:] if label == CHANGING else [standard])
-        with device.traced() as trace:
-            run()
-        asked = f"{len(trace.launches)} launches and copies, {len(trace.syncs)} syncs, {len(trace.replays)} replay"
-        microseconds = 1e6 * statistics.median(times[label]) / CALLS
-        print(f"  {label:34}{microseconds:6.0f} us{ratio(times, label, PEER):6.2f}x   {asked}", flush=True)
+    for label, last in {OURS: standard, CHANGING: changing[-1]}.items():
+        with device.dropping_copies():  # in pairs: a run that follows one of the same model finds warm caches
+            interleave(runs, 3)
+            times = interleave({PEER: runs[PEER], label: runs[label]}, rounds)
+        for each, model, given in (PEER, peer, standard), (label, ours, last):
+            run = caller(gpu, model, [given])
+            with device.traced() as trace:
+                run()
+            asked = f"{len(trace.launches)} launches and copies, {len(trace.syncs)} syncs, {len(trace.replays)} replay"
+            microseconds = 1e6 * statistics.median(times[each]) / CALLS
+            print(f"  {each:34}{microseconds:6.0f} us{ratio(times, each, PEER):6.2f}x   {asked}", flush=True)
     stats = ragged_compile.stats(ours)
     assert stats.replays == stats.calls and not (stats.fallbacks or device.take_faults()), stats
 
