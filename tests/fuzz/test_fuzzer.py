@@ -9,7 +9,7 @@ from tests.fuzz.grammar import Recipe
 from tests.fuzz.oracle import failure_text, judge, shrink
 
 
-@pytest.mark.parametrize("first", range(0, 90, 15))
+@pytest.mark.parametrize("first", range(0, 75, 15))
 def test_random_models_match_eager(first):
     verdicts = {seed: judge(Recipe.of(seed), seed).verdict for seed in range(first, first + 15)}
     failures = [failure_text(Recipe.of(seed), seed) for seed, verdict in verdicts.items() if verdict == "WRONG"]

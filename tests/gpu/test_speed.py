@@ -26,7 +26,7 @@ def report(record_property):
 
 def model_cases():
     for name in workloads.MODELS:
-        same_code_again = [pytest.mark.slow] * (name not in ("minilm", "vit"))
+        same_code_again = [pytest.mark.slow] * (name != "minilm")
         for rows in (2,) if REHEARSAL else (32, 8, 128):
             yield pytest.param(name, rows, marks=[part(f"speed-{name}"), *same_code_again])
         # One sequence is a compile of its own for every contender, so it is a part of its own.

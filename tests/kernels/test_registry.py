@@ -175,7 +175,7 @@ def test_a_timed_linear_layer_of_any_size(timed, rows, outputs):
 
 
 def test_a_model_runs_on_timed_kernels_and_logs_them(timed, monkeypatch):
-    monkeypatch.setattr("ragged_compile._compat.inductor_compile", lambda module, *_: (module, bool))
+    monkeypatch.setattr("ragged_compile._compat.inductor_compile", lambda module, *_: module)
     eager = Encoder(width=12)
     model = compiled_copy(eager, compiler="inductor", strict=True)
     with unittest.TestCase().assertLogs("ragged_compile", logging.INFO) as logs:

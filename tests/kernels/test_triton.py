@@ -12,6 +12,7 @@ import ragged_compile
 from ragged_compile.kernels.attention import device_plan, triton_launch
 from tests.ops.test_ops import random_case
 from tests.support.checks import check_packs
+from tests.support.marks import slow_except
 from tests.support.models import Encoder, batches, causal
 from tests.support.plans import CASES, check_device_planner, check_kernel, check_nan_stays_in_its_sequence, padding
 
@@ -23,12 +24,12 @@ def test_every_layout(name):
     check_kernel("triton", CASES[name], torch.float16, heads=2, kv_heads=1)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", slow_except(range(8), 0, 1, 2))
 def test_random_layouts(seed):
     check_kernel("triton", random_case(seed), heads=1, kv_heads=1, head_dim=8)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", slow_except(range(6), 0, 1, 2))
 def test_biases_and_soft_caps(seed):
     case = random_case(seed) if seed else CASES["causal"]
     check_kernel(
@@ -54,6 +55,7 @@ def test_the_planner_on_sequences_longer_than_its_blocks(gpu, monkeypatch):
     check_device_planner(gpu, torch.device("cpu"), 3, 19)
 
 
+@pytest.mark.slow
 def test_more_segments_than_one_search_step():
     check_kernel("triton", padding([1] * 130 + [3]), heads=1, kv_heads=1)
 

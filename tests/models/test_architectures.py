@@ -11,6 +11,7 @@ import ragged_compile
 from benchmarks.coverage.measure import measure
 from ragged_compile.ops.experts import expert_matmul
 from tests.support.checks import check_packs, check_padded
+from tests.support.marks import slow_except
 from tests.support.models import WIDTH, Encoder, batches
 
 EXPERTS = 4
@@ -96,18 +97,21 @@ def test_boolean_indexing_reads_the_marked_rows():
 
 @pytest.mark.parametrize(
     "family",
-    [
-        "mpnet",
-        "t5",
-        "deberta-v2",
-        "modernbert",
-        "gemma2",
-        "gpt_oss",
-        "mixtral",
-        "bloom",
-        "siglip2_vision_model",
-        "wav2vec2",
-    ],
+    slow_except(
+        [
+            "mpnet",
+            "t5",
+            "deberta-v2",
+            "modernbert",
+            "gemma2",
+            "gpt_oss",
+            "mixtral",
+            "bloom",
+            "siglip2_vision_model",
+            "wav2vec2",
+        ],
+        *("t5", "deberta-v2", "mixtral", "bloom", "wav2vec2"),
+    ),
 )
 def test_a_sample_of_the_coverage_sweep(family):
     result = measure(family)

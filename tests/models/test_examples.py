@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from benchmarks import workload
+from tests.support.marks import slow_except
 
 EXPECTED = {
     "attention_state": ["matches: True"],
@@ -31,7 +32,10 @@ def first_layer_of(load):
     return from_pretrained
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in Path(__file__).parents[2].glob("examples/*.py")))
+NAMES = {path.stem for path in Path(__file__).parents[2].glob("examples/*.py")}
+
+
+@pytest.mark.parametrize("name", slow_except(sorted(NAMES), *NAMES - {"fine_tune", "embed_and_rerank"}))
 def test_example(name, capsys, monkeypatch):
     monkeypatch.setattr(workload, "TEXTS", 8)
     monkeypatch.setattr(workload, "BATCH_SIZE", 4)

@@ -22,11 +22,12 @@ def test_moonshine():
     assert "internal-error" not in ragged_compile.stats(compiled).fallbacks
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(graph-break|no-attention|unsupported-)")
 @pytest.mark.parametrize(
     "family, vision",
     [
-        pytest.param("qwen2_vl", dict(embed_dim=16, hidden_size=32), marks=pytest.mark.slow),
+        ("qwen2_vl", dict(embed_dim=16, hidden_size=32)),
         ("qwen3_vl", dict(hidden_size=16, out_hidden_size=32, intermediate_size=16, deepstack_visual_indexes=[0])),
     ],
 )

@@ -17,8 +17,8 @@ def ran(monkeypatch):
 
     def spy(module, mode, inputs):
         ops = {getattr(node.target, "overloadpacket", None) for node in module.graph.nodes}
-        compiled, serves = compile_piece(module, mode, inputs)
-        return (lambda *arguments: seen.update(ops) or compiled(*arguments)), serves
+        compiled = compile_piece(module, mode, inputs)
+        return lambda *arguments: seen.update(ops) or compiled(*arguments)
 
     monkeypatch.setattr(_compat, "inductor_compile", spy)
     monkeypatch.setattr("ragged_compile.runtime.pieces._pieces", {})

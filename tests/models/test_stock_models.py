@@ -5,6 +5,7 @@ import torch
 
 import ragged_compile
 from tests.support.checks import assert_same, check_packs, compiled_copy, real_of
+from tests.support.marks import slow_except
 from tests.support.models import DECODER, ENCODER, VOCABULARY, batch_of, batches, keep_of, stock
 
 GPT2 = dict(n_embd=32, n_layer=2, n_head=4, vocab_size=VOCABULARY)
@@ -69,7 +70,7 @@ def test_generate_reaches_the_compiled_forward_and_goes_on_from_its_cache():
     assert ragged_compile.stats(compiled).packed_calls == 1
 
 
-@pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.parametrize("name", slow_except(["bert", "llama"], "bert"))
 def test_at_most_four_graphs_over_500_shapes(name):
     model_type, auto, settings, _ = CASES[name]
     model = stock(model_type, auto, **settings | dict(num_hidden_layers=1, max_position_embeddings=40))

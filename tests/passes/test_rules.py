@@ -15,6 +15,7 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import packet
 from tests.passes.test_needed_rows import READ_EVERY_ROW, READ_SOME_ROWS
 from tests.support.checks import check_packs, compiled_copy, run_both
+from tests.support.marks import slow_except
 from tests.support.models import Encoder, batch_of, batches, causal, key_mask
 from tests.support.ops import ACROSS_TOKENS, PER_TOKEN
 
@@ -49,7 +50,7 @@ def test_every_rule_has_a_case(rewrites):
 
 
 def test_every_rule_holds_on_torchs_own_samples():
-    done = subprocess.run([sys.executable, "-m", "tests.support.rule_samples", "12"], stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-m", "tests.support.rule_samples", "16"], stdout=subprocess.PIPE)
     result = json.loads(done.stdout)
     assert (result["failures"], result["unchecked"]) == ([], []) and result["axes"] > 1000
 
@@ -71,7 +72,7 @@ def random_keep(rng):
 
 @pytest.mark.filterwarnings("ignore:.*no-rule")  # reinterpreting can put tokens into a linear layer's features
 @pytest.mark.filterwarnings("ignore:.*pad-rows-kept")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", slow_except(range(24), *range(6)))
 def test_random_graphs_match_eager(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

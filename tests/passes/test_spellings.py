@@ -9,6 +9,7 @@ from torch import nn
 
 import ragged_compile
 from tests.support.checks import assert_same, check_packs, check_padded, compiled_copy, real_of, run_both, work_of
+from tests.support.marks import slow_except
 from tests.support.models import (
     VOCABULARY,
     WIDTH,
@@ -101,10 +102,12 @@ def test_packs(name):
     check_packs(model, [holes, *batches("left")], strict=True, pad_rows="zero")
 
 
-@pytest.mark.parametrize("name", ["soft-cap", "sinks", "alibi", "bias-from-the-queries"])
+@pytest.mark.parametrize(
+    "name", slow_except(["soft-cap", "sinks", "alibi", "bias-from-the-queries"], "soft-cap", "alibi")
+)
 def test_score_changes_on_triton_and_under_graphs(gpu, name):
     model = Encoder(mask=causal, attend=SPELLINGS[name], layers=1)
-    compiled = check_packs(model, batches()[:2], share=0.9, strict=True)
+    compiled = check_packs(model, batches()[:2], share=0.9, strict=True, cudagraphs="piecewise")
     assert ragged_compile.stats(compiled).replays
     run_both(model, compiled_copy(model, max_segments=4, strict=True), batches()[:2])
     assert "kernel: triton" in str(ragged_compile.explain(compiled, **batches()[0]))

@@ -13,6 +13,7 @@ from tests.api.test_serving import call_from_threads, check_weight_updates
 from tests.passes.test_needed_rows import Convolution
 from tests.support import simulator
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
+from tests.support.marks import slow_except
 from tests.support.models import (
     DECODER,
     ENCODER,
@@ -73,7 +74,9 @@ def test_asking_for_graphs_with_no_gpu_is_told():
         run_both(eager, compiled_copy(eager, cudagraphs="piecewise"), batches())
 
 
-@pytest.mark.parametrize("kernel", ["auto", "triton", "flash", "flashinfer"])
+@pytest.mark.parametrize(
+    "kernel", slow_except(["auto", "triton", "flash", "flashinfer"], "auto", "flash", "flashinfer")
+)
 @pytest.mark.parametrize("mask", [key_mask, causal])
 def test_one_full_graph_serves_every_layout_of_its_bucket(gpu, kernel, mask, request):
     if kernel == "flashinfer":
@@ -257,6 +260,7 @@ def test_captures_and_memory_level_off_over_2000_shapes(gpu, monkeypatch):
     assert levels[0] == levels[1] and levels[0][0] <= 2 * len(BUCKETS) * 2  # graphs, buckets, pieces
 
 
+@pytest.mark.slow
 def test_layers_and_smaller_buckets_reuse_the_pool(gpu):
     def pool_after(layers, buckets):
         with simulator.installed() as fresh:

@@ -12,6 +12,7 @@ from ragged_compile.kernels.attention import device_plan
 from ragged_compile.kernels.attention.device_plan import DevicePlanner
 from ragged_compile.runtime.lean.fused import Fused
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
+from tests.support.marks import slow_except
 from tests.support.models import (
     DECODER,
     ENCODER,
@@ -79,10 +80,7 @@ MODELS = {
 }
 
 
-SLOW = {"two masks", "pooled", "written pads", "llama with its cache", "hidden queries"}
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS])
+@pytest.mark.parametrize("name", slow_except(MODELS, "causal", "window", "many outputs", "bert"))
 def test_changing_batches(gpu, name):
     check_lean(gpu, MODELS[name](), changing_batches())
 
@@ -121,12 +119,13 @@ def test_graphs_depend_on_the_bucket_and_not_on_the_shape(gpu):
     assert ragged_compile.stats(check_lean(gpu, MODELS["key padding"](), given)).captures == 1
 
 
+@pytest.mark.slow
 def test_more_sequences_get_a_graph_of_their_own(gpu):
     given = [batch_of(keep_of([2] * rows, 4)) for rows in (9, 16, 13, 17)]
     assert ragged_compile.stats(check_lean(gpu, MODELS["causal"](), given)).captures == 2
 
 
-@pytest.mark.parametrize("name", ["key padding", "bert"])
+@pytest.mark.parametrize("name", slow_except(["key padding", "bert"], "bert"))
 def test_a_small_call_reads_nothing_and_says_so(gpu, name):
     gpu.work_of_a_read, eager = 64 * 20_000, MODELS[name]()
     model = lean_copy(eager)

@@ -54,7 +54,7 @@ def test_a_decoder_under_autocast_and_inference_mode(compiles):
 )
 def test_auto_compiles_only_where_there_is_much_to_fuse(model_type, compiler, compiled, monkeypatch):
     seen = []
-    monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: seen.append(module) or (module, bool))
+    monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: seen.append(module) or module)
     eager = stock(model_type, **DECODER | dict(hidden_size=384, intermediate_size=2048, num_hidden_layers=2))
     model = compiled_copy(eager, compiler=compiler, strict=True)
     run_both(eager, model, batches()[:1], tolerance=1e-3)
