@@ -45,9 +45,9 @@ def going_on(model, ids, mask, earlier):
     [
         ("llama", DECODER, dict(prefill_chunk_size=5)),
         ("llama", ONE_LAYER, dict(prefill_chunk_size=5, cache_implementation="static")),
-        ("mistral", ONE_LAYER | dict(sliding_window=4), dict(prefill_chunk_size=6)),
+        pytest.param("mistral", ONE_LAYER | dict(sliding_window=4), dict(prefill_chunk_size=6), marks=pytest.mark.slow),
         ("mistral", ONE_LAYER | dict(sliding_window=8), dict(prefill_chunk_size=6, cache_implementation="static")),
-        ("llama4_text", LLAMA4, dict(prefill_chunk_size=7)),
+        pytest.param("llama4_text", LLAMA4, dict(prefill_chunk_size=7), marks=pytest.mark.slow),
     ],
     ids=["dynamic", "static", "window", "static-window", "chunks"],
 )
