@@ -147,7 +147,8 @@ def test_deterministic_mode_takes_the_fixed_order(clock):
         torch.use_deterministic_algorithms(False)
 
 
-def test_nothing_is_checked_or_timed_during_a_capture(clock, gpu):
+def test_nothing_is_checked_or_timed_during_a_capture(clock, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "seconds", registry._host_seconds)  # the test's own clock
     kernels, chosen = (Doubler("slow", 3e-3), Doubler("fast", 1e-3)), []
     family = Doubling(*kernels)
     gpu.capture_as_user(lambda: chosen.append(family.choose(X).kernel.name))
