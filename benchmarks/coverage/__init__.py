@@ -1,1 +1,1 @@
-"""The coverage sweep over the model families of the installed transformers."""
+"""The coverage sweeps: over transformers' families, and over models from other libraries."""

@@ -1,19 +1,28 @@
 """Builds any transformers family small, with random weights, and makes padded inputs for it."""
 
 import contextlib
+import functools
 import inspect
+import itertools
+import re
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
-LENGTHS, DECODER_TOKENS = (48, 8, 16), 5
-MEAN_LENGTH = sum(LENGTHS) // len(LENGTHS)
+from benchmarks.coverage import images
+from benchmarks.coverage.judge import DECODER_TOKENS, Result, Subject, judge, perturbed
+from ragged_compile.core.remarks import first_line
+from tests.support.models import keep_of
+
+LENGTHS = 48, 8, 16
+_HEADS = "IMAGE_TEXT_TO_TEXT SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ CTC MASKED_LM CAUSAL_LM OBJECT_DETECTION"
 MOST_PARAMETERS = 40_000_000
 _SMALL = {
     64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size hidden_dim word_embed_proj_dim lru_width "
-    "pooler_hidden_size true_hidden_size input_embedding_size output_embedding_size d_embed attention_hidden_size",
+    "pooler_hidden_size true_hidden_size input_embedding_size output_embedding_size d_embed attention_hidden_size "
+    "out_hidden_size",
     96: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim d_inner dff ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
@@ -22,7 +31,7 @@ _SMALL = {
     "linear_key_head_dim linear_value_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
-    "num_key_value_heads "
+    "num_key_value_heads mm_tokens_per_image "
     "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
     "num_encoder_layers depth num_experts_per_tok moe_topk moe_k",
@@ -46,7 +55,7 @@ def _shrunk(config: Any, keep_head_size: bool) -> dict[str, Any]:
         elif name in SMALL and (name in _REQUIRED if default is None else type(default) is int):
             settings[name] = SMALL[name] if default is None or "head" in name else min(default, SMALL[name])
         elif name.endswith(("token_id", "token_index", "_idx")) and type(default) is int and default > 3:
-            settings[name] = 3
+            settings[name] = 4 if name.startswith("image_token") else 3
         elif name == "conv_dim":
             settings[name] = [16] * len(default)
         elif name == "image_size" and type(default) is type(defaults.get("patch_size")) is int:
@@ -63,9 +72,14 @@ def _shrunk(config: Any, keep_head_size: bool) -> dict[str, Any]:
     return settings
 
 
-def model_class(family: str) -> Any:
-    name = MODEL_MAPPING_NAMES[family]
+def model_class(family: str, with_head: bool = False) -> Any:
+    tables = [f"MODEL_FOR_{head}_MAPPING_NAMES" for head in _HEADS.split() if with_head] + ["MODEL_MAPPING_NAMES"]
+    name = next(names[family] for table in tables if family in (names := getattr(modeling_auto, table)))
     return getattr(transformers, name if isinstance(name, str) else name[0])
+
+
+def names() -> list[str]:
+    return [family for family in modeling_auto.MODEL_MAPPING_NAMES if masked_input(family)]
 
 
 def masked_input(family: str) -> tuple[str, str] | None:
@@ -83,18 +97,15 @@ def kind_of(family: str) -> str:
     return _MASKED_INPUTS[(masked_input(family) or ("input_ids",))[0]]
 
 
-def build(family: str, keep_head_size: bool = False) -> Any:
+def build(family: str, with_head: bool, keep_head_size: bool) -> Any:
     """Some rotary schemes are tied to the family's own head size."""
     settings = _shrunk(transformers.AutoConfig.for_model(family), keep_head_size)
     config = transformers.AutoConfig.for_model(family, **settings)
     with torch.device("meta"):
-        size = sum(parameter.numel() for parameter in model_class(family)(config).parameters())
+        size = sum(parameter.numel() for parameter in model_class(family, with_head)(config).parameters())
     if size > MOST_PARAMETERS:
         raise ValueError(f"still {size / 1e6:.0f}M parameters")
-    model = model_class(family)(config).float().eval()
-    for parameter in model.parameters():  # zero biases and pad embeddings would hide misread rows
-        parameter.data = parameter.data.nan_to_num(0, 0, 0).clamp(-5, 5) + 0.03 * torch.randn_like(parameter)
-    return model
+    return perturbed(model_class(family, with_head)(config).float())
 
 
 def inputs(family: str, model: Any, keep: torch.Tensor) -> dict[str, Any]:
@@ -124,3 +135,28 @@ def inputs(family: str, model: Any, keep: torch.Tensor) -> dict[str, Any]:
     ):
         batch["decoder_input_ids"] = torch.randint(5, 20, (rows, DECODER_TOKENS))
     return batch | {mask: keep.long()}
+
+
+def preload() -> None:
+    measure("bert")
+
+
+@torch.no_grad()
+def measure(family: str) -> Result:
+    """With a task head and an image, as far as the family has them and runs with them at this size."""
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    keeps, kind = [keep_of(LENGTHS, side=side) for side in ("right", "left")], kind_of(family)
+    for with_head, keep_head_size in itertools.product((True, False), (False, True)):
+        try:
+            model = build(family, with_head, keep_head_size)
+            batches = functools.partial(inputs, family, model)
+            with_images = images.added_to(batches, model, keeps[0])
+            model(**(with_images or batches)(keeps[0]))
+        except Exception as error:
+            failure = first_line(error)[:120]
+            continue
+        head = type(model).__name__ if type(model) is not model_class(family) else "no head"
+        told = f"{'vision, text' if with_images else kind}; {re.sub('^.*(?=For|LMHead)', '', head)}"
+        return judge(Subject(family, told, model, with_images or batches, keeps, kind != "text"))
+    return Result(family, kind, "not built", note=failure)

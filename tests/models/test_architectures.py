@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ragged_compile
-from benchmarks.coverage.measure import measure
+from benchmarks.coverage.families import measure
 from ragged_compile.ops.experts import expert_matmul
 from tests.support.checks import check_packs, check_padded
 from tests.support.marks import slow_except

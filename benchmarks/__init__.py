@@ -1,0 +1,1 @@
+"""Benchmarks and sweeps. They are run from a checkout, and are no part of the package."""
