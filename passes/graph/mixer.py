@@ -17,7 +17,7 @@ from ragged_compile.ops.visibility import MaskSpec
 from ragged_compile.passes.graph.nodes import Builder
 
 if TYPE_CHECKING:
-    from ragged_compile.passes.axes.track import Space, Tokens
+    from ragged_compile.passes.axes.track import Axes, Space, Tokens
     from ragged_compile.passes.masks.terms import MaskReader
     from ragged_compile.passes.needs.known_zeros import Zeros
     from ragged_compile.passes.needs.propagate import Needs
@@ -61,7 +61,7 @@ class PlanSpec:
 
     has_mask: ClassVar[bool] = False  # `select` reads a mask for it
 
-    def extra_rows(self, inputs: SelectInputs) -> dict[Space, Need]:
+    def extra_rows(self, needs: Needs, mixers: Sequence[Mixer]) -> dict[Space, Need]:
         """The rows that must be packed for the plan's sake, whether or not a packed node needs them."""
         return {}
 
@@ -117,6 +117,10 @@ class Mixer(abc.ABC):
     @property
     def may_be_causal(self) -> bool:
         """Whether its masks may hide each token's successors from it, so that a row predicts the next token."""
+        return False
+
+    def may_narrow(self, axes: Axes) -> bool:
+        """Whether, with no padding mask, some rows of its output may still need fewer than all its tokens."""
         return False
 
     def describe(self) -> str:

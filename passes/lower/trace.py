@@ -21,7 +21,7 @@ from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
-from ragged_compile.passes.graph.nodes import argument, attribute_path, packet, source_line
+from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
 from ragged_compile.passes.lower import custom_backward
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 from ragged_compile.passes.rules import Op, is_a
@@ -58,7 +58,7 @@ class _Interpreter(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         self._node = node
-        regions = {"ragged_checkpoint": self._checkpoint, "ragged_autocast": ambient_state()}
+        regions = {"ragged_checkpoint": self._checkpoint or checkpoint_of(node), "ragged_autocast": ambient_state()}
         node.meta["custom"] = node.meta.get("custom", {}) | regions  # the nodes traced from this one inherit it
         if torch.is_grad_enabled() or not self._trains or node.op == "output":
             return super().run_node(node)
@@ -118,6 +118,8 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
 
 
 def _records_gradients(module: fx.GraphModule) -> bool:
+    if "records_gradients" in module.meta:  # a graph of our own making, which has no examples
+        return module.meta["records_gradients"]
     examples = (node.meta.get("example_value") for node in _nodes(module) if node.op != "placeholder")
     return any(isinstance(x, Tensor) and x.grad_fn is not None for x in _compat.tree_leaves(list(examples)))
 
@@ -129,7 +131,7 @@ def _drives_autograd(node: fx.Node) -> bool:
     return (name in _AUTOGRAD_CALLS and not _is_opaque(node.target)) or node.target in _compat.INFERENCE_MODE_SWITCHES
 
 
-def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
+def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool, mode: _compat.FakeTensorMode) -> None:
     for node in _nodes(module):
         if trains and _drives_autograd(node):
             raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
@@ -140,10 +142,10 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool) -> None:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap or torch.func", source_line(node))
         if node.target in (attention_ops.run, attention_ops.run_into):
             raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
-    for tensor in inputs:
-        if isinstance(tensor, Tensor) and tensor.is_meta:
+    for tensor in (x for x in inputs if isinstance(x, Tensor) and not _compat.is_fake_in(x, mode)):
+        if tensor.is_meta:
             raise Refusal(Reason.TRACED, "an input is on the meta device, so no mask can be read")
-        if isinstance(tensor, Tensor) and (type(tensor) not in _PLAIN or tensor.layout != torch.strided):
+        if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"an input is a {tensor.layout} {type(tensor).__name__}")
 
 
@@ -156,7 +158,7 @@ def _refuse_hidden_state(node: fx.Node) -> None:
 
 def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
     grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), custom_backward.OpaqueCalls()
-    _scan(module, inputs, trains)
+    _scan(module, inputs, trains, mode)
     autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
         lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls, trains).run(*args), inputs, mode)

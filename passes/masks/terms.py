@@ -99,6 +99,10 @@ class Mask:
         )
 
     @property
+    def is_causal(self) -> bool:
+        return self.band[1] is not None and self.band[1] <= 0
+
+    @property
     def may_be_causal(self) -> bool:
         """A term that is read by value could be anything, unless it only multiplies queries' marks by keys'."""
         is_ordered = self.band[1] in (0, -1) or any(each.op != "eq" for each in self.comparisons)

@@ -20,11 +20,11 @@ from ragged_compile.kernels.attention.dropout import new_seed
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.caches import cache_rows
 from ragged_compile.ops.layout import Layout, Place, places_of
-from ragged_compile.ops.row_expressions import ALL, NONE, Need
+from ragged_compile.ops.row_expressions import ALL, NONE, LooksAhead, Need, reads_of, up_to
 from ragged_compile.ops.select import Selection
 from ragged_compile.ops.visibility import Comparison, MaskSpec
 from ragged_compile.passes import rules
-from ragged_compile.passes.axes.track import Space, Tokens
+from ragged_compile.passes.axes.track import Axes, Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer, Packing, PairRead, PlanSpec, Port, RowRead, Sides
 from ragged_compile.passes.graph.nodes import Builder, operand, packet, shape, source_line, value
 from ragged_compile.passes.masks.broadcast import KEY, QUERY
@@ -50,8 +50,12 @@ class AttentionPlan(PlanSpec):
     keys: Space
     row_pitch: Any  # see MaskSpec
 
-    def extra_rows(self, inputs: SelectInputs) -> dict[Space, Need]:
-        return {self.keys: inputs.visible_keys(self.mask, self.keys)} if self.row_pitch is None else {}
+    @staticmethod
+    def _keys_read(needs: Needs, mixers: Sequence[Any]) -> Need:
+        return functools.reduce(operator.or_, (mixer.keys_for(needs.of[mixer.output], needs) for mixer in mixers))
+
+    def extra_rows(self, needs: Needs, mixers: Sequence[Mixer]) -> dict[Space, Need]:
+        return {self.keys: self._keys_read(needs, mixers)} if self.row_pitch is None else {}
 
     def mask_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> MaskSpec:
         mask, inputs, ref = self.mask, row_sets.needs.inputs, row_sets.needs.inputs.ref
@@ -59,7 +63,7 @@ class AttentionPlan(PlanSpec):
         return MaskSpec(
             query_space=row_sets.index(self.queries),
             key_space=row_sets.index(self.keys),
-            keys=inputs.visible_keys(mask, self.keys),
+            keys=self._keys_read(row_sets.needs, mixers),
             queries=inputs.asking_queries(mask, row_sets.wide.get(self.queries, self.queries)),
             band=mask.band,
             comparisons=tuple(Comparison(op, ref(left), ref(right)) for op, left, right in mask.comparisons),
@@ -125,6 +129,28 @@ class Attention(Mixer):
     def may_be_causal(self) -> bool:
         return self.mask.may_be_causal
 
+    def may_narrow(self, axes: Axes) -> bool:
+        """Under a causal mask a row depends only on earlier ones. A mask that is read by value may be causal."""
+        if self.problem or any(term.makes_padding and term.axis == KEY for term in self.mask.terms):
+            return False
+        queries, keys = axes.spaces_of(self)
+        return (
+            queries is keys
+            and 1 not in (queries.rows, queries.columns)
+            and (self.mask.is_causal or bool(self.mask.pairs))
+        )
+
+    def keys_for(self, need: Need, needs: Needs) -> Need:
+        """The keys that these queries may see."""
+        keys = needs.axes.spaces_of(self)[1]
+        visible = needs.inputs.visible_keys(self.mask, keys)
+        if not (self.may_narrow(needs.axes) and reads_of([need])):  # a fixed column, such as the last, spares nothing
+            return visible
+        earlier = up_to(need, needs.inputs.index(keys))
+        if self.mask.is_causal:
+            return visible & earlier
+        return visible & (earlier | Need.of(LooksAhead(needs.inputs.index(keys), needs.inputs.ref(self.mask.pairs))))
+
     def describe(self) -> str:
         return "" if self.problem else self.mask.describe()
 
@@ -134,14 +160,17 @@ class Attention(Mixer):
         if self.problem:
             return self.problem
         where, (queries, keys) = source_line(self.node), needs.axes.spaces_of(self)
-        visible = needs.inputs.visible_keys(self.mask, keys)
-        if visible == ALL and (queries is keys or needs.inputs.real_rows(queries) == ALL):
+        need = needs.of[self.output]
+        if self.keys_for(need, needs) == ALL and (queries is keys or not self._has_ragged_queries(need, needs)):
             return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", where)
         if queries.columns == 1 and not self._only_keys_are_ragged(needs):
             return Remark(Reason.ONE_COLUMN, "there is one query in a sequence", where)
         if self not in needs.axes.fitting:
             return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", where)
         return None
+
+    def _has_ragged_queries(self, need: Need, needs: Needs) -> bool:
+        return bool(reads_of([need])) or needs.inputs.real_rows(needs.axes.spaces_of(self)[0]) != ALL
 
     def _only_keys_are_ragged(self, needs: Needs) -> bool:
         """Cross-attention or pooling over padded keys, whose projections can then pack, or a decode step."""
@@ -155,7 +184,7 @@ class Attention(Mixer):
             return None
         given = self.given
         queries, keys = (Tokens(space, space.layout(0, _TOKENS)) for space in needs.axes.spaces_of(self))
-        visible = needs.inputs.visible_keys(self.mask, keys.space)
+        visible = self.keys_for(need, needs)
         reads: list[RowRead | PairRead] = [RowRead(given.query, queries, need)]
         reads += [RowRead(source, keys, visible) for source in (given.key, given.value)]
         reads += [PairRead(bias, self._sides(bias, need, needs)) for bias in self.mask.biases]
@@ -165,7 +194,7 @@ class Attention(Mixer):
         """`node` is [B, H, Q, K] or [B * H, Q, K], and may broadcast."""
         (queries, keys), sizes = needs.axes.spaces_of(self), shape(node)
         row = None if queries.rows == 1 else Place(0, shape(self.given.query)[1] if len(sizes) == 3 else 1)
-        sides = [(queries, QUERY, need), (keys, KEY, needs.inputs.visible_keys(self.mask, keys))]
+        sides = [(queries, QUERY, need), (keys, KEY, self.keys_for(need, needs))]
         return tuple(
             (Tokens(space, Layout(row, Place(axis - 4 + len(sizes)))), rows)
             for space, axis, rows in sides

@@ -42,8 +42,8 @@ class RowSets:
         self.plans: dict[PlanSpec, list[Mixer]] = {}
         for mixer in (self._analysis.mixers[node] for node in packed if node in self._analysis.mixers):
             self.plans.setdefault(mixer.plan(self), []).append(mixer)
-        for plan in self.plans:
-            for space, rows in plan.extra_rows(needs.inputs).items():
+        for plan, mixers in self.plans.items():
+            for space, rows in plan.extra_rows(needs, mixers).items():
                 self.members[space] |= rows
         self.masks = [plan for plan in self.plans if plan.has_mask]  # in the order that `select` reads them
         self._kept: dict[Need, int] = {}

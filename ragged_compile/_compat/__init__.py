@@ -4,15 +4,18 @@ from torch._dynamo.backends.registry import register_backend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ragged_compile._compat.autograd import (
     AUTOCAST_DEVICES,
     StopRecomputation,
     backward_names_its_inputs,
+    has_saved_tensor_hooks,
+    in_custom_forward,
     in_forward_mode,
     in_transform,
     is_being_traced,
+    is_fully_sharding,
     keeping_autocast,
     outside_checkpoints,
     starts_transform,
@@ -28,7 +31,14 @@ from ragged_compile._compat.cuda import (
     varlen_flash_attention,
     varlen_flash_backward,
 )
-from ragged_compile._compat.dynamo import keep_address, may_vary, note_calling_thread, optimizer, watch_recompile_limit
+from ragged_compile._compat.dynamo import (
+    RECOMPILE_LIMIT,
+    keep_address,
+    may_vary,
+    note_calling_thread,
+    optimizer,
+    watch_recompile_limit,
+)
 from ragged_compile._compat.frames import (
     REPLICATE,
     Caller,
@@ -38,14 +48,17 @@ from ragged_compile._compat.frames import (
     compile_context,
     find_caller,
     hook_tables,
+    line_outside,
     original_module,
     tail_call,
 )
 from ragged_compile._compat.graphs import (
     Store,
+    break_message,
     graph_break_of,
     guard_hooks,
     input_source,
+    is_fake_in,
     is_model_state,
     stores_of,
     trace_pre_dispatch,
@@ -62,7 +75,19 @@ from ragged_compile._compat.inductor import (
     size_test,
     symbolic_sizes,
     trace_symbolically,
+    tracing_in,
 )
+from ragged_compile._compat.pending import (
+    as_plain_tensors,
+    at_end_of_call,
+    is_dynamo_at_work,
+    memoryless,
+    swap_tensors,
+    trace_as_plain_tensor,
+    without_subclass_overrides,
+    written_by,
+)
+from ragged_compile._compat.substitutes import detect_causal_mask, substitute
 from ragged_compile._compat.tensors import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,

@@ -1,6 +1,7 @@
 """The state of autograd, autocast and torch's tracers."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,20 @@ def outside_checkpoints() -> Iterator[None]:
     finally:
         for pair in reversed(hooks):
             autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_custom_forward() -> bool:
+    """That of an `autograd.Function`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_fully_sharding() -> bool:
+    """Whether FSDP2 manages a module of this process."""
+    return bool(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None))
 
 
 def backward_names_its_inputs() -> bool:

@@ -42,13 +42,25 @@ class Caller:
     resumed: bool  # whether a graph break came before
 
 
+def is_compile_wrapper(frame: types.FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE
+
+
+def line_outside(*packages: str) -> str:
+    """The innermost running line that is in none of these."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in packages:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: False) -> Caller:
     """Reads the stack between the function that calls this, a backend's result, and torch.compile's wrapper."""
     frame: types.FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_filename == _WRAPPER_FILE:
         frame = frame.f_back
     frames = []
-    while frame and not (frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE):
+    while frame and not is_compile_wrapper(frame):
         frames.append(frame)
         frame = frame.f_back
     if frame is None:

@@ -21,8 +21,15 @@ def tracing_fake_mode() -> FakeTensorMode:
     return mode
 
 
+def is_fake_in(tensor: Tensor, mode: FakeTensorMode) -> bool:
+    return getattr(tensor, "fake_mode", None) is mode
+
+
 def trace_pre_dispatch(run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode) -> fx.GraphModule:
-    fakes = [mode.from_tensor(value) if isinstance(value, Tensor) else value for value in inputs]
+    fakes = [
+        mode.from_tensor(value) if isinstance(value, Tensor) and not is_fake_in(value, mode) else value
+        for value in inputs
+    ]
     assert mode.shape_env is not None
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
         return make_fx(run, pre_dispatch=True)(*fakes)
@@ -31,7 +38,7 @@ def trace_pre_dispatch(run: Callable[..., Any], inputs: Sequence[Any], mode: Fak
 def is_model_state(placeholder: fx.Node, example: Any) -> bool:
     """Whether an input of Dynamo's graph is a parameter, a module's attribute or a global, not the call's own."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    return isinstance(example, torch.nn.Parameter) or _outlives_the_call(source)
+    return placeholder.meta.get("is_state") or isinstance(example, torch.nn.Parameter) or _outlives_the_call(source)
 
 
 def _outlives_the_call(source: Any) -> bool:
@@ -45,7 +52,9 @@ def _outlives_the_call(source: Any) -> bool:
 
 def input_source(placeholder: fx.Node) -> str:
     """The expression by which Dynamo reaches an input."""
-    return _name_of(getattr(placeholder.meta.get("grapharg"), "source", None)) or placeholder.name
+    return _name_of(getattr(placeholder.meta.get("grapharg"), "source", None)) or placeholder.meta.get(
+        "input_name", placeholder.name
+    )
 
 
 def _name_of(source: Any) -> str:
@@ -117,3 +126,8 @@ def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
         return None
     frame = reason.user_stack[-1] if reason.user_stack else None
     return reason.reason.strip().splitlines()[0], f"{frame.filename}:{frame.lineno}" if frame else ""
+
+
+def break_message(graph: fx.GraphModule) -> str:
+    """All that Dynamo says of the break that ended this graph."""
+    return getattr(getattr(graph, "compile_subgraph_reason", None), "reason", "")

@@ -70,6 +70,13 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def tracing_in(mode: FakeTensorMode) -> Iterator[None]:
+    """The state in which Dynamo calls a backend."""
+    with _disable_current_modes(), tracing(TracingContext(mode)):
+        yield
+
+
 def trace_symbolically(function: Callable[..., Any], mode: FakeTensorMode, inputs: Sequence[Any]) -> fx.GraphModule:
     with faking(mode):
         module = make_fx(function, tracing_mode="symbolic")(*inputs)

@@ -85,6 +85,8 @@ class Call:
         self.attended: dict[str, Any] = {}  # and, of the current one, what each attention did
         self.pad_rows_read = False  # a library is known to read them from this call's outputs
         self.is_known_backbone = False  # or is known not to, if the call comes from it
+        self.last_break: tuple[str, str] | None = None
+        self.backlog: Any = None  # the work that waits, once some does
         self.packed = False
         self.saw_attention = False
 

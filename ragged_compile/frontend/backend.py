@@ -1,5 +1,6 @@
 """The Dynamo backend."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -14,7 +15,7 @@ from ragged_compile.core import stats
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark
 from ragged_compile.core.stats import Call, Ledger
-from ragged_compile.frontend.compiled_graph import CompiledGraph
+from ragged_compile.frontend.joining.gate import Gate
 from ragged_compile.integrations.transformers import passes_result_through
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
@@ -37,6 +38,11 @@ def note_missing_attention(call: Call, options: Options, remark: Remark = NO_ATT
         call.remark(remark)
 
 
+def _finish(call: Call, stack: contextlib.ExitStack, *outcome: Any) -> None:
+    with stack:
+        call.backlog.finish(*outcome)
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """Equal options make equal backends, so Dynamo shares the graphs of the frames that models share."""
@@ -47,16 +53,21 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _compat.guard_hooks(module)
-        graph = CompiledGraph(module, inputs, self.options, self.explained)
+        gate = Gate(module, inputs, self.options, self.explained)
 
         def run_ragged_graph(*arguments: Any) -> Any:
             caller, call = _compat.find_caller(passes_result_through), stats.active_call()
             if call is not None and call.context is caller.context:
-                return graph.run(arguments, caller, call)
-            # Under plain torch.compile we see graphs, not calls, so each graph's run counts as one.
-            with Call(ledger_of(caller.context), caller.context) as call:
-                result = graph.run(arguments, caller, call)
-                if not (graph.graph_break or caller.reader or caller.resumed):
+                return gate.run(arguments, caller, call)
+            # Under plain torch.compile we see graphs, not calls. Each run counts as one, with all that it waits for.
+            with contextlib.ExitStack() as stack:
+                call = stack.enter_context(Call(ledger_of(caller.context), caller.context))
+                try:
+                    result = gate.run(arguments, caller, call)
+                finally:
+                    if call.backlog:
+                        _compat.at_end_of_call(functools.partial(_finish, call, stack.pop_all()))
+                if not (gate.graph.graph_break or caller.reader or caller.resumed):
                     note_missing_attention(call, self.options)
                 return result
 

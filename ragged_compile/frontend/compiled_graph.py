@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -21,7 +21,6 @@ from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.stages import Stages
 from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
 from ragged_compile.integrations.libraries import caller_masks_outputs
-from ragged_compile.integrations.transformers import is_handed_to_caller
 from ragged_compile.ops.caches import any_overlap
 from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.passes import pipeline
@@ -36,27 +35,33 @@ _TOO_SMALL = Remark(Reason.TOO_SMALL, "the batch ran at its padded size")
 _CAPTURED = Remark(Reason.CAPTURED, "the call is inside a CUDA graph capture, which would freeze this batch's layout")
 
 
+class Origin(NamedTuple):
+    graph_break: tuple[str, str] | None  # the cause and the line of the break that ended the graph
+    stored: set[int]  # the outputs that the model keeps for a later call
+    must_analyse: bool  # even if it holds no attention
+
+
 class CompiledGraph:
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool, origin: Origin
+    ) -> None:
         self.padded, self._options, self._stages = module, options, Stages(keep=explained)
-        self.graph_break = _compat.graph_break_of(module)
+        self.graph_break = origin.graph_break
         self._written: list[int] = []
         self._under_autocast, self._checks_left = bool(ambient_state()), options.check
         self._variants: dict[str, Variant] = {}
         self._padded_for_good: Variant | None = Variant()
-        self._analysis: Analysis | None = None
-        if may_hold_attention(module):  # most of a broken model's graphs don't
+        self.analysis: Analysis | None = None
+        if origin.must_analyse or may_hold_attention(module):  # most of a broken model's graphs don't
             try:
-                stores = (store for store in _compat.stores_of(module) if not is_handed_to_caller(store))
-                stored = {at for store in stores for at in store.outputs}
                 with _compat.compiling(), _compat.outside_checkpoints():
-                    self._analysis = pipeline.analyse(module, inputs, stored, self._stages.observe)
-                self._written, self._padded_for_good = written_inputs(self._analysis.module.graph), None
+                    self.analysis = pipeline.analyse(module, inputs, origin.stored, self._stages.observe)
+                self._written, self._padded_for_good = written_inputs(self.analysis.module.graph), None
             except Exception as error:
                 self._padded_for_good = failed(error)
-        self._trains = bool(self._analysis and self._analysis.learned)
-        self._is_random = bool(self._analysis and self._analysis.is_random)
-        self._work = padded_work(self._analysis) if self._analysis else unlowered_work(module.graph)
+        self._trains = bool(self.analysis and self.analysis.learned)
+        self._is_random = bool(self.analysis and self.analysis.is_random)
+        self._work = padded_work(self.analysis) if self.analysis else unlowered_work(module.graph)
 
     @functools.cached_property
     def _masks_handed_on(self) -> MasksHandedOn:
@@ -64,8 +69,16 @@ class CompiledGraph:
 
     @functools.cached_property
     def _inputs_of_padding(self) -> list[list[int]]:
-        mixers = self._analysis.each_mixer if self._analysis else []
+        mixers = self.analysis.each_mixer if self.analysis else []
         return [inputs_of(term) for term in {term for mixer in mixers for term in mixer.padding_terms}]
+
+    @functools.cached_property
+    def gains_by_waiting(self) -> bool:
+        """Whether more might pack if it were known which rows of the outputs the rest of the call reads."""
+        variant = self._variant("zero" if self._options.pad_rows == "zero" else "exact")
+        needs = variant.needs
+        unpacked = (m for m in needs.analysis.each_mixer if m.output not in needs.packed) if needs else ()
+        return variant.packs_less_than_zero or any(mixer.may_narrow(needs.axes) for mixer in unpacked if needs)
 
     def _variant(self, pad_rows: str) -> Variant:
         if self._padded_for_good:
@@ -73,8 +86,8 @@ class CompiledGraph:
         if pad_rows not in self._variants:
             with _compat.compiling():
                 if pad_rows not in self._variants:
-                    assert self._analysis
-                    self._variants[pad_rows] = build(self._analysis, pad_rows, self._options, self._stages.fork())
+                    assert self.analysis
+                    self._variants[pad_rows] = build(self.analysis, pad_rows, self._options, self._stages.fork())
         return self._variants[pad_rows]
 
     def _variant_for(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Variant:
@@ -91,8 +104,7 @@ class CompiledGraph:
         if not (variant := self._variant("exact")).packs_less_than_zero:
             return variant
         # A nested frame's graph ends at no break of its own; the call's latest one is the likely cause.
-        breaks = (graph.graph_break for graph in (self, *reversed(call.graphs)) if graph.graph_break)
-        cause, where = next(breaks, ("a frame further out runs eagerly", caller.reader or ""))
+        cause, where = call.last_break or ("a frame further out runs eagerly", caller.reader or "")
         remark = Remark(Reason.GRAPH_BREAK, f"code after a graph break ({cause}) may read pad rows", where)
         findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in variant.findings)
         return dataclasses.replace(variant, findings=findings)
@@ -139,13 +151,17 @@ class CompiledGraph:
             _count_lean(call, variant, selection)
         elif selection:
             refusal = self._count(call, variant, selection, arguments)
-        if (self.graph_break or caller.reader) and self._options.pad_rows == "auto":
-            self._masks_handed_on.note(arguments, result)
+        if self.graph_break or caller.reader:
+            self.note_masks(arguments, result)
         if call.explaining:
             results = [*result, *(arguments[at] for at in self._written)]
             call.runs.append(GraphRun(self, variant, refusal, call.attended, selection, before, results))
             call.attended = {}
         return result
+
+    def note_masks(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        if self._options.pad_rows == "auto":
+            self._masks_handed_on.note(arguments, results)
 
     def _cause_of(self, refusal: Remark, variant: Variant, arguments: Sequence[Any]) -> Remark:
         """A row that sees no key, or the last one that could be skipped, may be one that only the default keeps."""

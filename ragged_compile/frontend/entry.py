@@ -86,15 +86,19 @@ class Entry:
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
         _compat.note_calling_thread()
         with call, traceable_hooks(self._library_models):
+            box = []  # the one reference to the result
             try:
-                result = self._call(args, kwargs)
+                box.append(self._call(args, kwargs))
             except Exception:
                 if call.remarks.get(Reason.INTERNAL_ERROR) is self._why_no_graph:  # Dynamo failed as the model does
                     del call.remarks[Reason.INTERNAL_ERROR]
                     self._why_no_graph = backend.NO_ATTENTION
                 raise
+            finally:
+                if call.backlog:
+                    call.backlog.finish(box, (args, kwargs))
             backend.note_missing_attention(call, self.options, self._why_no_graph)
-            return result
+            return box[0]
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if (lock := self._first_call) is None:

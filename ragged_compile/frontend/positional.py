@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ragged_compile import _compat
+from ragged_compile.frontend.joining.pending import Pending
 from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.passes.graph.nodes import ancestors, is_tensor, outputs
 
@@ -85,7 +86,7 @@ class MasksHandedOn:
     def note(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         for at, recipe in self._recipes.items():
             own = [arguments[number] for number in recipe.inputs.values()]
-            if isinstance(results[at], Tensor) and all(given is not results[at] for given in own):
+            if type(results[at]) is Tensor and all(x is not results[at] and type(x) is not Pending for x in own):
                 _origins[results[at]] = recipe, own
 
 

@@ -75,13 +75,13 @@ def _packs(findings: Sequence[Finding]) -> int:
     return sum(finding.remark is None for finding in findings)
 
 
-def _judged(analysis: Analysis, pad_rows: str, options: Options) -> Variant:
-    """Where the caller didn't ask for pad rows and gets them, it also finds what they cost."""
+def _judged(analysis: Analysis, pad_rows: str) -> Variant:
+    """Where the outputs keep pad rows, it also finds what they cost."""
     needs = pipeline.find_needs(analysis, pad_rows)
     findings, kept, packs_less = findings_of(needs), None, False
     for node, why in needs.handed_out.kept.items():
         kept = Remark(Reason.PAD_ROWS_KEPT, f"{why}, so pad rows keep their values", source_line(node))
-    if kept or pad_rows != options.pad_rows:
+    if kept or pad_rows == "exact":
         lenient = findings_of(pipeline.find_needs(analysis, "zero"))
         packs_less = _packs(lenient) > _packs(findings)
         if kept:  # `strict` objects only to what stays padded either way
@@ -99,7 +99,7 @@ def _judged(analysis: Analysis, pad_rows: str, options: Options) -> Variant:
 
 def build(analysis: Analysis, pad_rows: str, options: Options, stages: Stages) -> Variant:
     try:
-        variant = _judged(analysis, pad_rows, options)
+        variant = _judged(analysis, pad_rows)
         if variant.needs and _packs(variant.findings):
             no_capture = _why_no_capture(analysis)
             row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")

@@ -9,12 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ragged_compile import _compat
 from ragged_compile.integrations import colbert, sentence_transformers
 from ragged_compile.integrations.targets import Target, is_a
 
 _MASKING_PIPELINES = {
     f"transformers.pipelines.{task}" for task in ("document_question_answering", "fill_mask", "token_classification")
 }
+_FREEING_WEIGHTS = "accelerate.hooks", "deepspeed.", "diffusers.hooks.group_offloading", "torch.distributed.fsdp."
 _FARTHEST_CALLER = 40  # frames
 
 
@@ -67,3 +69,9 @@ def caller_masks_outputs(is_known_backbone: bool) -> bool:
         if home in _MASKING_PIPELINES or (is_known_backbone and home.startswith("sentence_transformers.")):
             return True
     return False
+
+
+def weights_may_be_freed() -> bool:
+    """Whether the running call is under a library that gathers or loads each layer's weights, and then drops them."""
+    homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return _compat.is_fully_sharding() or any(home.startswith(_FREEING_WEIGHTS) for home in homes)

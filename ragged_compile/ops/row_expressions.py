@@ -88,6 +88,17 @@ class Gathered:
         return picked.scatter_(1, index.flatten(1), True)
 
 
+@dataclasses.dataclass(frozen=True)
+class LooksAhead:
+    """Every token of the sequences in which `pairs`, a dense mask, shows some query a later key."""
+
+    space: int
+    pairs: Ref
+
+    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+        return values[self.pairs.index].triu(1).any((1, 2, 3))[:, None]
+
+
 Bounds = tuple[Ref | int | None, Ref | int | None, Ref | int | None]
 
 
@@ -177,7 +188,7 @@ def _covered_by(term: frozenset["Atom"]) -> frozenset[frozenset["Atom"]]:
     return atom.covered if len(term) == 1 and isinstance(atom, Between) else frozenset()
 
 
-Read = Marked | Picked | Gathered | Columns  # the atoms that are computed on the device
+Read = Marked | Picked | Gathered | Columns | LooksAhead  # the atoms that are computed on the device
 Atom = Read | Embedded | Sliced | Shifted | Written | Between | Outside
 
 
@@ -217,6 +228,20 @@ def reads_of(needs: Iterable[Need]) -> tuple[Read, ...]:
 
 ALL = Need.of()
 NONE = Need(frozenset())
+
+
+def up_to(need: Need, space: int) -> Need:
+    """In each sequence, at least the tokens up to the last one of `need`. It adds nothing to its own result."""
+
+    def closed(term: frozenset[Atom]) -> frozenset[Atom]:
+        whole = {
+            atom for atom in term if isinstance(atom, LooksAhead) or (isinstance(atom, Between) and atom.first == ALL)
+        }
+        return frozenset(whole or [Between(space, ALL, Need(frozenset([term])))]) if term else term
+
+    return Need._reduced(map(closed, need.terms))
+
+
 _CONSTANTS = {ALL.terms: torch.tensor(True, device="cpu"), NONE.terms: torch.tensor(False, device="cpu")}
 
 

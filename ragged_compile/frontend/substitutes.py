@@ -1,0 +1,36 @@
+"""What is traced in place of those functions of torch's that would break the graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.ops import ctc
+
+
+def ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any,
+    blank: int = 0, reduction: str = "mean", zero_infinity: bool = False,
+) -> Tensor:  # fmt: skip
+    """The `where` names the frames that the loss reads."""
+    frames, labels = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
+    if torch.is_autocast_enabled(log_probs.device.type) and log_probs.dtype != torch.float64:
+        log_probs = log_probs.float()
+    if log_probs.ndim == 3:
+        read = torch.arange(log_probs.shape[0], device=log_probs.device)[:, None] < frames.to(log_probs.device)
+        log_probs = torch.where(read[..., None], log_probs, 0)
+    return ctc.ctc_loss(log_probs, targets, frames, labels, blank, reduction, zero_infinity)
+
+
+def causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """Given no hint, torch.nn's layers compare the mask with a causal one. Using the mask itself gives the same."""
+    return is_causal is True
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss, _compat.detect_causal_mask: causal_hint}
+
+for _original, _ours in SUBSTITUTES.items():
+    _compat.substitute(_original, _ours)
