@@ -9,12 +9,13 @@ CUDA_TORCH ?= torch==2.14.1
 # Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
+OUTSIDE = benchmarks/coverage/outside
 CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_attention_state.py tests/debug/test_reports.py \
 	tests/debug/test_verify.py tests/kernels/test_triton.py tests/ops/test_ops.py tests/ops/test_backward.py \
 	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_lean_call.py tests/runtime/test_simulator.py \
 	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate hybrids training saliency))
 
-.PHONY: coverage demo fuzz test lint test-compat test-cuda test-slow test-install bench bench-host gpu-check
+.PHONY: coverage coverage-outside demo fuzz test lint test-compat test-cuda test-slow test-install bench bench-host gpu-check
 
 demo: .venv/.demo
 	.venv/bin/python -m examples.demo
@@ -57,7 +58,10 @@ bench-host: .venv-cuda/.dev
 	.venv-cuda/bin/python -m tests.null_gpu -m benchmarks.gpu.host_time
 
 coverage: .venv/.demo
-	.venv/bin/python -m benchmarks.coverage $(FAMILIES)
+	.venv/bin/python -m benchmarks.coverage transformers $(FAMILIES)
+
+coverage-outside: .venv-outside/.dev
+	.venv-outside/bin/python -m benchmarks.coverage outside $(MODELS)
 
 # Installs nothing, so that it works offline: PYTHON must have torch, triton, transformers and pytest.
 gpu-check:
@@ -80,6 +84,12 @@ gpu-check:
 .venv-cuda/.dev: pyproject.toml Makefile
 	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/$(INSTALL) $(CUDA_TORCH) $(firstword $(LIBRARIES)) fla-core==0.6.2 pytest -e .
+	touch $@
+
+.venv-outside/.dev: pyproject.toml Makefile $(OUTSIDE)/packages.txt $(OUTSIDE)/bare-packages.txt
+	test -d .venv-outside || $(PYTHON) -m venv .venv-outside
+	.venv-outside/bin/$(INSTALL) $(CUDA_TORCH) $(firstword $(LIBRARIES)) -r $(OUTSIDE)/packages.txt -e .
+	.venv-outside/bin/$(INSTALL) --no-deps -r $(OUTSIDE)/bare-packages.txt
 	touch $@
 
 .venv-compat/.dev: pyproject.toml Makefile

@@ -17,18 +17,22 @@ from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, is_tensor, outputs, value
 from ragged_compile.passes.lower.autocast import make_casts_explicit
 from ragged_compile.passes.lower.canonicalize import canonicalize
+from ragged_compile.passes.lower.equal_sizes import equate_sizes
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
 from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
 from ragged_compile.passes.lower.simplify import simplify
+from ragged_compile.passes.lower.skews import recognise_skews
+from ragged_compile.passes.lower.sub_batches import widen_sub_batches
 from ragged_compile.passes.lower.trace import lower
 from ragged_compile.passes.masks.terms import MaskReader
 from ragged_compile.passes.mixers.attention import Attention
-from ragged_compile.passes.mixers.attention_operands import equate_sizes
 from ragged_compile.passes.mixers.causal_conv import CausalConv, separate_histories
 from ragged_compile.passes.mixers.gated_delta import GatedDelta
 from ragged_compile.passes.needs.analysis import Analysis, activations, input_values
+from ragged_compile.passes.needs.labelled import labelled_rows
 from ragged_compile.passes.needs.propagate import Needs
+from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.rewrite import pack
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.split.emit import Tuning, emit
@@ -74,6 +78,8 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
             simplify(build, trains=bool(learned_values(graph)))
             separate_reductions(build)
             separate_histories(build)
+            recognise_skews(build)
+            widen_sub_batches(build)
             unsort_experts(build)
             for at, node in enumerate(outputs(graph)):
                 if contiguous[at]:
@@ -103,7 +109,8 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
 
 def find_needs(analysis: Analysis, pad_rows: str) -> Needs:
     with _stage("find needs"):
-        needs = Needs(analysis, pad_rows)
+        inputs = SelectInputs(analysis)
+        needs = Needs(analysis, inputs, pad_rows, {} if pad_rows == "exact" else labelled_rows(analysis, inputs))
         checks.needs(needs)
     return needs
 

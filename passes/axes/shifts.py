@@ -1,4 +1,4 @@
-"""Ops that move tokens along the columns, or read their neighbours. They run padded, and shift the need.
+"""Ops that move tokens along the columns, or read their neighbours. They shift the need.
 
 conv1d(x, w, padding=2), with 5 taps:  column j of the result reads columns j - 2 to j + 2 of x
 """
@@ -10,8 +10,11 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten, expression, guard_or_false
+from ragged_compile.ops.caches import write_columns
 from ragged_compile.ops.layout import Layout
+from ragged_compile.ops.relative_positions import skew
 from ragged_compile.passes.graph.nodes import argument, arguments, operand, packet, shape, value
+from ragged_compile.passes.rules import Op, is_a
 
 
 class Shift(NamedTuple):
@@ -21,22 +24,33 @@ class Shift(NamedTuple):
     stride: int = 1
     taps: int = 1
     dilation: int = 1
-    columns: fx.Node | None = None  # or else: operand column j lands in result column columns[j]
+    columns: fx.Node | None = None  # or else: operand column j lands in result column columns[..., j]
+
+
+def setting_along(node: fx.Node, name: str, dim: int) -> Any:
+    """A convolution's stride, padding or dilation along one axis of its operand."""
+    given = argument(node, name)
+    return given[min(dim - 2, len(given) - 1)] if isinstance(given, list | tuple) else given
 
 
 def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     assert layout.column
-    if len(shape(node)) != 3 or layout.column.dim != 2 or (layout.row and layout.row.dim != 0):
+    dim, kernel = layout.column.dim, shape(operand(node, 1))
+    if len(shape(node)) != len(kernel) or dim < 2 or (layout.row and layout.row.dim != 0):
         return None
-    stride, padding, dilation = (argument(node, name) for name in ("stride", "padding", "dilation"))
-    stride, dilation = (given if isinstance(given, int) else given[0] for given in (stride, dilation))
-    taps = shape(operand(node, 1))[2]
+    stride, padding, dilation = (setting_along(node, name, dim) for name in ("stride", "padding", "dilation"))
     if isinstance(padding, str):
-        padding = dilation * (taps - 1) // 2 if padding == "same" else 0
-    padding = padding[0] if isinstance(padding, list | tuple) else padding
-    if not all(isinstance(number, int) for number in (padding, stride, taps, dilation)):
+        padding = dilation * (kernel[dim] - 1) // 2 if padding == "same" else 0
+    if not all(isinstance(number, int) for number in (padding, stride, kernel[dim], dilation)):
         return None
-    return {operand(node): Shift(-padding, stride, taps, dilation)}
+    return {operand(node): Shift(-padding, stride, kernel[dim], dilation)}
+
+
+def _skewed(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    assert layout.column
+    rank = len(shape(node))
+    fits = layout.column.dim == rank - 2 and not (layout.row and layout.row.dim >= rank - 2)
+    return {operand(node): Shift(taps=argument(node, "reach"))} if fits else None
 
 
 def _pad(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
@@ -91,8 +105,17 @@ def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     """The operands that share the result's layout but for a shift, if `node` is such an op."""
     assert layout.column
     op = packet(node)
-    if op is aten.conv1d:
+    if is_a(node, Op.CONVOLUTION):
         return _convolution(node, layout)
+    if node.target is skew:
+        return _skewed(node, layout)
+    if node.target is write_columns:
+        fits = (
+            layout.column.dim == argument(node, "dim")
+            and not (layout.row and layout.row.dim)
+            and node.args[0] is not node.args[3]
+        )
+        return {operand(node): Shift(), operand(node, 3): Shift(columns=operand(node, 2))} if fits else None
     if op is aten.pad:
         return _pad(node, layout)
     if node.target in (aten.index_copy.default, aten.index_put.default):

@@ -21,6 +21,7 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.axes.shifts import Shift, shifts_of
 from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, shape, tensor_of, value
+from ragged_compile.passes.rules import Op, is_a
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,6 +85,7 @@ class Axes:
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
         self._token_symbols = _symbols(size for space in self.spaces for size in (space.rows, space.columns))
         self.operand_layouts = {node: found for node in self.tokens if (found := self._check(node))}
+        self.convolutions = set(filter(self._can_pack_convolution, self.shifts))
         self.fitting = {mixer for mixer in mixers if self._fits(mixer)}  # those whose sizes allow packing
 
     def spaces_of(self, mixer: Mixer) -> tuple[Space, Space]:
@@ -212,6 +214,22 @@ class Axes:
             return None
         scalars = [] if packet(node) in (aten.reshape, aten.expand) else set(node.all_input_nodes) - links.keys()
         return layouts if all(self._fix_scalar(node, scalar) for scalar in scalars) else None
+
+    def _can_pack_convolution(self, node: fx.Node) -> bool:
+        if not is_a(node, Op.CONVOLUTION) or node in self.operand_layouts or operand(node) not in self.tokens:
+            return False
+        sides = [(each, *self.tokens[each]) for each in (node, operand(node))]
+        dim = self.tokens[node].layout.column.dim  # type: ignore[union-attr]
+        if len(shape(node)) > 3 and isinstance(argument(node, "padding"), str):
+            return False
+        whole = all(
+            layout == space.layout(0, dim)
+            and (shape(each)[0], shape(each)[dim]) == (space.rows, space.columns)
+            and space.columns != 1
+            for each, space, layout in sides
+        )
+        settings = set(node.all_input_nodes).difference(node.args[:3])
+        return whole and not settings and all(self._fix_features(*side) for side in sides)
 
     def _fits(self, mixer: Mixer) -> bool:
         """A mixer with masks gathers an operand that lies in another space. One with none needs them all in its own."""

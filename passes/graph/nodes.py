@@ -196,6 +196,11 @@ class Builder:
             size.xreplace({symbol: _compat.size_hint(value(self._symbols[symbol])) for symbol in size.free_symbols})
         )
 
+    def holds(self, larger: Any, smaller: Any) -> bool:
+        """Whether one size is at least another. Dynamo then guards on that."""
+        difference = self.size(sympy.expand(larger - smaller)) if self.can_compute(larger, smaller) else -1
+        return bool((value(difference) if isinstance(difference, fx.Node) else difference) >= 0)
+
     def size(self, size: Any) -> fx.Node | int:
         """A size computed from the graph's integer inputs alone, so it depends on no tensor."""
         if not sympy.sympify(size).free_symbols:

@@ -17,6 +17,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression
+from ragged_compile.ops.caches import write_columns
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import (
     Builder,
@@ -159,6 +160,29 @@ def _masked_write(node: fx.Node, build: Builder) -> fx.Node | None:
     return build.call(aten.where.self, marks, fill, target)
 
 
+def _cache_write(node: fx.Node, build: Builder) -> fx.Node | None:
+    """`cache.scatter(2, positions[:, None, :, None].expand_as(new), new)`."""
+    if (
+        node.target is not aten.scatter.src
+        or not 0 < (dim := argument(node, "dim") % max(1, value(node).ndim)) < value(node).ndim - 1
+    ):
+        return None
+    cache, _, index, new = arguments(node)
+    others = [axis for axis in range(1, value(node).ndim) if axis != dim]
+    if shape(index) != shape(new) or any(shape(new)[axis] != shape(cache)[axis] for axis in (0, *others)):
+        return None
+    if any(rules.varies_along(index, axis) for axis in others) or not build.can_compute(*shape(new)):
+        return None
+    for axis in reversed(others):
+        index = build.call(aten.select.int, index, axis, 0)
+    return build.call(write_columns, cache, dim, index, new)
+
+
+def _extreme(node: fx.Node, build: Builder) -> fx.Node | None:
+    pairwise = {aten.min.other: aten.minimum.default, aten.max.other: aten.maximum.default}.get(node.target)
+    return pairwise and build.respell(node, pairwise, *node.args)
+
+
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:
     return operand(node) if not argument(node, "train") or argument(node, "p") == 0 else None
 
@@ -197,6 +221,8 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_part, (operator.getitem,)),
     (lambda node, build: build.call(aten.cat.default, *node.args, **node.kwargs), (aten.concat, aten.concatenate)),
     (_narrow, (aten.narrow,)),
+    (_cache_write, (aten.scatter,)),
+    (_extreme, (aten.min, aten.max)),
     (_dropout, (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)),
     (_attention, (aten.scaled_dot_product_attention,)),
     (lambda node, build: operand(node), (aten.alias, aten.detach_)),

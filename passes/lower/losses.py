@@ -3,10 +3,13 @@
 cross_entropy(x, y)   ->   cross_entropy(x, y, reduction="none").sum() / (y != ignore_index).sum()
 """
 
+import collections
+from typing import Any
+
 import torch
 from torch import fx
 
-from ragged_compile._compat import aten
+from ragged_compile._compat import aten, expression
 from ragged_compile.passes.graph.nodes import Builder, argument, operand, replace, shape, value
 from ragged_compile.passes.rules import Op, is_a
 
@@ -30,6 +33,30 @@ def _match_sizes(node: fx.Node, build: Builder) -> None:
         node.update_arg(1, build.before(node).reshape(target, sizes))
 
 
+def _chunk_of(node: Any) -> tuple[fx.Node, tuple[Any, ...]] | None:
+    """For a run of rows, perhaps cast: the whole tensor, and the run's bounds."""
+    node = operand(node) if node.target is aten.to.dtype and value(node).is_floating_point() else node
+    if node.target is not aten.slice.Tensor or argument(node, "dim") != 0 or argument(node, "step") != 1:
+        return None
+    bounds = (argument(node, name) for name in ("start", "end"))
+    return operand(node), tuple(expression(value(bound)) if isinstance(bound, fx.Node) else bound for bound in bounds)
+
+
+def _join_chunks(build: Builder) -> None:
+    """Chunks of flattened tokens cut through sequences. The loss is taken whole, and its result is cut instead."""
+    chunks = collections.defaultdict(list)
+    for node in build.graph.nodes:
+        if is_a(node, Op.LOSS) and argument(node, "reduction") == UNREDUCED and not node.kwargs:
+            scores, labels = map(_chunk_of, node.args[:2])
+            if scores and labels and scores[1] == labels[1] and shape(scores[0])[0] == shape(labels[0])[0]:
+                chunks[node.target, scores[0], labels[0], value(operand(node)).dtype, node.args[2:]].append(node)
+    for (op, scores, labels, dtype, settings), nodes in chunks.items():
+        if sum(shape(node)[0] for node in nodes) == shape(scores)[0]:
+            whole = build.before(nodes[0]).call(op, build.cast(scores, dtype), labels, *settings)
+            for node in nodes:
+                replace(node, build.before(node).call(aten.slice.Tensor, whole, *operand(node, 1).args[1:]))
+
+
 def separate_reductions(build: Builder) -> None:
     for node in [node for node in build.graph.nodes if is_a(node, Op.LOSS)]:
         _match_sizes(node, build)
@@ -43,3 +70,4 @@ def separate_reductions(build: Builder) -> None:
         total = build.call(aten.sum.default, each, dtype=torch.promote_types(value(node).dtype, torch.float32))
         total = build.call(aten.div.Tensor, total, _total_weight(node, build)) if reduction == _MEAN else total
         replace(node, build.cast(total, value(node).dtype))
+    _join_chunks(build)

@@ -15,7 +15,7 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile.core.remarks import Reason, Refusal
-from ragged_compile.ops.caches import write_slice
+from ragged_compile.ops.caches import write_columns, write_columns_in_place, write_slice
 from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
@@ -33,6 +33,7 @@ _IN_PLACE: dict[Any, Any] = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
     aten.slice_scatter.default: write_slice,
+    write_columns: write_columns_in_place,
 }
 _IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 

@@ -6,9 +6,10 @@ The lowering would silently drop tensor hooks and custom backwards, so those go 
 Where the call has gradients, an op under `no_grad` gets detached operands.
 """
 
+import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
 from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
-from ragged_compile.passes.lower import custom_backward
+from ragged_compile.passes.lower import custom_backward, flex
+from ragged_compile.passes.lower.batching import Region, vmap_regions
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 from ragged_compile.passes.rules import Op, is_a
 
@@ -49,19 +51,37 @@ def _is_opaque(target: Any) -> bool:
     return isinstance(target, _compat.HigherOrderOperator) and target.name() in custom_backward.NAMES
 
 
+@dataclasses.dataclass
+class _Lowering:
+    trains: bool
+    calls: custom_backward.OpaqueCalls
+    regions: dict[fx.Node, Region]  # by each of their nodes
+    spellings: dict[fx.Node, Callable[..., Any]]
+
+
 class _Interpreter(fx.Interpreter):
-    def __init__(
-        self, module: fx.GraphModule, calls: custom_backward.OpaqueCalls, trains: bool, checkpoint: int | None = None
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, lowering: _Lowering, checkpoint: int | None = None) -> None:
         super().__init__(module)
-        self._calls, self._trains, self._checkpoint = calls, trains, checkpoint
+        self._lowering, self._trains, self._checkpoint = lowering, lowering.trains, checkpoint
+        self._region_results: dict[fx.Node, Any] = {}
+
+    def _run_one(self, node: fx.Node) -> Any:
+        if not (region := self._lowering.regions.get(node)):
+            return super().run_node(node)
+        if node is region.nodes[0]:
+            given = [self.env[source] for source in region.inputs]
+            with self._set_current_node(node):
+                if self._trains and not torch.is_grad_enabled():
+                    given = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in given]
+                self._region_results = dict(zip(region.results, region.plain(*given), strict=True))
+        return self._region_results.get(node)
 
     def run_node(self, node: fx.Node) -> Any:
         self._node = node
         regions = {"ragged_checkpoint": self._checkpoint or checkpoint_of(node), "ragged_autocast": ambient_state()}
         node.meta["custom"] = node.meta.get("custom", {}) | regions  # the nodes traced from this one inherit it
-        if torch.is_grad_enabled() or not self._trains or node.op == "output":
-            return super().run_node(node)
+        if torch.is_grad_enabled() or not self._trains or node.op == "output" or node in self._lowering.regions:
+            return self._run_one(node)
         given = {source: self.env[source] for source in node.all_input_nodes}
         originals: dict[int, Tensor] = {}
 
@@ -92,9 +112,11 @@ class _Interpreter(fx.Interpreter):
             return args[0].detach()
         if _is_checkpoint(target):  # its steps are wrapped again once the graph is split
             own = next(_checkpoints) if torch.is_grad_enabled() else None
-            return _Interpreter(args[0], self._calls, self._trains, self._checkpoint or own).run(*args[1:])
+            return _Interpreter(args[0], self._lowering, self._checkpoint or own).run(*args[1:])
         if _is_opaque(target):
-            return self._calls.trace(self._node, args, kwargs)
+            return self._lowering.calls.trace(self._node, args, kwargs)
+        if spelling := self._lowering.spellings.get(self._node):
+            return spelling(*args)
         return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
 
 
@@ -131,15 +153,15 @@ def _drives_autograd(node: fx.Node) -> bool:
     return (name in _AUTOGRAD_CALLS and not _is_opaque(node.target)) or node.target in _compat.INFERENCE_MODE_SWITCHES
 
 
-def _scan(module: fx.GraphModule, inputs: Sequence[Any], trains: bool, mode: _compat.FakeTensorMode) -> None:
+def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mode: _compat.FakeTensorMode) -> None:
     for node in _nodes(module):
-        if trains and _drives_autograd(node):
+        if lowering.trains and _drives_autograd(node):
             raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
-        known = _is_checkpoint(node.target) or _is_opaque(node.target)
+        known = _is_checkpoint(node.target) or _is_opaque(node.target) or node in lowering.spellings
         if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
-        if _compat.starts_transform(node.target):
-            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses torch.vmap or torch.func", source_line(node))
+        if _compat.starts_transform(node.target) and node not in lowering.regions:
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses a transform of torch.func", source_line(node))
         if node.target in (attention_ops.run, attention_ops.run_into):
             raise Refusal(Reason.ALREADY_PACKED, "the graph runs an AttentionState", source_line(node))
     for tensor in (x for x in inputs if isinstance(x, Tensor) and not _compat.is_fake_in(x, mode)):
@@ -158,10 +180,14 @@ def _refuse_hidden_state(node: fx.Node) -> None:
 
 def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
     grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), custom_backward.OpaqueCalls()
-    _scan(module, inputs, trains, mode)
+    graphs = dict.fromkeys(node.graph for node in _nodes(module))
+    regions = {node: region for graph in graphs for region in vmap_regions(graph, mode) for node in region.nodes}
+    spellings = {node: flex.spelled_out(node, mode) for node in _nodes(module) if flex.is_flex_attention(node.target)}
+    lowering = _Lowering(trains, calls, regions, spellings)
+    _scan(module, inputs, lowering, mode)
     autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
-        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, calls, trains).run(*args), inputs, mode)
+        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, lowering).run(*args), inputs, mode)
         if (torch.is_grad_enabled(), ambient_state()) != (grad_mode, autocast):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode or autocast changed")
 

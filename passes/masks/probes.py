@@ -27,7 +27,8 @@ from ragged_compile.passes.rules import Op, is_a
 
 
 def _vary_together(first: fx.Node, second: fx.Node) -> bool:
-    return any(1 not in sizes for sizes in zip(shape(first)[::-1], shape(second)[::-1], strict=False))
+    axes = range(-min(len(shape(first)), len(shape(second))), 0)
+    return any(rules.varies_along(first, dim) and rules.varies_along(second, dim) for dim in axes)
 
 
 def _mixes_in_positions(node: fx.Node, data: set[fx.Node]) -> bool:

@@ -114,6 +114,10 @@ class Mask:
         extras = self.comparisons or self.shifts or self.biases
         return self.band == (None, 0) and not extras and all(term.axis == KEY for term in self.terms)
 
+    def hides_all_of(self, other: "Mask") -> bool:
+        both = self & other
+        return (both.terms, both.band, both.comparisons) == (self.terms, self.band, self.comparisons)
+
     def describe(self) -> str:
         parts = ["key padding"] * any(term.axis == KEY for term in self.terms)
         if self.band != (None, None):
@@ -128,6 +132,10 @@ def _is_outer_product(node: fx.Node) -> bool:
     varying = [part for part in node.all_input_nodes if is_tensor(part) and constant_of(part) is None]
     keeps_form = packet(node) in _AND or (len(varying) == 1 and rules.rule_of(node) is rules.pointwise)
     return keeps_form and all(map(_is_outer_product, varying))
+
+
+def _only_hides(mask: Mask) -> bool:
+    return not (mask.biases or mask.shifts)
 
 
 class MaskReader:
@@ -147,6 +155,10 @@ class MaskReader:
             self._known[node] = self._where(root, True) if is_boolean else self._additive(root)
         mask = own & self._known[node]
         return dataclasses.replace(mask, pairs=self._pairs(mask, sizes))
+
+    def hidden_by(self, node: fx.Node) -> Mask:
+        """A boolean node that marks hidden pairs."""
+        return self._where(self._axes.of(node), False)
 
     def _pairs(self, mask: Mask, sizes: tuple[Any, Any]) -> fx.Node | None:
         terms = tuple(sorted((term for term in mask.terms if term.axis is None), key=lambda term: term.node))
@@ -292,6 +304,11 @@ class MaskReader:
                     return self._hiding(condition, shown, values[int(not shown)].item())
             return Mask(biases=(node,))
         op, args = packet(node), arguments(node)
+        if op is aten.minimum and all(map(self._is_full_rank, args)) and self._computed.isdisjoint(ancestors([node])):
+            return self._lower_of(node)
+        is_floor = op in (aten.clamp, aten.clamp_min) and len(args) == 2 and (constant_of(args[1]) or 0) <= HIDES
+        if is_floor and _only_hides(mask := self._additive(operand(node))):  # a sum of fills, kept from overflowing
+            return mask & Mask(finite=True, fill=constant_of(args[1]))
         if op is aten.to and value(operand(node)).is_floating_point():
             mask, cast = self._additive(operand(node)), functools.partial(self._build.cast, dtype=value(node).dtype)
             shifts = tuple((flag, cast(term)) for flag, term in mask.shifts)
@@ -313,6 +330,14 @@ class MaskReader:
                     if self._is_full_rank(kept):
                         return self._hiding(test, shown, fill) & self._additive(kept)
         return Mask(biases=(node,)) if self._is_bias(node) else self._by_value(node)
+
+    def _lower_of(self, node: fx.Node) -> Mask:
+        """What either side hides stays hidden. Unless both hold nothing else but zeros, the rest is read by value."""
+        sides = [self._additive(operand(node, at)) for at in (0, 1)]
+        hiding = functools.reduce(
+            Mask.__and__, (dataclasses.replace(s, shifts=()) for s in sides if not s.biases), Mask()
+        )
+        return hiding if all(map(_only_hides, sides)) else hiding & self._by_value(node)
 
     @staticmethod
     def _is_full_rank(item: Any) -> bool:

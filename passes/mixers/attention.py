@@ -98,10 +98,18 @@ class Attention(Mixer):
     def read_masks(self, reader: MaskReader) -> None:
         given = self.given
         own = Mask(
-            band=(None, 0) if given.is_causal else (None, None), finite=given.softmax is not None, fill=given.fill
+            band=(None, 0) if given.is_causal else (None, None),
+            finite=bool(given.softmax and (packet(given.softmax) is aten.softmax or given.fill > -math.inf)),
+            fill=given.fill,
         )
         sizes = shape(given.query)[_TOKENS], shape(given.key)[_TOKENS]
         self.mask = reader.read(given.mask, own, sizes, self.node) if given.mask else own
+        zeroed = functools.reduce(operator.and_, map(reader.hidden_by, given.zeroed if given.mask else ()), Mask())
+        if given.zeroed and not (given.mask and self.mask.hides_all_of(zeroed)):
+            detail = "its weights are masked again after the softmax, by another mask"
+            self.problem, self.mask = Remark(Reason.UNSUPPORTED_ATTENTION, detail, source_line(self.node)), Mask()
+        elif given.zeroed and zeroed.hides_all_of(self.mask) and not self.mask.biases:
+            self.mask = dataclasses.replace(self.mask, finite=False)
 
     @property
     def mask_source(self) -> fx.Node | None:

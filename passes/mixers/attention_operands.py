@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.passes.graph.gradients import learned_values
 from ragged_compile.passes.graph.nodes import Builder, ancestors, argument, operand, packet, shape, source_line, value
@@ -28,6 +28,7 @@ class Operands:
     dropout: float = 0.0
     fill: float = float("-inf")  # see Mask
     softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
+    zeroed: tuple[fx.Node, ...] = ()  # see Spelled
     problem: Remark | None = None  # why it can never be packed
 
 
@@ -89,18 +90,6 @@ def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
         user.replace_input_with(product, restored)
     fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
     return Operands(node, **fields)
-
-
-def equate_sizes(graph: fx.Graph) -> None:
-    """Each cached tensor comes with size symbols of its own. Those that SDPA needs equal become one, under a guard."""
-    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-        query, key, values = (value(operand(node, position)).shape for position in range(3))
-        pairs = [(key[0], query[0]), (values[0], query[0]), (values[-2], key[-2])]
-        if (mask := argument(node, "attn_mask")) and value(mask).ndim:
-            pairs.append((key[-2], value(mask).shape[-1]))
-        for own, other in pairs:
-            if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
-                bool(own - other == 0)  # as a difference, the terms that they share cancel
 
 
 def _hands_out_a_step(attention: Operands, returned: set[fx.Node]) -> bool:

@@ -9,11 +9,12 @@ the mask reader takes like any other. The model's own nodes stay, in case this a
 import dataclasses
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
-from ragged_compile._compat import aten
+from ragged_compile._compat import SAFE_SOFTMAX, aten, size_hint
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import (
     Builder,
@@ -46,6 +47,13 @@ class Spelled:
     sinks: fx.Node | None = None
     dropout: float = 0.0
     fill: float = float("-inf")  # the highest fill or floor: it must still hide its keys after any later step
+    zeroed: tuple[fx.Node, ...] = ()  # boolean masks of the weights that are set to zero after the softmax
+
+
+def _constant(item: Any) -> float | None:
+    """As `number`, and specialises a float that Dynamo has seen change."""
+    varying = value(item) if isinstance(item, fx.Node) else None
+    return float(varying) if isinstance(varying, torch.SymFloat) and size_hint(varying) else number(item)
 
 
 def _keeps_pairs(node: fx.Node) -> bool:
@@ -172,7 +180,7 @@ class _Replay:
         return True
 
     def _scale(self, found: Spelled, factor: Any, divides: bool, rank: int) -> bool:
-        if (constant := number(factor)) is not None:
+        if (constant := _constant(factor)) is not None:
             constant = 1 / constant if divides and constant else constant
             self._multiply(found, constant)
             found.fill *= constant
@@ -194,27 +202,36 @@ class _Replay:
         return True
 
 
-def _weights(product: fx.Node) -> tuple[fx.Node, bool, float] | None:
-    """The softmax that `product` multiplies the values by, whether its last column is dropped, and its dropout."""
-    node, dropped, rate, unshared = operand(product), False, 0.0, True
-    while packet(node) is not aten.softmax:
+class _Weights(NamedTuple):
+    softmax: fx.Node
+    drops_a_column: bool
+    dropout: float
+    zeroings: list[fx.Node]  # the `masked_fill`s with zero that follow the softmax
+
+
+def _weights(product: fx.Node) -> _Weights | None:
+    """What `product` multiplies the values by."""
+    node, dropped, rate, unshared, zeroings = operand(product), False, 0.0, True, []
+    while packet(node) not in (aten.softmax, SAFE_SOFTMAX):
         unshared &= len(node.users) == 1  # another reader would see a different dropout mask
-        if packet(node) is aten.dropout and unshared and not rate and isinstance(argument(node, "p"), float):
-            rate = argument(node, "p")
+        if packet(node) is aten.dropout and unshared and not rate and _constant(argument(node, "p")):
+            rate = _constant(argument(node, "p")) or 0.0
         elif packet(node) is aten.slice and not dropped and on_last_axis(node) and not argument(node, "start"):
             if shape(operand(node))[-1] != shape(node)[-1] + 1:
                 return None
             dropped = True
+        elif packet(node) is aten.masked_fill and number(node.args[2]) == 0 and shape(node) == shape(operand(node)):
+            zeroings.append(node)
         elif not _keeps_pairs(node):
             return None
         node = operand(node)
-    return (node, dropped, rate) if on_last_axis(node) else None
+    return _Weights(node, dropped, rate, zeroings) if on_last_axis(node) and not (dropped and zeroings) else None
 
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     """The attention that ends in this matrix product, if there is one."""
     weights = _weights(product) if packet(product) in _PRODUCTS else None
-    chain = _chain(operand(weights[0])) if weights else None
+    chain = _chain(operand(weights.softmax)) if weights else None
     if not (weights and chain) or any(isinstance(argument(chain[0], name), fx.Node) for name in ("alpha", "beta")):
         return None
     query, keys = arguments(chain[0])[-2:]
@@ -236,7 +253,8 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
     if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the sequences
         query = build.call(aten.expand.default, query, build.sizes((replay.batch, replay.heads, *shape(query)[2:])))
-    found = Spelled(weights[0], query, keys, build.cast(values, value(query).dtype), dropout=weights[2])
+    found = Spelled(weights.softmax, query, keys, build.cast(values, value(query).dtype), dropout=weights.dropout)
+    found.zeroed = tuple(replay.four_axes(operand(node, 1), len(shape(node))) for node in weights.zeroings)
     replay.first(found, chain[0])
     understood = all(replay.step(found, node, scores) for scores, node in itertools.pairwise(chain))
-    return found if understood and (found.sinks is not None) == weights[1] else None
+    return found if understood and (found.sinks is not None) == weights.drops_a_column else None

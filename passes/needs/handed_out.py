@@ -15,7 +15,7 @@ from ragged_compile._compat import aten
 from ragged_compile.ops.row_expressions import ALL, NONE, Need
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.shifts import Shift
-from ragged_compile.passes.axes.track import Tokens
+from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import ancestors, is_tensor, packet, shape, value
 from ragged_compile.passes.masks.terms import HIDES
@@ -29,9 +29,10 @@ _SWAMPS = 1e30  # an added term this large leaves nothing of an activation, what
 
 
 class HandedOut:
-    def __init__(self, zeros: Zeros, pad_rows: str) -> None:
+    def __init__(self, zeros: Zeros, pad_rows: str, labelled: dict[Space, Need]) -> None:
+        """`labelled` is from `labelled_rows`."""
         self._zeros, self._analysis, self._inputs, self._pad_rows = zeros, zeros.analysis, zeros.inputs, pad_rows
-        self._axes = zeros.analysis.axes
+        self._axes, self._labelled = zeros.analysis.axes, labelled
         self.rows: dict[fx.Node, Need] = {}
         self.kept: dict[fx.Node, str] = {}  # the tensors of which "auto" keeps more than "zero" would, and why
         # The ops from a write to the pad rows on. They run padded, and read these rows of each activation.
@@ -53,6 +54,10 @@ class HandedOut:
             return ALL
         if is_read_unmasked_later(node, analysis, self._inputs.attended):
             return ALL
+        if tokens.space in self._labelled:
+            if self._pad_rows == "zero":
+                return self._labelled[tokens.space]
+            self.kept[node] = "an output has rows after the last label, which no mask hides"
         real = self._inputs.real_rows(tokens.space)
         if self._pad_rows == "zero" or real == ALL or self._is_cache_entry(node):
             return real

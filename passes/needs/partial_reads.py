@@ -109,6 +109,13 @@ class Reader:
         link = rules.Aligned((0, rules.MIXED, *range(1, value(target).ndim)))
         return self._marked_through(link, target, mark=ignored) if value(target).ndim else None
 
+    def counted(self, need: Need) -> Need | None:
+        """`counts.scatter_add(0, choices, keep)` adds nothing where `keep` is zero, whichever was chosen."""
+        counts, _, index, weights = self.node.args
+        if index is not self.source or not is_tensor(weights) or shape(weights) != shape(index) or 0 in shape(counts):
+            return None
+        return self._marked_through(rules.Aligned(tuple(range(len(shape(index))))), weights)
+
     def _marked_through(self, link: rules.Link, marks: fx.Node, mark: int = 0) -> Need | None:
         layout = carry(link.to_operand, self.tokens)
         if layout is None or layout.column is None or not self._known_early(marks):
@@ -163,6 +170,7 @@ _READERS: dict[Any, Callable[[Reader, Need], Need | None]] = {
     aten.index: Reader.index,
     aten.index_select: Reader.index_select,
     aten.gather: Reader.gather,
+    aten.scatter_add: Reader.counted,
     aten.cross_entropy_loss: Reader.loss,
     aten.nll_loss_nd: Reader.loss,
     aten.mul: Reader.product,

@@ -8,14 +8,16 @@ in the rows needed. Either way, a padded reader finds zeros in the rows that it 
 """
 
 import collections
+import functools
 import operator
 
 from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.ops.relative_positions import skew
 from ragged_compile.ops.row_expressions import ALL, NONE, Need, Shifted
-from ragged_compile.passes.axes.track import Tokens, carry
+from ragged_compile.passes.axes.track import Space, Tokens, carry
 from ragged_compile.passes.graph.mixer import Mixer, PairRead, Sides
 from ragged_compile.passes.graph.nodes import (
     has_effects,
@@ -38,18 +40,20 @@ _SUMS_AND_CHOICES = (aten.add, aten.sub, aten.where, aten.masked_fill)
 
 
 class Needs:
-    def __init__(self, analysis: Analysis, pad_rows: str) -> None:
+    def __init__(self, analysis: Analysis, inputs: SelectInputs, pad_rows: str, labelled: dict[Space, Need]) -> None:
         """`pad_rows` is as the option, with `"auto"` only for a call's last graph."""
         self.analysis, self.axes = analysis, analysis.axes
-        self.inputs = SelectInputs(analysis)
+        self.inputs = inputs
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
         self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
         self.packed: set[fx.Node] = set()
+        self.convolved: dict[fx.Node, Need] = {}  # the packed convolutions, and the rows that each reads
+        self.by_rows: set[fx.Node] = set()  # products too wide to pack, of which only the needed rows are computed
         self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
         self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)  # the queries that something reads
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
         self.zeros, self._rows_run = Zeros(analysis, self.inputs), dict[fx.Node, Need]()
-        self.handed_out = HandedOut(self.zeros, pad_rows)
+        self.handed_out = HandedOut(self.zeros, pad_rows, labelled)
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
@@ -155,6 +159,12 @@ class Needs:
             for source in node.all_input_nodes:
                 self._read_packed(node, source, Tokens(space, layouts[source]) if source in layouts else None, need)
             return None
+        if need != ALL and node in axes.convolutions and node in self.analysis.computed:
+            return self._visit_convolution(node, need)
+        if need != ALL and self._multiplies_by_a_table(node):
+            self.by_rows.add(node)
+            self._read(node, operand(node), need, tolerant=True)
+            return self._read(node, operand(node, 1), ALL)
         if need != ALL and self._is_linear_layer(node):
             self.refused[node] = Remark(Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node))
         passes_on = need != ALL and node in self.analysis.computed
@@ -174,6 +184,24 @@ class Needs:
                 rows = Reader(node, source, self.analysis, self.inputs).rows_read(need) if is_tensor(source) else ALL
                 self._read(node, source, rows)
         return None
+
+    def _visit_convolution(self, node: fx.Node, need: Need) -> None:
+        source = operand(node)
+        rows = Reader(node, source, self.analysis, self.inputs).shifted(need) & self.zeros.nonzero_rows(source)
+        self.packed.add(node)
+        self.convolved[node] = rows
+        for each in node.all_input_nodes:
+            self._read(node, each, rows if each is source and self._is_activation(source) else ALL, tolerant=True)
+
+    def _multiplies_by_a_table(self, node: fx.Node) -> bool:
+        """Queries times relative positions: [B, H, S, D] @ [H, D, 2S - 1]."""
+        if packet(node) is not aten.matmul or len(shape(node)) != 4 or not self._is_activation(node):
+            return False
+        (queries, table), space = node.args, self.axes.tokens[node].space
+        is_shared = table not in self.analysis.computed and len(shape(table)) > 1 and shape(table)[:-3] in ((), (1,))
+        lines_up = self.axes.tokens[node] == self.axes.tokens.get(queries) == Tokens(space, space.layout(0, 2))
+        whole = shape(queries)[:3] == shape(node)[:3] and shape(node)[::2] == (space.rows, space.columns)
+        return is_shared and lines_up and whole and self._is_activation(queries)
 
     def _visit_writer(self, node: fx.Node, need: Need) -> None:
         """It runs padded, so the rows that the model writes cost no packed work."""
@@ -198,6 +226,9 @@ class Needs:
         """Cheap work on a convolution's neighbour rows stays padded, or they would join every layer's row set."""
         neighbours = any(all(isinstance(atom, Shifted) and atom.taps > 1 for atom in term) for term in need.terms)
         cheap = not is_a(node, Op.MATMUL) and is_tensor(node) and node.target is not operator.getitem
+        neighbours = neighbours and any(
+            self.axes.tokens[node].space in self.axes.spaces_of(m) for m in self.axes.fitting
+        )
         return neighbours and cheap and node not in self._read_by_packed and node not in self.analysis.learned
 
     def can_pack(self, node: fx.Node) -> bool:
@@ -242,6 +273,13 @@ class Needs:
 
     def _visit_pairs(self, node: fx.Node) -> None:
         """A step towards a bias or a softmax. It runs padded, and each side narrows the operands that keep it."""
+        if (
+            node.target is skew
+            and (own := self.axes.tokens.get(node))
+            and operand(node) in self.axes.shifts.get(node, ())
+        ):
+            rows = (dict(sides).get(own, ALL) for sides in self._pairs[node])
+            return self._visit(node, self._add(node, node, functools.reduce(operator.or_, rows)))
         links = self.axes.links.get(node, {}) if is_tensor(node) and not self._is_singular_at_zero(node) else {}
         for source in node.all_input_nodes:
             for sides in self._pairs[node]:

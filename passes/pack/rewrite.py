@@ -19,6 +19,7 @@ from torch import fx
 from ragged_compile._compat import aten, expression, is_contiguous
 from ragged_compile.ops import unpack
 from ragged_compile.ops.layout import Layout
+from ragged_compile.ops.relative_positions import multiply_rows
 from ragged_compile.ops.row_expressions import NONE, Ref
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import rules
@@ -35,6 +36,7 @@ from ragged_compile.passes.graph.nodes import (
     value,
 )
 from ragged_compile.passes.pack.builder import PackedBuilder
+from ragged_compile.passes.pack.convolutions import packed_convolution
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.rules import Op, is_a
 from ragged_compile.program import Spec
@@ -55,6 +57,12 @@ class _Packer:
             elif mixer and mixer.output in needs.packed:
                 if node is mixer.node:
                     self._keep(mixer.output, mixer.emit(new, mixer.plan(self.row_sets)))
+            elif node in needs.convolved:
+                self._keep(node, packed_convolution(node, new))
+            elif node in needs.by_rows:
+                places = new.ask(Selection.places_in, self.analysis.axes.tokens[node].space, needs.of[node])
+                new.padded[node] = new.call(multiply_rows, *fx.map_arg(node.args, new.padded.__getitem__), places)
+                new.padded[node].meta["origin"] = node
             elif node in needs.packed:
                 self._keep(node, self._per_token(node))
             elif node not in new.padded and (

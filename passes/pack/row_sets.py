@@ -76,7 +76,7 @@ class RowSets:
         """Whether a token's values follow from the gathered inputs of its own sequence, up to itself."""
         analysis, spaces_of = self._analysis, self._axes.spaces_of
         mixers = [mixer for mixers in self.plans.values() for mixer in mixers if space in spaces_of(mixer)]
-        if not (self.specialises and mixers and space.device.type == "cpu" and space.rows != 1):
+        if not (self.specialises and mixers and space.device.type == "cpu" and space.rows != 1) or self.needs.convolved:
             return False
         repeatable = not (analysis.is_random or analysis.learned)
         return repeatable and all(mixer.shares_prefixes and spaces_of(mixer) == (space, space) for mixer in mixers)

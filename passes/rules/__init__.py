@@ -10,6 +10,7 @@ from ragged_compile.passes.rules.table import (
     pointwise,
     reshape,
     rule_of,
+    varies_along,
 )
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "reshape",
     "rule_of",
     "summed_length",
+    "varies_along",
 ]

@@ -49,6 +49,18 @@ class Reshaped:
         return _relocate(place, size, self.operand, self.result)
 
 
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    """The first axis of the result holds several operands, each `extent` long. A factor within one survives."""
+
+    extent: Any
+
+    def to_operand(self, place: Place, size: Any) -> Place | Apart:
+        return place if place.dim or quotient(self.extent, place.inner * size) is not None else MIXED
+
+    to_result = to_operand
+
+
 @functools.lru_cache(maxsize=4096)
 def quotient(dividend: Any, divisor: Any) -> Any:
     """The exact quotient of two sizes, or None."""
@@ -71,7 +83,7 @@ def _relocate(place: Place, size: Any, source: tuple[Any, ...], target: tuple[An
     return MIXED
 
 
-Link = Aligned | Reshaped
+Link = Aligned | Reshaped | Tiled
 
 
 def broadcast(source: tuple[Any, ...], result: tuple[Any, ...]) -> tuple[int | Apart, ...]:

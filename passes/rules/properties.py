@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from ragged_compile._compat import aten
+from ragged_compile.ops.caches import write_columns
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes.graph.nodes import arguments, operand, packet, shape
 
@@ -47,7 +48,7 @@ PROPERTIES: dict[Any, Op] = {
     aten.einsum: Op.MATMUL | Op.PAIRWISE,
     expert_matmul.overloadpacket: Op.MATMUL,
     aten.conv1d: Op.MATMUL | Op.CONVOLUTION,
-    aten.conv2d: Op.CONVOLUTION,
+    aten.conv2d: Op.LAYER | Op.CONVOLUTION,
     aten.embedding: Op.LAYER | Op.INDEXES,
     aten.scaled_dot_product_attention: Op.LAYER,
     aten.cross_entropy_loss: Op.LOSS | Op.INDEXES,
@@ -71,6 +72,7 @@ PROPERTIES: dict[Any, Op] = {
     aten.slice_scatter: Op.MOVES | Op.OVERWRITES | Op.JOIN,
     aten.index_copy: Op.MOVES | Op.OVERWRITES | Op.JOIN,
     aten.index_put: Op.MOVES | Op.OVERWRITES | Op.JOIN,
+    write_columns.overloadpacket: Op.MOVES | Op.OVERWRITES | Op.JOIN,
     aten.select_scatter: Op.MOVES | Op.OVERWRITES,
     aten.index: Op.INDEXES,
     aten.index_select: Op.INDEXES,

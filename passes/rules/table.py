@@ -14,8 +14,9 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile.ops.experts import expert_matmul
+from ragged_compile.ops.layout import Place
 from ragged_compile.passes.graph.nodes import argument, has_effects, is_tensor, operand, packet, shape, tensor_of, value
-from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Apart, Link, Reshaped, broadcast
+from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Apart, Link, Reshaped, Tiled, broadcast
 from ragged_compile.passes.rules.properties import Op, is_a
 
 Links = list[tuple[fx.Node, Link]]
@@ -79,6 +80,14 @@ def permute(node: fx.Node) -> Links:
 def along(name: str) -> Rule:
     """Ops that keep their rank, and work along the axes that argument `name` gives."""
     return lambda node: [(source, _except(node, _dims(node, name))) for source in _tensors(node)]
+
+
+def cat(node: fx.Node) -> Links | None:
+    """Equal [tokens, features] tensors, one after another, keep their tokens apart as a stack does."""
+    parts = argument(node, "tensors")
+    if _rank(node) == 2 and argument(node, "dim") in (0, -2) and len({shape(part) for part in parts}) == 1:
+        return [(part, Tiled(shape(part)[0])) for part in parts]
+    return along("dim")(node)
 
 
 def reduction(node: fx.Node) -> Links | None:
@@ -251,8 +260,9 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (loss, (aten.cross_entropy_loss, aten.nll_loss_nd)),
     (reshape, (aten.reshape,)),
     (permute, (aten.permute,)),
-    (along("dim"), (aten.slice, aten.slice_scatter, aten.cat, aten.glu, aten.topk, aten.sort)),
-    (along("dim"), (aten.softmax, aten.log_softmax, aten.cumsum)),
+    (along("dim"), (aten.slice, aten.slice_scatter, aten.glu, aten.topk, aten.sort)),
+    (cat, (aten.cat,)),
+    (along("dim"), (aten.softmax, _compat.SAFE_SOFTMAX, aten.log_softmax, aten.cumsum)),
     (along("dims"), (aten.flip, aten.roll)),
     (
         reduction,
@@ -298,3 +308,18 @@ def links_of(node: fx.Node) -> dict[fx.Node, Link] | None:
         if links.setdefault(source, link) != link:
             return None
     return links or None
+
+
+def varies_along(node: fx.Node, dim: int) -> bool:
+    """False only if the node is known to repeat itself along that axis, as an expanded one does."""
+
+    def varies(part: fx.Node, place: Any, depth: int) -> bool:
+        sees_through = depth and (is_a(part, Op.WHOLE_VIEW) or rule_of(part) is pointwise)
+        if not (sees_through and (links := links_of(part))):
+            return part.target is not aten.full.default
+        places = {source: link.to_operand(place, shape(node)[dim]) for source, link in links.items()}
+        return any(
+            at is MIXED or (at is not BROADCAST and varies(source, at, depth - 1)) for source, at in places.items()
+        )
+
+    return shape(node)[dim] != 1 and varies(node, Place(dim % _rank(node)), 8)

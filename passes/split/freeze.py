@@ -16,6 +16,7 @@ from torch import fx
 from ragged_compile._compat import aten
 from ragged_compile.kernels.linear import cpp
 from ragged_compile.ops import linear as linear_ops
+from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.passes.graph.nodes import (
     arguments,
     descendants,
@@ -79,7 +80,8 @@ def freeze(piece: fx.Graph, is_weight: Sequence[bool]) -> Frozen:
     others = [node for node in inputs if node not in weights]
 
     def varying_nodes() -> set[fx.Node]:
-        return descendants(graph, lambda node: node in others or is_random(node) or node.op == "output")
+        loads = graph.find_nodes(op="call_function", target=fetch_weight)  # keeping those would undo the offloading
+        return descendants(graph, lambda node: node in (*others, *loads) or is_random(node) or node.op == "output")
 
     if any(map(as_linear, graph.nodes)) and cpp.is_available():
         _pack_linear_layers(graph, varying_nodes())

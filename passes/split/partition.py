@@ -14,6 +14,7 @@ from torch.fx.passes.split_module import split_module
 
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import unpack
+from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.passes.graph.nodes import (
     ancestors,
     checkpoint_of,
@@ -41,7 +42,8 @@ def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
     for node in graph.nodes:
         sources = node.all_input_nodes
         on_weights = sources and all(source.meta.get("is_state") or source in candidates for source in sources)
-        if on_weights and node.meta.get("has_rule") and all(n.meta.get("spec") for n in (node, *sources)):
+        is_known = node.meta.get("has_rule") or node.target is fetch_weight
+        if on_weights and is_known and all(n.meta.get("spec") for n in (node, *sources)):
             candidates.add(node)
     for node in reversed(graph.nodes):
         if not all(_is_packed(user) or user in candidates for user in node.users):

@@ -14,11 +14,13 @@ from ragged_compile._compat.autograd import (
     in_custom_forward,
     in_forward_mode,
     in_transform,
+    indexing_under_vmap,
     is_being_traced,
     is_fully_sharding,
     keeping_autocast,
     outside_checkpoints,
     starts_transform,
+    vmap_depth_change,
 )
 from ragged_compile._compat.cuda import (
     abandon_capture,
@@ -50,6 +52,7 @@ from ragged_compile._compat.frames import (
     hook_tables,
     line_outside,
     original_module,
+    table_of,
     tail_call,
 )
 from ragged_compile._compat.graphs import (
@@ -74,6 +77,7 @@ from ragged_compile._compat.inductor import (
     require_cpp_compiler,
     size_test,
     symbolic_sizes,
+    trace_below_transforms,
     trace_symbolically,
     tracing_in,
 )
@@ -96,6 +100,7 @@ from ragged_compile._compat.tensors import (
     GET_DATA,
     GROUPED_MM,
     INFERENCE_MODE_SWITCHES,
+    SAFE_SOFTMAX,
     SET_GRAD_ENABLED,
     TO_COPY,
     UNSAFE_VIEW,

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.autograd.forward_ad
 import torch.utils.checkpoint
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+indexing_under_vmap = TransformGetItemToIndex  # as FlexAttention runs its functions
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError  # a checkpoint has all that it needs
 
@@ -60,6 +62,10 @@ def in_transform() -> bool:
 def starts_transform(target: Any) -> bool:
     name = getattr(target, "__name__", "")
     return name.endswith("_increment_nesting") and "autocast" not in name
+
+
+def vmap_depth_change(target: Any) -> int:
+    return {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}.get(getattr(target, "__name__", ""), 0)
 
 
 def is_being_traced(arguments: Iterable[Any]) -> bool:

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -14,6 +15,7 @@ import torch.fx.experimental._config as shape_config
 from torch import Tensor
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat.frames import find_caller
@@ -40,6 +42,25 @@ class _ConfiguredCallback:
     def __init__(self, convert: Any, on_trouble: Callable[[Exception | None], None]) -> None:
         self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
         self._on_trouble = on_trouble  # takes Dynamo's own error, or None at the recompile limit
+        self._floats: dict[Any, float | None] = {}  # by frame and source; None once it has changed
+
+    @contextlib.contextmanager
+    def _varying_floats(self) -> Iterator[None]:
+        """A float is a constant until this model changes it. Dynamo's own record is shared by all of a class."""
+        stock = VariableBuilder._wrap
+
+        def wrap(builder: Any, value: Any) -> Any:
+            if type(value) is float:
+                code = builder.tx.output.root_tx.f_code
+                key = code.co_filename, code.co_firstlineno, builder.name
+                if self._floats.setdefault(key, value) != value:
+                    self._floats[key] = None
+                    with torch._dynamo.config.patch(specialize_float=False):
+                        return builder.wrap_symfloat(value)
+            return stock(builder, value)
+
+        with mock.patch.object(VariableBuilder, "_wrap", wrap):
+            yield
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         config = torch._dynamo.config
@@ -60,7 +81,7 @@ class _ConfiguredCallback:
         for attempt in attempts:
             distinct_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
             try:
-                with tracing_alone(), distinct_sizes, config.patch(settings | attempt):
+                with tracing_alone(), distinct_sizes, config.patch(settings | attempt), self._varying_floats():
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
             except (exc.TorchDynamoException, AssertionError, GuardOnDataDependentSymNode) as error:

@@ -117,3 +117,8 @@ def hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Any]]:
     names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
     return tables + [vars(module).get(name, {}) for module in modules for name in names]
+
+
+def table_of(module: torch.nn.Module, of_parameters: bool) -> dict[str, Any]:
+    """Where the module keeps its own parameters, or its own buffers."""
+    return module._parameters if of_parameters else module._buffers

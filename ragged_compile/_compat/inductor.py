@@ -85,6 +85,21 @@ def trace_symbolically(function: Callable[..., Any], mode: FakeTensorMode, input
     return module
 
 
+def trace_below_transforms(
+    function: Callable[..., Any], examples: Sequence[Any], mode: FakeTensorMode
+) -> fx.GraphModule:
+    """The ATen ops that it comes to on fake tensors of the running compile, with each `vmap` carried out."""
+    assert mode.shape_env is not None
+    with torch.no_grad(), mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
+        fresh = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in examples
+        ]
+        return make_fx(function)(*fresh)
+
+
 @functools.cache
 def probe_cpu_in_background() -> threading.Thread:
     """Inductor's first act is to build and run test programs, which can overlap Dynamo's tracing."""

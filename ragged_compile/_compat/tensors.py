@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -28,6 +29,7 @@ INFERENCE_MODE_SWITCHES = (
 )
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 UNSAFE_VIEW = aten._unsafe_view.default
+SAFE_SOFTMAX = aten._safe_softmax  # gives zeros, not NaN, where every score is -inf
 TO_COPY = aten._to_copy.default
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
@@ -54,8 +56,20 @@ def expression(value: Any) -> Any:
         return value
     expr = value.node.expr
     if expr.free_symbols:
-        return expr
+        return _divided_out(expr)
     return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](expr)
+
+
+@functools.lru_cache(maxsize=4096)
+def _divided_out(expr: sympy.Expr) -> Any:
+    """A reshape's -1 leaves sizes such as `s**2 // s`."""
+
+    def divide(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
+        exact = sympy.cancel(dividend / divisor)
+        return exact if exact.as_numer_denom()[1] == 1 else FloorDiv(dividend, divisor)
+
+    simpler = expr.replace(FloorDiv, divide) if expr.has(FloorDiv) else expr
+    return simpler if simpler.free_symbols else expr
 
 
 def size_hint(size: int | torch.SymInt) -> int:

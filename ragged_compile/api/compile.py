@@ -21,8 +21,10 @@ from ragged_compile.frontend.entry import (
     decorated_state,
     uncompiled,
 )
+from ragged_compile.integrations.accelerate import load_weights_in_graph
 from ragged_compile.integrations.libraries import candidates_in, targets_of
 from ragged_compile.integrations.transformers import add_overrides
+from ragged_compile.integrations.transformers_encoder import pack_encoder_in_generate
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -36,10 +38,12 @@ def _compile(model: Any, options: Options) -> Any:
         return decorate(uncompiled(model), options)
     _remove_compiled_forwards(model)
     ledger = Ledger(PROCESS)
+    compiled = functools.partial(CompiledForward, options=options, ledger=ledger)
     for target in targets:
-        forward = CompiledForward(target, target.module.forward, options, ledger)
-        StandIn.install(target.module, "forward", forward)
-        forward.overrides = add_overrides(target.module)
+        module, forward = target.module, compiled(target, target.module.forward)
+        StandIn.install(module, "forward", forward)
+        forward.overrides = add_overrides(module) + pack_encoder_in_generate(module, compiled)
+        forward.overrides += load_weights_in_graph(module)
     return model
 
 

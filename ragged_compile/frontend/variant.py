@@ -12,6 +12,7 @@ from ragged_compile.core.remarks import Reason, Refusal, Remark
 from ragged_compile.frontend.stages import Stage, Stages
 from ragged_compile.integrations import depyf
 from ragged_compile.kernels import cuda
+from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.graph.nodes import source_line
@@ -62,6 +63,8 @@ def _why_no_capture(analysis: Analysis) -> str | None:
     devices = {space.device for space in analysis.axes.spaces}
     if len(devices) != 1 or cuda.of(devices.pop()) is None:
         return "CUDA graphs need all tokens on one CUDA device"
+    if analysis.module.graph.find_nodes(op="call_function", target=fetch_weight):
+        return "offloaded weights are loaded anew in each call"
     return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
 
 
@@ -86,10 +89,11 @@ def _judged(analysis: Analysis, pad_rows: str) -> Variant:
         packs_less = _packs(lenient) > _packs(findings)
         if kept:  # `strict` objects only to what stays padded either way
             wasteful = {finding.name for finding in lenient if finding.wasteful}
+            packed = {finding.name for finding in lenient if not finding.remark}
             findings = tuple(
                 dataclasses.replace(
                     f,
-                    remark=kept if packs_less and f.all_rows_needed else f.remark,
+                    remark=kept if f.remark and f.remark.reason.quiet and f.name in packed else f.remark,
                     wasteful=f.wasteful and f.name in wasteful,
                 )
                 for f in findings

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
+from ragged_compile.ops.define import define_composite
 
 
 def cache_rows(cache: Tensor, row_pitch: int) -> Tensor:
@@ -28,6 +29,23 @@ def write_slice(
     """`slice_scatter`, in place."""
     torch.ops.aten.slice.Tensor(cache, dim, start, end, step).copy_(new)
     return cache
+
+
+def _places(columns: Tensor, dim: int, new: Tensor) -> Tensor:
+    return columns.reshape(
+        [columns.shape[0], *(size if axis == dim else 1 for axis, size in enumerate(new.shape) if axis)]
+    ).expand_as(new)
+
+
+def write_columns_in_place(cache: Tensor, dim: int, columns: Tensor, new: Tensor) -> Tensor:
+    return cache.scatter_(dim, _places(columns, dim, new), new)
+
+
+# A scatter whose index is the same for every head and feature. `columns` is [sequences, new's columns].
+write_columns = define_composite(
+    "write_columns(Tensor cache, int dim, Tensor columns, Tensor new) -> Tensor",
+    lambda cache, dim, columns, new: cache.scatter(dim, _places(columns, dim, new), new),
+)
 
 
 def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:

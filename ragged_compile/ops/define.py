@@ -15,6 +15,13 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.ragged, name).default
 
 
+def define_composite(schema: str, function: Callable[..., Any]) -> Any:
+    """An op that only gives a name to some of torch's own, whose shapes and gradients it has."""
+    name = _library.define(schema)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.ragged, name).default
+
+
 def no_double_backward(ctx: Any, *gradients: Any) -> None:
     raise RuntimeError(
         "a packed model has no double backward. Call ragged_compile.restore(model) before the steps that need one."

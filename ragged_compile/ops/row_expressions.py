@@ -143,7 +143,7 @@ class Shifted:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """A vector of column numbers, for `Written`."""
+    """Column numbers, for all sequences or for each, for `Written`."""
 
     space: int
     index: Ref
@@ -286,7 +286,9 @@ class Evaluator:
             offset, width = resolve(atom.offset, self._values), self._shapes[atom.space][1]
             return atom.spread(self(atom.result, atom.result_space), offset, width)
         if isinstance(atom, Written):
-            return self(atom.result, atom.columns.space)[:, self._reads[atom.columns].long()]
+            needed = self(atom.result, atom.columns.space)
+            columns = self._reads[atom.columns].long()
+            return needed[:, columns] if columns.ndim == 1 else needed.gather(1, columns)
         if isinstance(atom, Outside):
             return ~self(atom.rows, atom.space)
         if isinstance(atom, Between):

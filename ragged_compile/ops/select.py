@@ -158,7 +158,7 @@ class Selection:
 
     def rows_within(self, space: int, need: int) -> Rows:
         """As `rows`, with a place that is in `need` standing for each that isn't. For calls with no filler."""
-        places, kept = self._places[space], self._kept(space, need)
+        places, kept = self._places[space], self.kept(space, need)
         inside = kept[places.unbind(1)]
         if kept.any():
             places = torch.where(inside[:, None], places, kept.nonzero()[0])
@@ -167,7 +167,7 @@ class Selection:
     def _to_device(self, tensor: Tensor, space: int) -> Tensor:
         return host_transfer.to_device(tensor, self.selector.spaces[space].device)
 
-    def _kept(self, space: int, need: int) -> Tensor:
+    def kept(self, space: int, need: int) -> Tensor:
         return self.evaluate(self.selector.kept[need], space)
 
     def narrowing(self, wide: int, narrow: int) -> Tensor:
@@ -176,16 +176,19 @@ class Selection:
 
     def unneeded(self, space: int, need: int) -> Tensor | None:
         """The [n, 2] places that are packed for another reader's sake, and may hold anything."""
-        extra = (self.members[space] & ~self._kept(space, need)).nonzero()
+        extra = (self.members[space] & ~self.kept(space, need)).nonzero()
         return self._to_device(extra, space) if len(extra) else None
 
+    def places_in(self, space: int, need: int) -> Tensor:
+        return self._to_device(self.kept(space, need).nonzero(), space)
+
     def dropped(self, space: int, need: int, within: int | None = None) -> Tensor:
-        dropped = ~self._kept(space, need)
-        return self._to_device(dropped if within is None else dropped & self._kept(space, within), space)
+        dropped = ~self.kept(space, need)
+        return self._to_device(dropped if within is None else dropped & self.kept(space, within), space)
 
     def recurrence_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
         """The arguments of `ragged::plan_recurrence`."""
-        return self._kept(space, need) & self.members[space], self.positions(space)
+        return self.kept(space, need) & self.members[space], self.positions(space)
 
     def bias(self, mask: int, *terms: Tensor) -> Tensor | None:
         return self.masks[mask].bias(terms)

@@ -1,6 +1,7 @@
 """Tells the programs that have a lean form."""
 
 from ragged_compile.kernels.triton_support import triton_refusal
+from ragged_compile.ops.convolution import windows_of
 from ragged_compile.ops.select import Selection
 from ragged_compile.ops.select_on_device import SUBSTITUTES
 from ragged_compile.program import EagerStep, Program
@@ -28,7 +29,7 @@ def why_not_lean(program: Program, stretches: list[Stretch], kernel: str) -> str
         return "an input doesn't have its tokens first"
     before, after = ([step.code for step in steps if isinstance(step, EagerStep)] for steps in eager_steps(program))
     ops = {op_of(operation) for code in before + after for operation in code.operations}
-    if any(op in ops and op not in SUBSTITUTES for op in vars(Selection).values() if callable(op)):
+    if any(op in ops and op not in SUBSTITUTES for op in (*vars(Selection).values(), windows_of) if callable(op)):
         return "an eager step reads the rows on the host"
     if sum(len(code.operations) for code in before) > _MOST_OPS:
         return "much padded work comes before its layers"

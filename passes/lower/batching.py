@@ -1,0 +1,59 @@
+"""Carries out `torch.vmap`, which gives plain ops on broadcast tensors.
+
+vmap(vmap(lambda row, key: keep[row, key], (None, 0)), (0, None))(rows, keys)   ->   keep[rows[:, None], keys]
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile.core.autocast import autocast_state
+
+
+class Region(NamedTuple):
+    """From an outermost `vmap` of Dynamo's graph to its end."""
+
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    results: list[fx.Node]
+    plain: fx.GraphModule  # from those inputs to those results
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_plain(node: fx.Node) -> bool:
+    switches = _compat.SET_GRAD_ENABLED, _compat.ENTER_AUTOCAST, *_compat.INFERENCE_MODE_SWITCHES
+    other_transform = _compat.starts_transform(node.target) and not _compat.vmap_depth_change(node.target)
+    has_subgraph = node.op in ("get_attr", "call_module") or isinstance(node.target, _compat.HigherOrderOperator)
+    return not (other_transform or has_subgraph or node.target in switches)
+
+
+def _region(nodes: list[fx.Node], mode: _compat.FakeTensorMode) -> Region:
+    inside, graph = set(nodes), fx.Graph()
+    inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
+    results = [node for node in nodes if not inside.issuperset(node.users)]
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in results])
+    run = fx.Interpreter(fx.GraphModule({}, graph)).run
+    with autocast_state({}):  # the plain ops then run under the model's own
+        plain = _compat.trace_below_transforms(lambda *given: run(*given), list(map(example_of, inputs)), mode)
+    return Region(nodes, inputs, results, plain)
+
+
+def vmap_regions(graph: fx.Graph, mode: _compat.FakeTensorMode) -> Iterator[Region]:
+    """Those that hold nothing but ops."""
+    depth, nodes = 0, []
+    for node in graph.nodes:
+        change = _compat.vmap_depth_change(node.target)
+        nodes += [node] if depth or change else []
+        depth += change
+        if nodes and not depth:
+            if all(map(_is_plain, nodes)):
+                yield _region(nodes, mode)
+            nodes = []

@@ -1,0 +1,63 @@
+"""Gives sizes that the model takes to be equal one symbol, under a guard.
+
+    memory: [s1, S, D];  memory.view(s0, -1, D), with s0 from another input   ->   s1 is s0
+
+Each input comes with size symbols of its own, and tokens can't be followed from one symbol to another.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile.passes.graph.nodes import argument, is_tensor, operand, packet, value
+
+Pairs = Iterator[tuple[Any, Any]]
+
+
+def _of_attention(node: fx.Node) -> Pairs:
+    query, key, values = (value(operand(node, position)).shape for position in range(3))
+    yield from ((key[0], query[0]), (values[0], query[0]), (values[-2], key[-2]))
+    if (mask := argument(node, "attn_mask")) and value(mask).ndim:
+        yield key[-2], value(mask).shape[-1]
+
+
+def _symbols(sizes: Any) -> set[sympy.Symbol]:
+    return {symbol for size in sizes for symbol in sympy.sympify(expression(size)).free_symbols}
+
+
+def _unshared(first: Any, second: Any, inputs: dict[Any, torch.SymInt]) -> Pairs:
+    """Each symbol that only the first sizes have, with an equal one that only the second have."""
+    own, others = _symbols(first), _symbols(second)
+    candidates = [size for symbol, size in inputs.items() if symbol in others - own]
+    for size in [size for symbol, size in inputs.items() if symbol in own - others]:
+        at = next((at for at, other in enumerate(candidates) if size_hint(other) == size_hint(size)), None)
+        if at is not None:
+            yield size, candidates.pop(at)
+
+
+def _of_product(node: fx.Node, inputs: dict[Any, torch.SymInt]) -> Pairs:
+    """Flattened operands are known to have only equal products."""
+    for sizes in zip(*(value(source).shape[::-1] for source in node.all_input_nodes), strict=False):
+        yield from _unshared(sizes[:1], sizes[1:], inputs)
+
+
+def equate_sizes(graph: fx.Graph) -> None:
+    given = [value(node) for node in graph.find_nodes(op="placeholder")]
+    inputs = {expression(size): size for size in given if isinstance(size, torch.SymInt)}
+    for node in graph.nodes if inputs else ():
+        if node.target is aten.scaled_dot_product_attention.default:
+            pairs = _of_attention(node)
+        elif packet(node) in (aten.view, aten.reshape) and isinstance(node.args[1], list):
+            pairs = _unshared(value(operand(node)).shape, _compat.tree_leaves(fx.map_arg(node.args[1:], value)), inputs)
+        elif node.target is aten.mul.Tensor and all(map(is_tensor, node.args)):
+            pairs = _of_product(node, inputs)
+        else:
+            continue
+        for own, other in pairs:
+            if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
+                bool(own - other == 0)  # as a difference, the terms that they share cancel

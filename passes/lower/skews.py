@@ -1,0 +1,75 @@
+"""Recognises the relative shift, whose reshapes hide that each row keeps its own scores.
+
+x.view(..., W, Q)[..., 1:, :].view(..., Q, W - 1)[..., :K]   ->   skew(x, offset=Q, width=K)
+"""
+
+import math
+from typing import Any
+
+from torch import fx
+
+from ragged_compile._compat import aten, expression
+from ragged_compile.ops.relative_positions import skew
+from ragged_compile.passes import rules
+from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, redirect, shape, value
+
+_LONGEST = 8  # ops in the chain
+
+
+def _start_of(window: fx.Node, build: Builder) -> Any:
+    start = argument(window, "start") or 0
+    start = expression(value(start)) if isinstance(start, fx.Node) else start
+    return start if argument(window, "step") == 1 and build.can_compute(start) and build.holds(start, 0) else None
+
+
+def _source(end: fx.Node, build: Builder) -> tuple[fx.Node, Any] | None:
+    """Follows `end[..., i, j]` back as element `offset + i * pitch + j` of the trailing axes, laid flat."""
+    (*leading, rows, pitch), offset, node = shape(end), 0, end
+    for _ in range(_LONGEST):
+        if (
+            packet(node) not in (aten.slice, aten.reshape, aten.pad)
+            or list(shape(operand(node))[: len(leading)]) != leading
+        ):
+            return None
+        inner = shape(operand(node))[len(leading) :]
+        if packet(node) is aten.slice:
+            axis, start = argument(node, "dim") % len(shape(node)) - len(leading), _start_of(node, build)
+            if start is None:
+                return None
+            if axis == 0:
+                offset += start * math.prod(inner[1:])
+            elif (
+                len(inner) == 2 and pitch == shape(node)[-1] and (skipped := rules.quotient(offset, pitch)) is not None
+            ):
+                offset, pitch = skipped * inner[1] + start, inner[1]
+            else:
+                return None
+        elif packet(node) is aten.pad:
+            widths, is_zeros = (
+                argument(node, "pad"),
+                argument(node, "mode") == "constant" and not argument(node, "value"),
+            )
+            if len(inner) != 1 or widths[0] != 0 or any(width != 0 for width in widths[2:]) or not is_zeros:
+                return None
+            if not build.holds(shape(node)[-1], inner[0]):
+                return None
+        elif len(inner) == 2 and inner[0] == rows and rules.quotient(inner[1], pitch + 1) == 1:
+            return operand(node), offset
+        node = operand(node)
+    return None
+
+
+def recognise_skews(build: Builder) -> None:
+    for node in list(reversed(build.graph.nodes)):  # so that the longest chain is found
+        if not (packet(node) in (aten.slice, aten.reshape) and node.users and is_tensor(node) and len(shape(node)) > 2):
+            continue
+        if not (build.can_compute(*shape(node)) and (found := _source(node, build.before(node)))):
+            continue
+        (source, offset), (rows, width) = found, shape(node)[-2:]
+        whole = shape(source)[-1]
+        if rows == 1 or not (
+            build.holds(offset, rows - 1) and build.holds(2 * whole, offset + width) and build.holds(whole - 1, width)
+        ):
+            continue
+        reach, overruns = 1 if build.holds(whole, offset + width) else 2, not build.holds(rows, offset)
+        redirect(node, build.respell(node, skew, source, *build.sizes((offset, width)), reach, overruns))

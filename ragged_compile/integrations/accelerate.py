@@ -1,0 +1,73 @@
+"""accelerate's offloading. Its hooks break the graph at each layer, so a traced call loads the weights itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ragged_compile import _compat
+from ragged_compile.core.stand_in import StandIn
+from ragged_compile.integrations.targets import is_a
+from ragged_compile.ops.offloaded import OffloadedWeight, fetch_weight
+
+
+class _LoadingForward:
+    def __init__(self, module: Any, hook: Any) -> None:
+        self.module, self.hooks, self.hooked = module, _chained(module._hf_hook), module.forward
+        self.device = torch.device(hook.execution_device)
+        self.weights = []
+        for path, tensor in _offloaded(module, hook):
+            owner, _, name = path.rpartition(".")
+            place = module.get_submodule(owner), name, isinstance(tensor, nn.Parameter)
+            self.weights.append((place, OffloadedWeight(hook, path), list(tensor.shape)))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() or any(hook.io_same_device for hook in self.hooks):
+            return self.hooked(*args, **kwargs)
+        places = [(_compat.table_of(owner, is_parameter), name) for (owner, name, is_parameter), _, _ in self.weights]
+        empty = [table[name] for table, name in places]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in empty):
+            return self.hooked(*args, **kwargs)
+        args, kwargs = _compat.tree_map_only(Tensor, lambda given: given.to(self.device), (args, kwargs))
+        try:
+            for (table, name), like, (_, weight, sizes) in zip(places, empty, self.weights, strict=True):
+                table[name] = fetch_weight(weight.handle, sizes, like.dtype, self.device)
+            return self.module._old_forward(*args, **kwargs)
+        finally:
+            for (table, name), tensor in zip(places, empty, strict=True):
+                table[name] = tensor
+
+
+def _offloaded(module: nn.Module, hook: Any) -> list[tuple[str, Tensor]]:
+    named = (
+        *module.named_parameters("", hook.place_submodules, False),
+        *module.named_buffers("", hook.place_submodules, False),
+    )
+    return [(path, tensor) for path, tensor in named if tensor.is_meta]
+
+
+def _chained(hook: Any) -> list[Any]:
+    is_chain = is_a(hook, "accelerate", "SequentialHook")
+    return [inner for each in hook.hooks for inner in _chained(each)] if is_chain else [hook]
+
+
+def _loading_hook(module: nn.Module) -> Any:
+    """The module's hook that loads its weights, if its others only move its inputs to the same device."""
+    hooks = _chained(vars(module).get("_hf_hook"))
+    if not all(is_a(hook, "accelerate", "ModelHook") and type(hook).__name__ == "AlignDevicesHook" for hook in hooks):
+        return None
+    loading = [hook for hook in hooks if hook.offload]
+    is_plain = len({hook.execution_device for hook in hooks}) == 1 and not any(hook.no_grad for hook in hooks)
+    return loading[0] if len(loading) == 1 and is_plain else None
+
+
+def load_weights_in_graph(model: nn.Module) -> list[StandIn]:
+    """Quantised weights, and hooks of other kinds, stay with accelerate."""
+    added = []
+    for module in model.modules():
+        hook = None if module is model else _loading_hook(module)
+        if hook and all(
+            type(x) in (Tensor, nn.Parameter) and x.dtype != torch.int8 for _, x in _offloaded(module, hook)
+        ):
+            added.append(StandIn.install(module, "forward", _LoadingForward(module, hook)))
+    return added
