@@ -29,6 +29,7 @@ from ragged_compile.passes.masks.terms import MaskReader
 from ragged_compile.passes.mixers.attention import Attention
 from ragged_compile.passes.mixers.causal_conv import CausalConv, separate_histories
 from ragged_compile.passes.mixers.gated_delta import GatedDelta
+from ragged_compile.passes.mixers.padded_scores import PaddedScores
 from ragged_compile.passes.needs.analysis import Analysis, activations, input_values
 from ragged_compile.passes.needs.labelled import labelled_rows
 from ragged_compile.passes.needs.propagate import Needs
@@ -40,7 +41,7 @@ from ragged_compile.passes.split.fusion_estimate import is_worth_fusing
 from ragged_compile.passes.split.partition import split
 from ragged_compile.program import Program
 
-MIXERS: tuple[type[Mixer], ...] = (Attention, GatedDelta, CausalConv)
+MIXERS: tuple[type[Mixer], ...] = (Attention, PaddedScores, GatedDelta, CausalConv)
 
 Observer = Callable[[str, fx.GraphModule], None]  # is shown the graph after each stage that changes it
 

@@ -24,6 +24,7 @@ class Shift(NamedTuple):
     stride: int = 1
     taps: int = 1
     dilation: int = 1
+    edge: str = "constant"  # `pad`'s mode: what a column outside the operand holds
     columns: fx.Node | None = None  # or else: operand column j lands in result column columns[..., j]
 
 
@@ -58,9 +59,10 @@ def _pad(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     widths = list(argument(node, "pad")) + [0] * 2 * len(shape(node))
     before, after = ({len(shape(node)) - 1 - i: width for i, width in enumerate(widths[side::2])} for side in (0, 1))
     moves_rows = layout.row and (before[layout.row.dim] != 0 or after[layout.row.dim] != 0)
-    if argument(node, "mode") != "constant" or moves_rows or not isinstance(before[layout.column.dim], int):
+    crops = argument(node, "mode") != "constant" and not all(isinstance(w, int) and w >= 0 for w in widths)
+    if moves_rows or crops or not isinstance(before[layout.column.dim], int):
         return None
-    return {operand(node): Shift(-before[layout.column.dim])}
+    return {operand(node): Shift(-before[layout.column.dim], edge=argument(node, "mode"))}
 
 
 def _joined(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:

@@ -18,6 +18,7 @@ from torch import fx
 from ragged_compile._compat import aten, expression
 from ragged_compile.ops.layout import Layout, Place
 from ragged_compile.passes import rules
+from ragged_compile.passes.axes.routes import routes_in
 from ragged_compile.passes.axes.shifts import Shift, shifts_of
 from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, shape, tensor_of, value
@@ -73,6 +74,7 @@ class Axes:
         self.tokens: dict[fx.Node, Tokens] = {}
         self.windows: set[fx.Node] = set()  # slices of the columns, which start a space of their own
         self.shifts: dict[fx.Node, dict[fx.Node, Shift]] = {}
+        self.routes = routes_in(build.graph, build.can_compute)
         self._pending: collections.deque[fx.Node] = collections.deque()
         self._spaces: dict[Mixer, tuple[Space, Space]] = {}
         for mixer in masked:
@@ -134,6 +136,8 @@ class Axes:
             # In a batch of one sequence, any table over positions looks like tokens.
             if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
+        if node in self.routes and node is self.routes[node].sink and operand(node) in self._data:
+            self._label(operand(node), tokens)
         mixer, own = self._ports.get(node, (None, None))
         if mixer and own and tokens.layout == tokens.space.layout(0, own.dim):
             for port in mixer.ports():

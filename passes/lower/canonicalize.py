@@ -179,8 +179,8 @@ def _cache_write(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _extreme(node: fx.Node, build: Builder) -> fx.Node | None:
-    pairwise = {aten.min.other: aten.minimum.default, aten.max.other: aten.maximum.default}.get(node.target)
-    return pairwise and build.respell(node, pairwise, *node.args)
+    pairwise: dict[Any, Any] = {aten.min.other: aten.minimum.default, aten.max.other: aten.maximum.default}
+    return build.respell(node, pairwise[node.target], *node.args) if node.target in pairwise else None
 
 
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:

@@ -14,6 +14,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression, size_hint
+from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import argument, is_tensor, operand, packet, value
 
 Pairs = Iterator[tuple[Any, Any]]
@@ -46,10 +47,24 @@ def _of_product(node: fx.Node, inputs: dict[Any, torch.SymInt]) -> Pairs:
         yield from _unshared(sizes[:1], sizes[1:], inputs)
 
 
+def _simplify_broadcast(node: fx.Node) -> None:
+    """A mask that was joined from blocks is as long as their sum, and would pass that on to the scores."""
+    for sizes in zip(
+        *(value(source).shape[::-1] for source in node.all_input_nodes if is_tensor(source)), strict=False
+    ):
+        plain = [size for size in sizes if isinstance(expression(size), sympy.Symbol) and size_hint(size) > 1]
+        for size in sizes if plain else ():
+            is_sum = isinstance(expression(size), sympy.Add) and _symbols([size]) == _symbols(plain[:1])
+            if is_sum and size_hint(size) == size_hint(plain[0]):
+                _compat.write_as(size, plain[0])
+
+
 def equate_sizes(graph: fx.Graph) -> None:
     given = [value(node) for node in graph.find_nodes(op="placeholder")]
     inputs = {expression(size): size for size in given if isinstance(size, torch.SymInt)}
     for node in graph.nodes if inputs else ():
+        if rules.rule_of(node) is rules.pointwise:
+            _simplify_broadcast(node)
         if node.target is aten.scaled_dot_product_attention.default:
             pairs = _of_attention(node)
         elif packet(node) in (aten.view, aten.reshape) and isinstance(node.args[1], list):

@@ -4,6 +4,7 @@ cross_entropy(x, y)   ->   cross_entropy(x, y, reduction="none").sum() / (y != i
 """
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,13 +34,25 @@ def _match_sizes(node: fx.Node, build: Builder) -> None:
         node.update_arg(1, build.before(node).reshape(target, sizes))
 
 
+def _uncast(node: fx.Node) -> fx.Node:
+    return operand(node) if node.target is aten.to.dtype and value(node).is_floating_point() else node
+
+
 def _chunk_of(node: Any) -> tuple[fx.Node, tuple[Any, ...]] | None:
     """For a run of rows, perhaps cast: the whole tensor, and the run's bounds."""
-    node = operand(node) if node.target is aten.to.dtype and value(node).is_floating_point() else node
+    node = _uncast(node)
+    if node.target is aten.reshape.default and len(shape(node)) == len(shape(operand(node))) == 1:  # see _match_sizes
+        node = operand(node)
     if node.target is not aten.slice.Tensor or argument(node, "dim") != 0 or argument(node, "step") != 1:
         return None
     bounds = (argument(node, name) for name in ("start", "end"))
     return operand(node), tuple(expression(value(bound)) if isinstance(bound, fx.Node) else bound for bound in bounds)
+
+
+def _are_equal(first: Sequence[Any], second: Sequence[Any], build: Builder) -> bool:
+    """The labels have size symbols of their own, so this may take a guard."""
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if a != b]
+    return all(None not in (a, b) and build.holds(a, b) and build.holds(b, a) for a, b in pairs)
 
 
 def _join_chunks(build: Builder) -> None:
@@ -48,13 +61,16 @@ def _join_chunks(build: Builder) -> None:
     for node in build.graph.nodes:
         if is_a(node, Op.LOSS) and argument(node, "reduction") == UNREDUCED and not node.kwargs:
             scores, labels = map(_chunk_of, node.args[:2])
-            if scores and labels and scores[1] == labels[1] and shape(scores[0])[0] == shape(labels[0])[0]:
+            ends = [(*side[1], shape(side[0])[0]) for side in (scores, labels) if side]
+            if scores and labels and _are_equal(ends[0], ends[1], build.before(node)):
                 chunks[node.target, scores[0], labels[0], value(operand(node)).dtype, node.args[2:]].append(node)
-    for (op, scores, labels, dtype, settings), nodes in chunks.items():
-        if sum(shape(node)[0] for node in nodes) == shape(scores)[0]:
-            whole = build.before(nodes[0]).call(op, build.cast(scores, dtype), labels, *settings)
+    for (op, all_scores, all_labels, dtype, settings), nodes in chunks.items():
+        rows = shape(all_scores)[0]
+        if _are_equal([sum(shape(node)[0] for node in nodes)], [rows], build.before(nodes[0])):
+            all_labels = build.reshape(all_labels, (rows, *shape(all_labels)[1:]))
+            whole = build.call(op, build.cast(all_scores, dtype), all_labels, *settings)
             for node in nodes:
-                replace(node, build.before(node).call(aten.slice.Tensor, whole, *operand(node, 1).args[1:]))
+                replace(node, build.before(node).call(aten.slice.Tensor, whole, *_uncast(operand(node)).args[1:]))
 
 
 def separate_reductions(build: Builder) -> None:

@@ -129,9 +129,7 @@ class Attention(Mixer):
             return ALL if keys and keys.space is space else None
         if inputs.axes.spaces_of(self)[1] is not space:
             return None
-        return inputs.not_padding(
-            [term for term in self.mask.terms if term.makes_padding and term.axis != QUERY], space
-        )
+        return inputs.real_keys(self.mask, space)
 
     @property
     def may_be_causal(self) -> bool:

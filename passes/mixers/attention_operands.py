@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import fx
 
 from ragged_compile._compat import aten
@@ -78,16 +79,22 @@ def _from_sdpa(node: fx.Node) -> Operands:
     return Operands(node, query, key, values, argument(node, "attn_mask"), scale, is_causal, dropout=dropout)
 
 
-def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
-    """Gives the result a node of the standard shape and type, through which its users then read it."""
+def standard_result(product: fx.Node, sizes: tuple[Any, ...], dtype: torch.dtype, build: Builder) -> fx.Node:
+    """Gives the result a node of this shape and type, through which its users then read it."""
     users = list(product.users)
-    sizes = (*shape(found.query)[:3], shape(found.value)[3])
     build.before(product.next, like=product)
-    node = build.call(aten.reshape.default, build.cast(product, value(found.query).dtype), build.sizes(sizes))
+    node = build.call(aten.reshape.default, build.cast(product, dtype), build.sizes(sizes))
     restored = build.cast(build.call(aten.reshape.default, node, build.sizes(shape(product))), value(product).dtype)
     restored.meta |= {mark: product.meta.get(mark) for mark in ("contiguous_output", "is_stored")}
     for user in users:
         user.replace_input_with(product, restored)
+    product.meta["is_attention"] = True
+    return node
+
+
+def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
+    sizes = (*shape(found.query)[:3], shape(found.value)[3])
+    node = standard_result(product, sizes, value(found.query).dtype, build)
     fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
     return Operands(node, **fields)
 

@@ -29,7 +29,7 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.masks.terms import HIDES
 
-_PRODUCTS = (aten.matmul, aten.bmm)
+PRODUCTS = (aten.matmul, aten.bmm)
 _LONGEST_CHAIN = 16
 
 
@@ -77,7 +77,7 @@ def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
     return is_maximum and node.args[0] is scores and argument(node, "keepdim") and on_last_axis(node)
 
 
-def _score_operands(node: fx.Node) -> list[Any]:
+def score_operands(node: fx.Node) -> list[Any]:
     """The operands through which the scores may have come to `node`."""
     op, args = packet(node), arguments(node)
     candidates: tuple[Any, ...]
@@ -94,13 +94,13 @@ def _score_operands(node: fx.Node) -> list[Any]:
 
 def _chain(node: fx.Node, room: int = _LONGEST_CHAIN) -> list[fx.Node] | None:
     """The nodes from the product of queries and keys to `node`."""
-    if packet(node) in (*_PRODUCTS, aten.baddbmm):
+    if packet(node) in (*PRODUCTS, aten.baddbmm):
         return [node]
-    chains = [_chain(source, room - 1) for source in _score_operands(node)] if room else []
+    chains = [_chain(source, room - 1) for source in score_operands(node)] if room else []
     return next(([*chain, node] for chain in chains if chain), None)
 
 
-def _head_count(query: fx.Node) -> Any:
+def head_count(query: fx.Node) -> Any:
     """How [B * H, Q, D] splits. Any split is correct, but only the true one lets the layers around pack."""
     batch_heads, tokens, size = shape(query)
     while query.op == "call_function" and is_tensor(query.args[0]) and rules.rule_of(query):
@@ -116,7 +116,7 @@ def _head_count(query: fx.Node) -> Any:
     return 1
 
 
-class _Replay:
+class Replay:
     def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
         self.build, self.batch, self.heads = build, batch, heads
         self._is_shifted = False  # by each query's highest score, which only a softmax over those scores alone undoes
@@ -230,7 +230,7 @@ def _weights(product: fx.Node) -> _Weights | None:
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     """The attention that ends in this matrix product, if there is one."""
-    weights = _weights(product) if packet(product) in _PRODUCTS else None
+    weights = _weights(product) if packet(product) in PRODUCTS else None
     chain = _chain(operand(weights.softmax)) if weights else None
     if not (weights and chain) or any(isinstance(argument(chain[0], name), fx.Node) for name in ("alpha", "beta")):
         return None
@@ -243,12 +243,12 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
         return None
     leading = {shape(node)[:2] for node in (product, *chain) if len(shape(node)) == 4}
     if not leading:
-        heads = _head_count(query)
+        heads = head_count(query)
         leading = {(rules.quotient(shape(chain[0])[0], heads), heads)}
     if len(leading) > 1 or math.prod(shapes[3][:-2]) != math.prod(shape(chain[0])[:-2]):
         return None
 
-    replay = _Replay(build.before(product), *leading.pop())
+    replay = Replay(build.before(product), *leading.pop())
     keys = build.call(aten.permute.default, keys, [*range(len(shapes[1]) - 2), -1, -2])
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
     if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the sequences

@@ -14,7 +14,7 @@ from ragged_compile._compat import aten, size_hint
 from ragged_compile.ops.row_expressions import ALL, Embedded, Gathered, Need, Picked
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.track import Tokens, carry, is_whole_axis
-from ragged_compile.passes.graph.nodes import argument, is_tensor, operand, packet, shape, value
+from ragged_compile.passes.graph.nodes import argument, arguments, is_tensor, operand, packet, shape, value
 from ragged_compile.passes.needs.analysis import Analysis
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 
@@ -111,7 +111,7 @@ class Reader:
 
     def counted(self, need: Need) -> Need | None:
         """`counts.scatter_add(0, choices, keep)` adds nothing where `keep` is zero, whichever was chosen."""
-        counts, _, index, weights = self.node.args
+        counts, _, index, weights = arguments(self.node)
         if index is not self.source or not is_tensor(weights) or shape(weights) != shape(index) or 0 in shape(counts):
             return None
         return self._marked_through(rules.Aligned(tuple(range(len(shape(index))))), weights)

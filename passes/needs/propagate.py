@@ -15,11 +15,14 @@ from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.ops.layout import Layout
 from ragged_compile.ops.relative_positions import skew
 from ragged_compile.ops.row_expressions import ALL, NONE, Need, Shifted
+from ragged_compile.passes.axes.routes import Route
 from ragged_compile.passes.axes.track import Space, Tokens, carry
 from ragged_compile.passes.graph.mixer import Mixer, PairRead, Sides
 from ragged_compile.passes.graph.nodes import (
+    arguments,
     has_effects,
     is_tensor,
     operand,
@@ -151,6 +154,8 @@ class Needs:
             and self._visit_intermediate(self._intermediates[node], node, need)
         ):
             return None
+        if node in axes.routes and (routed := self._routed_rows(axes.routes[node])) != ALL:
+            return self._visit_route(node, axes.routes[node], routed)
         if need != ALL and node in self.handed_out.writers:
             return self._visit_writer(node, need)
         if need != ALL and self.can_pack(node) and not self._only_serves_a_convolution(node, need):
@@ -159,7 +164,8 @@ class Needs:
             for source in node.all_input_nodes:
                 self._read_packed(node, source, Tokens(space, layouts[source]) if source in layouts else None, need)
             return None
-        if need != ALL and node in axes.convolutions and node in self.analysis.computed:
+        is_convolved = node in axes.convolutions and node in self.analysis.computed
+        if need != ALL and is_convolved and not self._adds_neighbours(node, need):
             return self._visit_convolution(node, need)
         if need != ALL and self._multiplies_by_a_table(node):
             self.by_rows.add(node)
@@ -193,11 +199,34 @@ class Needs:
         for each in node.all_input_nodes:
             self._read(node, each, rows if each is source and self._is_activation(source) else ALL, tolerant=True)
 
+    def _routed_rows(self, route: Route) -> Need:
+        """Those of its result that are needed, if its mask will be false in the others."""
+        need, mask = self.of[route.sink], route.mask
+        axis = next(reads[mask] for reads in route.reads.values() if mask in reads)
+        is_cleared = self._is_activation(mask) and self.axes.is_per_token(mask) and mask not in self.inputs.pinned
+        return need if need not in (ALL, NONE) and is_cleared and self._lies_like_sink(mask, axis, route) else ALL
+
+    def _lies_like_sink(self, source: fx.Node, axis: int, route: Route) -> bool:
+        space, layout = self.axes.tokens[route.sink]
+        in_first_axis = all(place is None or place.dim == 0 for place in layout) and space.spans(layout)
+        moved = Tokens(space, Layout(*(place and place._replace(dim=axis) for place in layout)))
+        return in_first_axis and self.axes.tokens.get(source) == moved and shape(source)[axis] == shape(route.sink)[0]
+
+    def _visit_route(self, node: fx.Node, route: Route, need: Need) -> None:
+        if node is route.sink:
+            self._mark_inexact(node)
+        axes = route.reads[node]
+        for source in node.all_input_nodes:
+            lines_up = (
+                source in axes and self._is_activation(source) and self._lies_like_sink(source, axes[source], route)
+            )
+            self._read(node, source, need if lines_up else ALL)
+
     def _multiplies_by_a_table(self, node: fx.Node) -> bool:
         """Queries times relative positions: [B, H, S, D] @ [H, D, 2S - 1]."""
         if packet(node) is not aten.matmul or len(shape(node)) != 4 or not self._is_activation(node):
             return False
-        (queries, table), space = node.args, self.axes.tokens[node].space
+        (queries, table), space = arguments(node), self.axes.tokens[node].space
         is_shared = table not in self.analysis.computed and len(shape(table)) > 1 and shape(table)[:-3] in ((), (1,))
         lines_up = self.axes.tokens[node] == self.axes.tokens.get(queries) == Tokens(space, space.layout(0, 2))
         whole = shape(queries)[:3] == shape(node)[:3] and shape(node)[::2] == (space.rows, space.columns)
@@ -222,14 +251,15 @@ class Needs:
         weights = [source for source in node.all_input_nodes if source not in self.analysis.data and is_tensor(source)]
         return is_a(node, Op.MATMUL) and any(len(shape(weight)) == 2 for weight in weights)
 
-    def _only_serves_a_convolution(self, node: fx.Node, need: Need) -> bool:
-        """Cheap work on a convolution's neighbour rows stays padded, or they would join every layer's row set."""
+    def _adds_neighbours(self, node: fx.Node, need: Need) -> bool:
+        """Whether packing it would add a later convolution's neighbour rows to every layer's row set."""
         neighbours = any(all(isinstance(atom, Shifted) and atom.taps > 1 for atom in term) for term in need.terms)
+        shared = (self.axes.tokens[node].space in self.axes.spaces_of(mixer) for mixer in self.axes.fitting)
+        return neighbours and node not in self._read_by_packed and node not in self.analysis.learned and any(shared)
+
+    def _only_serves_a_convolution(self, node: fx.Node, need: Need) -> bool:
         cheap = not is_a(node, Op.MATMUL) and is_tensor(node) and node.target is not operator.getitem
-        neighbours = neighbours and any(
-            self.axes.tokens[node].space in self.axes.spaces_of(m) for m in self.axes.fitting
-        )
-        return neighbours and cheap and node not in self._read_by_packed and node not in self.analysis.learned
+        return cheap and self._adds_neighbours(node, need)
 
     def can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""

@@ -71,7 +71,7 @@ class SelectInputs:
             return Need.of(Written(need, Columns(self.index(result), self.ref(shift.columns))))
         if result is source and shift == Shift():
             return need
-        return Need.of(Shifted(self.index(source), self.index(result), need, self.ref(shift.offset), *shift[1:4]))
+        return Need.of(Shifted(self.index(source), self.index(result), need, self.ref(shift.offset), *shift[1:5]))
 
     def shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
         need = ALL
@@ -81,10 +81,10 @@ class SelectInputs:
             need &= self.marked(term.node, Tokens(space, layout), equal=not term.visible)
         return need
 
-    def not_padding(self, terms: list[Term], space: Space) -> Need:
-        """The keys that these terms show, or hide by position: whatever the input's own mask holds."""
+    def real_keys(self, mask: Mask, space: Space) -> Need:
+        """The keys that the mask shows, or hides by position: whatever the input's own mask holds."""
         need = ALL
-        for term in terms:
+        for term in (term for term in mask.terms if term.makes_padding and term.axis != QUERY):
             probed = [self.shown_by([Term(probe, term.visible, False)], space, KEY) for probe in term.probes]
             by_position = self.outside(functools.reduce(operator.or_, probed), space) if probed else NONE
             need &= self.shown_by([term], space, KEY) | by_position

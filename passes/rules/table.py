@@ -146,11 +146,11 @@ def one_hot(node: fx.Node) -> Links | None:
 
 def channels(node: fx.Node) -> Links | None:
     """A convolution with one tap, or a batch norm with fixed statistics: [N, channels, positions]."""
-    if packet(node) is aten.conv1d:
+    if is_a(node, Op.CONVOLUTION):
         plain = all(
             set(_compat.tree_leaves(argument(node, name))) <= {v} for name, v in (("stride", 1), ("padding", 0))
         )
-        if not plain or shape(operand(node, 1))[2] != 1 or _rank(node) != 3:
+        if not plain or set(shape(operand(node, 1))[2:]) != {1} or _rank(node) != _rank(operand(node, 1)):
             return None
     elif argument(node, "training"):
         return None
@@ -275,7 +275,7 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (lookup, (aten.index.Tensor, aten.index_select)),
     (last_axis, (aten.view_as_complex, aten.view_as_real)),
     (one_hot, (aten.one_hot,)),
-    (channels, (aten.conv1d, aten.batch_norm)),
+    (channels, (aten.conv1d, aten.conv2d, aten.batch_norm)),
     (declared(["rows", "experts"], 1), (expert_matmul,)),
     (pad, (aten.pad,)),
     (norm, (aten.layer_norm, aten.rms_norm)),
@@ -290,6 +290,8 @@ RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}
 
 def rule_of(node: fx.Node) -> Rule | None:
     if node.op != "call_function" or has_effects(node) or not isinstance(tensor_of(node), torch.Tensor):
+        return None
+    if node.target is aten.where.default:  # with one operand, it is `nonzero`
         return None
     rule = RULES.get(node.target) or RULES.get(packet(node))
     tagged = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags

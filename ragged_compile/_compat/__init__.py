@@ -91,7 +91,7 @@ from ragged_compile._compat.pending import (
     without_subclass_overrides,
     written_by,
 )
-from ragged_compile._compat.substitutes import detect_causal_mask, substitute
+from ragged_compile._compat.substitutes import detect_causal_mask, settle_flag, substitute
 from ragged_compile._compat.tensors import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
@@ -121,6 +121,7 @@ from ragged_compile._compat.tensors import (
     storage_id,
     version_of,
     without_guards,
+    write_as,
 )
 from ragged_compile._compat.tools import (
     code_loader,

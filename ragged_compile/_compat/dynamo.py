@@ -19,6 +19,8 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat.frames import find_caller
+from ragged_compile._compat.substitutes import reordering_any_warning
+from ragged_compile._compat.tools import quiet_fake_errors
 
 RECOMPILE_LIMIT = 128
 _calling_threads: set[int] = set()
@@ -81,7 +83,14 @@ class _ConfiguredCallback:
         for attempt in attempts:
             distinct_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
             try:
-                with tracing_alone(), distinct_sizes, config.patch(settings | attempt), self._varying_floats():
+                with (
+                    tracing_alone(),
+                    distinct_sizes,
+                    config.patch(settings | attempt),
+                    self._varying_floats(),
+                    reordering_any_warning(),
+                    quiet_fake_errors() if attempt is through_values else contextlib.nullcontext(),
+                ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
             except (exc.TorchDynamoException, AssertionError, GuardOnDataDependentSymNode) as error:

@@ -58,8 +58,11 @@ def input_source(placeholder: fx.Node) -> str:
 
 
 def _name_of(source: Any) -> str:
-    name = getattr(source, "name", "")
-    return name() if callable(name) else name
+    try:
+        name = getattr(source, "name", "")
+        return name() if callable(name) else name
+    except NotImplementedError:  # a temporary of Dynamo's own
+        return ""
 
 
 class Store(NamedTuple):

@@ -18,7 +18,7 @@ _UNDECLARED_WRITES = "aten::native_batch_norm", "aten::cudnn_batch_norm", "aten:
 
 
 def memoryless(kind: type, shape: list[int], stride: list[int], dtype: torch.dtype, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)  # type: ignore[type-var]
+    return Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)
 
 
 def swap_tensors(first: Tensor, second: Tensor) -> bool:

@@ -1,19 +1,28 @@
-"""Has Dynamo trace another function in place of one that it can't, for our backend alone."""
+"""Gets Dynamo through calls that would break the graph, for our backend alone."""
 
+import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import UserFunctionVariable
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.misc import DebuggingVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.nn.modules import transformer
 
 detect_causal_mask = transformer._detect_is_causal_mask
 
 
 def is_our_compile(builder: Any) -> bool:
-    backend = builder.tx.output.compiler_fn
+    return _is_ours(builder.tx)
+
+
+def _is_ours(tx: Any) -> bool:
+    backend = tx.output.compiler_fn
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return getattr(getattr(backend, "compiler_fn", backend), "__name__", "") == "ragged"
@@ -34,3 +43,31 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
             table[id(original)] = wrap
 
     table.setdefault(id(original), wrap)
+
+
+def settle_flag(function: Callable[..., Any], name: str) -> None:
+    """Lets a function of torch's take a comparison of sizes as its keyword `name`, by guarding on the outcome."""
+
+    def handler(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(flag := kwargs.get(name), SymNodeVariable) and _is_ours(tx)):
+            return stock and stock(variable, tx, *args, **kwargs)
+        return variable.call_function(tx, args, kwargs | {name: ConstantVariable.create(flag.evaluate_expr(tx.output))})
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    stock, handlers[function] = handlers.get(function), handler
+
+
+def reordering_any_warning() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo moves a warning to the graph's end only if it has no category, and loses any from an inlined call."""
+    stock = DebuggingVariable.call_function
+
+    def call_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        tx = tx.output.root_tx if tx.output.current_tracer is tx.output.root_tracer else tx
+        given = dict(zip(("message", "category"), args, strict=False)) | kwargs
+        if variable.value is not warnings.warn or "message" not in given:
+            return stock(variable, tx, args, kwargs)
+        result = stock(variable, tx, [given["message"].realize()], {})
+        tx.debug_locals[-1][1].extend([given["category"]] if "category" in given else [])
+        return result
+
+    return mock.patch.object(DebuggingVariable, "call_function", call_function)

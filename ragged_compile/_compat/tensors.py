@@ -35,6 +35,7 @@ GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 _TRACEABLE = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")  # functions of sizes that take no branch
+_ALIASES = "ragged_aliases"
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -55,9 +56,17 @@ def expression(value: Any) -> Any:
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
     expr = value.node.expr
+    if aliases := vars(value.node.shape_env).get(_ALIASES):
+        expr = expr.xreplace(aliases)
     if expr.free_symbols:
         return _divided_out(expr)
     return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](expr)
+
+
+def write_as(size: torch.SymInt, simpler: int | torch.SymInt) -> None:
+    """Has `expression` give `simpler` for `size`. Dynamo guards on their equality, but can't always solve it."""
+    if size == simpler:
+        vars(size.node.shape_env).setdefault(_ALIASES, {})[size.node.expr] = sympy.sympify(expression(simpler))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,7 +81,7 @@ def _divided_out(expr: sympy.Expr) -> Any:
     return simpler if simpler.free_symbols else expr
 
 
-def size_hint(size: int | torch.SymInt) -> int:
+def size_hint(size: int | torch.SymInt | torch.SymFloat) -> int:
     """The size in the example inputs; 0 if it depends on a tensor's values."""
     return size if isinstance(size, int) else size.node.hint or 0
 

@@ -34,3 +34,4 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss, _compat.dete
 
 for _original, _ours in SUBSTITUTES.items():
     _compat.substitute(_original, _ours)
+_compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

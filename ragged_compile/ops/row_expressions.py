@@ -131,8 +131,20 @@ class Shifted:
     stride: int
     taps: int
     dilation: int
+    edge: str  # `pad`'s mode. Any but "constant" goes with one tap.
 
     def spread(self, needed: Tensor, offset: int, width: int) -> Tensor:
+        if self.edge != "constant":
+            at, last = torch.arange(needed.shape[1], device=needed.device) + offset, width - 1
+            sources = {
+                "reflect": last - (last - at.abs()).abs(),
+                "replicate": at.clamp(0, last),
+                "circular": at % width,
+            }
+            return (
+                needed.new_zeros(len(needed), width, dtype=torch.int32).index_add(1, sources[self.edge], needed.int())
+                > 0
+            )
         margin = max(0, -offset)
         span = (needed.shape[1] - 1) * self.stride + 1
         rows = needed.new_zeros(needed.shape[0], margin + max(width, offset + span + (self.taps - 1) * self.dilation))
@@ -287,8 +299,8 @@ class Evaluator:
             return atom.spread(self(atom.result, atom.result_space), offset, width)
         if isinstance(atom, Written):
             needed = self(atom.result, atom.columns.space)
-            columns = self._reads[atom.columns].long()
-            return needed[:, columns] if columns.ndim == 1 else needed.gather(1, columns)
+            written = self._reads[atom.columns].long()
+            return needed[:, written] if written.ndim == 1 else needed.gather(1, written)
         if isinstance(atom, Outside):
             return ~self(atom.rows, atom.space)
         if isinstance(atom, Between):

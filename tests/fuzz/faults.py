@@ -10,10 +10,10 @@ from ragged_compile.ops.row_expressions import NONE
 from ragged_compile.passes.graph.nodes import packet
 from ragged_compile.passes.lower import trace
 from ragged_compile.passes.masks import terms
-from ragged_compile.passes.mixers.attention_patterns import _Replay
+from ragged_compile.passes.mixers.attention_patterns import Replay
 from ragged_compile.passes.needs.handed_out import HandedOut
 
-_step, _add = _Replay.step, HandedOut.add
+_step, _add = Replay.step, HandedOut.add
 
 
 class Fault(NamedTuple):
@@ -39,11 +39,11 @@ FAULTS = {
         lambda recipe: recipe.keep.startswith("column") and recipe.output == "hidden",
     ),
     "maximum-before-sink": Fault(
-        lambda: mock.patch.object(_Replay, "step", _forgets_the_maximum),
+        lambda: mock.patch.object(Replay, "step", _forgets_the_maximum),
         lambda recipe: recipe.attention == "maximum-then-sink",
     ),
     "floor-then-scale": Fault(
-        lambda: mock.patch.object(_Replay, "step", _forgets_the_floor),
+        lambda: mock.patch.object(Replay, "step", _forgets_the_floor),
         lambda recipe: recipe.attention == "floor-then-scale",
     ),
     "stored-state-zeroed": Fault(

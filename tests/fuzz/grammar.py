@@ -19,6 +19,7 @@ KEEPS = {  # rebinds `seen`, the keys that the mask shows. `keep` still tells wh
     "column-masked": "seen = mask.masked_fill(j == 2, 0).bool()",
     "column-joined": "seen = torch.cat([keep[:, :-1], keep.new_zeros(B, 1)], 1)",
     "column-anded": "seen = keep & (j != 1)",
+    "through-vmap": "seen = torch.vmap(lambda row: row != 0)(ids)",
     "first-always": "seen = keep.clone(); seen[:, 0] = True",
 }
 PATTERNS = {  # of the pairs that may attend, beside `seen`
@@ -35,9 +36,15 @@ PATTERNS = {  # of the pairs that may attend, beside `seen`
     "outer": "allowed = allowed & keep[:, None, :, None]",
     "diagonal-kept": "allowed = allowed | (i == j)",
     "by-head": "allowed = allowed & ((j <= i) | (torch.arange(2)[:, None, None] == 0))",
+    "by-vmap": "allowed = torch.vmap(lambda row: torch.vmap(lambda at: row & (j <= at))(j))(seen)[:, None]",
+    "from-blocks": "allowed = allowed & torch.cat([(j < 5).expand(3, S), (j >= 0).expand(S - 3, S)])",
+    "causal-alone": "allowed = (j <= i).expand(1, 1, S, S)",
+    "looks-ahead-alone": "allowed = (j <= i + 1).expand(1, 1, S, S)",
+    "table-alone": "allowed = self.pattern[None, None, :S, :S]",
     "dense-copy": "allowed = allowed.expand(B, 1, S, S).contiguous()",
 }
-CAUSAL = {"causal", "tril", "causal-product", "causal-window"}
+CAUSAL = {"causal", "tril", "causal-product", "causal-window", "by-vmap"}
+NO_PADDING_MASK = {"causal-alone", "looks-ahead-alone", "table-alone"}
 ADDITIVES = {  # makes `added` from `allowed`
     "minus-inf": "added = torch.zeros(()).masked_fill(~allowed, -math.inf)",
     "lowest": "added = (1.0 - allowed.float()) * -3e38",
@@ -47,6 +54,8 @@ ADDITIVES = {  # makes `added` from `allowed`
     "alibi": "added = torch.where(allowed, 0.0, -1e9) - (i - j).abs() * self.slopes",
     "learned-bias": "added = self.bias[:, :S, :S].masked_fill(~allowed, -1e9)",
     "bias-cast": "added = ((j * 0.37 + 30) * self.slopes.detach()).masked_fill(~allowed, -math.inf).bfloat16().float()",
+    "minimum": "added = torch.minimum(torch.where(allowed, 0.0, -1e9), torch.where(j > i + 5, -0.5, 0.0))",
+    "clamped-sum": "added = (torch.where(allowed, 0.0, -3e38) + torch.where(allowed, 0.0, -3e38)).clamp(min=-3e38)",
     "soft": "added = torch.where(allowed, 0.0, -4.0)",
     "undone": "added = torch.where(allowed, 0.0, -1e4) + (j == 0) * 1e4",
 }
@@ -79,6 +88,16 @@ ATTENTIONS = {  # makes `y` from q, k, v and `allowed` or `added`
     "floor": f"{_SCORES} + added; s = torch.max(s, torch.tensor(-1e9)); {_MIX}",
     "floor-then-scale": f"s = (q @ k.mT + added).clamp(min=-1e4) * 1e-4; {_MIX}",
     "mask-then-scale": f"s = (q @ k.mT + added) * 0.3; {_MIX}",
+    "weights-filled-again": f"{_SCORES} + added; y = s.softmax(-1).masked_fill(~allowed, 0.0) @ v",
+    "relative-shift": "t = F.pad(q @ self.distances[: 2 * S - 1].mT, (1, 0)).view(B, 2, 2 * S, S)[:, :, 1:]; "
+    f"{_SCORES} + t.reshape(B, 2, S, -1)[..., :S] + added; {_MIX}",
+    "shift-across-rows": "t = F.pad(q @ self.distances[:S].mT, (1, 0)).view(B, 2, S + 1, S)[:, :, 1:]; "
+    f"{_SCORES} + t + added; {_MIX}",
+    "talking-heads": "s = F.conv2d(q @ k.mT * 0.35, self.heads) + added; y = F.conv2d(s.softmax(-1), self.heads) @ v",
+    "scores-by-distance": "s = -(q[:, :, :, None] - k[:, :, None]).abs().mean(-1); "
+    f"s = s.masked_fill(~allowed, -1e9); {_MIX}",
+    "weights-smoothed": f"{_SCORES} + added; y = (s.softmax(-1) + 0.05) @ v",
+    "flex": "y = flex(q, k, v, allowed)",
     "weights-masked-again": f"{_SCORES} + added; y = (s.softmax(-1) * allowed) @ v",
 }
 _REAL = "keep[..., None]"
@@ -100,6 +119,18 @@ LAYERS = {  # rebind `x`
     "pad-vector": f"x = torch.where({_REAL}, x, self.a.bias)",
     "convolution": "x = x + self.convolution(x.mT).mT",
     "masked-convolution": f"x = x + self.convolution((x * {_REAL}).mT).mT",
+    "reflected-convolution": "x = x + F.conv1d(F.pad(x.mT, (1, 1), 'reflect'), self.convolution.weight).mT",
+    "stacked-convolutions": "x = x + self.convolution(self.convolution(x.mT).tanh()).mT",
+    "strided-convolution": "t = F.conv1d(x.mT, self.convolution.weight, stride=2, padding=1); "
+    "x = x + t.repeat_interleave(2, 2)[..., :S].mT",
+    "expert-loop": "t = x.reshape(B * S, 16).float(); u = torch.zeros_like(t); "
+    "at, slot = torch.where((t[:, :2] * 0 + (ids.flatten() % 3)[:, None]) == 1); "
+    "u.index_add_(0, at, self.a(t[at]).float() * t[at, slot, None]); x = x + u.view(B, S, 16)",
+    "some-sequences": "x = x * 1; x[[0]] += F.linear(F.linear(x[[0]], self.a.weight[:4]), self.b.weight[:, :4])",
+    "scattered": "x = torch.zeros_like(x).scatter(1, j.expand(B, S)[..., None].expand_as(x), x)",
+    "checked": "assert not ids.lt(0).any().tolist()",
+    "branch": "x = x * (2 if ids[0, 0] > 20 else 0.5)",
+    "untraced-layer": "x = untraced(self.a, x)",
     "token-shift": "x = x + F.pad(x, (0, 0, 1, 0))[:, :-1]",
     "first-column": "x = x + x[:, :1]",
     "masked-context": f"x = x + (x * {_REAL}).mean(1, keepdim=True)",
@@ -109,6 +140,7 @@ LAYERS = {  # rebind `x`
 MIXING_LAYERS = {  # these read every row
     "mean": "x = x - x.mean(1, keepdim=True)",
     "running-sum": "x = x.cumsum(1) * 0.3",
+    "untraced-mean": "x = untraced(lambda t: t - t.mean(1, keepdim=True), x)",
     "flip": "x = x.flip(1)",
     "across-the-batch": "x = x + x.roll(1, 0)",
 }
@@ -150,6 +182,16 @@ OUTPUTS = {
         EXACT,
     ),
     "loss": ("out = F.cross_entropy(self.b(x).float().mT, (ids % 16).masked_fill(~keep, -100))", EXACT),
+    "chunked-loss": (
+        "t, u = self.b(x).flatten(0, 1).float(), (ids % 16).masked_fill(~keep, -100).flatten(); "
+        "out = torch.cat([F.cross_entropy(*c, reduction='none') for c in zip(t.split(10), u.split(10))]).sum()",
+        EXACT,
+    ),
+    "ctc-loss": (
+        "t = self.b(x).float().log_softmax(-1).transpose(0, 1); "
+        "out = F.ctc_loss(t, ids[:, :1] % 15 + 1, mask.sum(1), torch.ones_like(ids[:, 0]))",
+        EXACT,
+    ),
     "shifted-loss": (
         "out = F.cross_entropy(self.b(x)[:, :-1].flatten(0, 1).float(), "
         "(ids % 16).masked_fill(~keep, -100)[:, 1:].flatten(), reduction='sum')",
@@ -164,7 +206,7 @@ AS_BATCH_FIRST = {
 # These rightly keep most models padded. They are drawn less often, so that the other choices get to run packed.
 NEAR_MISSES = {
     *("diagonal-kept", "soft", "undone", "three-axes", "three-axes-grouped", "maximum-then-sink", "maximum-then-cap"),
-    *("floor-then-scale", "weights-masked-again", "graph-break", "attribute", "list", "buffer", "flat-columns"),
+    *("floor-then-scale", "weights-smoothed", "looks-ahead-alone", "attribute", "list", "buffer", "flat-columns"),
     *("one-number", "one-number-kept", "added-soft-mask", "mean"),
 }
 AUTOCASTS = ("none", "caller", "layers", "attention", "head", "all-but-attention")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import ragged_compile
 from ragged_compile.kernels import registry
@@ -32,12 +33,28 @@ class Parts(nn.Module):
         self.token, self.qkv, self.norm = nn.Embedding(50, 16), nn.Linear(16, 48), nn.LayerNorm(16)
         self.a, self.b, self.convolution = nn.Linear(16, 16), nn.Linear(16, 16), nn.Conv1d(16, 16, 3, padding=1)
         self.slopes, self.bias = nn.Parameter(torch.rand(2, 1, 1)), nn.Parameter(torch.randn(2, 16, 16))
+        self.heads, self.distances = nn.Parameter(torch.randn(2, 2, 1, 1)), nn.Parameter(torch.randn(31, 8) * 0.3)
+        self.register_buffer(
+            "pattern", torch.ones(16, 16, dtype=torch.bool).tril(random.Random(torch.initial_seed()).randint(0, 1))
+        )
         self.register_buffer("memory", torch.zeros(5, 16, 16))
         self.last, self.history = None, [torch.zeros(2, 2, 16)]
 
 
+@torch.compiler.disable
+def untraced(function, x):
+    return function(x)
+
+
+def flex(q, k, v, allowed):
+    rows, heads, length, _ = q.shape
+    pairs = allowed.expand(rows, heads, length, length).contiguous()
+    return flex_attention(q, k, v, block_mask=create_block_mask(lambda *at: pairs[at], *pairs.shape, "cpu"))
+
+
 def model_of(recipe):
     source, names = recipe.source(), {"torch": torch, "F": F, "math": math, "sdpa": F.scaled_dot_product_attention}
+    names |= {"untraced": untraced, "flex": flex}
     linecache.cache["<fuzzed>"] = len(source), None, source.splitlines(keepends=True), "<fuzzed>"
     exec(compile(source, "<fuzzed>", "exec"), names)
     return type("Fuzzed", (Parts,), {"forward": names["forward"]})()
@@ -56,7 +73,7 @@ def batches_of(recipe, seed):
 
 def may_be_zero(recipe, keep):
     """[B, S]: the padding positions, less those that predict a real token."""
-    if grammar.OUTPUTS[recipe.output][1] == grammar.EXACT:
+    if grammar.OUTPUTS[recipe.output][1] == grammar.EXACT or recipe.pattern in grammar.NO_PADDING_MASK:
         return None
     return ~(keep | F.pad(keep[:, 1:], (0, 1))) if recipe.pattern in grammar.CAUSAL else ~keep
 
@@ -103,7 +120,7 @@ def judge(recipe, seed):
     model = compiled_copy(eager, recipe.entry)
     try:
         expected = [_run(recipe, eager, *batch) for batch in batches]
-    except (RuntimeError, IndexError) as error:
+    except (RuntimeError, IndexError, ValueError) as error:
         return Outcome("unfit", str(error))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -50,6 +50,8 @@ def real_of(batch):
 class Work(TorchDispatchMode):
     """Counts linear layers' multiplications and the ragged ops, apart from the product's own counters."""
 
+    supports_higher_order_operators = True
+
     def __init__(self):
         super().__init__()
         self.linear = self.runs = self.plans = 0
@@ -59,7 +61,7 @@ class Work(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket in (aten.mm, aten.addmm):
+        if getattr(op, "overloadpacket", None) in (aten.mm, aten.addmm):
             self.linear += args[-2].numel() * args[-1].shape[1]
         elif "grouped_mm" in op.name() or op.name() == "ragged::expert_matmul":
             self.linear += args[0].numel() * args[1].shape[-1]
@@ -104,6 +106,26 @@ def check_packs(model, batches, real=real_of, share=None, tolerance=1e-4, full_b
     keep = (real or real_of)(last)
     assert packed.runs
     assert packed.linear / padded.linear <= (share or 1.02 * (keep.sum() + len(keep)) / keep.numel())
+    return compiled
+
+
+def step_of(model, batch, loss_of=lambda out: out):
+    """A training step's loss and gradients."""
+    with torch.enable_grad():
+        model.zero_grad()
+        loss = loss_of(model(**batch))
+        loss.backward()
+    return loss.detach(), {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def check_trains(model, batches, share, loss_of=lambda out: out, **options):
+    """The gradients are eager's, for at most `share` of its linear work on the last batch."""
+    compiled = compiled_copy(model, **options)
+    for batch in batches:
+        got, want = (step_of(each, batch, loss_of) for each in (compiled, model))
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+    packed, padded = (work_of(lambda each=each: step_of(each, batches[-1], loss_of)) for each in (compiled, model))
+    assert packed.runs and packed.linear / padded.linear <= share
     return compiled
 
 

@@ -38,6 +38,10 @@ def batches(side="right", pad_id=0):
     return [batch_of(keep_of(lengths, side=side), pad_id) for lengths in layouts]
 
 
+def labelled(batch):
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
 def with_holes():
     keep = keep_of([19, 8, 5, 11])
     keep[:, 2:4] = keep[0, 12] = False
@@ -96,6 +100,29 @@ class Encoder(nn.Module):
         for layer in self.layers[1:]:
             x = layer(x, mask)
         return self.head(x, keep)
+
+
+class Parts(nn.Module):
+    """An embedding, two layers and a head. A test writes its own `forward`."""
+
+    def __init__(self, **attend):
+        super().__init__()
+        self.token, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.first, self.second = Layer(**attend), Layer(**attend)
+
+    def hidden(self, input_ids, mask):
+        return self.second(self.first(self.token(input_ids), mask), mask)
+
+
+def with_forward(forward, parts=None, **attend):
+    model = type("Model", (Parts,), {"forward": forward})(**attend)
+    for name, part in (parts or {}).items():
+        setattr(model, name, part)
+    return model.eval()
+
+
+def token_loss(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 class TwoTowers(nn.Module):

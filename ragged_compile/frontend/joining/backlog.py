@@ -54,12 +54,14 @@ class _WriteWatch(_compat.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (storages := self.backlog.storages) and any(
-            type(x) is not Pending and x.layout == torch.strided and _compat.storage_id(x) in storages
-            for x in _compat.written_by(op, args, kwargs or {})
-        ):
-            with torch.overrides.enable_reentrant_dispatch():
-                self.backlog.settle()
+        if storages := self.backlog.storages:
+            written = (x for x in _compat.written_by(op, args, kwargs or {}) if x.layout == torch.strided)
+            # Further down, where a pending operand would settle itself, autograd can't be reached again.
+            if pending_in((args, kwargs)) or any(
+                type(x) is not Pending and _compat.storage_id(x) in storages for x in written
+            ):
+                with torch.overrides.enable_reentrant_dispatch(), self:
+                    self.backlog.settle()
         return op(*args, **(kwargs or {}))
 
 

@@ -50,7 +50,7 @@ def _copy_in(
     step: Step, number: int, given: list[fx.Node], is_tensor: list[bool], constants: dict[str, Any]
 ) -> list[Any]:
     """An integer that is a size of a tensor is read from it, from an earlier step's result if possible."""
-    part, graph, sizes = step.part, given[0].graph, {}
+    part, graph, sizes = step.part, given[0].graph, dict[Any, tuple[fx.Node, int]]()
     for at in sorted(
         filter(is_tensor.__getitem__, range(len(given))), key=lambda at: isinstance(step.sources[at], int)
     ):
@@ -66,7 +66,7 @@ def _copy_in(
             constants[name] = getattr(part.module, node.target)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            checkpoint = checkpoint_of(node) and -(number << 32 | checkpoint_of(node))  # each step's are its own
+            checkpoint = (own := checkpoint_of(node)) and -(number << 32 | own)  # each step's are its own
             copies[node].meta["custom"] = {"ragged_checkpoint": checkpoint}
     return [copies[node] for node in outputs(part.module.graph)]
 

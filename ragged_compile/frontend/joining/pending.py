@@ -63,7 +63,7 @@ class Pending(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """TorchScript and C++ extensions come this way."""
         with torch.overrides.enable_reentrant_dispatch():
             settle_all((args, kwargs))
@@ -110,7 +110,7 @@ def new_pending(
 
     with _compat.without_subclass_overrides(), torch.enable_grad():
         tensor = _Detour.apply(make, promise.outcome, *learned) if learned else make()
-    tensor.promise = promise
+    tensor.promise = promise  # type: ignore[union-attr]
     return tensor
 
 
@@ -123,4 +123,9 @@ def fulfil(pending: Pending, value: Tensor) -> None:
         pending.twin = value
 
 
-_compat.trace_as_plain_tensor(Pending, lambda tensor: [x.promise.owner.give_up() for x in pending_in(tensor)])
+def _give_up(tensor: Tensor) -> None:
+    for waiting in pending_in(tensor):
+        waiting.promise.owner.give_up()
+
+
+_compat.trace_as_plain_tensor(Pending, _give_up)

@@ -22,7 +22,7 @@ class Role(NamedTuple):
 def _memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     """Its axes from the outermost, or None if it has gaps or overlaps."""
     order = (
-        range(tensor.ndim) if tensor.is_contiguous() else sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d))
+        range(tensor.ndim) if tensor.is_contiguous() else sorted(range(tensor.ndim), key=lambda d: -tensor.stride()[d])
     )
     step = 1
     for dim in reversed(order):
@@ -101,6 +101,6 @@ def trace(
         nodes[-1].meta.update(is_state=role.is_state, input_name=role.name)
     with _compat.tracing_in(mode):
         compiled = compile(graph, nodes, examples)
-    flat_symbols, flat_numbers = ([item for own in nested for item in own] for nested in (symbols, numbers))
+    flat_symbols, flat_numbers = [x for own in symbols for x in own], [x for own in numbers for x in own]
     fixes_a_size = any(isinstance(_compat.expression(size), int) for size in sizes)
     return Trace(compiled, flat_symbols, flat_numbers, _compat.size_test(mode, sizes), fixes_a_size), list(distinct)

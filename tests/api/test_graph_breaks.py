@@ -1,0 +1,200 @@
+"""Needs cross a graph break, and whatever the model does in the break, it sees eager's values."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import ragged_compile
+from tests.support.checks import assert_same, check_packs, check_trains, compiled_copy, real_of, step_of, work_of
+from tests.support.marks import slow_except
+from tests.support.models import VOCABULARY, Encoder, batches, key_mask, labelled, token_loss, with_forward
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*graph-break:ragged_compile.FallbackWarning")
+ENTRIES = pytest.mark.parametrize("entry", ["compile", "backend"])
+graph_break = torch._dynamo.graph_break
+
+
+def hidden(model, input_ids, attention_mask):
+    return model.hidden(input_ids, key_mask(attention_mask.bool()))
+
+
+def checks_its_labels(self, input_ids, attention_mask, labels):
+    logits = self.head(hidden(self, input_ids, attention_mask))
+    if labels.max() >= VOCABULARY:
+        raise ValueError("a label is outside the vocabulary")
+    return token_loss(logits, labels)
+
+
+def _encode(model, input_ids, keep):
+    if keep.all():
+        return model.hidden(input_ids, None)
+    return model.hidden(input_ids, key_mask(keep))
+
+
+def branches_in_a_helper(self, input_ids, attention_mask, labels):
+    return token_loss(self.head(_encode(self, input_ids, attention_mask.bool())), labels)
+
+
+def breaks_between_layers(self, input_ids, attention_mask, labels):
+    x, mask = self.token(input_ids), key_mask(attention_mask.bool())
+    for layer in self.first, self.second:
+        x = layer(x, mask)
+        graph_break()
+    return token_loss(self.head(x), labels)
+
+
+@torch.compiler.disable
+def _untraced_loss(logits, labels):
+    return F.cross_entropy(logits.view(-1, VOCABULARY).float(), labels.view(-1))
+
+
+def has_an_untraced_loss(self, input_ids, attention_mask, labels):
+    return _untraced_loss(self.head(hidden(self, input_ids, attention_mask)), labels)
+
+
+HARMLESS = [checks_its_labels, branches_in_a_helper, breaks_between_layers, has_an_untraced_loss]
+
+
+@ENTRIES
+@pytest.mark.parametrize("forward", slow_except(HARMLESS, checks_its_labels, has_an_untraced_loss))
+def test_a_training_step_packs_across_a_break(forward, entry):
+    check_trains(with_forward(forward), [labelled(batch) for batch in batches()[1:]], 0.45, entry=entry)
+
+
+@pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "backend"))
+def test_rows_that_are_handed_out_after_a_break_pack(entry):
+    def forward(self, input_ids, attention_mask):
+        return {"logits": self.head(_encode(self, input_ids, attention_mask.bool()))}
+
+    check_packs(with_forward(forward), batches()[:2], entry=entry)
+
+
+@ENTRIES
+def test_the_check_still_raises_and_the_next_call_is_right(entry):
+    eager, batch = with_forward(checks_its_labels), labelled(batches()[0])
+    model = compiled_copy(eager, entry)
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        model(**batch | {"labels": batch["labels"] + VOCABULARY})
+    assert_same(model(**batch), eager(**batch))
+    assert work_of(lambda: model(**batch)).runs
+
+
+class _Centred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x - x.mean(1, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def _overwrites_a_weight(model, x, ids):
+    model.first.mix.weight.data.mul_(0.5)
+    return x
+
+
+def _replaces_a_weight(model, x, ids):
+    model.first.mix.weight.data = model.first.mix.weight.data * 0.5
+    return x
+
+
+def _overwrites_the_ids(model, x, ids):
+    ids.data.add_(1).remainder_(VOCABULARY)
+    return x
+
+
+def _overwrites_through_a_view(model, x, ids):
+    x.detach()[:, 0] = 1
+    return x
+
+
+def _stores(model, x, ids):
+    earlier, model.last = getattr(model, "last", torch.zeros(1)), x.detach()
+    return x + earlier.mean()
+
+
+def _hooks(model, x, ids):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient * 2)
+    return x
+
+
+IN_A_BREAK = {
+    "tolist": lambda model, x, ids: x + sum(x[:, -1, 0].tolist()),
+    "numpy": lambda model, x, ids: x + float(x.detach().numpy().mean()),
+    "branch": lambda model, x, ids: x * 2 if x[:, -1].sum() > 0 else x * 3,
+    "mean": lambda model, x, ids: x - x.mean(1, keepdim=True),
+    "deep-copy": lambda model, x, ids: x + copy.deepcopy(x.detach()).mean(),
+    "custom-function": lambda model, x, ids: _Centred.apply(x),
+    "checkpoint": lambda model, x, ids: checkpoint(lambda y: y * y.mean(), x, use_reentrant=False),
+    "another-backend": lambda model, x, ids: torch.compile(lambda y: y - y.mean(), backend="eager")(x),
+    "torchscript": lambda model, x, ids: torch.jit.CompilationUnit("def f(x):\n  return x * x.mean()\n").f(x),
+    "weight-written": _overwrites_a_weight,
+    "weight-replaced": _replaces_a_weight,
+    "input-written": _overwrites_the_ids,
+    "result-written": _overwrites_through_a_view,
+    "stored": _stores,
+    "hook": _hooks,
+}
+_QUICK = "tolist", "custom-function", "input-written", "stored"
+
+
+@pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "compile"))
+@pytest.mark.parametrize("trains", slow_except([False, True], False))
+@pytest.mark.parametrize("name", slow_except(IN_A_BREAK, *_QUICK))
+def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry):
+    eager_code = torch.compiler.disable(IN_A_BREAK[name])
+
+    def forward(self, input_ids, attention_mask):
+        ids = input_ids.clone() if name != "input-written" or trains else input_ids
+        x = hidden(self, input_ids, attention_mask)
+        return self.head(eager_code(self, x, ids))
+
+    eager = with_forward(forward)
+    model = compiled_copy(eager, entry)
+    for batch in batches()[:2]:
+        real = real_of(batch)
+        if trains:
+            got, want = (
+                step_of(each, batch, lambda out, real=real: out[real].square().mean()) for each in (model, eager)
+            )
+            torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+        else:
+            got, want = (each(**copy.deepcopy(batch)) for each in (model, eager))
+            assert type(got) is torch.Tensor
+            assert_same(got, want, real)
+
+
+def test_explain_and_verify_see_the_joined_graph():
+    model, batch = compiled_copy(with_forward(checks_its_labels)), labelled(batches()[0])
+    assert ragged_compile.verify(model, **batch).packed
+    assert "2 of 2" in str(ragged_compile.explain(model, **batch))
+
+
+@pytest.mark.parametrize("entry", slow_except(["compile", "dynamic"], "compile"))
+def test_a_causal_flag_that_compares_sizes_makes_no_break(entry):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
+
+    def forward(self, input_ids, attention_mask, labels):
+        return token_loss(self.head(self.hidden(input_ids, None)), labels)
+
+    model = check_packs(with_forward(forward, attend=attend), [labelled(batches()[2])], real=None, entry=entry)
+    assert ragged_compile.stats(model).graphs == 1
+
+
+def test_a_warning_with_a_category_makes_no_break_and_is_still_given():
+    def mask(keep):
+        warnings.warn("an old flag", category=FutureWarning, stacklevel=2)
+        return key_mask(keep)
+
+    with pytest.warns(FutureWarning, match="an old flag") as given:
+        model = compiled_copy(Encoder(mask, layers=1))
+        model(**batches()[0])
+    assert len(given) == 1 and ragged_compile.stats(model).graphs == 1
+    assert ragged_compile.stats(model).packed_calls == 1
