@@ -96,7 +96,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
         with _stage("read masks"):
             data = input_values(graph)
             reader = MaskReader(build, data, activations(graph, data) | learned_values(graph))
-            for mixer in (mixer for mixer in mixers if not mixer.problem):
+            for mixer in sorted((mixer for mixer in mixers if not mixer.problem), key=lambda mixer: mixer.node):
                 mixer.read_masks(reader)
             checks.well_formed(module)
         observe("read-masks", module)
@@ -108,10 +108,11 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
     return Analysis(module, by_node, axes, data, activations(graph, data), learned_values(graph))
 
 
-def find_needs(analysis: Analysis, pad_rows: str) -> Needs:
+def find_needs(analysis: Analysis, pad_rows: str, ends_in_padding: bool = False) -> Needs:
     with _stage("find needs"):
         inputs = SelectInputs(analysis)
-        needs = Needs(analysis, inputs, pad_rows, {} if pad_rows == "exact" else labelled_rows(analysis, inputs))
+        labelled = {} if pad_rows == "exact" else labelled_rows(analysis, inputs)
+        needs = Needs(analysis, inputs, pad_rows, labelled, ends_in_padding)
         checks.needs(needs)
     return needs
 

@@ -16,6 +16,8 @@ from ragged_compile.ops.relative_positions import skew
 from ragged_compile.passes.graph.nodes import argument, arguments, operand, packet, shape, value
 from ragged_compile.passes.rules import Op, is_a
 
+_UNFOLDING = "kernel_size", "dilation", "padding", "stride"
+
 
 class Shift(NamedTuple):
     """Result column j reads operand columns j * stride + offset + t * dilation, for t below `taps`."""
@@ -45,6 +47,17 @@ def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     if not all(isinstance(number, int) for number in (padding, stride, kernel[dim], dilation)):
         return None
     return {operand(node): Shift(-padding, stride, kernel[dim], dilation)}
+
+
+def _unfolded(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
+    """`F.unfold` of an image one pixel wide, which lays each column's neighbours side by side."""
+    taps, dilation, padding, stride = (setting_along(node, name, 2) for name in _UNFOLDING)
+    is_narrow = shape(operand(node))[3:] == (1,) and [setting_along(node, name, 3) for name in _UNFOLDING[::2]] == [
+        1,
+        0,
+    ]
+    fits = is_narrow and layout.column and layout.column.dim == 2 and not (layout.row and layout.row.dim)
+    return {operand(node): Shift(-padding, stride, taps, dilation)} if fits and not node.all_input_nodes[1:] else None
 
 
 def _skewed(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
@@ -109,6 +122,8 @@ def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     op = packet(node)
     if is_a(node, Op.CONVOLUTION):
         return _convolution(node, layout)
+    if op is aten.im2col:
+        return _unfolded(node, layout)
     if node.target is skew:
         return _skewed(node, layout)
     if node.target is write_columns:

@@ -116,11 +116,14 @@ def _repeat(node: fx.Node, build: Builder) -> fx.Node | None:
     if packet(node) is aten.repeat_interleave:
         if node.target is not aten.repeat_interleave.self_int or (dim := argument(node, "dim")) is None:
             return None
-        repeated = build.repeat_each(source, dim, rules.quotient(shape(node)[dim], shape(source)[dim]))
+        if (each := rules.quotient(shape(node)[dim], shape(source)[dim])) is None:
+            return None
+        repeated = build.repeat_each(source, dim, each)
     else:
-        source = build.reshape(source, (1,) * (value(node).ndim - value(source).ndim) + shape(source))
-        times = [rules.quotient(*sizes) for sizes in zip(shape(node), shape(source), strict=True)]
-        repeated = build.repeat(source, times, [1] * len(times))
+        sizes = (1,) * (value(node).ndim - value(source).ndim) + shape(source)
+        if None in (times := [rules.quotient(*pair) for pair in zip(shape(node), sizes, strict=True)]):
+            return None
+        repeated = build.repeat(build.reshape(source, sizes), times, [1] * len(times))
     return build.call(aten.clone.default, repeated, memory_format=torch.contiguous_format)
 
 
@@ -183,6 +186,21 @@ def _extreme(node: fx.Node, build: Builder) -> fx.Node | None:
     return build.respell(node, pairwise[node.target], *node.args) if node.target in pairwise else None
 
 
+_SYNONYMS = {
+    getattr(aten, name): getattr(aten, usual)
+    for name, usual in dict(
+        multiply="mul", divide="div", subtract="sub", negative="neg", absolute="abs", fix="trunc", not_equal="ne",
+        greater="gt", greater_equal="ge", less="lt", less_equal="le", arctan="atan", arctanh="atanh",
+        special_expit="sigmoid", special_erf="erf", special_log1p="log1p",
+    ).items()
+}  # fmt: skip
+
+
+def _synonym(node: fx.Node, build: Builder) -> fx.Node:
+    overload = _compat.schema(node.target).overload_name or "default"
+    return build.call(getattr(_SYNONYMS[packet(node)], overload), *node.args, **node.kwargs)
+
+
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:
     return operand(node) if not argument(node, "train") or argument(node, "p") == 0 else None
 
@@ -222,6 +240,7 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (lambda node, build: build.call(aten.cat.default, *node.args, **node.kwargs), (aten.concat, aten.concatenate)),
     (_narrow, (aten.narrow,)),
     (_cache_write, (aten.scatter,)),
+    (_synonym, tuple(_SYNONYMS)),
     (_extreme, (aten.min, aten.max)),
     (_dropout, (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)),
     (_attention, (aten.scaled_dot_product_attention,)),

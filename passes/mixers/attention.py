@@ -108,8 +108,8 @@ class Attention(Mixer):
         if given.zeroed and not (given.mask and self.mask.hides_all_of(zeroed)):
             detail = "its weights are masked again after the softmax, by another mask"
             self.problem, self.mask = Remark(Reason.UNSUPPORTED_ATTENTION, detail, source_line(self.node)), Mask()
-        elif given.zeroed and zeroed.hides_all_of(self.mask) and not self.mask.biases:
-            self.mask = dataclasses.replace(self.mask, finite=False)
+        elif (given.sinks or (given.zeroed and zeroed.hides_all_of(self.mask))) and not self.mask.biases:
+            self.mask = dataclasses.replace(self.mask, finite=False)  # a query that sees no key gives zeros after all
 
     @property
     def mask_source(self) -> fx.Node | None:

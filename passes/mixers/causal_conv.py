@@ -66,7 +66,7 @@ class CausalConv(Recurrence):
 
     def nonzero_rows(self, zeros: Zeros, depth: int) -> Need:
         axes = zeros.analysis.axes
-        if argument(self.node, "bias") is not None or self not in axes.fitting:
+        if argument(self.node, "bias") is not None or self not in axes.fitting or zeros.ends_in_padding:
             return ALL
         started = zeros.nonzero_rows(self.operands[0], depth) | self.resumed_rows(zeros)
         return (

@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 
 from torch import fx
 
+from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.ops import recurrent
 from ragged_compile.ops.layout import Layout
 from ragged_compile.ops.row_expressions import ALL, NONE, Between, Need
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer, Packing, PlanSpec, Port, RowRead
+from ragged_compile.passes.graph.nodes import source_line
 from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.pack.builder import PackedBuilder
@@ -57,12 +59,18 @@ class Recurrence(Mixer):
             return NONE if state is None else ALL
         return zeros.inputs.marked(state, Tokens(space, Layout(layout.row, None)))
 
+    def refusal(self, needs: Needs) -> Remark | None:
+        """Packed, its pad rows would join every layer's row set."""
+        detail = "trailing pad steps change the state that the model hands out"
+        return Remark(Reason.ALL_ROWS_NEEDED, detail, source_line(self.node)) if needs.zeros.ends_in_padding else None
+
     def reads(self, need: Need, needs: Needs) -> Packing | None:
         if need in (ALL, NONE) or self not in needs.axes.fitting:
             return None
         tokens = needs.axes.tokens[self.output]
         first = need | self.rows_feeding_state(need, needs) | self.resumed_rows(needs.zeros)
         keeps_state = self.final_state and needs.of[self.final_state] != NONE
+        needs.runs_to_the_end |= bool(keeps_state)
         rows = Need.of(Between(needs.inputs.index(tokens.space), first, ALL if keeps_state else need))
         sources = self.node.all_input_nodes
         return Packing(rows, [RowRead(x, tokens, rows) if x in self.operands else RowRead(x) for x in sources])

@@ -21,7 +21,8 @@ _DEEPEST = 24
 
 
 class Zeros:
-    def __init__(self, analysis: Analysis, inputs: SelectInputs) -> None:
+    def __init__(self, analysis: Analysis, inputs: SelectInputs, ends_in_padding: bool) -> None:
+        self.ends_in_padding = ends_in_padding  # the batch does, and a recurrence hands out its final state
         self.analysis, self.inputs, self._tokens = analysis, inputs, analysis.axes.tokens
 
     def nonzero_rows(self, node: fx.Node, depth: int = _DEEPEST) -> Need:

@@ -43,8 +43,12 @@ _SUMS_AND_CHOICES = (aten.add, aten.sub, aten.where, aten.masked_fill)
 
 
 class Needs:
-    def __init__(self, analysis: Analysis, inputs: SelectInputs, pad_rows: str, labelled: dict[Space, Need]) -> None:
+    def __init__(
+        self, analysis: Analysis, inputs: SelectInputs, pad_rows: str, labelled: dict[Space, Need],
+        ends_in_padding: bool = False,
+    ) -> None:  # fmt: skip
         """`pad_rows` is as the option, with `"auto"` only for a call's last graph."""
+        self.runs_to_the_end = False  # a packed mixer does, for the sake of its final state
         self.analysis, self.axes = analysis, analysis.axes
         self.inputs = inputs
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
@@ -55,7 +59,7 @@ class Needs:
         self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
         self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)  # the queries that something reads
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
-        self.zeros, self._rows_run = Zeros(analysis, self.inputs), dict[fx.Node, Need]()
+        self.zeros, self._rows_run = Zeros(analysis, inputs, ends_in_padding), dict[fx.Node, Need]()
         self.handed_out = HandedOut(self.zeros, pad_rows, labelled)
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()

@@ -49,7 +49,7 @@ class CompiledGraph:
         self.graph_break = origin.graph_break
         self._written: list[int] = []
         self._under_autocast, self._checks_left = bool(ambient_state()), options.check
-        self._variants: dict[str, Variant] = {}
+        self._variants: dict[tuple[str, bool], Variant] = {}
         self._padded_for_good: Variant | None = Variant()
         self.analysis: Analysis | None = None
         if origin.must_analyse or may_hold_attention(module):  # most of a broken model's graphs don't
@@ -80,27 +80,36 @@ class CompiledGraph:
         unpacked = (m for m in needs.analysis.each_mixer if m.output not in needs.packed) if needs else ()
         return variant.packs_less_than_zero or any(mixer.may_narrow(needs.axes) for mixer in unpacked if needs)
 
-    def _variant(self, pad_rows: str) -> Variant:
+    def _variant(self, pad_rows: str, ends_in_padding: bool = False) -> Variant:
         if self._padded_for_good:
             return self._padded_for_good
-        if pad_rows not in self._variants:
+        if (key := (pad_rows, ends_in_padding)) not in self._variants:
             with _compat.compiling():
-                if pad_rows not in self._variants:
+                if key not in self._variants:
                     assert self.analysis
-                    self._variants[pad_rows] = build(self.analysis, pad_rows, self._options, self._stages.fork())
-        return self._variants[pad_rows]
+                    self._variants[key] = build(self.analysis, *key, self._options, self._stages.fork())
+        return self._variants[key]
+
+    def _fitted(self, pad_rows: str, arguments: Sequence[Any]) -> Variant:
+        """A recurrence that hands out its state runs through trailing padding, which the other layers needn't."""
+        variant = self._variant(pad_rows)
+        if variant.runner and variant.needs and variant.needs.runs_to_the_end:
+            with contextlib.suppress(Exception), autocast_state({}):  # the run itself will report it
+                if not all(mask.keys[:, -1].all() for mask in variant.runner.select(arguments)[1].masks):
+                    return self._variant(pad_rows, ends_in_padding=True)
+        return variant
 
     def _variant_for(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Variant:
         """Only a call's last graph knows that no code of the model's reads its outputs."""
         if self._options.pad_rows != "auto" or call.pad_rows_read:
-            return self._variant("zero" if self._options.pad_rows == "zero" else "exact")
+            return self._fitted("zero" if self._options.pad_rows == "zero" else "exact", arguments)
         if (
             self.graph_break is None
             and caller.reader is None
             and not any_hides_by_position(self._inputs_of_padding, arguments)
         ):
-            variant = self._variant("auto")
-            return self._variant("zero") if variant.kept and caller_masks_outputs(call.is_known_backbone) else variant
+            is_masked = self._variant("auto").kept and caller_masks_outputs(call.is_known_backbone)
+            return self._fitted("zero" if is_masked else "auto", arguments)
         if not (variant := self._variant("exact")).packs_less_than_zero:
             return variant
         # A nested frame's graph ends at no break of its own; the call's latest one is the likely cause.

@@ -78,14 +78,14 @@ def _packs(findings: Sequence[Finding]) -> int:
     return sum(finding.remark is None for finding in findings)
 
 
-def _judged(analysis: Analysis, pad_rows: str) -> Variant:
+def _judged(analysis: Analysis, pad_rows: str, ends_in_padding: bool) -> Variant:
     """Where the outputs keep pad rows, it also finds what they cost."""
-    needs = pipeline.find_needs(analysis, pad_rows)
+    needs = pipeline.find_needs(analysis, pad_rows, ends_in_padding)
     findings, kept, packs_less = findings_of(needs), None, False
     for node, why in needs.handed_out.kept.items():
         kept = Remark(Reason.PAD_ROWS_KEPT, f"{why}, so pad rows keep their values", source_line(node))
     if kept or pad_rows == "exact":
-        lenient = findings_of(pipeline.find_needs(analysis, "zero"))
+        lenient = findings_of(pipeline.find_needs(analysis, "zero", ends_in_padding))
         packs_less = _packs(lenient) > _packs(findings)
         if kept:  # `strict` objects only to what stays padded either way
             wasteful = {finding.name for finding in lenient if finding.wasteful}
@@ -101,9 +101,9 @@ def _judged(analysis: Analysis, pad_rows: str) -> Variant:
     return Variant(needs, findings, caution=unrepeatable_dropout(needs), kept=kept, packs_less_than_zero=packs_less)
 
 
-def build(analysis: Analysis, pad_rows: str, options: Options, stages: Stages) -> Variant:
+def build(analysis: Analysis, pad_rows: str, ends_in_padding: bool, options: Options, stages: Stages) -> Variant:
     try:
-        variant = _judged(analysis, pad_rows)
+        variant = _judged(analysis, pad_rows, ends_in_padding)
         if variant.needs and _packs(variant.findings):
             no_capture = _why_no_capture(analysis)
             row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")

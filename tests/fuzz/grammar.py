@@ -131,6 +131,7 @@ LAYERS = {  # rebind `x`
     "checked": "assert not ids.lt(0).any().tolist()",
     "branch": "x = x * (2 if ids[0, 0] > 20 else 0.5)",
     "untraced-layer": "x = untraced(self.a, x)",
+    "unfolded": "x = x + F.unfold(x.mT[..., None], (3, 1), padding=(1, 0))[:, ::3].mT",
     "token-shift": "x = x + F.pad(x, (0, 0, 1, 0))[:, :-1]",
     "first-column": "x = x + x[:, :1]",
     "masked-context": f"x = x + (x * {_REAL}).mean(1, keepdim=True)",

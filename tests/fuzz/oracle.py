@@ -34,9 +34,7 @@ class Parts(nn.Module):
         self.a, self.b, self.convolution = nn.Linear(16, 16), nn.Linear(16, 16), nn.Conv1d(16, 16, 3, padding=1)
         self.slopes, self.bias = nn.Parameter(torch.rand(2, 1, 1)), nn.Parameter(torch.randn(2, 16, 16))
         self.heads, self.distances = nn.Parameter(torch.randn(2, 2, 1, 1)), nn.Parameter(torch.randn(31, 8) * 0.3)
-        self.register_buffer(
-            "pattern", torch.ones(16, 16, dtype=torch.bool).tril(random.Random(torch.initial_seed()).randint(0, 1))
-        )
+        self.register_buffer("pattern", torch.ones(16, 16, dtype=torch.bool).tril(torch.initial_seed() % 2))
         self.register_buffer("memory", torch.zeros(5, 16, 16))
         self.last, self.history = None, [torch.zeros(2, 2, 16)]
 
@@ -49,7 +47,8 @@ def untraced(function, x):
 def flex(q, k, v, allowed):
     rows, heads, length, _ = q.shape
     pairs = allowed.expand(rows, heads, length, length).contiguous()
-    return flex_attention(q, k, v, block_mask=create_block_mask(lambda *at: pairs[at], *pairs.shape, "cpu"))
+    blocks = create_block_mask(lambda row, head, i, j: pairs[row, head, i, j], *pairs.shape, "cpu")
+    return flex_attention(q, k, v, block_mask=blocks)
 
 
 def model_of(recipe):

@@ -8,7 +8,7 @@ import torch
 import ragged_compile
 from ragged_compile import stats
 from tests.models.test_generate import cache_of, generate, going_on
-from tests.support.checks import Work, assert_same, compiled_copy, real_of
+from tests.support.checks import Work, assert_same, compiled_copy, real_of, work_of
 from tests.support.models import HYBRID, batch_of, keep_of, stock, with_holes
 
 
@@ -42,7 +42,7 @@ def test_left_padding_right_padding_and_holes_keep_the_padded_models_values():
     model = compiled_copy(eager, strict=True)
     for keep, use_cache, lengths in (
         (keep_of([70, 2, 9], side="left"), True, [70, 3, 10]),  # with the row that predicts the first token
-        (keep_of([70, 2, 9]), True, [70, 70, 70]),  # pad steps decay the state
+        (keep_of([70, 2, 9]), True, None),  # pad steps decay the state, so only the other layers pack
         (keep_of([70, 2, 9]), False, [70, 2, 9]),
         (with_holes(), False, [19, 8, 5, 11]),
     ):
@@ -53,7 +53,9 @@ def test_left_padding_right_padding_and_holes_keep_the_padded_models_values():
             assert_same(states_of(got), states_of(want))
         with Spans() as spans:
             model(**batch, use_cache=use_cache)
-        assert spans.tokens == {"conv": lengths, "delta": lengths}
+        assert spans.tokens == ({"conv": lengths, "delta": lengths} if lengths else {})
+        if not lengths:
+            assert spans.runs and spans.linear < 0.4 * work_of(lambda batch=batch: eager(**batch)).linear
 
 
 def test_leading_pads_of_a_later_turn_still_decay_the_state():

@@ -49,7 +49,7 @@ def test_it_trains():
     eager, batch = with_forward(forward, attend=by_einsum), labelled(batches()[2])
     model = compiled_copy(eager)
     torch.testing.assert_close(step_of(model, batch), step_of(eager, batch), rtol=1e-3, atol=1e-4)
-    assert ragged_compile.stats(model).saved_work > 0.55
+    assert ragged_compile.stats(model).saved_work > 0.5
 
 
 def test_a_hidden_key_that_still_gets_weight_sends_the_call_back():

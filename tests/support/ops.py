@@ -70,6 +70,9 @@ def inner_autocast(x, keep):
 
 
 PER_TOKEN = {
+    "synonyms": lambda x, keep: torch.multiply(x, torch.special.expit(x)).subtract(x.absolute()).divide(2),
+    "conv2d": lambda x, keep: F.conv2d(x.mT[..., None], torch.eye(32).roll(1, 0)[..., None, None])[..., 0].mT,
+    "safe softmax": lambda x, keep: torch.ops.aten._safe_softmax(x, -1),
     "tagged-pointwise": lambda x, keep: x.sin() * x.sigmoid() - x.clamp(-1, 1) / 3,
     "casts": lambda x, keep: x.mT.double().type_as(x).contiguous().mT.contiguous().detach(),
     "logic": lambda x, keep: torch.where(((x > 0) & (x < 9)) | ((x < -1) ^ (x < -9)), x, 0.5 * x),

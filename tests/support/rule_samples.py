@@ -31,6 +31,8 @@ def own_samples():
     x, ids = torch.randn(3, 4, 6), torch.randint(4, (3, 4))
     yield expert_matmul, (x[0], torch.randn(4, 6, 2), ids[0]), {}
     yield torch.conv1d, (x, torch.randn(5, 4, 1)), {}
+    yield torch.conv2d, (x[..., None].repeat(1, 1, 1, 2), torch.randn(5, 4, 1, 1)), {}
+    yield aten._safe_softmax, (x, 1), {}
     yield torch.Tensor.to, (x, torch.float64), {}
     yield torch.detach, (x,), {}
     yield torch.roll, (x, 1, 2), {}
