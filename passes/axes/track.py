@@ -169,6 +169,9 @@ class Axes:
         if self.tokens.get(node) is tokens and not is_whole_axis(node, column, tokens.space.columns):
             return {}
         shifts = shifts_of(node, tokens.layout) or {}
+        by_sequence = any(shift.columns and len(shape(shift.columns)) > 1 for shift in shifts.values())
+        if by_sequence and shape(node)[0] != tokens.space.rows:
+            return {}
         return shifts if self._build.can_compute(*(shift.offset for shift in shifts.values())) else {}
 
     def _label_shifted(self, node: fx.Node, tokens: Tokens, shift: Shift) -> None:

@@ -4,6 +4,7 @@ cross_entropy(x, y)   ->   cross_entropy(x, y, reduction="none").sum() / (y != i
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,14 +60,18 @@ def _join_chunks(build: Builder) -> None:
     """Chunks of flattened tokens cut through sequences. The loss is taken whole, and its result is cut instead."""
     chunks = collections.defaultdict(list)
     for node in build.graph.nodes:
-        if is_a(node, Op.LOSS) and argument(node, "reduction") == UNREDUCED and not node.kwargs:
+        if is_a(node, Op.LOSS) and argument(node, "reduction") == UNREDUCED and not node.kwargs and shape(node):
+            if value(operand(node, 1)).is_floating_point():
+                continue
             scores, labels = map(_chunk_of, node.args[:2])
             ends = [(*side[1], shape(side[0])[0]) for side in (scores, labels) if side]
             if scores and labels and _are_equal(ends[0], ends[1], build.before(node)):
                 chunks[node.target, scores[0], labels[0], value(operand(node)).dtype, node.args[2:]].append(node)
     for (op, all_scores, all_labels, dtype, settings), nodes in chunks.items():
         rows = shape(all_scores)[0]
-        if _are_equal([sum(shape(node)[0] for node in nodes)], [rows], build.before(nodes[0])):
+        starts = [(_chunk_of(node.args[0]) or (None, [None]))[1][0] or 0 for node in nodes]
+        edges = list(itertools.accumulate((shape(node)[0] for node in nodes), initial=0))
+        if _are_equal(edges, [*starts, rows], build.before(nodes[0])):
             all_labels = build.reshape(all_labels, (rows, *shape(all_labels)[1:]))
             whole = build.call(op, build.cast(all_scores, dtype), all_labels, *settings)
             for node in nodes:

@@ -25,6 +25,7 @@ def _start_of(window: fx.Node, build: Builder) -> Any:
 def _source(end: fx.Node, build: Builder) -> tuple[fx.Node, Any] | None:
     """Follows `end[..., i, j]` back as element `offset + i * pitch + j` of the trailing axes, laid flat."""
     (*leading, rows, pitch), offset, node = shape(end), 0, end
+    is_padded = False
     for _ in range(_LONGEST):
         if (
             packet(node) not in (aten.slice, aten.reshape, aten.pad)
@@ -34,7 +35,7 @@ def _source(end: fx.Node, build: Builder) -> tuple[fx.Node, Any] | None:
         inner = shape(operand(node))[len(leading) :]
         if packet(node) is aten.slice:
             axis, start = argument(node, "dim") % len(shape(node)) - len(leading), _start_of(node, build)
-            if start is None:
+            if start is None or is_padded:  # the pad's zeros would stand where this slice cut values off
                 return None
             if axis == 0:
                 offset += start * math.prod(inner[1:])
@@ -53,6 +54,7 @@ def _source(end: fx.Node, build: Builder) -> tuple[fx.Node, Any] | None:
                 return None
             if not build.holds(shape(node)[-1], inner[0]):
                 return None
+            is_padded = True
         elif len(inner) == 2 and inner[0] == rows and rules.quotient(inner[1], pitch + 1) == 1:
             return operand(node), offset
         node = operand(node)

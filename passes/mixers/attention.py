@@ -26,7 +26,16 @@ from ragged_compile.ops.visibility import Comparison, MaskSpec
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.track import Axes, Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer, Packing, PairRead, PlanSpec, Port, RowRead, Sides
-from ragged_compile.passes.graph.nodes import Builder, operand, packet, shape, source_line, value
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    ancestors,
+    descendants,
+    operand,
+    packet,
+    shape,
+    source_line,
+    value,
+)
 from ragged_compile.passes.masks.broadcast import KEY, QUERY
 from ragged_compile.passes.masks.terms import Mask, MaskReader
 from ragged_compile.passes.mixers.attention_operands import Operands, find_attention
@@ -57,9 +66,9 @@ class AttentionPlan(PlanSpec):
     def extra_rows(self, needs: Needs, mixers: Sequence[Mixer]) -> dict[Space, Need]:
         return {self.keys: self._keys_read(needs, mixers)} if self.row_pitch is None else {}
 
-    def mask_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> MaskSpec:
+    def mask_spec(self, row_sets: RowSets, mixers: Sequence[Any]) -> MaskSpec:
         mask, inputs, ref = self.mask, row_sets.needs.inputs, row_sets.needs.inputs.ref
-        answered = functools.reduce(operator.or_, (row_sets.needs.answered[mixer] for mixer in mixers))
+        answered = functools.reduce(operator.or_, (mixer.must_see_a_key(row_sets.needs) for mixer in mixers))
         return MaskSpec(
             query_space=row_sets.index(self.queries),
             key_space=row_sets.index(self.keys),
@@ -108,8 +117,21 @@ class Attention(Mixer):
         if given.zeroed and not (given.mask and self.mask.hides_all_of(zeroed)):
             detail = "its weights are masked again after the softmax, by another mask"
             self.problem, self.mask = Remark(Reason.UNSUPPORTED_ATTENTION, detail, source_line(self.node)), Mask()
-        elif (given.sinks or (given.zeroed and zeroed.hides_all_of(self.mask))) and not self.mask.biases:
+        elif given.zeroed and zeroed.hides_all_of(self.mask) and not (self.mask.biases or self._shows_its_weights):
             self.mask = dataclasses.replace(self.mask, finite=False)  # a query that sees no key gives zeros after all
+
+    @property
+    def _shows_its_weights(self) -> bool:
+        after_softmax = descendants(self.node.graph, lambda node: node is self.given.softmax)
+        steps = ancestors(self.node.all_input_nodes, after_softmax.__contains__)
+        return len(self.intermediates) > 1 or any(len(step.users) > 1 for step in steps)
+
+    def must_see_a_key(self, needs: Needs) -> Need:
+        """Under a finite fill, a query that sees none averages them all, unless a sink takes its weight."""
+        answered, flag = needs.answered[self], self.given.has_low_sink
+        if flag is None or self.mask.biases:
+            return answered
+        return answered & needs.inputs.marked(flag, Tokens(needs.axes.spaces_of(self)[0], Layout(None, None)))
 
     @property
     def mask_source(self) -> fx.Node | None:
@@ -117,7 +139,7 @@ class Attention(Mixer):
 
     @property
     def read_by_select(self) -> list[fx.Node]:
-        return self.mask.read_on_each_call
+        return [*self.mask.read_on_each_call, *filter(None, [self.given.has_low_sink])]
 
     @property
     def padding_terms(self) -> list[fx.Node]:

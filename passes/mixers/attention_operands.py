@@ -12,6 +12,8 @@ from ragged_compile.passes.graph.gradients import learned_values
 from ragged_compile.passes.graph.nodes import Builder, ancestors, argument, operand, packet, shape, source_line, value
 from ragged_compile.passes.mixers.attention_patterns import Spelled, spelled_attention
 
+_LOWEST_SINK = -1000
+
 
 @dataclasses.dataclass(frozen=True)
 class Operands:
@@ -30,6 +32,7 @@ class Operands:
     fill: float = float("-inf")  # see Mask
     softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
     zeroed: tuple[fx.Node, ...] = ()  # see Spelled
+    has_low_sink: fx.Node | None = None  # [1, 1]: whether a sink is so low that a hidden key's score rivals it
     problem: Remark | None = None  # why it can never be packed
 
 
@@ -96,6 +99,10 @@ def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
     sizes = (*shape(found.query)[:3], shape(found.value)[3])
     node = standard_result(product, sizes, value(found.query).dtype, build)
     fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    if found.sinks:
+        build.before(node)
+        are_high = build.call(aten.all.default, build.call(aten.gt.Scalar, found.sinks, _LOWEST_SINK))
+        fields["has_low_sink"] = build.reshape(build.call(aten.logical_not.default, are_high), [1, 1])
     return Operands(node, **fields)
 
 

@@ -68,7 +68,8 @@ def _from_softmax(node: fx.Node, places: list[tuple[Place, Any]], room: int = _L
         return None
     if packet(node) in (aten.softmax, SAFE_SOFTMAX):
         last_two = [Place(len(shape(node)) - 2), Place(len(shape(node)) - 1)]
-        lines_up = [place for place, _ in places[-2:]] == last_two and places[0][0].dim == 0
+        outermost = Place(0, rules.quotient(shape(node)[0], places[0][1]))  # the sequences, and not the heads
+        lines_up = [place for place, _ in places] == [outermost, *last_two]
         return [node] if on_last_axis(node) and lines_up else None
     for source, link in (rules.links_of(node) or {}).items() if room else ():
         moved = [(link.to_operand(place, size), size) for place, size in places]

@@ -89,3 +89,11 @@ def keeping_autocast() -> Iterator[None]:
         for name, (enabled, dtype) in devices.items():
             torch.set_autocast_enabled(name, enabled)
             torch.set_autocast_dtype(name, dtype)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_reaches(node: Any) -> bool:
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]

@@ -14,6 +14,7 @@ from ragged_compile._compat.frames import is_compile_wrapper
 from ragged_compile._compat.substitutes import is_our_compile
 
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+_library = torch.library.Library("aten", "IMPL")
 _UNDECLARED_WRITES = "aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"
 
 
@@ -85,3 +86,19 @@ def at_end_of_call(finish: Callable[[list[Any], Any, int], None]) -> None:
         finish(box, arguments, 1 + isinstance(names, dict))  # the variable, and its copy in `f_locals`
 
     frame.f_locals["cleanups"].insert(0, cleanup)
+
+
+def dispatch_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Gives contexts that bring back this moment's. `torch.tensor` reads its elements with autograd switched off."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    return lambda: torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def before_taking_data(prepare: Callable[[Tensor], None]) -> None:
+    """`x.data = subclass` takes its memory, and tells the subclass nothing. But it first asks this op."""
+
+    def is_compatible(target: Tensor, source: Tensor) -> bool:
+        prepare(source)
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+    _library.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")

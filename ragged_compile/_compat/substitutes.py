@@ -28,14 +28,23 @@ def _is_ours(tx: Any) -> bool:
     return getattr(getattr(backend, "compiler_fn", backend), "__name__", "") == "ragged"
 
 
-def substitute(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
+def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Callable[[Any], bool] | None) -> None:
+    """With `suits`, only where that holds of the object whose method makes the call."""
     table = VariableBuilder._id_dispatch()
+
+    class Substitute(UserFunctionVariable):
+        def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+            caller = tx.symbolic_locals.get("self")
+            if suits is None or (caller is not None and suits(getattr(caller.realize(), "value", None))):
+                return super().call_function(tx, args, kwargs)
+            source = AttrSource(tx.import_source(original.__module__), original.__name__)
+            return UserFunctionVariable(original, source=source).call_function(tx, args, kwargs)  # type: ignore[arg-type]
 
     def wrap(builder: Any, function: Any) -> Any:
         if is_our_compile(builder):
             builder.install_guards(GuardBuilder.CLOSURE_MATCH)
             source = AttrSource(builder.tx.import_source(ours.__module__), ours.__name__)
-            return UserFunctionVariable(ours, source=source)  # type: ignore[arg-type]
+            return Substitute(ours, source=source)  # type: ignore[arg-type]
         del table[id(original)]
         try:
             return builder._wrap(function)

@@ -60,6 +60,8 @@ class StandIn:
             delattr(module, self.name)
             if self._shadows:
                 setattr(module, self.name, self.original)
+                if isinstance(self.original, StandIn) and not self.original.enabled:  # removed while this covered it
+                    self.original.remove(module)
         elif module is self.module:
             self.enabled = False
         left = [item for item in vars(module).values() if isinstance(item, StandIn)]

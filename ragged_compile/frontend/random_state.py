@@ -19,8 +19,12 @@ class RandomState:
         for generator, state in self._states:
             generator.set_state(state)
 
-    def __enter__(self) -> None:
-        pass
+    def seed(self, seed: int) -> None:
+        for generator, _ in self._states:
+            generator.manual_seed(seed)
+
+    def __enter__(self) -> "RandomState":
+        return self
 
     def __exit__(self, *error: object) -> None:
         self.restore()

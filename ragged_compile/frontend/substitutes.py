@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile.ops import ctc
@@ -30,8 +30,18 @@ def causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | 
     return is_causal is True
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss, _compat.detect_causal_mask: causal_hint}
+def _has_torchs_own_layers(stack: Any) -> bool:
+    """Another layer may go by the hint alone."""
+    layers = list(getattr(stack, "layers", [None]))
+    if not all(type(layer) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) for layer in layers):
+        return False
+    is_replaced = any(callable(own) for layer in layers for name, own in vars(layer).items() if name != "activation")
+    attentions = [layer.self_attn for layer in layers]
+    return not is_replaced and all(type(x) is nn.MultiheadAttention and "forward" not in vars(x) for x in attentions)
 
-for _original, _ours in SUBSTITUTES.items():
-    _compat.substitute(_original, _ours)
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss}  # also for eager code's calls
+
+_compat.substitute(F.ctc_loss, ctc_loss, None)
+_compat.substitute(_compat.detect_causal_mask, causal_hint, _has_torchs_own_layers)
 _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ragged_compile import _compat
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations.targets import Target, is_a
 
 Compile = Callable[[Target, Callable[..., Any]], Callable[..., Any]]  # of that module's `forward`
 _STEPS = "_prepare_text_encoder_decoder_kwargs_for_generation", "_prepare_encoder_decoder_kwargs_for_generation"
+
+
+def _is_the_librarys(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("transformers.")
 
 
 class _PackedEncoding:
@@ -22,12 +27,16 @@ class _PackedEncoding:
         self.obeys_mask: bool | None = None  # unknown until a batch has padding
 
     def _decoder_reads_pad_rows(self, args: Any, kwargs: Any) -> bool:
-        return self.obeys_mask is False or self.model.training
+        """A row that sees no key may attend to all. And a user's hook would take a trial step for a real one."""
+        mask, hooks = kwargs.get("attention_mask"), _compat.hook_tables(self.model.modules())
+        is_hooked = any(not _is_the_librarys(hook) for table in hooks for hook in table.values())
+        has_empty_row = mask is not None and not mask.flatten(1).any(1).all()
+        return self.obeys_mask is False or self.model.training or is_hooked or has_empty_row
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self.encoder.substituted(self.forward):
             prepared = self.step(*args, **kwargs)
-            if self._decoder_reads_pad_rows(args, kwargs) or self._ignores_zeroed_rows(prepared):
+            if self._decoder_reads_pad_rows((), prepared) or self._ignores_zeroed_rows(prepared):
                 return prepared
             self.obeys_mask = False
             del prepared["encoder_outputs"]  # the step wrote it into its argument

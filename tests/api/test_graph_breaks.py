@@ -1,5 +1,6 @@
 """Needs cross a graph break, and whatever the model does in the break, it sees eager's values."""
 
+import concurrent.futures
 import copy
 import warnings
 
@@ -118,6 +119,22 @@ def _stores(model, x, ids):
     return x + earlier.mean()
 
 
+def _sets_data(model, x, ids):
+    centre = torch.zeros(x.shape[-1])
+    centre.data = x.detach().mean((0, 1))
+    return x - centre
+
+
+def _writes_through_numpy(model, x, ids):
+    ids.numpy()[:] = 5
+    return x
+
+
+def _reads_in_threads(model, x, ids):
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return x + sum(pool.map(lambda at: x[at, -1, 0].item(), range(3)))
+
+
 def _hooks(model, x, ids):
     if x.requires_grad:
         x.register_hook(lambda gradient: gradient * 2)
@@ -140,8 +157,13 @@ IN_A_BREAK = {
     "result-written": _overwrites_through_a_view,
     "stored": _stores,
     "hook": _hooks,
+    "data-set": _sets_data,
+    "numpy-write": _writes_through_numpy,
+    "threads": _reads_in_threads,
+    "tensor-of-scalars": lambda model, x, ids: x + torch.tensor([x.detach().sum(), x.detach().mean()]).mean() * 1e-3,
+    "custom-function-in-a-residual": lambda model, x, ids: x + _Centred.apply(x),
 }
-_QUICK = "tolist", "custom-function", "input-written", "stored"
+_QUICK = "tolist", "custom-function", "input-written", "data-set"
 
 
 @pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "compile"))
@@ -151,7 +173,7 @@ def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry
     eager_code = torch.compiler.disable(IN_A_BREAK[name])
 
     def forward(self, input_ids, attention_mask):
-        ids = input_ids.clone() if name != "input-written" or trains else input_ids
+        ids = input_ids.clone() if trains else input_ids
         x = hidden(self, input_ids, attention_mask)
         return self.head(eager_code(self, x, ids))
 
@@ -168,6 +190,72 @@ def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry
             got, want = (each(**copy.deepcopy(batch)) for each in (model, eager))
             assert type(got) is torch.Tensor
             assert_same(got, want, real)
+
+
+def with_dropout(q, k, v, mask):
+    return F.dropout(F.scaled_dot_product_attention(q, k, v, mask), 0.3)
+
+
+@pytest.mark.parametrize("where", slow_except(["inside", "around"], "inside"))
+@pytest.mark.parametrize("use_reentrant", slow_except([False, True], False))
+def test_a_checkpoint_repeats_the_dropout_of_work_that_waited(where, use_reentrant):
+    def block(self, x, mask):
+        y = self.second(x, mask)
+        graph_break()
+        return y
+
+    def forward(self, x, mask, labels):
+        x = self.first(x, mask)
+        x = checkpoint(block, self, x, mask, use_reentrant=use_reentrant) if where == "inside" else block(self, x, mask)
+        return token_loss(self.head(x), labels)
+
+    model, batch = compiled_copy(with_forward(forward, attend=with_dropout).double()), labelled(batches()[0])
+
+    @torch.enable_grad()
+    def loss():
+        torch.manual_seed(1)
+        given = model.token(batch["input_ids"]), key_mask(real_of(batch)), batch["labels"]
+        return model(*given) if where == "inside" else checkpoint(model, *given, use_reentrant=use_reentrant)
+
+    loss().backward()
+    weight, values = model.second.mix.weight, []
+    for step in 1e-5, -2e-5:
+        weight += step * weight.grad / weight.grad.norm()
+        values.append(loss())
+    torch.testing.assert_close((values[0] - values[1]) / 2e-5, weight.grad.norm(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.slow
+def test_weights_that_are_frozen_for_a_part_of_the_call():
+    def forward(self, input_ids, attention_mask, labels):
+        torch.compiler.disable(self.requires_grad_)(False)
+        target = hidden(self, input_ids, attention_mask)
+        torch.compiler.disable(self.requires_grad_)(True)
+        x = hidden(self, input_ids.flip(0), attention_mask)
+        graph_break()
+        return token_loss(self.head(x + target), labels)
+
+    check_trains(with_forward(forward), [labelled(batches()[2])], 0.45)
+
+
+@pytest.mark.slow
+def test_the_models_own_handler_sees_its_layers_error():
+    def layers(self, input_ids, attention_mask):
+        x = hidden(self, input_ids, attention_mask)
+        graph_break()
+        return x
+
+    def forward(self, input_ids, attention_mask):
+        try:
+            return layers(self, input_ids, attention_mask)
+        except IndexError:
+            return layers(self, input_ids % VOCABULARY, attention_mask)
+
+    eager, batch = with_forward(forward), batches()[0]
+    model = compiled_copy(eager)
+    model(**batch)
+    batch["input_ids"][0, 0] = 500
+    assert_same(model(**batch), eager(**batch), real_of(batch))
 
 
 def test_explain_and_verify_see_the_joined_graph():

@@ -97,6 +97,10 @@ ATTENTIONS = {  # makes `y` from q, k, v and `allowed` or `added`
     "scores-by-distance": "s = -(q[:, :, :, None] - k[:, :, None]).abs().mean(-1); "
     f"s = s.masked_fill(~allowed, -1e9); {_MIX}",
     "weights-smoothed": f"{_SCORES} + added; y = (s.softmax(-1) + 0.05) @ v",
+    "heads-first": f"{_SCORES}; s = s.transpose(0, 1).flatten(0, 1); "
+    "s = s.masked_fill(~allowed.expand(B, 2, S, S).transpose(0, 1).flatten(0, 1), -1e9); "
+    "y = s.softmax(-1).view(2, B, S, S).transpose(0, 1) @ v",
+    "cosine": f"s = q @ k.mT / k.norm(dim=-1)[:, :, None] + added; {_MIX}",
     "flex": "y = flex(q, k, v, allowed)",
     "weights-masked-again": f"{_SCORES} + added; y = (s.softmax(-1) * allowed) @ v",
 }
@@ -207,7 +211,16 @@ AS_BATCH_FIRST = {
 # These rightly keep most models padded. They are drawn less often, so that the other choices get to run packed.
 NEAR_MISSES = {
     *("diagonal-kept", "soft", "undone", "three-axes", "three-axes-grouped", "maximum-then-sink", "maximum-then-cap"),
-    *("floor-then-scale", "weights-smoothed", "looks-ahead-alone", "attribute", "list", "buffer", "flat-columns"),
+    *(
+        "floor-then-scale",
+        "weights-smoothed",
+        "heads-first",
+        "looks-ahead-alone",
+        "attribute",
+        "list",
+        "buffer",
+        "flat-columns",
+    ),
     *("one-number", "one-number-kept", "added-soft-mask", "mean"),
 }
 AUTOCASTS = ("none", "caller", "layers", "attention", "head", "all-but-attention")

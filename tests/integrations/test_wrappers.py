@@ -81,8 +81,8 @@ def t5():
     return stock("t5", "AutoModelForSeq2SeqLM", **sizes, decoder_start_token_id=0)
 
 
-def scores_of(model):
-    return model.generate(**BATCH, max_new_tokens=1, output_scores=True, return_dict_in_generate=True).scores
+def scores_of(model, **changes):
+    return model.generate(**BATCH | changes, max_new_tokens=1, output_scores=True, return_dict_in_generate=True).scores
 
 
 def test_generate_packs_the_encoder_and_leaves_its_other_callers_alone():
@@ -98,9 +98,26 @@ def test_generate_packs_the_encoder_and_leaves_its_other_callers_alone():
 @pytest.mark.slow
 def test_the_encoder_stays_exact_for_a_decoder_that_ignores_the_mask():
     eager = t5()
-    eager.decoder.register_forward_pre_hook(
-        lambda module, args, kwargs: (args, kwargs | {"encoder_attention_mask": None}), with_kwargs=True
-    )
+    stack = type(eager.decoder)
+
+    class Unmasked(stack):
+        def forward(self, **kwargs):
+            return stack.forward(self, **kwargs | {"encoder_attention_mask": None})
+
+    eager.decoder.__class__ = Unmasked
     model = compiled_copy(eager)
     for _ in range(2):
         assert_same(scores_of(model), scores_of(eager))
+
+
+@pytest.mark.slow
+def test_the_encoder_stays_exact_for_a_row_with_no_token_and_under_a_hook():
+    eager, steps = t5(), []
+    model = compiled_copy(eager)
+    scores_of(model)
+    emptied = {"attention_mask": BATCH["attention_mask"].index_fill(0, torch.tensor(2), 0)}
+    assert_same(scores_of(model, **emptied), scores_of(eager, **emptied))
+    model = compiled_copy(eager)
+    model.lm_head.register_forward_hook(lambda *given: steps.append(1))
+    scores_of(model)
+    assert steps == [1]

@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import ragged_compile
 from tests.support.checks import assert_same, check_packs, compiled_copy
 from tests.support.marks import slow_except
-from tests.support.models import WIDTH, Encoder, additive, batches, key_mask, positions, with_forward
+from tests.support.models import WIDTH, Encoder, additive, batches, causal, key_mask, positions, with_forward
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -125,3 +125,32 @@ def test_a_mask_that_is_joined_from_blocks():
         return (q @ k.mT).masked_fill(~masks[0], -1e8).masked_fill(~masks[1], -1e8).softmax(-1) @ v
 
     check_packs(with_forward(forward, attend=attend), batches()[1:])
+
+
+def test_a_sink_lets_a_query_see_no_key_unless_it_is_as_low_as_the_fill():
+    def forward(self, input_ids, attention_mask):
+        def attend(q, k, v, mask):
+            sinks = self.sinks.expand(len(q), -1, q.shape[2], 1)
+            return torch.cat([q @ k.mT + mask, sinks], -1).softmax(-1)[..., :-1] @ v
+
+        q, k, v = self.first.qkv(self.token(input_ids)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        return attend(q, k, v, additive(causal(attention_mask.bool()), -1e4)).transpose(1, 2).flatten(2)
+
+    eager, batch = with_forward(forward, {"sinks": nn.Parameter(torch.randn(4, 1, 1))}), batches("left")[2]
+    model = check_packs(eager, [batch])
+    for each in model, eager:
+        each.sinks[1] = -1e4
+    with pytest.warns(match="pad-rows-kept"):
+        assert_same(model(**batch), eager(**batch))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+def test_a_layer_that_goes_by_the_causal_hint_alone_still_gets_it():
+    class Hinted(nn.TransformerEncoderLayer):
+        def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=is_causal)
+
+    encoder = nn.TransformerEncoder(Hinted(WIDTH, 4, 48, dropout=0.0, batch_first=True), 1, enable_nested_tensor=False)
+    given = torch.randn(2, 5, WIDTH), nn.Transformer.generate_square_subsequent_mask(5)
+    assert_same(compiled_copy(encoder)(*given), encoder(*given))

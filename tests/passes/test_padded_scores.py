@@ -70,3 +70,26 @@ def test_weights_that_reach_hidden_keys_after_the_softmax_keep_their_values(afte
 
     eager, batch = Encoder(attend=attend), batches()[0]
     assert_same(compiled_copy(eager)(**batch), eager(**batch), real_of(batch))
+
+
+def heads_first(q, k, v, mask):
+    rows, heads, length, _ = q.shape
+    scores = (q @ k.mT).transpose(0, 1).flatten(0, 1).masked_fill(~mask[:, 0].repeat(heads, 1, 1), -1e9)
+    return scores.softmax(-1).view(heads, rows, length, length).transpose(0, 1) @ v
+
+
+def singular_at_zero(q, k, v, mask):
+    return (q @ k.mT / k.norm(dim=-1)[:, :, None] + ~mask * -1e9).softmax(-1) @ v
+
+
+def cut_and_padded(q, k, v, mask):
+    length = q.shape[2]
+    flat = F.pad(F.pad(q @ k.mT, (0, 1), value=1.0).flatten(2)[..., : length * length], (0, length))
+    return (flat[..., length:].unflatten(2, (length, length)) + ~mask * -1e9).softmax(-1) @ v
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("attend", slow_except([heads_first, singular_at_zero, cut_and_padded], singular_at_zero))
+def test_near_misses_keep_eagers_values(attend):
+    eager, batch = Encoder(attend=attend), batches()[2]
+    assert_same(compiled_copy(eager)(**batch), eager(**batch), real_of(batch))

@@ -1,6 +1,7 @@
 """Decides, each time that one of Dynamo's graphs is called, whether it runs or waits."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from ragged_compile.frontend.joining.backlog import Backlog, can_wait_here
 from ragged_compile.frontend.joining.halves import Halves, halves_of
 from ragged_compile.frontend.joining.pending import Pending, settle_all, without_husks
 from ragged_compile.integrations.libraries import weights_may_be_freed
-from ragged_compile.integrations.transformers import is_handed_to_caller
+from ragged_compile.integrations.transformers import is_handed_to_caller, passes_result_through
 
-_UNTRACED_EXTENSION = "does not know how to trace the builtin"  # such a function may take a tensor's address
+# An extension may take a tensor's address, and the others take its history, with no word to it.
+_UNSEEN_READERS = re.compile("does not know how to trace the builtin|backwards? hook|autograd.Function")
 
 
 class Gate:
@@ -31,7 +33,7 @@ class Gate:
 
     @functools.cached_property
     def _halves(self) -> Halves | None:
-        if not (analysis := self.graph.analysis) or _UNTRACED_EXTENSION in _compat.break_message(self.graph.padded):
+        if not (analysis := self.graph.analysis) or _UNSEEN_READERS.search(_compat.break_message(self.graph.padded)):
             return None
         with _compat.compiling():
             return halves_of(analysis, self._pending)
@@ -43,7 +45,12 @@ class Gate:
                 return False
         elif not (caller.context and self.graph.gains_by_waiting) or (not call.backlog and weights_may_be_freed()):
             return False
-        return bool(self._halves and not self._halves.part.is_given_up and can_wait_here())
+        return bool(
+            self._halves
+            and not self._halves.part.is_given_up
+            and can_wait_here()
+            and not _compat.catches_errors(passes_result_through)
+        )
 
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
         graph, is_new, self._is_new = self.graph, self._is_new, False

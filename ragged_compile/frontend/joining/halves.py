@@ -56,7 +56,6 @@ class Result(NamedTuple):
     geometry: str  # the source of a function from the graph's integer arguments to its sizes, and then its strides
     varies: tuple[bool, ...]
     is_learned: bool
-    is_stored: bool
 
 
 _parts: weakref.WeakValueDictionary[Any, Part] = weakref.WeakValueDictionary()
@@ -104,6 +103,7 @@ class Halves:
         self.part = _shared(Part(later, tuple(map(_described, taken)), self._trains))
         early = [node for node in (*at_once, *effects) if isinstance(node, fx.Node) and node not in late]
         self._now = _slice(module, inputs, early, at_once)
+        self.draws = any(map(is_random, used))
         self._sizes = list(sizes.values())
         self.results = [_result(node, analysis, list(sizes)) for node in waiting]
         order, own = [*inputs, *waiting], iter(range(len(at_once)))
@@ -136,11 +136,11 @@ def _geometry(node: fx.Node) -> list[Any]:
 def _result(node: fx.Node, analysis: Analysis, symbols: list[Any]) -> Result:
     geometry = _compat.size_source(sympy.Tuple(*_geometry(node)), symbols)
     varies = tuple(not isinstance(size, int) for size in shape(node))
-    return Result(value(node), geometry, varies, node in analysis.learned, bool(node.meta.get("is_stored")))
+    return Result(value(node), geometry, varies, node in analysis.learned)
 
 
 def halves_of(analysis: Analysis, pending: Collection[int]) -> Halves | None:
-    """`pending` numbers the arguments that are. None if the graph writes, draws, or sizes a result by values."""
+    """`pending` numbers the arguments that are. None if the graph writes, stores, draws, or sizes by values."""
     graph = analysis.module.graph
     inputs = graph.find_nodes(op="placeholder")
     roots = analysis.computed | {inputs[at] for at in pending}
@@ -152,7 +152,7 @@ def halves_of(analysis: Analysis, pending: Collection[int]) -> Halves | None:
     if any(is_opaque_call(node) or (is_random(node) and has_effects(node)) for node in ancestors(late)):
         return None
     for node in late.intersection(graph.output_node().all_input_nodes).difference(inputs):
-        if not is_tensor(node) or value(node).layout != torch.strided:
+        if not is_tensor(node) or value(node).layout != torch.strided or node.meta.get("is_stored"):
             return None
         if not sympy.Tuple(*_geometry(node)).free_symbols <= sizes.keys():
             return None

@@ -81,8 +81,8 @@ def without_husks(tree: Any) -> Any:
 
 
 def settle_all(tree: Any) -> None:
-    while waiting := pending_in(tree):
-        waiting[0].promise.owner.settle()
+    while promises := [promise for tensor in pending_in(tree) if (promise := vars(tensor).get("promise"))]:
+        promises[0].owner.settle()
 
 
 class _Detour(torch.autograd.Function):
@@ -114,13 +114,43 @@ def new_pending(
     return tensor
 
 
-def fulfil(pending: Pending, value: Tensor) -> None:
-    """`value` is an object that nobody else holds. It becomes the husk."""
+class _ByDetour(torch.autograd.Function):
+    """Once something has taken a detour, all gradients must: the first to come any other way would free the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Tensor, value: list[Tensor]) -> Tensor:
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _detoured(pending: Pending, value: Tensor) -> Tensor:
+    with _compat.without_subclass_overrides():
+        detour, result = pending.grad_fn, _ByDetour.apply(pending, [value])
+
+    def require_whole(gradient: Tensor) -> None:
+        if not _compat.backward_reaches(detour):
+            raise RuntimeError("this tensor's gradient would miss an autograd.Function's share; run the forward again")
+
+    result.register_hook(require_whole)
+    return result
+
+
+def fulfil(pending: Pending, value: Tensor, learned: list[Tensor], is_detoured: bool) -> None:
+    """`value` is an object that nobody else holds. It becomes the husk. It was computed from `learned`."""
+    pending.promise.outcome += [value.view_as(value), learned] if value.requires_grad else []
     del pending.promise
+    value = _detoured(pending, value) if is_detoured and value.requires_grad else value
     if _compat.swap_tensors(pending, value) or _compat.swap_tensors(pending, value := value.view_as(value)):
-        value.twin = pending  # type: ignore[attr-defined]
+        husk, value = value, pending
     else:
-        pending.twin = value
+        husk = pending
+    with _compat.without_subclass_overrides():
+        if husk.is_inference() == value.is_inference():
+            husk.data = value  # for the C++ caller that is about to take its memory
+    husk.twin = value  # type: ignore[attr-defined]
 
 
 def _give_up(tensor: Tensor) -> None:
@@ -129,3 +159,4 @@ def _give_up(tensor: Tensor) -> None:
 
 
 _compat.trace_as_plain_tensor(Pending, _give_up)
+_compat.before_taking_data(settle_all)
