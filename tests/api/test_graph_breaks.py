@@ -166,6 +166,7 @@ IN_A_BREAK = {
 _QUICK = "tolist", "custom-function", "input-written", "data-set"
 
 
+@pytest.mark.filterwarnings("ignore:.*the model stores a tensor")
 @pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "compile"))
 @pytest.mark.parametrize("trains", slow_except([False, True], False))
 @pytest.mark.parametrize("name", slow_except(IN_A_BREAK, *_QUICK))
@@ -217,6 +218,7 @@ def test_a_checkpoint_repeats_the_dropout_of_work_that_waited(where, use_reentra
         given = model.token(batch["input_ids"]), key_mask(real_of(batch)), batch["labels"]
         return model(*given) if where == "inside" else checkpoint(model, *given, use_reentrant=use_reentrant)
 
+    loss()  # the first call may learn that it mustn't wait, and then later ones draw other masks
     loss().backward()
     weight, values = model.second.mix.weight, []
     for step in 1e-5, -2e-5:

@@ -111,6 +111,7 @@ def test_the_encoder_stays_exact_for_a_decoder_that_ignores_the_mask():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*hidden-row")
 def test_the_encoder_stays_exact_for_a_row_with_no_token_and_under_a_hook():
     eager, steps = t5(), []
     model = compiled_copy(eager)

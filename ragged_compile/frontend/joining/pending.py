@@ -1,5 +1,6 @@
 """The tensor that stands for a value whose work is waiting."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -35,6 +36,7 @@ class Promise:
     varies: tuple[bool, ...]  # which sizes may differ from call to call
     # Filled when it is settled, for `_Detour`: its value, and the tensors that that was computed from.
     outcome: list[Any] = dataclasses.field(default_factory=list)
+    husk: Any = None  # see Pending.twin
 
 
 def name_of(function: Any) -> str:
@@ -140,17 +142,29 @@ def _detoured(pending: Pending, value: Tensor) -> Tensor:
 
 def fulfil(pending: Pending, value: Tensor, learned: list[Tensor], is_detoured: bool) -> None:
     """`value` is an object that nobody else holds. It becomes the husk. It was computed from `learned`."""
-    pending.promise.outcome += [value.view_as(value), learned] if value.requires_grad else []
-    del pending.promise
+    promise = vars(pending).pop("promise")
+    promise.outcome += [value.view_as(value), learned] if value.requires_grad else []
     value = _detoured(pending, value) if is_detoured and value.requires_grad else value
     if _compat.swap_tensors(pending, value) or _compat.swap_tensors(pending, value := value.view_as(value)):
         husk, value = value, pending
     else:
         husk = pending
-    with _compat.without_subclass_overrides():
-        if husk.is_inference() == value.is_inference():
-            husk.data = value  # for the C++ caller that is about to take its memory
-    husk.twin = value  # type: ignore[attr-defined]
+    husk.twin, promise.husk = value, husk  # type: ignore[attr-defined]
+
+
+_lent: collections.deque[Tensor] = collections.deque(maxlen=1)  # the setter of `data` holds no reference of its own
+
+
+def _lend_memory(source: Tensor) -> None:
+    """The setter has picked the tensor that becomes the husk, so the husk must get the memory too."""
+    husk = source if type(source) is Pending else None
+    if husk is not None and (promise := vars(source).get("promise")):
+        settle_all(source)
+        husk = promise.husk
+    if husk is not None:
+        _lent.append(husk)
+        with _compat.without_subclass_overrides():
+            husk.data = husk.twin
 
 
 def _give_up(tensor: Tensor) -> None:
@@ -159,4 +173,4 @@ def _give_up(tensor: Tensor) -> None:
 
 
 _compat.trace_as_plain_tensor(Pending, _give_up)
-_compat.before_taking_data(settle_all)
+_compat.before_taking_data(_lend_memory)
