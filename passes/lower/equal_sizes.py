@@ -59,10 +59,19 @@ def _simplify_broadcast(node: fx.Node) -> None:
                 _compat.write_as(size, plain[0])
 
 
+def _simplify_features(linear: fx.Node) -> None:
+    """Frames that were stacked by `reshape(B, S // 8, -1)` have a width that seems to vary with S."""
+    given, taken = (value(operand(linear, at)).shape[-1] for at in (0, 1))
+    if isinstance(taken, int) and size_hint(given) == taken and _symbols([given]) and not expression(given).is_Symbol:
+        _compat.write_as(given, taken)
+
+
 def equate_sizes(graph: fx.Graph) -> None:
     given = [value(node) for node in graph.find_nodes(op="placeholder")]
     inputs = {expression(size): size for size in given if isinstance(size, torch.SymInt)}
     for node in graph.nodes if inputs else ():
+        if node.target is aten.linear.default:
+            _simplify_features(node)
         if rules.rule_of(node) is rules.pointwise:
             _simplify_broadcast(node)
         if node.target is aten.scaled_dot_product_attention.default:

@@ -89,7 +89,8 @@ def _mask_of(scores: fx.Node, replay: Replay) -> Spelled | None:
     while len(chain) < _LONGEST and (sources := score_operands(chain[0])):
         chain.insert(0, max(sources, key=_has_a_product))
     for first in range(len(chain) - 1):
-        found = Spelled(scores, *[replay.four_axes(scores, len(shape(scores)))] * 3)
+        stand_in = replay.four_axes(scores, len(shape(scores)))
+        found = Spelled(scores, stand_in, stand_in, stand_in)
         understood = all(replay.step(found, node, before) for before, node in itertools.pairwise(chain[first:]))
         if understood and found.mask is not None and found.sinks is None:
             return found

@@ -96,4 +96,4 @@ def in_backward() -> bool:
 
 
 def backward_reaches(node: Any) -> bool:
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)

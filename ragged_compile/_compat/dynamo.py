@@ -19,7 +19,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat.frames import find_caller
-from ragged_compile._compat.substitutes import reordering_any_warning
+from ragged_compile._compat.messages import reordering_messages
 from ragged_compile._compat.tools import quiet_fake_errors
 
 RECOMPILE_LIMIT = 128
@@ -88,7 +88,7 @@ class _ConfiguredCallback:
                     distinct_sizes,
                     config.patch(settings | attempt),
                     self._varying_floats(),
-                    reordering_any_warning(),
+                    reordering_messages(),
                     quiet_fake_errors() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)

@@ -1,16 +1,12 @@
 """Gets Dynamo through calls that would break the graph, for our backend alone."""
 
-import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.misc import DebuggingVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.nn.modules import transformer
 
@@ -64,19 +60,3 @@ def settle_flag(function: Callable[..., Any], name: str) -> None:
 
     handlers = TorchInGraphFunctionVariable._get_handlers()
     stock, handlers[function] = handlers.get(function), handler
-
-
-def reordering_any_warning() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo moves a warning to the graph's end only if it has no category, and loses any from an inlined call."""
-    stock = DebuggingVariable.call_function
-
-    def call_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        tx = tx.output.root_tx if tx.output.current_tracer is tx.output.root_tracer else tx
-        given = dict(zip(("message", "category"), args, strict=False)) | kwargs
-        if variable.value is not warnings.warn or "message" not in given:
-            return stock(variable, tx, args, kwargs)
-        result = stock(variable, tx, [given["message"].realize()], {})
-        tx.debug_locals[-1][1].extend([given["category"]] if "category" in given else [])
-        return result
-
-    return mock.patch.object(DebuggingVariable, "call_function", call_function)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import logging.handlers
 import warnings
 
 import pytest
@@ -57,11 +58,22 @@ def has_an_untraced_loss(self, input_ids, attention_mask, labels):
     return _untraced_loss(self.head(hidden(self, input_ids, attention_mask)), labels)
 
 
-HARMLESS = [checks_its_labels, branches_in_a_helper, breaks_between_layers, has_an_untraced_loss]
+@torch.compiler.disable
+def _logged_loss(logits, labels):
+    loss = token_loss(logits, labels)
+    assert loss.item() > 0
+    return loss
+
+
+def reads_its_loss(self, input_ids, attention_mask, labels):
+    return _logged_loss(self.head(hidden(self, input_ids, attention_mask)), labels)
+
+
+HARMLESS = [reads_its_loss, checks_its_labels, branches_in_a_helper, breaks_between_layers, has_an_untraced_loss]
 
 
 @ENTRIES
-@pytest.mark.parametrize("forward", slow_except(HARMLESS, checks_its_labels, has_an_untraced_loss))
+@pytest.mark.parametrize("forward", slow_except(HARMLESS, checks_its_labels, reads_its_loss))
 def test_a_training_step_packs_across_a_break(forward, entry):
     check_trains(with_forward(forward), [labelled(batch) for batch in batches()[1:]], 0.45, entry=entry)
 
@@ -114,6 +126,11 @@ def _overwrites_through_a_view(model, x, ids):
     return x
 
 
+def _overwrites_a_column(model, x, ids):
+    x[:, 0].detach().zero_()
+    return x
+
+
 def _stores(model, x, ids):
     earlier, model.last = getattr(model, "last", torch.zeros(1)), x.detach()
     return x + earlier.mean()
@@ -155,15 +172,17 @@ IN_A_BREAK = {
     "weight-replaced": _replaces_a_weight,
     "input-written": _overwrites_the_ids,
     "result-written": _overwrites_through_a_view,
+    "column-written": _overwrites_a_column,
     "stored": _stores,
     "hook": _hooks,
+    "result-read-first": lambda model, x, ids: x + (x * 2)[:, 0].sum().item() * 1e-2,
     "data-set": _sets_data,
     "numpy-write": _writes_through_numpy,
     "threads": _reads_in_threads,
     "tensor-of-scalars": lambda model, x, ids: x + torch.tensor([x.detach().sum(), x.detach().mean()]).mean() * 1e-3,
     "custom-function-in-a-residual": lambda model, x, ids: x + _Centred.apply(x),
 }
-_QUICK = "tolist", "custom-function", "input-written", "data-set"
+_QUICK = "tolist", "custom-function", "input-written", "data-set", "result-read-first", "column-written"
 
 
 @pytest.mark.filterwarnings("ignore:.*the model stores a tensor")
@@ -278,13 +297,18 @@ def test_a_causal_flag_that_compares_sizes_makes_no_break(entry):
     assert ragged_compile.stats(model).graphs == 1
 
 
-def test_a_warning_with_a_category_makes_no_break_and_is_still_given():
+def test_warnings_and_log_messages_make_no_break_and_are_still_given():
+    logger, records = logging.getLogger("tests.messages"), logging.handlers.BufferingHandler(9)
+    logger.addHandler(records)
+
     def mask(keep):
         warnings.warn("an old flag", category=FutureWarning, stacklevel=2)
+        logger.warning("%s columns", "some")
         return key_mask(keep)
 
     with pytest.warns(FutureWarning, match="an old flag") as given:
         model = compiled_copy(Encoder(mask, layers=1))
         model(**batches()[0])
+    assert [record.getMessage() for record in records.buffer] == ["some columns"]
     assert len(given) == 1 and ragged_compile.stats(model).graphs == 1
     assert ragged_compile.stats(model).packed_calls == 1

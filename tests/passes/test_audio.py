@@ -45,6 +45,16 @@ def test_a_convolution_that_pads_with_its_own_frames(mode):
     check_packs(model, [batches(side)[2] for side in ("left", "right")], share=0.55)
 
 
+def test_frames_that_are_stacked_by_a_reshape():
+    def forward(self, frames, attention_mask):
+        padded = F.pad(frames, (0, 0, 0, -frames.shape[1] % 4))
+        stacked = self.stack(padded.reshape(len(frames), padded.shape[1] // 4, -1))
+        return self.first(stacked, key_mask(attention_mask.bool()))
+
+    given = [{"frames": torch.randn(3, 4 * n - 1, 5), "attention_mask": keep_of([n, 2, 3]).long()} for n in (9, 14)]
+    check_packs(with_forward(forward, {"stack": nn.Linear(20, WIDTH)}), given)
+
+
 def transformer_xl_shift(scores):
     rows, heads, length, _ = scores.shape
     skewed = F.pad(scores, (1, 0)).view(rows, heads, 2 * length, length)[:, :, 1:]

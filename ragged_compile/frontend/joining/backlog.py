@@ -4,7 +4,7 @@ import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,7 @@ class Backlog:
         self._numbers: dict[Any, int] = {}  # of the inputs held
         self._seeds: list[int] = []  # one for each step that has dropout
         self._promised: list[weakref.ref[Any]] = []
+        self._spared: set[Source] = set()
         self.storages: set[int] = set()
 
     # Waiting
@@ -103,7 +104,7 @@ class Backlog:
             self._seeds.append(int(torch.randint(2**62, (), device="cpu")))
         learned = [held.given for held in self._held if held.is_learned] if halves.part.trains else []
         for at, result in enumerate(halves.results):
-            promise = Promise(self, (len(self._steps) - 1, at), result.varies)
+            promise = Promise(self, (len(self._steps) - 1, at), result.varies, result.is_aliased)
             geometry = halves.geometry(result, arguments)
             pending.append(new_pending(result.like, *geometry, promise, learned if result.is_learned else ()))
             self._promised.append(weakref.ref(pending[-1]))
@@ -123,11 +124,23 @@ class Backlog:
 
     # Running
 
-    def settle(self) -> None:
+    def settle(self, wanted: Sequence[Tensor] = ()) -> None:
         """In the middle of the call, where any row may be read."""
         with self._lock:
             if self._steps:
-                self._run(_compat.line_outside("torch", "ragged_compile"), set())
+                self._run(_compat.line_outside("torch", "ragged_compile"), set(), spared=self._spared_by(wanted))
+
+    def _spared_by(self, wanted: Sequence[Tensor]) -> set[Source]:
+        """A value that later steps took is often held only by a finished frame, and would need all its rows.
+
+        It goes on waiting. If it is read after all, its work runs again, and later calls don't spare it.
+        """
+        if not wanted or self._seeds or self._steps[0].part.spares_nothing or _compat.in_custom_forward():
+            return set()
+        if any(tensor.promise.is_aliased for tensor in self._alive()):  # a write through one must reach the other
+            return set()
+        taken = {source for step in self._steps for source in step.sources}
+        return taken - {tensor.promise.source for tensor in pending_in(wanted) if tensor.promise.owner is self}
 
     def give_up(self) -> None:
         for step in self._steps:
@@ -146,8 +159,11 @@ class Backlog:
             with contextlib.suppress(Exception):
                 self._run("", set(), joins=False)
 
+    def _alive(self) -> list[Pending]:
+        return [tensor for promised in self._promised if (tensor := promised()) is not None]
+
     def _collect(self) -> None:
-        if self.has_compiled:
+        if self.has_compiled or any(tensor.promise.source in self._spared for tensor in self._alive()):
             self.has_compiled = False
             gc.collect()
 
@@ -157,10 +173,15 @@ class Backlog:
             self._call.remark(_WEIGHTS_MOVE)
         return [held.value(trains) for held in self._held]
 
-    def _run(self, reader: str | None, handed_over: set[int], joins: bool = True) -> None:
+    def _run(
+        self, reader: str | None, handed_over: set[int], joins: bool = True, spared: Collection[Source] = ()
+    ) -> None:
         if joins:
             self._collect()
-        alive = [tensor for promised in self._promised if (tensor := promised()) is not None]
+        alive = self._alive()
+        waiting = [weakref.ref(tensor) for tensor in alive if tensor.promise.source in spared]
+        alive = [tensor for tensor in alive if tensor.promise.source not in spared]
+        self._steps[0].part.spares_nothing |= any(tensor.promise.source in self._spared for tensor in alive)
         kept = (at for at, x in enumerate(alive) if id(x) not in handed_over)
         wanted = tuple(tensor.promise.source for tensor in alive)
         recipe = Recipe(tuple(self._steps), wanted, frozenset(() if reader else kept), self._options, self._explained)
@@ -174,7 +195,9 @@ class Backlog:
                 _fulfil_all(alive, values, inputs, is_detoured)
         finally:
             self.storages = storages
-        self._clear()
+        self._promised, self._spared = waiting, set(spared)
+        if not waiting:
+            self._clear()
 
     def _values(self, recipe: Recipe, inputs: list[Any], reader: str | None, joins: bool) -> Sequence[Any]:
         if not (joins and (found := joined_graph(recipe, inputs))):

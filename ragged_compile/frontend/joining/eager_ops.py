@@ -28,7 +28,6 @@ _MOST_TRACES = 16  # of one function and its constants
 @dataclasses.dataclass
 class _Known:
     made: list[traces.Trace] = dataclasses.field(default_factory=list)
-    halves: dict[CompiledGraph, Halves | None] = dataclasses.field(default_factory=dict)
     structure: Any = None  # of its results
 
 
@@ -92,15 +91,15 @@ def as_graph(
     if not (found := traces.find(known.made, arguments, kinds)):
         if len(known.made) == _MOST_TRACES:
             return None
-        made, symbols = found = traces.trace(arguments, kinds, roles, compile)
+        made, symbols = traces.trace(arguments, kinds, roles, compile)
         analysis = made.graph.analysis
         # If it fixed a size of its pending operand, each new size would compile the whole model again.
         is_general = analysis and not (made.fixes_a_size and _fixes_pending(analysis, len(symbols), pending, roles))
-        known.halves[made.graph] = (
-            halves_of(analysis, [len(symbols) + at for at in pending]) if analysis and is_general else None
-        )
-        known.made.append(made)
-    if (halves := known.halves[found[0].graph]) is None:
+        cut = halves_of(analysis, [len(symbols) + at for at in pending]) if analysis and is_general else None
+        # Not the graph itself: if it failed, its error holds the model's frames, and so its pending tensors.
+        known.made.append(dataclasses.replace(made, graph=cut))
+        found = known.made[-1], symbols
+    if (halves := found[0].graph) is None:
         return None
     return halves, [*found[1], *arguments], lambda results: _compat.tree_unflatten(results, known.structure)
 

@@ -47,6 +47,7 @@ class Part:
     trains: bool
     joined: dict[Any, Any] = dataclasses.field(default_factory=dict)  # the graphs that start with it
     is_given_up: bool = False
+    spares_nothing: bool = False  # see Backlog._spared_by
 
 
 class Result(NamedTuple):
@@ -56,6 +57,7 @@ class Result(NamedTuple):
     geometry: str  # the source of a function from the graph's integer arguments to its sizes, and then its strides
     varies: tuple[bool, ...]
     is_learned: bool
+    is_aliased: bool  # it shares memory with an argument or another result
 
 
 _parts: weakref.WeakValueDictionary[Any, Part] = weakref.WeakValueDictionary()
@@ -105,7 +107,7 @@ class Halves:
         self._now = _slice(module, inputs, early, at_once)
         self.draws = any(map(is_random, used))
         self._sizes = list(sizes.values())
-        self.results = [_result(node, analysis, list(sizes)) for node in waiting]
+        self.results = [_result(node, analysis, list(sizes), [*inputs, *waiting]) for node in waiting]
         order, own = [*inputs, *waiting], iter(range(len(at_once)))
         self._order = [order.index(x) if _is_node_in(x, late) else len(order) + next(own) for x in results]
 
@@ -133,10 +135,11 @@ def _geometry(node: fx.Node) -> list[Any]:
     return [*sizes, *map(expression, value(node).stride())]
 
 
-def _result(node: fx.Node, analysis: Analysis, symbols: list[Any]) -> Result:
+def _result(node: fx.Node, analysis: Analysis, symbols: list[Any], edges: list[fx.Node]) -> Result:
     geometry = _compat.size_source(sympy.Tuple(*_geometry(node)), symbols)
     varies = tuple(not isinstance(size, int) for size in shape(node))
-    return Result(value(node), geometry, varies, node in analysis.learned)
+    others = {_compat.storage_id(value(x)) for x in edges if x is not node and is_tensor(x)}
+    return Result(value(node), geometry, varies, node in analysis.learned, _compat.storage_id(value(node)) in others)
 
 
 def halves_of(analysis: Analysis, pending: Collection[int]) -> Halves | None:

@@ -22,8 +22,8 @@ class Owner(Protocol):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs a torch function that takes a pending tensor, or lets it wait too."""
 
-    def settle(self) -> None:
-        """Gives all its pending tensors their values."""
+    def settle(self, wanted: Sequence[Tensor] = ()) -> None:
+        """Gives its pending tensors their values: all, or at least those `wanted`."""
 
     def give_up(self) -> None:
         """The same, with no compile, and for good."""
@@ -34,6 +34,7 @@ class Promise:
     owner: Owner
     source: tuple[int, int]  # a step of the owner's, and one of its results
     varies: tuple[bool, ...]  # which sizes may differ from call to call
+    is_aliased: bool
     # Filled when it is settled, for `_Detour`: its value, and the tensors that that was computed from.
     outcome: list[Any] = dataclasses.field(default_factory=list)
     husk: Any = None  # see Pending.twin
@@ -84,7 +85,7 @@ def without_husks(tree: Any) -> Any:
 
 def settle_all(tree: Any) -> None:
     while promises := [promise for tensor in pending_in(tree) if (promise := vars(tensor).get("promise"))]:
-        promises[0].owner.settle()
+        promises[0].owner.settle(pending_in(tree))
 
 
 class _Detour(torch.autograd.Function):

@@ -60,7 +60,7 @@ def _example(kind: Any, numbers: list[Any]) -> Any:
 class Trace:
     """Its graph takes the symbols' values, and then the arguments. Sizes that were equal when it was made share one."""
 
-    graph: CompiledGraph
+    graph: Any  # a CompiledGraph, or what was made of one
     symbols: list[int | None]  # for each number of the arguments
     hints: list[int]  # the same numbers, as they were then
     serves: Callable[..., bool]
