@@ -41,6 +41,7 @@ _SMALL = {
 }
 SMALL = {name: size for size, names in _SMALL.items() for name in names.split()}
 _REQUIRED = {"vocab_size", "head_dim", "num_experts_per_tok", "n_routed_experts"}  # some families leave them unset
+_BACKBONE = dict(model_type="resnet", embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4])
 _MASKED_INPUTS = {"input_ids": "text", "input_values": "audio", "input_features": "audio", "pixel_values": "vision"}
 
 
@@ -59,9 +60,17 @@ def _shrunk(config: Any, keep_head_size: bool) -> dict[str, Any]:
         elif name == "conv_dim":
             settings[name] = [16] * len(default)
         elif name == "image_size" and type(default) is type(defaults.get("patch_size")) is int:
-            settings[name] = 2 * defaults["patch_size"]
+            settings[name], settings["patch_size"] = 2 * defaults["patch_size"], defaults["patch_size"]
+        elif name == "image_size" and type(default) is type(defaults.get("patch_size")) is list:
+            settings[name] = [2 * side for side in defaults["patch_size"]]
         elif isinstance(default, list) and len(default) == defaults.get("num_hidden_layers") and "layer" in name:
             settings[name] = [default[0], next((kind for kind in default if kind != default[0]), default[0])]
+    if settings.get("backbone_config", {}).get("model_type") == "timm_backbone":
+        settings["backbone_config"] = dict(_BACKBONE)
+    if (width := settings.get("text_config", {}).get("hidden_size")) and (vision := settings.get("vision_config")):
+        # What the vision tower hands on must be as wide as the text.
+        vision |= {name: width for name in ("out_hidden_size",) if name in vision}
+        vision |= {"hidden_size": width} if "embed_dim" in vision else {}
     if "qk_rope_head_dim" in settings:
         settings.pop("head_dim", None)
     elif keep_head_size and {"hidden_size", "num_attention_heads"} <= settings.keys():
@@ -121,7 +130,7 @@ def inputs(family: str, model: Any, keep: torch.Tensor) -> dict[str, Any]:
         batch = {main: torch.randn(keep.shape) * keep}
     elif main == "input_features":
         names = "feature_projection_input_dim", "num_mel_bins", "input_feat_per_channel", "feature_size"
-        keep = keep.repeat_interleave(8, 1)
+        keep, config = keep.repeat_interleave(8, 1), getattr(config, "encoder_config", config)
         batch = {main: torch.randn(*keep.shape, next(getattr(config, n) for n in names if hasattr(config, n)))}
     elif mask == "pixel_mask":
         keep = keep.repeat_interleave(32, 1)[:, None].expand(-1, 64, -1)
@@ -130,7 +139,7 @@ def inputs(family: str, model: Any, keep: torch.Tensor) -> dict[str, Any]:
         shapes = torch.stack([torch.full([rows], 4), keep.sum(1) // 4], 1)
         batch = {main: torch.randn(*keep.shape, 3 * config.patch_size**2), "spatial_shapes": shapes}
     if (
-        getattr(config, "is_encoder_decoder", False)
+        getattr(model.config, "is_encoder_decoder", False)
         and "decoder_input_ids" in inspect.signature(model.forward).parameters
     ):
         batch["decoder_input_ids"] = torch.randint(5, 20, (rows, DECODER_TOKENS))

@@ -17,7 +17,6 @@ from tests.support.checks import compiled_copy, work_of
 from tests.support.models import keep_of
 
 WORK_ALLOWANCE, DECODER_TOKENS = 1.1, 5
-_COUNTS: tuple[Any, ...] = torch.sum, torch.numel
 _ALLOWED_BY_STRICT = {reason.code for reason in Reason if reason.quiet} | {"graph-break"}
 
 
@@ -129,8 +128,8 @@ class _LinearLayers(TorchFunctionMode):
         return result
 
 
-def _share_read(subject: Subject, batch: dict[str, Any], keep: torch.Tensor) -> float:
-    """The share of eager's linear work that has a gradient to some output, other than at its padding positions."""
+def _work_read(subject: Subject, batch: dict[str, Any], keep: torch.Tensor) -> int:
+    """The work of eager's `F.linear` calls that has a gradient to some output, other than at its padding positions."""
     with contextlib.suppress(RuntimeError), torch.enable_grad():  # some models have no backward
         with _LinearLayers() as layers:
             outputs = [x for x in _tensors(_seeded(subject.eager, batch)) if x.requires_grad]
@@ -138,9 +137,8 @@ def _share_read(subject: Subject, batch: dict[str, Any], keep: torch.Tensor) -> 
         results, costs = [result for result, _ in layers.results], [cost for _, cost in layers.results]
         gradients = torch.autograd.grad(outputs, results, weights, materialize_grads=True)
         rows = [gradient.nan_to_num().ne(0).any(-1) for gradient in gradients]
-        read, total = (sum(cost * count(own) for cost, own in zip(costs, rows, strict=True)) for count in _COUNTS)
-        return float(read / total)
-    return 0.0
+        return sum(cost * int(own.sum()) for cost, own in zip(costs, rows, strict=True))
+    return 0
 
 
 def _compiled(eager: Any, pad_rows: str) -> Any:
@@ -182,8 +180,8 @@ def judge(subject: Subject) -> Result:
         verdict, notes = "if asked" if fully else verdict, ["pad-rows-kept", *notes]
     if needed_work == padded_work and not stats.packed_calls:
         verdict = "no padding"
-    elif not fully and (read := _share_read(subject, batches[0], keeps[0])) * padded_work > allowed_work:
-        verdict, notes = "reads pads", [f"{read:.0%} of the work is read", *notes]
+    elif not fully and (read := _work_read(subject, batches[0], keeps[0])) > allowed_work:
+        verdict, notes = "reads pads", [f"{min(1, read / padded_work):.0%} of the work is read", *notes]
     return Result(*named, verdict, *shares, note=", ".join(notes))
 
 
