@@ -41,6 +41,7 @@ from ragged_compile._compat.dynamo import (
     may_vary,
     note_calling_thread,
     optimizer,
+    retrace_breaking_at_values,
     watch_recompile_limit,
 )
 from ragged_compile._compat.frames import (
@@ -118,6 +119,7 @@ from ragged_compile._compat.tensors import (
     evaluate_size,
     expression,
     is_contiguous,
+    is_sized_by_values,
     onednn_linear,
     overloads_of,
     schema,

@@ -1,6 +1,7 @@
 """The settings that `ragged_compile.compile` runs Dynamo with."""
 
 import contextlib
+import contextvars
 import gc
 import logging
 import threading
@@ -24,6 +25,7 @@ from ragged_compile._compat.tools import quiet_fake_errors
 
 RECOMPILE_LIMIT = 128
 _calling_threads: set[int] = set()
+_through_values = contextvars.ContextVar("ragged_through_values", default=False)
 
 
 @contextlib.contextmanager
@@ -36,6 +38,26 @@ def tracing_alone() -> Iterator[None]:
             yield
         finally:
             gc.set_threshold(youngest, *others)
+
+
+class _RetraceError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _tracing_through_values() -> Iterator[None]:
+    token = _through_values.set(True)
+    try:
+        with quiet_fake_errors():
+            yield
+    finally:
+        _through_values.reset(token)
+
+
+def retrace_breaking_at_values() -> None:
+    """From a backend: starts the frame again, with a break at each `.item()`, if it was our choice to have none."""
+    if _through_values.get():
+        raise _RetraceError
 
 
 class _ConfiguredCallback:
@@ -89,11 +111,13 @@ class _ConfiguredCallback:
                     config.patch(settings | attempt),
                     self._varying_floats(),
                     reordering_messages(),
-                    quiet_fake_errors() if attempt is through_values else contextlib.nullcontext(),
+                    _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
             except (exc.TorchDynamoException, AssertionError, GuardOnDataDependentSymNode) as error:
+                if isinstance(getattr(error, "inner_exception", None), _RetraceError):
+                    continue
                 if attempt is attempts[-1] or isinstance(error, exc.BackendCompilerFailed):
                     raise
                 if attempt is as_stock:

@@ -143,3 +143,7 @@ def borrow_memory(tensor: Tensor) -> Tensor:
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
     activation: Any = ("gelu", [], "none") if with_gelu else ("none", [], "")
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *activation)
+
+
+def is_sized_by_values(fake: Tensor) -> bool:
+    return any(isinstance(size, torch.SymInt) and size.node.hint is None for size in fake.shape)

@@ -16,6 +16,7 @@ from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend.joining.gate import Gate
+from ragged_compile.frontend.value_sizes import sizes_attention_by_values
 from ragged_compile.integrations.transformers import passes_result_through
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
@@ -52,6 +53,8 @@ class Backend:
     __name__ = "ragged"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if sizes_attention_by_values(module):
+            _compat.retrace_breaking_at_values()
         _compat.guard_hooks(module)
         gate = Gate(module, inputs, self.options, self.explained)
 

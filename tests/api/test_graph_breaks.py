@@ -13,7 +13,17 @@ from torch.utils.checkpoint import checkpoint
 import ragged_compile
 from tests.support.checks import assert_same, check_packs, check_trains, compiled_copy, real_of, step_of, work_of
 from tests.support.marks import slow_except
-from tests.support.models import VOCABULARY, Encoder, batches, key_mask, labelled, token_loss, with_forward
+from tests.support.models import (
+    VOCABULARY,
+    Encoder,
+    batch_of,
+    batches,
+    keep_of,
+    key_mask,
+    labelled,
+    token_loss,
+    with_forward,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*graph-break:ragged_compile.FallbackWarning")
 ENTRIES = pytest.mark.parametrize("entry", ["compile", "backend"])
@@ -312,3 +322,15 @@ def test_warnings_and_log_messages_make_no_break_and_are_still_given():
     assert [record.getMessage() for record in records.buffer] == ["some columns"]
     assert len(given) == 1 and ragged_compile.stats(model).graphs == 1
     assert ragged_compile.stats(model).packed_calls == 1
+
+
+@pytest.mark.parametrize("spelling", slow_except(["sdpa", "module"], "sdpa"))
+def test_a_batch_that_the_model_trims_to_its_longest_sequence(spelling):
+    def forward(self, input_ids, attention_mask):
+        width = int(attention_mask.sum(1).max())
+        x, keep = self.token(input_ids[:, :width]), attention_mask[:, :width].bool()
+        x = self.first(x, key_mask(keep)) if spelling == "sdpa" else self.own(x, x, x, ~keep, need_weights=False)[0]
+        return self.head((x * keep[..., None]).sum(1))
+
+    model = with_forward(forward, {"own": torch.nn.MultiheadAttention(32, 4, batch_first=True)}).train()
+    check_packs(model, [batch_of(keep_of(lengths, 24)) for lengths in ([21, 2, 5], [3, 17, 1])], real=None, share=0.5)
