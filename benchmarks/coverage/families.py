@@ -167,5 +167,5 @@ def measure(family: str) -> Result:
             continue
         head = type(model).__name__ if type(model) is not model_class(family) else "no head"
         told = f"{'vision, text' if with_images else kind}; {re.sub('^.*(?=For|LMHead)', '', head)}"
-        return judge(Subject(family, told, model, with_images or batches, keeps, kind != "text"))
+        return judge(Subject(family, told, model, with_images or batches, keeps, kind == "audio"))
     return Result(family, kind, "not built", note=failure)

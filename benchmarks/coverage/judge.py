@@ -68,6 +68,8 @@ def _may_be_zero(tensor: torch.Tensor, keep: torch.Tensor, subsampled: bool) -> 
     for lead, padding in (((rows, width), ~keep), ((width, rows), ~keep.t()), ((rows * width,), ~keep.flatten())):
         if sizes[: len(lead)] == lead and not subsampled:
             return padding.reshape(*lead, *[1] * (len(sizes) - len(lead)))
+    if len(sizes) == 3 and sizes[0] == rows and sizes[1] % width == 0 and not subsampled:
+        return ~keep.repeat(1, sizes[1] // width)[..., None]  # a feature map, line after line
     if len(sizes) == 4 and sizes[0] == rows and DECODER_TOKENS < sizes[2] <= width and not subsampled:
         return ~keep[:, None, -sizes[2] :, None]
     if subsampled and len(sizes) in (3, 4) and sizes[0] == rows:

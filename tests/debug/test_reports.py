@@ -25,11 +25,6 @@ def unmasked_mean(x, keep):
     return x.mean(1)
 
 
-def breaks(x, keep):
-    torch._dynamo.graph_break()
-    return x
-
-
 @pytest.fixture(scope="module")
 def report():
     with torch.no_grad():
@@ -55,7 +50,8 @@ def test_flops_agree_with_torchs_counter(report):
 def test_it_shows_the_line_at_fault_and_graph_breaks():
     text = str(explain(Encoder(head=unmasked_mean), **BATCH))
     assert "[all-rows-needed] aten.mean reads every row" in text and "return x.mean(1)" in text
-    assert re.search(r"break: .* at .*test_reports\.py:\d+", str(explain(Encoder(between=breaks), **BATCH)))
+    reads_in_a_break = Encoder(between=torch.compiler.disable(lambda x, keep: torch.tensor(x.tolist())))
+    assert re.search(r"graph break \(.*disable.* at .*models\.py:\d+", str(explain(reads_in_a_break, **BATCH)))
 
 
 def test_it_leaves_the_model_as_it_was():

@@ -140,9 +140,14 @@ def test_nan_in_a_needed_row_remains_and_stays_in_its_sequence():
     assert compiled(**batch).isnan().any(2).any(1).tolist() == [False, True, False]
 
 
+@torch.compiler.disable
+def through_a_list(x):
+    return torch.tensor(x.tolist())
+
+
 def after_a_break(x, keep):
     torch._dynamo.graph_break()
-    return x.mean(1)
+    return through_a_list(x).mean(1)
 
 
 @pytest.mark.parametrize("entry", ["compile", "backend"])
@@ -198,10 +203,9 @@ def test_a_forward_hook_under_torch_compile_sees_real_pad_rows():
     model, batch = Encoder(), batches()[0]
     model.register_forward_hook(lambda module, args, out: out.mean(1))
     compiled = torch.compile(model, backend="ragged", options={"compiler": "eager"})
-    with pytest.warns(ragged_compile.FallbackWarning, match="a frame further out runs eagerly"):
-        assert_same(compiled(**batch), model(**batch))
+    assert_same(compiled(**batch), model(**batch))
     stats = ragged_compile.stats(compiled)
-    assert stats.packed_calls == 0 and "graph-break" in stats.fallbacks
+    assert stats.packed_calls == 0 and "all-rows-needed" in stats.fallbacks
 
 
 def test_a_shared_position_table_does_not_join_queries_to_the_keys_padding():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ragged_compile.ops.caches import write_columns
 from ragged_compile.passes.rules import Op, table
 from ragged_compile.passes.rules.properties import PROPERTIES
 
@@ -30,6 +31,7 @@ CALLS = {
     aten.select_scatter: lambda x: x.select_scatter(PART[:, 0], 1, 0),
     aten.index_copy: lambda x: x.index_copy(1, INDEX, PART),
     aten.index_put: lambda x: aten.index_put(x, [None, INDEX], PART),
+    torch.ops.ragged.write_columns: lambda x: write_columns(x[..., None], 1, INDEX.expand(3, 2), PART[..., None]),
     aten.mul: lambda x: x * torch.randn(4),
 }
 
