@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
@@ -146,4 +147,4 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: boo
 
 
 def is_sized_by_values(fake: Tensor) -> bool:
-    return any(isinstance(size, torch.SymInt) and size.node.hint is None for size in fake.shape)
+    return any(isinstance(size, torch.SymInt) and free_unbacked_symbols(size.node.expr) for size in fake.shape)
