@@ -90,6 +90,9 @@ def test_a_training_step_packs_across_a_break(forward, entry):
 
 @pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "backend"))
 def test_rows_that_are_handed_out_after_a_break_pack(entry):
+    if entry == "backend" and torch.__version__ < (2, 12):
+        pytest.skip("torch.compile's wrapper doesn't show its result there, so the rows are kept")
+
     def forward(self, input_ids, attention_mask):
         return {"logits": self.head(_encode(self, input_ids, attention_mask.bool()))}
 
