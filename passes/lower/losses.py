@@ -66,10 +66,10 @@ def _join_chunks(build: Builder) -> None:
             scores, labels = map(_chunk_of, node.args[:2])
             ends = [(*side[1], shape(side[0])[0]) for side in (scores, labels) if side]
             if scores and labels and _are_equal(ends[0], ends[1], build.before(node)):
-                chunks[node.target, scores[0], labels[0], value(operand(node)).dtype, node.args[2:]].append(node)
-    for (op, all_scores, all_labels, dtype, settings), nodes in chunks.items():
-        rows = shape(all_scores)[0]
-        starts = [(_chunk_of(node.args[0]) or (None, [None]))[1][0] or 0 for node in nodes]
+                key = node.target, scores[0], labels[0], value(operand(node)).dtype, node.args[2:]
+                chunks[key].append((node, scores[1][0] or 0))
+    for (op, all_scores, all_labels, dtype, settings), found in chunks.items():
+        rows, (nodes, starts) = shape(all_scores)[0], zip(*found, strict=True)
         edges = list(itertools.accumulate((shape(node)[0] for node in nodes), initial=0))
         if _are_equal(edges, [*starts, rows], build.before(nodes[0])):
             all_labels = build.reshape(all_labels, (rows, *shape(all_labels)[1:]))

@@ -48,7 +48,7 @@ def trace_as_plain_tensor(kind: type, make_plain: Callable[[Any], Any]) -> None:
     """For our backend, Dynamo takes a `kind` as a plain tensor, but guards on its type. Others get it made plain."""
 
     def wrap(builder: Any, tensor: Tensor) -> Any:
-        if not is_our_compile(builder):
+        if not is_our_compile(builder.tx):
             make_plain(tensor)
         with as_plain_tensors([tensor]):
             return builder.wrap_tensor(tensor)

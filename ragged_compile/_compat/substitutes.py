@@ -13,11 +13,7 @@ from torch.nn.modules import transformer
 detect_causal_mask = transformer._detect_is_causal_mask
 
 
-def is_our_compile(builder: Any) -> bool:
-    return _is_ours(builder.tx)
-
-
-def _is_ours(tx: Any) -> bool:
+def is_our_compile(tx: Any) -> bool:
     backend = tx.output.compiler_fn
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
@@ -37,7 +33,7 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
             return UserFunctionVariable(original, source=source).call_function(tx, args, kwargs)  # type: ignore[arg-type]
 
     def wrap(builder: Any, function: Any) -> Any:
-        if is_our_compile(builder):
+        if is_our_compile(builder.tx):
             builder.install_guards(GuardBuilder.CLOSURE_MATCH)
             source = AttrSource(builder.tx.import_source(ours.__module__), ours.__name__)
             return Substitute(ours, source=source)  # type: ignore[arg-type]
@@ -54,7 +50,7 @@ def settle_flag(function: Callable[..., Any], name: str) -> None:
     """Lets a function of torch's take a comparison of sizes as its keyword `name`, by guarding on the outcome."""
 
     def handler(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(flag := kwargs.get(name), SymNodeVariable) and _is_ours(tx)):
+        if not (isinstance(flag := kwargs.get(name), SymNodeVariable) and is_our_compile(tx)):
             return stock and stock(variable, tx, *args, **kwargs)
         return variable.call_function(tx, args, kwargs | {name: ConstantVariable.create(flag.evaluate_expr(tx.output))})
 

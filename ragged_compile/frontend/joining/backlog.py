@@ -128,7 +128,9 @@ class Backlog:
         """In the middle of the call, where any row may be read."""
         with self._lock:
             if self._steps:
-                self._run(_compat.line_outside("torch", "ragged_compile"), set(), spared=self._spared_by(wanted))
+                spared = self._spared_by(wanted)
+                self._collect()
+                self._run(_compat.line_outside("torch", "ragged_compile"), set(), spared=spared)
 
     def _spared_by(self, wanted: Sequence[Tensor]) -> set[Source]:
         """A value that later steps took is often held only by a finished frame, and would need all its rows.
@@ -176,8 +178,6 @@ class Backlog:
     def _run(
         self, reader: str | None, handed_over: set[int], joins: bool = True, spared: Collection[Source] = ()
     ) -> None:
-        if joins:
-            self._collect()
         alive = self._alive()
         waiting = [weakref.ref(tensor) for tensor in alive if tensor.promise.source in spared]
         alive = [tensor for tensor in alive if tensor.promise.source not in spared]
