@@ -10,6 +10,7 @@ from ragged_compile import _compat
 from ragged_compile.core.autocast import autocast_state
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Refusal
+from ragged_compile.kernels.cpp import build as cpp_build
 from ragged_compile.passes import checks
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.gradients import learned_values
@@ -21,6 +22,7 @@ from ragged_compile.passes.lower.equal_sizes import equate_sizes
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
 from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
+from ragged_compile.passes.lower.quantized import simplify_quantization
 from ragged_compile.passes.lower.simplify import simplify
 from ragged_compile.passes.lower.skews import recognise_skews
 from ragged_compile.passes.lower.sub_batches import widen_sub_batches
@@ -77,6 +79,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
             make_mutation_explicit(build, trains=bool(learned_values(graph)))
             canonicalize(build)
             simplify(build, trains=bool(learned_values(graph)))
+            simplify_quantization(build)
             separate_reductions(build)
             separate_histories(build)
             recognise_skews(build)
@@ -117,15 +120,22 @@ def find_needs(analysis: Analysis, pad_rows: str, ends_in_padding: bool = False)
     return needs
 
 
-def rewrite(row_sets: RowSets, kernel: str, observe: Observer) -> fx.GraphModule:
+def _infers(row_sets: RowSets) -> bool:
+    """With neither gradients nor CUDA graphs."""
+    return row_sets.specialises and not row_sets.needs.analysis.learned
+
+
+def rewrite(row_sets: RowSets, options: Options, observe: Observer) -> fx.GraphModule:
     with _stage("pack"):
-        packed = pack(row_sets, kernel)
+        packed = pack(row_sets, options.kernel)
         checks.pure(packed)
         if not row_sets.needs.analysis.learned:
             write_caches_in_place(packed.graph)
     observe("pack", packed)
     with _stage("split"):
-        parts = split(packed)
+        wants_native = _infers(row_sets) and (options.compiler == "auto" or options.freeze)
+        on_cpu = any(space.device.type == "cpu" for space in row_sets.needs.analysis.axes.spaces)
+        parts = split(packed, wants_native and on_cpu and cpp_build.refusal() is None)
         checks.capturable(parts)
     observe("split", packed)  # now in running order, with each node's part marked
     return parts
@@ -133,10 +143,12 @@ def rewrite(row_sets: RowSets, kernel: str, observe: Observer) -> fx.GraphModule
 
 def emit_program(parts: fx.GraphModule, row_sets: RowSets, options: Options, why_no_capture: str | None) -> Program:
     with _stage("emit"):
-        infers = row_sets.specialises and not row_sets.needs.analysis.learned  # with neither gradients nor CUDA graphs
-        tunes = options.compiler != "eager"
-        compiles = tunes and (not (infers and options.compiler == "auto") or is_worth_fusing(parts))
-        tuning = Tuning(compiles, infers and tunes, infers and options.freeze, not row_sets.specialises)
+        infers, tunes = _infers(row_sets), options.compiler != "eager"
+        is_up_to_us = infers and options.compiler == "auto"
+        compiles, compiles_native = (tunes and (not is_up_to_us or is_worth_fusing(parts, n)) for n in (False, True))
+        tuning = Tuning(
+            compiles, compiles_native, infers and tunes, infers and options.freeze, not row_sets.specialises
+        )
         program = emit(parts, tuning, why_no_capture)
         checks.runnable(program)
     return program

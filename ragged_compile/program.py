@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ragged_compile.kernels.native.instructions import RowProgram
 from ragged_compile.ops.select import Selector
 
 Slots = tuple[int, ...]
@@ -99,6 +100,7 @@ class PieceStep(Step):
     specs: tuple[Spec, ...]  # of the code's inputs
     to_compile: Code | None  # what Inductor is given; None if compiling wouldn't pay
     prepare: Code | None = None
+    native: RowProgram | None = None  # the whole step, for the C++ kernels
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

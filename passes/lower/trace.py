@@ -26,6 +26,7 @@ from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoi
 from ragged_compile.passes.lower import custom_backward, flex
 from ragged_compile.passes.lower.batching import Region, vmap_regions
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
+from ragged_compile.passes.lower.quantized import QuantizedInputs, is_quantized
 from ragged_compile.passes.rules import Op, is_a
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
@@ -167,7 +168,10 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mo
     for tensor in (x for x in inputs if isinstance(x, Tensor) and not _compat.is_fake_in(x, mode)):
         if tensor.is_meta:
             raise Refusal(Reason.TRACED, "an input is on the meta device, so no mask can be read")
-        if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+        if is_quantized(tensor):
+            if lowering.trains:  # torchao's own backwards would be lost
+                raise Refusal(Reason.GRADIENTS, f"a {type(tensor).__name__} packs only without gradients")
+        elif type(tensor) not in _PLAIN or tensor.layout != torch.strided:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"an input is a {tensor.layout} {type(tensor).__name__}")
 
 
@@ -185,12 +189,18 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     spellings = {node: flex.spelled_out(node, mode) for node in _nodes(module) if flex.is_flex_attention(node.target)}
     lowering = _Lowering(trains, calls, regions, spellings)
     _scan(module, inputs, lowering, mode)
-    autocast = ambient_state()
+    autocast, quantized = ambient_state(), QuantizedInputs(inputs, mode)
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
-        lowered = _compat.trace_pre_dispatch(lambda *args: _Interpreter(module, lowering).run(*args), inputs, mode)
+        lowered = _compat.trace_pre_dispatch(
+            lambda *args: _Interpreter(module, lowering).run(*args[: len(inputs)]),
+            quantized.inputs,
+            mode,
+            quantized.composites,
+        )
         if (torch.is_grad_enabled(), ambient_state()) != (grad_mode, autocast):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode or autocast changed")
 
+    quantized.attach(lowered.graph)
     originals = module.graph.find_nodes(op="placeholder")
     for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
         node.meta["is_state"] = _compat.is_model_state(original, example)

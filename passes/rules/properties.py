@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.ops.caches import write_columns
 from ragged_compile.ops.experts import expert_matmul
@@ -42,6 +43,7 @@ PROPERTIES: dict[Any, Op] = {
     aten.linear: Op.MATMUL | Op.KEEPS_ZEROS,
     aten.mm: Op.MATMUL,
     aten.addmm: Op.MATMUL,
+    _compat.INT_MM.overloadpacket: Op.MATMUL,
     aten.matmul: Op.MATMUL | Op.PAIRWISE,
     aten.bmm: Op.MATMUL | Op.PAIRWISE,
     aten.baddbmm: Op.MATMUL | Op.PAIRWISE,

@@ -281,7 +281,7 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (norm, (aten.layer_norm, aten.rms_norm)),
     (linear, (aten.linear,)),
     (embedding, (aten.embedding,)),
-    (matmul, (aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)),
+    (matmul, (aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, _compat.INT_MM.overloadpacket)),
     (einsum, (aten.einsum,)),
     (one_of_several, (operator.getitem,)),
 ]

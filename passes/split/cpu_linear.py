@@ -4,22 +4,13 @@ gelu(linear(x, w, b))   ->   ragged.linear(x, w, b, with_gelu=True)
 """
 
 import copy
-from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.ops import linear as linear_ops
-from ragged_compile.passes.graph.nodes import argument, arguments, operand, replace
-
-
-class Linear(NamedTuple):
-    x: fx.Node
-    weight: fx.Node
-    bias: fx.Node | None
-    transposed: bool  # the weight is [inputs, outputs]
-    outputs: int
+from ragged_compile.passes.graph.nodes import argument, operand, replace
 
 
 def _sizes(node: fx.Node) -> tuple[int, ...]:
@@ -29,20 +20,14 @@ def _sizes(node: fx.Node) -> tuple[int, ...]:
     return spec.shape if spec and is_plain and 0 not in spec.shape else ()
 
 
-def as_linear(node: fx.Node) -> Linear | None:
-    """None unless the node is a linear layer that the CPU's kernels serve."""
-    if node.target is aten.linear.default:
-        x, weight, bias = operand(node), operand(node, 1), argument(node, "bias")
-    elif node.target is aten.addmm.default and not node.kwargs:
-        bias, x, weight = arguments(node)
-    else:
-        return None
-    sizes, transposed = _sizes(weight), node.target is aten.addmm.default
-    fits = len(sizes) == 2 and (bias is None or _sizes(bias) == (sizes[transposed],))
-    return Linear(x, weight, bias, transposed, sizes[transposed]) if fits else None
+def _is_served(node: fx.Node) -> bool:
+    if node.target is not aten.linear.default:
+        return False
+    sizes, bias = _sizes(operand(node, 1)), argument(node, "bias")
+    return len(sizes) == 2 and (bias is None or _sizes(bias) == sizes[:1])
 
 
-def absorb_gelu(linear: fx.Node) -> bool:
+def _absorb_gelu(linear: fx.Node) -> bool:
     """Removes an exact GELU that is the node's only reader. If it does, the caller must apply one."""
     user = next(iter(linear.users), linear)
     absorbs = len(linear.users) == 1 and user.target is aten.gelu.default and argument(user, "approximate") == "none"
@@ -52,13 +37,12 @@ def absorb_gelu(linear: fx.Node) -> bool:
 
 
 def use_linear_op(part: fx.Graph) -> fx.Graph:
-    if not any(map(as_linear, part.nodes)):
+    if not any(map(_is_served, part.nodes)):
         return part
     graph = copy.deepcopy(part)
-    for node in list(graph.find_nodes(op="call_function", target=aten.linear.default)):
-        if found := as_linear(node):
-            with graph.inserting_before(node):
-                own = graph.call_function(linear_ops.linear, (*found[:3], absorb_gelu(node)))
-            own.meta = node.meta
-            replace(node, own)
+    for node in list(filter(_is_served, graph.nodes)):
+        with graph.inserting_before(node):
+            own = graph.call_function(linear_ops.linear, (*node.args[:2], argument(node, "bias"), _absorb_gelu(node)))
+        own.meta = node.meta
+        replace(node, own)
     return graph

@@ -9,7 +9,9 @@ from typing import Any
 from torch import fx
 
 from ragged_compile._compat import OpOverload
+from ragged_compile.kernels.native.instructions import RowProgram
 from ragged_compile.passes.graph.nodes import operand, outputs
+from ragged_compile.passes.native.translate import translate
 from ragged_compile.passes.split.cpu_linear import use_linear_op
 from ragged_compile.passes.split.freeze import freeze
 from ragged_compile.passes.split.gpu_forms import join_projections, upload_without_waiting
@@ -34,6 +36,7 @@ from ragged_compile.program import (
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     compiles: bool  # pieces go to Inductor
+    compiles_native: bool  # so do those that have a `RowProgram`, should torch's ops prove faster than that
     picks_linear_kernels: bool
     freezes: bool
     is_for_graphs: bool  # it will run under CUDA graphs
@@ -71,10 +74,11 @@ class _Emitter:
         self.split, self.tuning = split, tuning
         self.slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
         self.arguments = len(self.slots)
-        self.weights = frozenset(slot for node, slot in self.slots.items() if node.meta.get("is_state"))
+        self.weights = {slot for node, slot in self.slots.items() if node.meta.get("is_state")}
         self.initial: list[Any] = []
         self.specs: dict[int, Spec] = {}
         self.plans: dict[str, Slots] = {}
+        self.translations: dict[Any, RowProgram | None] = {}  # layers repeat
 
     def new_slot(self, initial: Any = None) -> int:
         self.initial.append(initial)
@@ -97,8 +101,10 @@ class _Emitter:
         graph, kind = part.graph, part.meta["kind"]
         common = {"inputs": inputs, "checkpoint": part.meta["checkpoint"]}
         common["outputs"] = tuple(self.new_slot() for _ in _results(graph))
+        results = zip(common["outputs"], _results(graph), strict=True)
+        self.weights.update(slot for slot, node in results if node.meta.get("is_state"))  # a quantised weight's parts
         if kind is Kind.PIECE:
-            return self._piece(graph, **common)
+            return self._piece(graph, part.meta["is_native"], **common)
         if kind is Kind.RUN:
             return self._run(graph, **common)
         if kind is Kind.SELECT:
@@ -107,21 +113,28 @@ class _Emitter:
         graph = upload_without_waiting(graph)
         return EagerStep(code=_code(use_linear_op(graph) if self.tuning.picks_linear_kernels else graph), **common)
 
-    def _piece(self, graph: fx.Graph, inputs: Slots, **common: Any) -> PieceStep:
+    def _piece(self, graph: fx.Graph, is_native: bool, inputs: Slots, **common: Any) -> PieceStep:
         self.specs.update(zip(inputs, _specs(graph), strict=True))
         last, is_weight, prepare = graph.output_node().prev.meta, [slot in self.weights for slot in inputs], None
+        native = self._translated(graph) if is_native else None
         if self.tuning.freezes and any(is_weight):
             weights_graph, graph = freeze(graph, is_weight)
             prepare = _code(weights_graph)
-        elif self.tuning.picks_linear_kernels:
+        if self.tuning.picks_linear_kernels:
             graph = use_linear_op(graph)
         elif self.tuning.is_for_graphs:
             graph = join_projections(graph)
         specs, to_compile = _specs(graph), None
-        if self.tuning.compiles and not last["tiny"]:
+        if (self.tuning.compiles_native if native else self.tuning.compiles) and not last["tiny"]:
             to_compile = _code(with_checked_indices(graph) if specs[0].device.type == "cpu" else graph)
-        own = {"code": _code(graph), "specs": specs, "to_compile": to_compile, "prepare": prepare}
+        own = {"code": _code(graph), "specs": specs, "to_compile": to_compile, "prepare": prepare, "native": native}
         return PieceStep(inputs=inputs, row_set=last["row_set"], **own, **common)  # type: ignore[arg-type]
+
+    def _translated(self, graph: fx.Graph) -> RowProgram | None:
+        key = repr(_code(graph)), _specs(graph)
+        if key not in self.translations:
+            self.translations[key] = translate(graph, _results(graph))
+        return self.translations[key]
 
     def _run(self, graph: fx.Graph, inputs: Slots, **common: Any) -> RunStep:
         slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -144,6 +157,6 @@ def emit(split: fx.GraphModule, tuning: Tuning, why_no_capture: str | None) -> P
         steps[at] = dataclasses.replace(step, frees=tuple(sorted({*step.inputs, *step.outputs} - read_later)))
         read_later.update(step.inputs)
     cut = next(at for at, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
-    slots = new.arguments, tuple(new.initial), results, new.weights, new.specs, new.plans
+    slots = new.arguments, tuple(new.initial), results, frozenset(new.weights), new.specs, new.plans
     signature = None if why_no_capture else signature_of(split.graph)
     return Program(*slots, new.selector, tuple(steps[:cut]), tuple(steps[cut:]), why_no_capture, signature)

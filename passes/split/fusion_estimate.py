@@ -13,6 +13,7 @@ from ragged_compile.passes.rules import Op, is_a, summed_length
 from ragged_compile.program import Kind
 
 _MULTIPLICATIONS_PER_FUSED_VALUE = 1000  # MiniLM has about 1,700
+_COST_IN_LOW_PRECISION = 1 / 8
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -27,17 +28,19 @@ def _stays_in_registers(node: fx.Node) -> bool:
     )
 
 
-def is_worth_fusing(split: fx.GraphModule) -> bool:
-    multiplications = fused = 0  # for each token
+def is_worth_fusing(split: fx.GraphModule, counts_native: bool) -> bool:
+    """Without `counts_native`, it is asked only of the pieces that the C++ kernels don't take."""
+    multiplications = fused = 0.0  # for each token
     pieces = (part for part in split.children() if isinstance(part, fx.GraphModule) and part.meta["kind"] is Kind.PIECE)
     for node in (node for piece in pieces for node in piece.graph.nodes if node.op == "call_function"):
         spec = node.meta.get("spec")
         if spec is None or spec.token_dim is None or node.meta["tiny"] or _is_view(node):
             continue
         if is_a(node, Op.MATMUL):
-            if spec.device.type != "cpu" or spec.dtype != torch.float32:  # products are then far cheaper
+            if spec.device.type != "cpu":
                 return True
-            multiplications += math.prod(spec.shape) * summed_length(node.meta["origin"])
-        elif _stays_in_registers(node):
+            cost = 1 if spec.dtype == torch.float32 else _COST_IN_LOW_PRECISION
+            multiplications += cost * math.prod(spec.shape) * summed_length(node.meta["origin"])
+        elif _stays_in_registers(node) and (counts_native or not node.meta.get("is_native")):
             fused += math.prod(spec.shape)
     return fused * _MULTIPLICATIONS_PER_FUSED_VALUE >= multiplications

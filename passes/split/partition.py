@@ -6,6 +6,7 @@ Padded work moves before the first piece or after the last wherever it can, so t
 mixers are whole layers, and equal layers give equal pieces.
 """
 
+import itertools
 import operator
 from typing import Any
 
@@ -24,7 +25,10 @@ from ragged_compile.passes.graph.nodes import (
     operand,
     source_line,
 )
+from ragged_compile.passes.native.carve import Carver
 from ragged_compile.program import Kind
+
+_Group = tuple[Kind, int | None, int | None, bool]  # what the nodes of one part have in common
 
 
 def _is_packed(node: fx.Node) -> bool:
@@ -78,7 +82,7 @@ def _by_turns(nodes: list[fx.Node]) -> list[fx.Node]:
     groups: dict[int, Any] = {}  # the kind of work that each turn does
     floor = 0
     for node in nodes:
-        group = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
+        group = _group_of(node)
         turn = max([floor, *(turns.get(source, 0) for source in node.all_input_nodes)])
         if "run" in node.meta:
             turn = floor = max(groups, default=-1) + 1
@@ -96,28 +100,39 @@ def _kind(node: fx.Node) -> Kind:
     return Kind.PIECE if _is_packed(node) else Kind.EAGER
 
 
-def split(module: fx.GraphModule) -> fx.GraphModule:
-    """Each submodule of the result has its `Kind` in `meta["kind"]`, and its checkpoint in `meta["checkpoint"]`."""
+def _group_of(node: fx.Node) -> _Group:
+    return _kind(node), node.meta.get("row_set"), checkpoint_of(node), node.meta.get("is_native", False)
+
+
+def _carved(order: list[fx.Node]) -> list[fx.Node]:
+    carver, calls = Carver(), [node for node in order if node.op != "get_attr"]
+    runs = [list(run) for _, run in itertools.groupby(calls, _group_of)]
+    carved = [node for run in runs for node in (carver.carve(run) if _kind(run[0]) is Kind.PIECE else run)]
+    return [node for node in order if node.op == "get_attr"] + carved
+
+
+def split(module: fx.GraphModule, goes_native: bool = False) -> fx.GraphModule:
+    """Each submodule of the result has `kind`, `checkpoint` and `is_native` in its `meta`."""
     graph = module.graph
-    order = _schedule(graph)
+    order = _carved(_schedule(graph)) if goes_native else _schedule(graph)
     if (draws := [node.meta["origin"] for node in order if _draws(node)]) != sorted(draws):
         raise Refusal(Reason.UNSUPPORTED_GRAPH, "packing would reorder the model's random ops", source_line(draws[0]))
-    kinds: list[tuple[Kind, Any, int | None]] = []
+    kinds: list[_Group] = []
     parts: dict[fx.Node, int] = {}
     previous = None
     for node in order:
         graph.output_node().prepend(node)
         if node.op == "get_attr":
             continue
-        current = _kind(node), node.meta.get("row_set"), checkpoint_of(node)
+        current = _group_of(node)
         # An unpack starts a part, so that the previous one's packed input is freed.
         if current != previous or "run" in node.meta or node.target is unpack.unpack:
             kinds.append(current)
         parts[node], previous = len(kinds) - 1, current
         node.meta["part"] = parts[node], current[0]
     result = split_module(module, module, parts.__getitem__, keep_original_order=True)
-    for index, (kind, _, checkpoint) in enumerate(kinds):
+    for index, (kind, _, checkpoint, is_native) in enumerate(kinds):
         part = result.get_submodule(f"submod_{index}")
         assert isinstance(part, fx.GraphModule)
-        part.meta.update(kind=kind, checkpoint=checkpoint)
+        part.meta.update(kind=kind, checkpoint=checkpoint, is_native=is_native)
     return result

@@ -14,6 +14,7 @@ from ragged_compile._compat.autograd import (
     has_saved_tensor_hooks,
     in_backward,
     in_custom_forward,
+    in_dispatch_mode,
     in_forward_mode,
     in_transform,
     indexing_under_vmap,
@@ -61,6 +62,7 @@ from ragged_compile._compat.frames import (
 )
 from ragged_compile._compat.graphs import (
     Store,
+    as_fake,
     break_message,
     graph_break_of,
     guard_hooks,
@@ -106,6 +108,7 @@ from ragged_compile._compat.tensors import (
     GET_DATA,
     GROUPED_MM,
     INFERENCE_MODE_SWITCHES,
+    INT_MM,
     SAFE_SOFTMAX,
     SET_GRAD_ENABLED,
     TO_COPY,
@@ -118,6 +121,7 @@ from ragged_compile._compat.tensors import (
     cpu_flash_attention,
     evaluate_size,
     expression,
+    inner_tensors,
     is_contiguous,
     is_sized_by_values,
     onednn_linear,

@@ -53,6 +53,10 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def in_transform() -> bool:
     """Whether this thread is inside one of `torch.func`'s transforms, or a dispatch mode that must see every op."""
     modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()

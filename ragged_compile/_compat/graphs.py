@@ -11,7 +11,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -22,17 +22,21 @@ def tracing_fake_mode() -> FakeTensorMode:
 
 
 def is_fake_in(tensor: Tensor, mode: FakeTensorMode) -> bool:
-    return getattr(tensor, "fake_mode", None) is mode
+    return maybe_get_fake_mode(tensor) is mode
 
 
-def trace_pre_dispatch(run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode) -> fx.GraphModule:
-    fakes = [
-        mode.from_tensor(value) if isinstance(value, Tensor) and not is_fake_in(value, mode) else value
-        for value in inputs
-    ]
+def as_fake(value: Any, mode: FakeTensorMode) -> Any:
+    return mode.from_tensor(value) if isinstance(value, Tensor) and not is_fake_in(value, mode) else value
+
+
+def trace_pre_dispatch(
+    run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode, composites: Sequence[Any] = ()
+) -> fx.GraphModule:
+    """The ops in `composites` are traced through."""
+    fakes = [as_fake(value, mode) for value in inputs]
     assert mode.shape_env is not None
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
-        return make_fx(run, pre_dispatch=True)(*fakes)
+        return make_fx(run, {op: op.decompose for op in composites}, pre_dispatch=True)(*fakes)
 
 
 def is_model_state(placeholder: fx.Node, example: Any) -> bool:

@@ -32,6 +32,7 @@ GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 UNSAFE_VIEW = aten._unsafe_view.default
 SAFE_SOFTMAX = aten._safe_softmax  # gives zeros, not NaN, where every score is -inf
 TO_COPY = aten._to_copy.default
+INT_MM = aten._int_mm.default
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
@@ -95,6 +96,11 @@ def is_contiguous(fake: Tensor) -> bool:
 def version_of(tensor: Tensor) -> int:
     """It rises with each write in place that autograd sees."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def inner_tensors(wrapper: Any) -> dict[str, Tensor]:
+    """What a tensor subclass is made of, by attribute."""
+    return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -107,7 +107,7 @@ def build(analysis: Analysis, pad_rows: str, ends_in_padding: bool, options: Opt
         if variant.needs and _packs(variant.findings):
             no_capture = _why_no_capture(analysis)
             row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")
-            parts = pipeline.rewrite(row_sets, options.kernel, stages.observe)
+            parts = pipeline.rewrite(row_sets, options, stages.observe)
             program, work = pipeline.emit_program(parts, row_sets, options, no_capture), work_per_token(row_sets)
             runner = Runner(program, options, depyf.dump, sum(work))
             variant = dataclasses.replace(variant, runner=runner, row_sets=row_sets, parts=parts, work_per_token=work)

@@ -1,8 +1,8 @@
-"""A piece whose weights are prepared once."""
+"""What is made from frozen weights once, and again only if one of them is replaced or updated in place."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +13,16 @@ from ragged_compile.program import Code
 from ragged_compile.runtime.code import as_module
 from ragged_compile.runtime.pieces import Piece
 
+Result = TypeVar("Result")
+
 # By the largest weight that they were made from, so they go when it does, and all of a model's graphs share them.
 _prepared: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 class _Prepared:
-    def __init__(self, weights: Sequence[Tensor], results: list[Tensor | None]) -> None:
+    def __init__(self, weights: Sequence[Tensor], result: Any) -> None:
         self._stamps = [(weakref.ref(weight), weight.data_ptr(), _compat.version_of(weight)) for weight in weights]
-        self.results = results
+        self.result = result
 
     def is_from(self, weights: Sequence[Tensor]) -> bool:
         return all(
@@ -29,30 +31,42 @@ class _Prepared:
         )
 
 
-class FrozenPiece:
-    """Called as the piece that it was made from. A weight that is replaced or updated in place is prepared again."""
-
-    def __init__(self, piece: Piece, prepare: Code, is_weight: Sequence[bool]) -> None:
-        self._piece, self._prepare = piece, as_module(prepare)
-        self._weights = [at for at, flag in enumerate(is_weight) if flag]
-        self._others = [at for at, flag in enumerate(is_weight) if not flag]
-        self._passed = {at: result.index for at, result in enumerate(prepare.outputs) if result.index < prepare.inputs}
+class Preparation(Generic[Result]):
+    def __init__(self, key: Hashable, make: Callable[[Sequence[Tensor]], Result]) -> None:
+        """Equal keys make equal results from the same weights. A result mustn't hold a weight, which would never go."""
+        self._key, self._make = key, make
         self._latest: Callable[[], _Prepared | None] = lambda: None
 
-    def __call__(self, size: int, *tensors: Tensor) -> Any:
-        weights, prepared = [tensors[at] for at in self._weights], self._latest()
+    def __call__(self, weights: Sequence[Tensor]) -> Result:
+        prepared = self._latest()
         if prepared is None or not prepared.is_from(weights):
             prepared = self._find(weights)
             self._latest = weakref.ref(prepared)
-        given = (weights[self._passed[at]] if x is None else x for at, x in enumerate(prepared.results))
-        return self._piece(size, *(tensors[at] for at in self._others), *given)
+        return prepared.result
 
-    def _find(self, weights: list[Tensor]) -> _Prepared:
-        known, key = _prepared.setdefault(max(weights, key=Tensor.numel), {}), (self._prepare.code, id(weights[0]))
+    def _find(self, weights: Sequence[Tensor]) -> _Prepared:
+        known, key = _prepared.setdefault(max(weights, key=Tensor.numel), {}), (self._key, id(weights[0]))
         prepared = known.get(key)
         if prepared is None or not prepared.is_from(weights):
             with torch.inference_mode(False), torch.no_grad():
-                # A weight that is passed on as it is isn't kept, or its own entry would keep it alive.
-                results = [None if at in self._passed else x.clone() for at, x in enumerate(self._prepare(*weights))]
-            prepared = known[key] = _Prepared(weights, results)
+                prepared = known[key] = _Prepared(weights, self._make(weights))
         return prepared
+
+
+class FrozenPiece:
+    """Called as the piece that it was made from."""
+
+    def __init__(self, piece: Piece, prepare: Code, is_weight: Sequence[bool]) -> None:
+        self._piece, module = piece, as_module(prepare)
+        self._weights = [at for at, flag in enumerate(is_weight) if flag]
+        self._others = [at for at, flag in enumerate(is_weight) if not flag]
+        passed = {at: result.index for at, result in enumerate(prepare.outputs) if result.index < prepare.inputs}
+        self._passed = passed
+        self._prepared = Preparation(
+            module.code, lambda weights: [None if at in passed else x.clone() for at, x in enumerate(module(*weights))]
+        )
+
+    def __call__(self, size: int, *tensors: Tensor) -> Any:
+        weights = [tensors[at] for at in self._weights]
+        given = (weights[self._passed[at]] if x is None else x for at, x in enumerate(self._prepared(weights)))
+        return self._piece(size, *(tensors[at] for at in self._others), *given)

@@ -20,6 +20,7 @@ from ragged_compile.runtime.checkpoints import Checkpointed
 from ragged_compile.runtime.lean.call import LeanCall
 from ragged_compile.runtime.lean.fused import Unsuited
 from ragged_compile.runtime.lean.suitability import why_not_lean
+from ragged_compile.runtime.native_layers import with_native_layers
 from ragged_compile.runtime.steps import BoundStep, StepMaker, run_steps
 from ragged_compile.runtime.strategies.base import Strategy, StretchCall
 from ragged_compile.runtime.strategies.eager import Eager
@@ -79,7 +80,7 @@ class Runner:
         self._buckets = Buckets(options, self._gpu.least_segments if self._gpu else 0)
         self._parts: Sequence[list[BoundStep] | Stretch]
         self._parts = _with_stretches(program, body, self._gpu, self._buckets.largest) if self._gpu else [body]
-        self._plain = Checkpointed(body)
+        self._plain = Checkpointed(list(with_native_layers(body)))
         self._shortfall = None
         if no_graphs and options.cudagraphs in ("piecewise", "full"):
             self._shortfall = Remark(Reason.NO_CUDA_GRAPH, no_graphs)

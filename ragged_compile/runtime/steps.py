@@ -11,6 +11,7 @@ from ragged_compile.ops.define import STEP_FORMS
 from ragged_compile.program import EagerStep, Kind, PieceStep, Program, RunStep, SelectStep, Slots, Step
 from ragged_compile.runtime.code import as_module, filled, op_of
 from ragged_compile.runtime.frozen_weights import FrozenPiece
+from ragged_compile.runtime.native_piece import NativePiece
 from ragged_compile.runtime.pieces import Piece
 
 
@@ -75,6 +76,18 @@ class StepMaker:
     compiler: str
     show: Callable[[str, fx.GraphModule], None]  # is given each module that will run, for a debugger
 
+    def _piece_function(self, step: PieceStep, piece: Piece) -> Callable[..., Any]:
+        is_weight = [slot in self.program.weights for slot in step.inputs]
+
+        def in_torch(piece: Piece) -> Callable[..., Any]:
+            return FrozenPiece(piece, step.prepare, is_weight) if step.prepare else piece
+
+        if step.native is None:
+            return in_torch(piece)
+        uncompiled = Piece.of(dataclasses.replace(step, to_compile=None), self.compiler)
+        is_frozen = step.prepare is not None and all(is_weight[at] for at in step.native.weights)
+        return NativePiece(step.native, in_torch(piece), in_torch(uncompiled), is_frozen)
+
     def bind(self, number: int, step: Step) -> BoundStep:
         bound = BoundStep(step.kind, tuple, step.inputs, step.outputs, step.row_set, step.frees, step.checkpoint)
         if isinstance(step, EagerStep):
@@ -85,11 +98,9 @@ class StepMaker:
             select, arguments = self.program.selector.select, step.arguments
             bound.function = lambda *inputs: (select(*filled(arguments, inputs)),)
         elif isinstance(step, PieceStep):
-            bound.function = bound.piece = Piece.of(step, self.compiler)
+            bound.piece = Piece.of(step, self.compiler)
             self.show(f"ragged_piece_{bound.piece.number}", bound.piece.module)
-            if step.prepare:
-                is_weight = [slot in self.program.weights for slot in step.inputs]
-                bound.function = FrozenPiece(bound.piece, step.prepare, is_weight)
+            bound.function = self._piece_function(step, bound.piece)
         else:
             assert isinstance(step, RunStep)
             bound.function = bound.run = MixerRun(step)

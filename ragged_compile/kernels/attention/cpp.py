@@ -11,22 +11,28 @@ from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel,
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
 from ragged_compile.kernels.cpp import build
 
-_CALL = struct.Struct("18P18q2d")  # `Call` in attention.cpp
+_CALL = struct.Struct("18P19q2d")  # `Call` in attention.h
+_TYPES = (torch.float32, torch.bfloat16)
+
+
+def encoded(call: AttentionCall, gradients: tuple[Tensor | None, ...] = (None,) * 5) -> bytes:
+    """It holds while the tensors live. The bias is boolean or fp32."""
+    q, k, v, plan, config, out, lse, bias, _, seed = call
+    values, q_places, k_places = bias or (None,) * 3
+    tensors = q, k, v, out, lse, *plan.intervals, plan.device_offsets[0], plan.key_index, values, q_places, k_places
+    return _CALL.pack(
+        *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, seed, *gradients)],
+        _TYPES.index(config.dtype), len(plan.q_offsets) - 1, *config[:4], torch.get_num_threads(),
+        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
+        *((0,) * 4 if values is None else broadcast_strides(values)), values is not None and values.dtype == torch.bool,
+        dropout.threshold(config.dropout), config.scale, dropout.keep_scale(config.dropout),
+    )  # fmt: skip
 
 
 def _launch(function: str, call: AttentionCall, gradients: tuple[Tensor | None, ...]) -> None:
-    q, k, v, plan, config, out, lse, bias, _, seed = call
-    is_mask = bias is not None and bias.values.dtype == torch.bool
-    values, q_places, k_places = (bias.values if is_mask else bias.values.float(), *bias[1:]) if bias else (None,) * 3
-    tensors = q, k, v, out, lse, *plan.intervals, plan.device_offsets[0], plan.key_index, values, q_places, k_places
-    arguments = _CALL.pack(
-        *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, seed, *gradients)],
-        len(plan.q_offsets) - 1, *config[:4], torch.get_num_threads(),
-        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
-        *((0,) * 4 if values is None else broadcast_strides(values)), is_mask,
-        dropout.threshold(config.dropout), config.scale, dropout.keep_scale(config.dropout),
-    )  # fmt: skip
-    getattr(build.library(), function)(arguments)
+    if call.bias and call.bias.values.dtype != torch.bool:
+        call = call._replace(bias=call.bias._replace(values=call.bias.values.float()))
+    getattr(build.library(), function)(encoded(call, gradients))
 
 
 class CppKernel(AttentionKernel):
@@ -37,11 +43,13 @@ class CppKernel(AttentionKernel):
         if call.config.device.type != "cpu" or cuda.of(call.config.device):
             return "it runs on the CPU"
         if (
-            call.config.dtype != torch.float32
+            call.config.dtype not in _TYPES
             or call.config.softcap
             or max(call.config.head_dim, call.config.value_dim) > MAX_HEAD_DIM
         ):
-            return f"it takes fp32, head sizes up to {MAX_HEAD_DIM}, and no soft cap"
+            return f"it takes fp32 and bf16, head sizes up to {MAX_HEAD_DIM}, and no soft cap"
+        if call.config.trains and call.config.dtype != torch.float32:
+            return "its backward takes only fp32"
         if call.config.trains_bias:
             return "it gives no gradient to a bias"
         return build.refusal()

@@ -7,7 +7,21 @@ import torch
 from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.base import library_reluctance
 from ragged_compile.kernels.attention.call import AttentionCall
+from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.registry import Family, Kernel
+
+
+def _pattern_of(plan: Plan) -> Hashable:
+    return plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, library_reluctance(plan)
+
+
+def _size_class(plan: Plan) -> Hashable:
+    return plan.size.bit_length() // 3, plan.longest[1].bit_length() // 3
+
+
+def kind_of(plan: Plan) -> Hashable:
+    """A layer gets the same kernel for all plans of one kind."""
+    return _pattern_of(plan), _size_class(plan)
 
 
 class AttentionFamily(Family[AttentionCall]):
@@ -15,20 +29,10 @@ class AttentionFamily(Family[AttentionCall]):
         return call.config.device
 
     def configuration(self, call: AttentionCall) -> Hashable:
-        plan = call.plan
-        bias = call.bias and call.bias.values.dtype
-        return (
-            call.config,
-            bias,
-            plan.pattern,
-            bool(plan.window[1]),
-            plan.indexed,
-            plan.static,
-            library_reluctance(plan),
-        )
+        return call.config, call.bias and call.bias.values.dtype, _pattern_of(call.plan)
 
     def size_class(self, call: AttentionCall) -> Hashable:
-        return call.plan.size.bit_length() // 3, call.plan.longest[1].bit_length() // 3
+        return _size_class(call.plan)
 
     def is_right(self, kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
         kernel.run(trial)

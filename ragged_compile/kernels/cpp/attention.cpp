@@ -1,30 +1,45 @@
-// Flash attention over a plan's intervals, and its backward, in fp32. One call serves the whole ragged batch.
+// Flash attention over a plan's intervals in fp32 or bf16, and its backward in fp32. One call serves the whole batch.
 //
 // A vector's lanes are queries. So softmax needs no reduction across lanes, any head size fits, and K and V are
-// read where they lie, a scalar at a time. It includes no torch header, and so builds in a moment.
+// read where they lie, a word at a time. It includes no torch header, and so builds in a moment.
+
+#include "attention.h"
 
 #include <cmath>
 
-#include "vectors.h"
+#include "multipliers.h"
 
-constexpr int BLOCK = 96;  // keys
+constexpr int TILE = 2 * LANES;  // queries
+constexpr int BLOCK = 96;        // keys
 constexpr int MAX_DIM = 256;
 constexpr int QUERIES_PER_TASK = 128;
+constexpr bool HAS_PAIRS = !__is_same(Bf16Multiplier, Fp32Multiplier);
 
-// attention/cpp.py fills this in, in this order. Strides count elements.
-struct Call {
-  const float *q, *k, *v;
-  float *out, *lse;
-  const int32_t *lo, *hi, *offsets, *key_index;
-  const void *bias;  // floats; or with `bias_is_mask`, a byte for each pair, which is zero to hide it
-  const int64_t *q_places, *k_places, *seed;
-  const float *d_out, *delta;
-  float *d_q, *d_k, *d_v;  // those of keys are in the order that intervals count them
-  int64_t segments, heads, kv_heads, head_dim, value_dim, threads;
-  int64_t q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride;
-  int64_t bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride, bias_is_mask, drop_below;
-  double scale, keep_scale;
-};
+// result[r] = start(r) + the sum over i of word(r, i) * vectors[i], for R rows of N vectors.
+template <int R, int N, typename Multiplier, typename Start, typename Word>
+INLINE void product(int first, int length, Start start, Word word, const Floats (*vectors)[2], Floats (*result)[2]) {
+  Floats sums[R][N];
+  UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < N; n++) sums[r][n] = start(first + r, n);
+  _Pragma("GCC unroll 4") for (int i = 0; i < length; i++) UNROLLED for (int r = 0; r < R; r++) {
+    const float bits = word(first + r, i);
+    const Floats factor = splat_word(&bits);
+    UNROLLED for (int n = 0; n < N; n++) sums[r][n] = Multiplier::add(sums[r][n], factor, vectors[i][n]);
+  }
+  UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < N; n++) result[first + r][n] = sums[r][n];
+}
+
+template <int N, typename Multiplier = Fp32Multiplier, typename... Operands>
+INLINE void products(int rows, int length, Operands... operands) {
+  int row = 0;
+  for (; row + 6 <= rows && rows - row != 8; row += 6) product<6, N, Multiplier>(row, length, operands...);
+  for (; row + 4 <= rows; row += 4) product<4, N, Multiplier>(row, length, operands...);
+  for (; row < rows; row++) product<1, N, Multiplier>(row, length, operands...);
+}
+
+INLINE Floats paired(Floats low, Floats high) {  // as two bf16; ties round up
+  const auto rounded = [](Floats x) { return x != x ? 0x7fc0 : ((Bits)x + 0x8000) >> 16; };
+  return (Floats)(rounded(low) | rounded(high) << 16);
+}
 
 template <typename T>
 INLINE T mix(T x) {  // as in dropout.py
@@ -39,12 +54,15 @@ struct Tile {
   const Call &call;
   int kv_head, count, start = INT32_MAX, end = 0, latest_start = 0, earliest_end = INT32_MAX, keys = 0, first_key = 0;
   bool leads;  // a row is a stride away from the last, so the first tile of each head fetches the next head's keys
+  const int64_t size = size_of(call.type);
+  const bool in_pairs = HAS_PAIRS && call.type == BF16 && call.head_dim % 2 == 0;  // else bf16 is widened
   int64_t slot[TILE];  // token * heads + head
   const float *queries[TILE], *k[BLOCK], *v[BLOCK];
   int64_t bias_rows[TILE];
   Ints lo[2] = {}, hi[2] = {};
   Bits streams[2] = {};
   Floats query[MAX_DIM][2], scores[BLOCK][2];
+  float staged[BLOCK * MAX_DIM];  // a block of bf16 rows, in the form that the product takes
 
   Tile(const Call &call, int kv_head, int64_t first, int count, bool leads)
       : call(call), kv_head(kv_head), count(count), leads(leads) {
@@ -56,36 +74,45 @@ struct Tile {
       if (from < to) start = from < start ? from : start, end = to > end ? to : end;
       latest_start = from > latest_start ? from : latest_start, earliest_end = to < earliest_end ? to : earliest_end;
       slot[lane] = token * call.heads + head;
-      queries[lane] = call.q + token * call.q_stride + head * call.q_head_stride;
-      prefetch(queries[lane] + group * call.q_head_stride, call.head_dim);
-      prefetch(call.out + (slot[lane] + group) * call.value_dim, call.value_dim);
+      const char *own = call.q + (token * call.q_stride + head * call.q_head_stride) * size;
+      queries[lane] = (const float *)own;
+      prefetch(own + group * call.q_head_stride * size, call.head_dim * size);
+      prefetch(call.out + (slot[lane] + group) * call.value_dim * size, call.value_dim * size);
       if (call.seed) streams[lane / LANES][lane % LANES] = mix(uint32_t(call.seed[0] ^ slot[lane]));
       if (call.bias)
         bias_rows[lane] = call.q_places[2 * token] * call.bias_row_stride + head * call.bias_head_stride +
                           call.q_places[2 * token + 1] * call.bias_q_stride;
     }
-    to_lanes(queries, call.head_dim, call.scale * LOG2_E, query);
+    widen(queries, count, call.head_dim);
+    to_lanes(queries, call.head_dim >> in_pairs, query);
+    for (int d = 0; !in_pairs && d < call.head_dim; d++)
+      for (int n = 0; n < N; n++) query[d][n] *= float(call.scale * LOG2_E);
   }
 
-  void to_lanes(const float *const *rows, int size, float factor, Floats (*lanes)[2]) const {
+  void widen(const float **rows, int number, int width) {
+    for (int j = 0; call.type == BF16 && !in_pairs && j < number; j++)
+      convert((const Half *)rows[j], staged + j * width, width), rows[j] = staged + j * width;
+  }
+
+  void to_lanes(const float *const *rows, int size, Floats (*lanes)[2]) const {
     for (int n = 0; n < N; n++)
       for (int d = 0; d < size; d += LANES) {
         Floats square[LANES];
         UNROLLED for (int i = 0; i < LANES; i++)
-          square[i] = n * LANES + i < count ? load(rows[n * LANES + i] + d, size - d) * factor : Floats{};
+          square[i] = n * LANES + i < count ? load(rows[n * LANES + i] + d, size - d) : Floats{};
         transpose(square);
         UNROLLED for (int i = 0; i < LANES; i++) lanes[d + i][n] = square[i];
       }
   }
 
-  void from_lanes(const Floats (*lanes)[2], int size, float *rows) const {
+  void from_lanes(const Floats (*lanes)[2], int size, float *const *rows) const {
     for (int n = 0; n < N; n++)
       for (int d = 0; d < size; d += LANES) {
         Floats square[LANES];
         UNROLLED for (int i = 0; i < LANES; i++) square[i] = d + i < size ? lanes[d + i][n] : Floats{};
         transpose(square);
         UNROLLED for (int i = 0; i < LANES; i++)
-          if (n * LANES + i < count) store(rows + slot[n * LANES + i] * size + d, square[i], size - d);
+          if (n * LANES + i < count) store(rows[n * LANES + i] + d, square[i], size - d);
       }
   }
 
@@ -93,11 +120,21 @@ struct Tile {
     first_key = first, keys = end - first < BLOCK ? end - first : BLOCK;
     for (int j = 0; j < keys; j++) {
       int64_t row = call.key_index ? call.key_index[first + j] : first + j;
-      k[j] = call.k + row * call.k_stride + kv_head * call.k_head_stride;
-      v[j] = call.v + row * call.v_stride + kv_head * call.v_head_stride;
-      if (leads) prefetch(k[j] + call.k_head_stride, call.head_dim), prefetch(v[j] + call.v_head_stride, call.value_dim);
+      const char *key = call.k + (row * call.k_stride + kv_head * call.k_head_stride) * size;
+      const char *value = call.v + (row * call.v_stride + kv_head * call.v_head_stride) * size;
+      k[j] = (const float *)key, v[j] = (const float *)value;
+      if (leads) prefetch(key + call.k_head_stride * size, call.head_dim * size), prefetch(value + call.v_head_stride * size, call.value_dim * size);
     }
-    products<N>(keys, call.head_dim, [](int, int) { return Floats{}; }, [&](int j, int d) { return k[j][d]; }, query, scores);
+    widen(k, keys, call.head_dim);
+    const auto zero = [](int, int) { return Floats{}; };
+    const auto key_word = [&](int j, int d) { return k[j][d]; };
+    if (HAS_PAIRS && in_pairs) {
+      products<N, Bf16Multiplier>(keys, call.head_dim / 2, zero, key_word, query, scores);
+      for (int j = 0; j < keys; j++)
+        for (int n = 0; n < N; n++) scores[j][n] *= float(call.scale * LOG2_E);
+    } else {
+      products<N>(keys, call.head_dim, zero, key_word, query, scores);
+    }
     for (int j = 0; call.bias && j < keys; j++) {
       int64_t column = call.k_places[2 * (first + j) + 1] * call.bias_k_stride;
       Floats added[2] = {};
@@ -118,6 +155,18 @@ struct Tile {
     return bits < uint32_t(call.drop_below) ? Floats{} : x * float(call.keep_scale);
   }
 
+  int pair_keys() {  // each two neighbours' values, and their weights, become one word
+    for (int j = 0; j < keys; j += 2) {
+      const bool is_odd = j + 1 == keys;
+      const Half *low = (const Half *)v[j], *high = (const Half *)v[j + !is_odd];
+      uint32_t *words = (uint32_t *)staged + j / 2 * call.value_dim, kept = is_odd ? 0 : ~0u;
+      SIMD for (int d = 0; d < call.value_dim; d++) words[d] = low[d] | (uint32_t(high[d]) << 16 & kept);
+      v[j / 2] = (const float *)words;
+      for (int n = 0; n < N; n++) scores[j / 2][n] = paired(scores[j][n], is_odd ? Floats{} : scores[j + 1][n]);
+    }
+    return (keys + 1) / 2;
+  }
+
   void forward() {
     Floats total[MAX_DIM][2], peak[2], weight[2] = {}, decay[2];
     for (int n = 0; n < N; n++) peak[n] = splat(-INFINITY);
@@ -132,13 +181,21 @@ struct Tile {
         decay[n] = exp2_of(peak[n] - shift), peak[n] = highest, weight[n] = weight[n] * decay[n] + sum;
       }
       auto so_far = [&](int d, int n) { return first == start ? Floats{} : total[d][n] * decay[n]; };
-      products<N>(call.value_dim, keys, so_far, [&](int d, int j) { return v[j][d]; }, scores, total);
+      widen(v, keys, call.value_dim);
+      const auto value_word = [&](int d, int j) { return v[j][d]; };
+      if (HAS_PAIRS && in_pairs) products<N, Bf16Multiplier>(call.value_dim, pair_keys(), so_far, value_word, scores, total);
+      else products<N>(call.value_dim, keys, so_far, value_word, scores, total);
     }
     for (int n = 0; n < N; n++) {
       Floats share = 1.0f / weight[n];
       for (int d = 0; d < call.value_dim; d++) total[d][n] = start >= end ? Floats{} : weight[n] == 0 ? Floats{} : total[d][n] * share;
     }
-    from_lanes(total, call.value_dim, call.out);
+    float *rows[TILE];
+    for (int lane = 0; lane < count; lane++)
+      rows[lane] = call.type == BF16 ? staged + lane * call.value_dim : (float *)call.out + slot[lane] * call.value_dim;
+    from_lanes(total, call.value_dim, rows);
+    for (int lane = 0; call.type == BF16 && lane < count; lane++)
+      convert(rows[lane], (Half *)call.out + slot[lane] * call.value_dim, call.value_dim);
     for (int lane = 0; call.lse && lane < count; lane++)
       call.lse[slot[lane]] = peak[lane / LANES][lane % LANES] / LOG2_E + logf(weight[lane / LANES][lane % LANES]);
   }
@@ -161,14 +218,15 @@ struct Tile {
 
   void backward() {
     const float *d_outs[TILE];
+    float *d_queries[TILE];
     Floats d_out[MAX_DIM][2], d_query[MAX_DIM][2], d_scores[BLOCK][2], shift[2] = {}, delta[2] = {};
     for (int lane = 0; lane < count; lane++) {
       float lse = call.lse[slot[lane]];
-      d_outs[lane] = call.d_out + slot[lane] * call.value_dim;
+      d_outs[lane] = call.d_out + slot[lane] * call.value_dim, d_queries[lane] = call.d_q + slot[lane] * call.head_dim;
       shift[lane / LANES][lane % LANES] = lse == -INFINITY ? 0 : lse * LOG2_E;
       delta[lane / LANES][lane % LANES] = call.delta[slot[lane]];
     }
-    to_lanes(d_outs, call.value_dim, 1, d_out);
+    to_lanes(d_outs, call.value_dim, d_out);
     memset(d_query, 0, call.head_dim * sizeof(d_query[0]));
     for (int first = start; first < end; first += BLOCK) {
       score(first);
@@ -183,7 +241,7 @@ struct Tile {
       add_to_keys(scores, d_outs, call.value_dim, call.d_v);
       add_to_keys(d_scores, queries, call.head_dim, call.d_k);
     }
-    from_lanes(d_query, call.head_dim, call.d_q);
+    from_lanes(d_query, call.head_dim, d_queries);
   }
 };
 

@@ -14,13 +14,15 @@ from pathlib import Path
 from ragged_compile import _compat
 from ragged_compile.kernels import disk_cache
 
-_HEADER, *_SOURCES = (Path(__file__).with_name(name) for name in ("vectors.h", "attention.cpp", "linear.cpp"))
+_HEADERS, _SOURCES = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.h", "*.cpp"))
 _FLAGS = [
     "-std=c++17",
     "-O2",
     "-march=native",
     "-ffp-contract=fast",
     "-fno-strict-aliasing",
+    "-fno-math-errno",  # these two change no value, and let loops with sqrt and comparisons be vectorised
+    "-fno-trapping-math",
     "-fopenmp",
     "-shared",
     "-fPIC",
@@ -30,7 +32,7 @@ _lock = threading.Lock()
 
 @functools.cache
 def sources() -> list[bytes]:
-    return [file.read_bytes() for file in (_HEADER, *_SOURCES)]
+    return [file.read_bytes() for file in (*_HEADERS, *_SOURCES)]
 
 
 def _compile(compiler: str) -> bytes:

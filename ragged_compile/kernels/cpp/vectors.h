@@ -1,4 +1,4 @@
-// Vectors of the processor's own width, and the small matrix product that the C++ kernels are made of.
+// Vectors of the processor's own width, and the functions on them that the C++ kernels share.
 
 #pragma once
 
@@ -6,44 +6,69 @@
 #include <cstring>
 
 #if defined(__AVX512F__)
-constexpr int LANES = 16;
+constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(__AVX__)
-constexpr int LANES = 8;
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
 #else
-constexpr int LANES = 4;
+constexpr int LANES = 4, REGISTERS = 16;
 #endif
-constexpr int TILE = 2 * LANES;
+constexpr int LANE_BITS = __builtin_ctz(LANES);
+constexpr int LINE = 64;  // bytes
 constexpr float LOG2_E = 1.4426950408889634f;
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
+#define SIMD _Pragma("omp simd")
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t parts_of(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 
-INLINE Floats load(const float *from, int available) {
-  Floats x = {};
-  available >= LANES ? memcpy(&x, from, sizeof x) : memcpy(&x, from, 4 * available);
-  return x;
+INLINE Floats load(const void *from, int64_t available = LANES) {
+  Floats x;
+  if (available >= LANES) return memcpy(&x, from, sizeof x), x;
+  Floats part = {};
+  return memcpy(&part, from, 4 * available), part;
 }
 
-INLINE void store(float *to, Floats x, int room) { room >= LANES ? memcpy(to, &x, sizeof x) : memcpy(to, &x, 4 * room); }
-
-INLINE void prefetch(const float *row, int size) {
-  for (int i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+INLINE void store(void *to, Floats x, int64_t room = LANES) {
+  if (room >= LANES) return (void)memcpy(to, &x, sizeof x);
+  Floats part = x;
+  memcpy(to, &part, 4 * room);
 }
 
-INLINE void transpose(Floats (&square)[LANES]) {  // swaps the off-diagonal blocks, at each size of block
+INLINE void prefetch(const void *start, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch((const char *)start + i, 0, 2);
+}
+
+// Swaps the blocks of `step` lanes that lie off the diagonal.
+template <typename Vector>
+INLINE void swap_blocks(Vector &upper, Vector &lower, int step) {
   Ints lane;
   UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
-  UNROLLED for (int step = 1; step < LANES; step *= 2) UNROLLED for (int i = 0; i < LANES; i++) {
-    if (i & step) continue;
-    Floats upper = square[i], lower = square[i + step];
-    square[i] = __builtin_shuffle(upper, lower, (lane & step) != 0 ? lane - step + LANES : lane);
-    square[i + step] = __builtin_shuffle(upper, lower, (lane & step) != 0 ? lane + LANES : lane + step);
-  }
+  const Vector a = upper, b = lower;
+  upper = __builtin_shuffle(a, b, (lane & step) != 0 ? lane - step + LANES : lane);
+  lower = __builtin_shuffle(a, b, (lane & step) != 0 ? lane + LANES : lane + step);
+}
+
+INLINE void transpose(Floats (&square)[LANES]) {
+  UNROLLED for (int bit = 0; bit < LANE_BITS; bit++) UNROLLED for (int i = 0; i < LANES; i++)
+    if (!(i >> bit & 1)) swap_blocks(square[i], square[i | 1 << bit], 1 << bit);
+}
+
+// Lane i of the result is the sum of vectors[i]'s lanes.
+template <typename Vector>
+INLINE Vector totals(Vector *vectors) {
+  UNROLLED for (int bit = 0; bit < LANE_BITS; bit++) UNROLLED for (int i = 0; i < LANES; i++)
+    if (i % (2 << bit) == 0) swap_blocks(vectors[i], vectors[i | 1 << bit], 1 << bit), vectors[i] += vectors[i | 1 << bit];
+  return vectors[0];
 }
 
 INLINE Floats exp2_of(Floats x) {  // for x <= 0; NaN stays NaN
@@ -51,24 +76,4 @@ INLINE Floats exp2_of(Floats x) {  // for x <= 0; NaN stays NaN
   Floats p = splat(1.5353362e-4f);
   p = ((((p * f + 1.3398874e-3f) * f + 9.6184374e-3f) * f + 5.5503325e-2f) * f + 2.4022648e-1f) * f + 6.9314720e-1f;
   return x < -125.0f ? Floats{} : (p * f + 1.0f) * (Floats)(((Bits)shifted + 127) << 23);
-}
-
-// result[r] = start(r) + the sum over i of scalar(r, i) * vectors[i], for R rows of N vectors.
-template <int R, int N, typename Start, typename Scalar>
-INLINE void product(int first, int length, Start start, Scalar scalar, const Floats (*vectors)[2], Floats (*result)[2]) {
-  Floats sums[R][N];
-  UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < N; n++) sums[r][n] = start(first + r, n);
-  _Pragma("GCC unroll 4") for (int i = 0; i < length; i++) UNROLLED for (int r = 0; r < R; r++) {
-    Floats factor = splat(scalar(first + r, i));
-    UNROLLED for (int n = 0; n < N; n++) sums[r][n] += factor * vectors[i][n];
-  }
-  UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < N; n++) result[first + r][n] = sums[r][n];
-}
-
-template <int N, typename... Operands>
-INLINE void products(int rows, int length, Operands... operands) {
-  int row = 0;
-  for (; row + 6 <= rows && rows - row != 8; row += 6) product<6, N>(row, length, operands...);
-  for (; row + 4 <= rows; row += 4) product<4, N>(row, length, operands...);
-  for (; row < rows; row++) product<1, N>(row, length, operands...);
 }

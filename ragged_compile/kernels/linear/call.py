@@ -9,7 +9,7 @@ class LinearCall(NamedTuple):
     """In fp32, on the CPU. A kernel returns a new contiguous tensor."""
 
     x: Tensor
-    weight: Tensor  # [outputs, inputs]; in `ragged::packed_linear`, see `pack_weight`
+    weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
     outputs: int
     with_gelu: bool

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile.kernels.linear import blas, cpp
+from ragged_compile.kernels.linear import blas
 from ragged_compile.kernels.linear.call import LinearCall
 from ragged_compile.kernels.registry import Family, Kernel, agree
 
@@ -20,8 +20,7 @@ class _Oracle(Kernel[LinearCall]):
     name = "oracle"
 
     def run(self, call: LinearCall) -> Tensor:
-        weight = cpp.unpack_weight(call.weight, call.outputs) if call.weight.ndim == 3 else call.weight
-        out = call.x.double() @ weight.double().t() + (0 if call.bias is None else call.bias[: call.outputs])
+        out = call.x.double() @ call.weight.double().t() + (0 if call.bias is None else call.bias)
         return (F.gelu(out) if call.with_gelu else out).float().contiguous()
 
 
@@ -41,8 +40,6 @@ class _Linear(Family[LinearCall]):
         x = call.x.new_empty(min(call.rows, _TRIAL_ROWS), call.x.shape[-1]).uniform_(-1, 1, generator=torch.Generator())
         outputs = min(call.outputs, max(256, _TRIAL_MULTIPLICATIONS // max(x.numel(), 256 * x.shape[1])))
         outputs += (call.outputs - outputs) % 64  # so that the last tile is as ragged as the real one
-        if call.weight.ndim == 3:
-            return call._replace(x=x, weight=call.weight[: -(-outputs // call.weight.shape[2])], outputs=outputs)
         return LinearCall(
             x, call.weight[:outputs], None if call.bias is None else call.bias[:outputs], outputs, call.with_gelu
         )
@@ -59,7 +56,4 @@ class _Linear(Family[LinearCall]):
         return super().run(call) if call.x.numel() else call.x.new_empty(*call.x.shape[:-1], call.outputs)
 
 
-LINEAR = _Linear(
-    "linear", [blas.BlasKernel(), blas.OneDnnKernel(), cpp.PackingKernel(), cpp.FewRowsKernel()], _Oracle()
-)
-PACKED_LINEAR = _Linear("frozen linear", [cpp.PanelKernel()], _Oracle())
+LINEAR = _Linear("linear", [blas.BlasKernel(), blas.OneDnnKernel()], _Oracle())

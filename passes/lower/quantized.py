@@ -1,0 +1,123 @@
+"""Opens up torchao's quantised weights, so that the passes see plain ops on plain tensors.
+
+    linear(x, w)   ->   _int_mm(round(x / amax(x)).to(int8), w.qdata.t()).float() * scales
+
+Whether that packs then follows from the usual rules: a scale for each token does, and one for the whole batch doesn't.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    argument,
+    operand,
+    packet,
+    remove_dead_nodes,
+    replace,
+    shape,
+    source_line,
+    value,
+)
+
+_COMPOSITES = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
+
+
+def is_quantized(item: Any) -> bool:
+    return (
+        isinstance(item, Tensor)
+        and type(item).__module__.startswith("torchao.")
+        and hasattr(item, "__tensor_flatten__")
+    )
+
+
+def inner_tensor(wrapper: Tensor, name: str) -> Tensor:
+    return getattr(wrapper, name)
+
+
+class QuantizedInputs:
+    """The graph is traced with `parts` as further inputs, which `attach` then turns into reads of their wrappers."""
+
+    def __init__(self, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> None:
+        self._wrappers = {at: _compat.as_fake(item, mode) for at, item in enumerate(inputs) if is_quantized(item)}
+        self.parts = {
+            (at, name): inner
+            for at, fake in self._wrappers.items()
+            for name, inner in _compat.inner_tensors(fake).items()
+        }
+        self.inputs = [*(self._wrappers.get(at, item) for at, item in enumerate(inputs)), *self.parts.values()]
+        self.composites = [getattr(torch.ops.torchao, name).default for name in _COMPOSITES if self.parts]
+
+    def attach(self, graph: fx.Graph) -> None:
+        inputs = graph.find_nodes(op="placeholder")
+        for at, fake in self._wrappers.items():
+            for user in inputs[at].users:
+                detail = f"{packet(user)} takes a {type(fake).__name__}, which can't be seen into"
+                raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(user))
+        start = inputs[-1].next
+        for (at, name), part in zip(self.parts, inputs[len(inputs) - len(self.parts) :], strict=True):
+            with graph.inserting_before(start):
+                read = graph.call_function(inner_tensor, (inputs[at], name))
+            read.meta.update(val=value(part), is_state=True)
+            replace(part, read)
+
+
+def _constant(node: Any) -> Any:
+    """The number that fills the node, if it is a small integer, which every type holds."""
+    while isinstance(node, fx.Node) and node.target in (aten.to.dtype, aten.reshape.default):
+        node = node.args[0]
+    is_full = isinstance(node, fx.Node) and node.target is aten.full.default
+    return node.args[1] if is_full and isinstance(node.args[1], int) and 0 <= node.args[1] < 128 else None
+
+
+def _without_constant(node: fx.Node, build: Builder) -> fx.Node | None:
+    """A symmetric scale is found with tensors of zeros, which would otherwise be made padded and then gathered."""
+    x, number = node.args[0], _constant(node.args[1])
+    if number is None or not isinstance(x, fx.Node) or (shape(x), value(x).dtype) != (shape(node), value(node).dtype):
+        return None
+    if node.target is aten.add.Tensor:
+        return (
+            x if number == 0 and x.target is aten.round.default and all(u.op != "output" for u in node.users) else None
+        )
+    return build.respell(node, aten.clamp.default, x, *((number,) if packet(node) is aten.maximum else (None, number)))
+
+
+def _operands(node: Any, op: Any, *rest: Any) -> Any:
+    """The first operand of `op(operand, *rest)`, or None if the node is anything else."""
+    is_it = isinstance(node, fx.Node) and node.target is op and node.args[1:] == rest and not node.kwargs
+    return node.args[0] if is_it else None
+
+
+def _signed_product(node: fx.Node, build: Builder) -> fx.Node | None:
+    """`_int_mm(x + 128, w) - 128 * w.sum(0)`, which torchao writes for VNNI. The C++ kernels shift for themselves."""
+    product, total = node.args[0], _operands(node.args[1], aten.mul.Tensor, 128)
+    if (
+        getattr(product, "target", None) is not _compat.INT_MM
+        or getattr(total, "target", None) is not aten.sum.dim_IntList
+    ):
+        return None
+    assert isinstance(product, fx.Node)
+    shifted = _operands(product.args[0], aten.to.dtype, torch.uint8)
+    x = _operands(_operands(shifted, aten.add.Tensor, 128), aten.to.dtype, torch.int32)
+    sums_weight = total.args[0] is product.args[1] and list(argument(total, "dim") or ()) == [0]
+    fits = x and value(x).dtype == torch.int8 and value(total).dtype == value(node).dtype and not node.kwargs
+    return build.respell(node, _compat.INT_MM, x, operand(product, 1)) if fits and sums_weight else None
+
+
+_REWRITES = {aten.sub.Tensor: _signed_product}
+_REWRITES |= dict.fromkeys((aten.add.Tensor, aten.maximum.default, aten.minimum.default), _without_constant)
+
+
+def simplify_quantization(build: Builder) -> None:
+    if not build.graph.find_nodes(op="call_function", target=_compat.INT_MM):
+        return
+    for node in list(build.graph.nodes):
+        if node.target in _REWRITES and (simpler := _REWRITES[node.target](node, build.before(node))):
+            replace(node, simpler)
+    remove_dead_nodes(build.graph)

@@ -1,0 +1,1 @@
+"""Turns a CPU graph's pieces into programs for the C++ kernels."""

@@ -1,0 +1,262 @@
+"""Collects the instructions of a piece, and gives their buffers addresses.
+
+A value is a view of a buffer. The view is a meta tensor with `TOKENS` tokens, so torch works out its strides.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile.kernels.native import instructions
+from ragged_compile.kernels.native.instructions import LINE, TYPES, Instruction, Op, Operand, RowProgram, Rows
+from ragged_compile.kernels.native.memory import lay_out
+from ragged_compile.program import Spec
+
+TOKENS = 1_000_003  # a prime that no feature size is a multiple of
+_MOST_UNROLLED = 64
+_BY_GROUP = (Op.SUM, Op.LARGEST, Op.SMALLEST, Op.NORMALIZE, Op.TO_WORDS)
+
+
+class Unsupported(Exception):
+    pass
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    dtype: torch.dtype
+    width: int  # for each row; 0 if all rows share it
+    home: int | None = None  # None: in the workspace
+
+
+class Value(NamedTuple):
+    buffer: Buffer
+    view: Tensor
+    owed: torch.dtype | None = None  # a cast that isn't made yet, as a product can make it on the way
+
+    @property
+    def token_dim(self) -> int | None:
+        return self.view.shape.index(TOKENS) if TOKENS in self.view.shape else None
+
+    def viewed(self, view: Tensor) -> "Value":
+        return self._replace(view=view)
+
+
+class _Place(NamedTuple):
+    buffer: Buffer
+    offset: int = 0  # these count elements
+    group_stride: int = 0
+    step: int = 1
+
+
+class _Step(NamedTuple):
+    op: Op
+    groups: int
+    width: int
+    precision: torch.dtype
+    places: tuple[_Place, ...]
+
+
+def _features(sizes: Sequence[int]) -> list[int]:
+    require(all(size == TOKENS or size % TOKENS for size in sizes) and list(sizes).count(TOKENS) <= 1)
+    return [1 if size == TOKENS else size for size in sizes]
+
+
+def _by_token(sizes: Sequence[int]) -> Tensor:
+    features = _features(sizes)
+    strides = [math.prod(features[0 if size == TOKENS else at + 1 :]) for at, size in enumerate(sizes)]
+    return torch.empty_strided(sizes, strides, device="meta")
+
+
+def _rows_of(value: Value) -> Rows:
+    assert value.token_dim is not None
+    sizes, width = _features(value.view.shape), value.buffer.width
+    strides = [width if size == 1 else stride for size, stride in zip(sizes, value.view.stride(), strict=True)]
+    return Rows(tuple(sizes), tuple(strides), value.token_dim, value.buffer.dtype)
+
+
+def _axes(views: Sequence[Tensor], keeps_last: bool) -> list[tuple[int, tuple[int, ...]]]:
+    """The size and each view's stride, for as few feature axes as cover them all; at least two."""
+    axes: list[tuple[int, tuple[int, ...]]] = []
+    for dim, size in enumerate(_features(views[0].shape)):
+        strides, stays = tuple(view.stride(dim) for view in views), keeps_last and dim == views[0].ndim - 1
+        if axes and size > 1 and not stays and axes[-1][1] == tuple(size * stride for stride in strides):
+            axes[-1] = axes[-1][0] * size, strides
+        elif size > 1 or stays:
+            axes.append((size, strides))
+    single = 1, (1,) * len(views)
+    if not keeps_last and (not axes or axes[-1][1][0] != 1):  # a result is written densely
+        axes.append(single)
+    return axes if len(axes) > 1 else [single, *axes]
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+        self._inputs: list[tuple[Spec, Value]] = []
+        self._constants: list[float] = []
+        self._constant_buffer = Buffer(torch.float32, 0, instructions.CONSTANTS)
+        self._made: dict[Any, Value] = {}
+
+    def input(self, spec: Spec) -> Value:
+        require(spec.dtype in TYPES and spec.device.type == "cpu" and 0 not in spec.shape)
+        sizes, home = spec.sizes(TOKENS), instructions.TENSORS + len(self._inputs)
+        view = _by_token(sizes) if spec.stride is None else torch.empty_strided(sizes, spec.stride, device="meta")
+        width = 0 if spec.token_dim is None else math.prod(spec.shape)
+        self._inputs.append((spec, Value(Buffer(spec.dtype, width, home), view)))
+        return self._inputs[-1][1]
+
+    def new(self, sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
+        features = _features(sizes)
+        require(TOKENS in sizes or math.prod(features) == max(features, default=1))  # or each row would redo a matrix
+        return Value(Buffer(dtype, math.prod(features)), _by_token(sizes))
+
+    def emit(self, op: Op, out: Value, *operands: Value, precision: torch.dtype = torch.float32) -> Value:
+        sizes = torch.broadcast_shapes(*(value.view.shape for value in (out, *operands)))
+        values = [value.viewed(value.view.expand(sizes)) for value in (out, *operands)]
+        *outer, (groups, group_strides), (width, steps) = _axes([value.view for value in values], op in _BY_GROUP)
+        require(math.prod(size for size, _ in outer) <= _MOST_UNROLLED)
+        for index in itertools.product(*(range(size) for size, _ in outer)):
+            places = []
+            for at, value in enumerate(values):
+                offset = sum(position * strides[at] for position, (_, strides) in zip(index, outer, strict=True))
+                places.append(
+                    _Place(value.buffer, int(value.view.storage_offset()) + offset, group_strides[at], steps[at])
+                )
+            self._steps.append(_Step(op, groups, width, precision, tuple(places)))
+        return out
+
+    def _once(self, op: Op, value: Value, dtype: torch.dtype, precision: torch.dtype) -> Value:
+        view = value.view
+        key = op, value.buffer, view.shape, view.stride(), view.storage_offset(), dtype, precision
+        if key not in self._made:
+            self._made[key] = self.emit(op, self.new(view.shape, dtype), value, precision=precision)
+        return self._made[key]
+
+    def copied(self, value: Value, dtype: torch.dtype = torch.float32) -> Value:
+        """In a new buffer, with its features in order and its cast made."""
+        if value.owed not in (None, dtype):
+            if value.owed == torch.bfloat16 and dtype == torch.float32:
+                return self._once(Op.COPY, value, dtype, value.owed)
+            value = self._once(Op.COPY, value, value.owed, torch.float32)
+        return self._once(Op.COPY, value, dtype, torch.float32)
+
+    def floats(self, value: Value | float) -> Value:
+        """As the instructions other than `COPY` take it."""
+        if not isinstance(value, Value):
+            require(isinstance(value, int | float))
+            self._constants.append(value)
+            return Value(self._constant_buffer, torch.empty(len(self._constants), device="meta")[-1])
+        sizes = _features(value.view.shape)
+        step = next(
+            (stride for size, stride in zip(sizes[::-1], value.view.stride()[::-1], strict=True) if size > 1), 1
+        )
+        return value if value.buffer.dtype == torch.float32 and not value.owed and step == 1 else self.copied(value)
+
+    def apply(self, op: Op, *given: Value | float) -> Value:
+        operands = [self.floats(operand) for operand in given]
+        return self.emit(op, self.new(torch.broadcast_shapes(*(operand.view.shape for operand in operands))), *operands)
+
+    def rounded(self, value: Value) -> Value:
+        """To bf16. `value` is a result that nothing else reads."""
+        last = self._steps[-1]
+        writers = sum(step.places[0].buffer is value.buffer for step in self._steps)
+        if last.op is Op.PRODUCT or last.places[0].buffer is not value.buffer or writers > 1:
+            return self.copied(value._replace(owed=torch.bfloat16))
+        self._steps[-1] = last._replace(precision=torch.bfloat16)
+        return value
+
+    def product(self, x: Value, weight: Value, bias: Value | None, precision: torch.dtype) -> Value:
+        """`weight` is [outputs, inputs]."""
+        require(weight.view.ndim == 2 and not weight.buffer.width and x.token_dim is not None)
+        (outputs, inputs), sizes = weight.view.shape, x.view.shape
+        require(sizes[-1] == inputs == math.prod(_features(sizes)))
+        require(weight.owed is None or weight.owed == precision == torch.bfloat16)
+        require(precision == torch.float32 or (weight.owed or weight.buffer.dtype) in (precision, torch.int8))
+        if precision != torch.int8:
+            x = self.floats(x)
+        if precision != torch.float32:
+            x = self._once(Op.TO_WORDS, x, torch.float32, precision)
+        out = self.new([*sizes[:-1], outputs])
+        places = [_Place(out.buffer), _Place(x.buffer, int(x.view.storage_offset()))]
+        places.append(_Place(weight.buffer, int(weight.view.storage_offset()), *weight.view.stride()))
+        if bias and not bias.buffer.width and bias.view.shape == (outputs,) and self.floats(bias) is bias:
+            places.append(_Place(bias.buffer, int(bias.view.storage_offset())))
+            bias = None
+        self._steps.append(_Step(Op.PRODUCT, outputs, inputs, precision, tuple(places)))
+        return self.apply(Op.ADD, out, bias) if bias else out
+
+    def _output(self, value: Value, dtype: torch.dtype, home: int) -> Rows:
+        require(value.token_dim is not None and dtype in TYPES)
+        view, buffer = value.view, value.buffer
+        is_whole = math.prod(_features(view.shape)) == buffer.width and view.permute(view.dim_order()).is_contiguous()
+        if buffer.home is not None or buffer.dtype != dtype or value.owed or not is_whole:
+            value = self.emit(Op.COPY, self.new(view.shape, dtype), self.copied(value) if value.owed else value)
+        value.buffer.home = home
+        return _rows_of(value)
+
+    def finish(self, results: Sequence[tuple[Value, torch.dtype]]) -> RowProgram:
+        first = instructions.TENSORS + len(self._inputs)
+        outputs = tuple(self._output(*result, home) for home, result in enumerate(results, first))
+        steps = _needed(self._steps)
+        products = [step for step in steps if step.op is Op.PRODUCT]
+        require(products)
+        return RowProgram(
+            _encoded(steps, self._constants, len(self._inputs) + len(outputs)),
+            len(self._inputs),
+            tuple((at, _rows_of(value)) for at, (_, value) in enumerate(self._inputs) if value.buffer.width),
+            tuple(at for at, (spec, _) in enumerate(self._inputs) if spec.stride is None and spec.token_dim is None),
+            tuple(sorted({(step.places[2].buffer.home or 0) - instructions.TENSORS for step in products})),
+            outputs,
+            sum(step.groups * step.width for step in products),
+            any(step.precision != torch.float32 or step.op is Op.ROUND for step in steps),
+        )
+
+
+def _needed(steps: Sequence[_Step]) -> list[_Step]:
+    kept, read = [], set[Buffer]()
+    for step in reversed(steps):
+        if step.places[0].buffer.home is not None or step.places[0].buffer in read:
+            kept.append(step)
+            read.update(place.buffer for place in step.places[1:])
+    return kept[::-1]
+
+
+def _encoded(steps: Sequence[_Step], constants: Sequence[float], tensors: int) -> bytes:
+    """What lives only between two products needs room for one row, and the rest for a block of them."""
+    uses = [[place.buffer for place in step.places if place.buffer.home is None] for step in steps]
+    spans: dict[Buffer, set[int]] = {}
+    products = 0
+    for step, buffers in zip(steps, uses, strict=True):
+        products += step.op is Op.PRODUCT
+        for buffer in buffers:
+            spans.setdefault(buffer, set()).update((products, products - (step.op is Op.PRODUCT)))
+    sizes = {
+        buffer: (buffer.width * buffer.dtype.itemsize + 8 + LINE - 1) // LINE * LINE for buffer in spans
+    }  # see `to_words`
+    in_row, row_bytes = lay_out(uses, {buffer: size for buffer, size in sizes.items() if len(spans[buffer]) == 1})
+    in_block, stride = lay_out(uses, {buffer: size for buffer, size in sizes.items() if buffer not in in_row})
+    stride |= LINE  # an odd number of lines spreads the rows over the cache's sets
+
+    def operand(place: _Place) -> Operand:
+        buffer, size = place.buffer, place.buffer.dtype.itemsize
+        if buffer.home is not None:
+            home, start, row_stride = buffer.home, 0, buffer.width * size
+        elif buffer in in_row:
+            home, start, row_stride = instructions.ROW_MEMORY, in_row[buffer], 0
+        else:
+            home, start, row_stride = instructions.BLOCK_MEMORY, in_block[buffer], stride
+        kind, offset = TYPES.index(buffer.dtype), start + place.offset * size
+        return Operand(home, kind, offset, row_stride, place.group_stride * size, place.step)
+
+    listed = [Instruction(*step[:3], TYPES.index(step.precision), tuple(map(operand, step.places))) for step in steps]
+    return instructions.encoded(listed, constants, tensors, row_bytes, stride)

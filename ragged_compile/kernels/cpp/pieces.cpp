@@ -1,0 +1,190 @@
+// Runs a piece's instructions over its rows, a block at a time, and runs pieces and attention in turn.
+
+#include <omp.h>
+
+#include "attention.h"
+#include "row_ops.h"
+
+constexpr int64_t ROWS_OF_A_THREAD = 96;  // a block, which stays in the cache from the first product to the last
+constexpr int64_t ROWS_OF_ALL = 384;      // a block that the threads share
+constexpr int64_t FEW_ROWS = 32;          // for which a weight isn't worth packing
+
+enum Home { CONSTANTS, ROW_MEMORY, BLOCK_MEMORY, TENSORS };  // the first entries of a table
+
+// native/instructions.py encodes this. The instructions follow, and then the constants.
+struct Piece {
+  int64_t count, tensors, row_bytes, block_stride;
+
+  const Instruction *begin() const { return (const Instruction *)(this + 1); }
+  const Instruction *end() const { return begin() + count; }
+
+  const Instruction *next_product(const Instruction *from) const {
+    while (from < end() && from->op != PRODUCT) from++;
+    return from;
+  }
+
+  template <typename Function>
+  void each_product(Table table, Function function) const {
+    for (const Instruction &what : *this)
+      if (what.op == PRODUCT) with_product(what, table, function);
+  }
+
+  int64_t packed_bytes() const {
+    int64_t bytes = 0;
+    each_product(nullptr, [&](auto product) { bytes += product.panels() * product.panel_bytes(); });
+    return bytes;
+  }
+
+  int64_t panel_bytes() const {
+    int64_t bytes = 0;
+    each_product(nullptr, [&](auto product) { bytes = bytes > product.panel_bytes() ? bytes : product.panel_bytes(); });
+    return parts_of(bytes, LINE) * LINE;
+  }
+};
+
+// How one call runs a piece. native/cpp.py fills this in, in this order.
+struct Schedule {
+  const Piece *piece;
+  int64_t is_packed;  // the weights were packed ahead, and their address follows the tensors'
+  int64_t by_rows;    // each thread takes its own rows, and not its own outputs
+};
+
+// Divides a call's workspace: what each thread has to itself, then the blocks, then the weights that it packs.
+struct Workspace {
+  int64_t panel_bytes, own_bytes, block_bytes, packed_at, bytes;
+
+  Workspace(const Schedule &schedule, int64_t rows, int64_t threads) {
+    const Piece &piece = *schedule.piece;
+    panel_bytes = piece.panel_bytes(), own_bytes = piece.row_bytes + 2 * panel_bytes;
+    block_bytes = least(rows, schedule.by_rows ? ROWS_OF_A_THREAD : ROWS_OF_ALL) * piece.block_stride;
+    packed_at = threads * own_bytes + (schedule.by_rows ? threads : 1) * block_bytes;
+    bytes = packed_at + (schedule.by_rows && !schedule.is_packed ? piece.packed_bytes() : 0);
+  }
+};
+
+// Within a parallel region.
+static void pack_all(const Piece &piece, Table table, char *packed, float *spare) {
+  piece.each_product(table, [&](auto product) {
+#pragma omp for schedule(static) nowait
+    for (int64_t panel = 0; panel < product.panels(); panel++)
+      product.pack(panel, (Floats *)(packed + panel * product.panel_bytes()), spare);
+    packed += product.panels() * product.panel_bytes();
+  });
+#pragma omp barrier
+}
+
+static void run_own_rows(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end) {
+  for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
+    if ((next = piece.next_product(what)) != what) {
+      for (int64_t row = first; row < end; row++) run_row(what, next, table, row);
+      continue;
+    }
+    with_product(*next++, table, [&](auto product) {
+      for (int64_t panel = 0, bytes = product.panel_bytes(); panel < product.panels(); panel++, packed += bytes)
+        product.with_panel(panel, (const Floats *)packed, first, end, {packed + bytes, bytes});
+    });
+  }
+}
+
+static void run_own_outputs(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end, char *own, float *spare) {
+  for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
+    if ((next = piece.next_product(what)) != what) {
+#pragma omp for schedule(static)
+      for (int64_t row = first; row < end; row++) run_row(what, next, table, row);
+      continue;
+    }
+    with_product(*next++, table, [&](auto product) {
+      const int64_t bytes = product.panel_bytes();
+#pragma omp for schedule(static) nowait
+      for (int64_t panel = 0; panel < product.panels(); panel++) {
+        if (packed) product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end, {packed + (panel + 1) * bytes, bytes});
+        else if (end - first <= FEW_ROWS && what->b.step == 1) product.with_dots(panel, first, end, spare);
+        else product.pack(panel, (Floats *)own, spare), product.with_panel(panel, (Floats *)own, first, end, {own, 0});
+      }
+      if (packed) packed += product.panels() * bytes;
+    });
+    const bool shares_input = next < piece.end() && next->op == PRODUCT && !memcmp(&next->a, &what->a, sizeof(Operand));
+    if (!shares_input) {
+#pragma omp barrier
+    }
+  }
+}
+
+// Blocks shrink towards the end, so that the threads finish together.
+static int64_t claim_rows(int64_t *taken, int64_t rows, int64_t threads, int64_t *end) {
+  int64_t first = __atomic_load_n(taken, __ATOMIC_RELAXED);
+  do {
+    const int64_t share = threads == 1 ? rows : parts_of(parts_of(rows - first, threads + threads / 2), TALL) * TALL;
+    *end = least(rows, first + least(ROWS_OF_A_THREAD, share > 3 * TALL ? share : 3 * TALL));
+  } while (!__atomic_compare_exchange_n(taken, &first, *end, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+  return first;
+}
+
+extern "C" int64_t workspace_bytes(const Schedule *schedule, int64_t rows, int64_t threads) {
+  return Workspace(*schedule, rows, threads).bytes;
+}
+
+extern "C" void run_piece(const Schedule *schedule, Table tensors, int64_t rows, int64_t threads, char *memory) {
+  const Piece &piece = *schedule->piece;
+  const Workspace space(*schedule, rows, threads);
+  int64_t taken = 0;
+#pragma omp parallel num_threads(threads)
+  {
+    const int64_t thread = omp_get_thread_num();
+    char *table[TENSORS + piece.tensors], *own = memory + thread * space.own_bytes;
+    char *packed = schedule->is_packed ? tensors[piece.tensors] : nullptr;
+    char *block = memory + threads * space.own_bytes + (schedule->by_rows ? thread * space.block_bytes : 0);
+    float *spare = (float *)(own + space.panel_bytes);
+    memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
+    table[CONSTANTS] = (char *)piece.end(), table[ROW_MEMORY] = own + 2 * space.panel_bytes;
+    if (schedule->by_rows && !packed) pack_all(piece, table, packed = memory + space.packed_at, spare);
+    for (int64_t first, end; schedule->by_rows && (first = claim_rows(&taken, rows, threads, &end)) < rows;) {
+      table[BLOCK_MEMORY] = block - first * piece.block_stride;
+      run_own_rows(piece, table, packed, first, end);
+    }
+    for (int64_t first = 0, blocks = parts_of(rows, ROWS_OF_ALL), end; !schedule->by_rows && blocks; first = end, blocks--) {
+      table[BLOCK_MEMORY] = block - first * piece.block_stride, end = first + parts_of(rows - first, blocks);
+      run_own_outputs(piece, table, packed, first, end, own, spare);
+    }
+  }
+}
+
+// For weights that won't change. Zero where packing would widen them: their memory and bandwidth matter more.
+extern "C" int64_t bytes_to_pack(const Piece *piece) {
+  bool widens = false;
+  piece->each_product(nullptr, [&](auto product) { widens |= product.widens(); });
+  return widens ? 0 : piece->packed_bytes();
+}
+
+// `memory` is the workspace of a call with these packed weights.
+extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t threads, char *memory) {
+  const Piece &piece = *schedule->piece;
+  char *table[TENSORS + piece.tensors];
+  memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
+#pragma omp parallel num_threads(threads)
+  pack_all(piece, table, tensors[piece.tensors], (float *)(memory + omp_get_thread_num() * piece.panel_bytes()));
+}
+
+// A piece, or else attention. `slots` number its tensors among the call's. native/stages.py fills this in.
+struct Stage {
+  Schedule schedule;
+  const Call *attention;
+  const int64_t *slots;
+};
+
+extern "C" void run_stages(const Stage *stages, int64_t count, Table values, int64_t rows, int64_t threads, char *memory) {
+  for (const Stage *stage = stages; stage < stages + count; stage++) {
+    const int64_t operands = stage->attention ? 9 : stage->schedule.piece->tensors + stage->schedule.is_packed;
+    char *tensors[operands];
+    for (int64_t i = 0; i < operands; i++) tensors[i] = values[stage->slots[i]];
+    if (!stage->attention) {
+      run_piece(&stage->schedule, tensors, rows, threads, memory);
+      continue;
+    }
+    Call call = *stage->attention;
+    call.q = tensors[0], call.k = tensors[1], call.v = tensors[2], call.out = tensors[3];
+    call.lo = (int32_t *)tensors[4], call.hi = (int32_t *)tensors[5], call.offsets = (int32_t *)tensors[6];
+    call.key_index = (int32_t *)tensors[7], call.segments = (int64_t)tensors[8], call.threads = threads;
+    forward(&call);
+  }
+}

@@ -1,0 +1,186 @@
+// Matrix products of a block of rows with a weight, a panel of outputs at a time.
+
+#pragma once
+
+#include "instructions.h"
+#include "multipliers.h"
+
+constexpr int WIDE = REGISTERS / 8, PANEL = WIDE * LANES;  // a panel's vectors, and its outputs
+constexpr int TALL = 6;                                    // rows of a tile
+constexpr int DOT_ROWS = REGISTERS / 16 * 3, DOT_OUTPUTS = 4;
+
+// Memory that will be needed next is fetched a little at a time, behind the arithmetic.
+struct Ahead {
+  const char *start;
+  int64_t bytes;
+};
+
+template <typename Multiplier>
+struct Product {
+  using Element = typename Multiplier::Element;
+  using Sum = typename Multiplier::Sum;
+  static constexpr int PER_WORD = 4 / sizeof(Element);
+
+  const Instruction &what;
+  Table table;
+  const int64_t length = parts_of(what.width, PER_WORD);  // in words
+
+  int64_t panels() const { return parts_of(what.groups, PANEL); }
+  int64_t panel_bytes() const { return 4 * PANEL * length; }
+  bool widens() const { return int64_t(sizeof(Element)) > size_of(what.b.type); }
+
+  // The word after the last holds what shifting the weights adds to each of the row's sums.
+  static void to_words(Type type, const void *from, Element *to, int64_t count, int64_t step) {
+    convert_from(type, from, to, count, step);
+    for (; count % PER_WORD; count++) to[count] = 0;
+    if constexpr (Multiplier::SHIFTS_WEIGHTS) {
+      int32_t sum = 0;
+      _Pragma("omp simd reduction(+ : sum)") for (int64_t i = 0; i < count; i++) sum += to[i];
+      *(int32_t *)(to + count) = 128 * sum;
+    }
+  }
+
+  // One output's weights as words: where they lie, or else converted into `spare`.
+  const float *weights_of(int64_t output, float *spare) const {
+    const char *weights = address(what.b, table, 0, least(output, what.groups - 1));
+    const bool rounds = what.precision == BF16 && what.b.type == FP32;
+    const bool is_element = !widens() && int64_t(sizeof(Element)) == size_of(what.b.type) && !rounds;
+    if (is_element && what.b.step == 1 && what.width % PER_WORD == 0) return (const float *)weights;
+    spare[length - 1] = 0;
+    convert_from(what.b.type, weights, (Element *)spare, what.width, what.b.step);
+    if (rounds && PER_WORD == 1) round_to_bf16(spare, what.width);
+    return spare;
+  }
+
+  INLINE Floats shifted(Floats weights) { return Multiplier::SHIFTS_WEIGHTS ? (Floats)((Bits)weights ^ 0x80808080u) : weights; }
+
+  Ahead source_of(int64_t panel) const {
+    return {address(what.b, table, 0, panel * PANEL), what.b.step == 1 && panel < panels() ? PANEL * what.b.group_stride : 0};
+  }
+
+  // As [length][PANEL] words. `spare` has room for a panel.
+  void pack(int64_t panel, Floats *to, float *spare) const {
+    const Ahead next = source_of(panel + 1);
+    for (int n = 0; n < WIDE; n++) {
+      const int64_t first = panel * PANEL + n * LANES;
+      if (what.precision == FP32 && what.b.type == FP32 && what.b.group_stride == 4 && first + LANES <= what.groups) {
+        for (int64_t i = 0; i < length; i++) to[i * WIDE + n] = load(address(what.b, table, 0, first) + 4 * i * what.b.step);
+        continue;
+      }
+      const float *rows[LANES];
+      for (int r = 0; r < LANES; r++) rows[r] = weights_of(first + r, spare + r * length);
+      int64_t i = 0;
+      for (const int64_t share = next.bytes / (WIDE * length); i + LANES <= length; i += LANES) {
+        Floats square[LANES];
+        prefetch(next.start + (n * length + i) * share, LANES * share);
+        UNROLLED for (int r = 0; r < LANES; r++) square[r] = load(rows[r] + i);
+        transpose(square);
+        UNROLLED for (int r = 0; r < LANES; r++) to[(i + r) * WIDE + n] = shifted(square[r]);
+      }
+      for (; i < length; i++) {
+        Ints words;
+        for (int r = 0; r < LANES; r++) words[r] = ((const int32_t *)rows[r])[i];
+        to[i * WIDE + n] = shifted((Floats)words);
+      }
+    }
+  }
+
+  INLINE Floats finished(Sum sum, const char *x, int64_t length) {
+    if constexpr (Multiplier::SHIFTS_WEIGHTS) sum -= ((const int32_t *)x)[length];
+    return __builtin_convertvector(sum, Floats);
+  }
+
+  template <int R>
+  static __attribute__((noinline)) void tile(const char *x, int64_t x_stride, const Floats *panel, int64_t length,
+                                             const float *bias, char *out, int64_t out_stride, const char *ahead, int64_t pace) {
+    Sum sums[R][WIDE] = {};
+    const auto add_word = [&](int64_t i) __attribute__((always_inline)) {
+      Floats weights[WIDE];
+      UNROLLED for (int n = 0; n < WIDE; n++) weights[n] = in_register(panel[i * WIDE + n]);
+      UNROLLED for (int r = 0; r < R; r++) {
+        const Floats word = splat_word(x + r * x_stride + 4 * i);
+        UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] = Multiplier::add(sums[r][n], word, weights[n]);
+      }
+    };
+    UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int at = 0; at < 4 * PANEL; at += LINE) __builtin_prefetch(out + r * out_stride + at, 1);
+    int64_t i = 0;
+    for (; i + 2 <= length; i += 2, ahead += pace) __builtin_prefetch(ahead, 0, 2), add_word(i), add_word(i + 1);
+    if (i < length) add_word(i);
+    UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < WIDE; n++)
+      store(out + r * out_stride + 4 * n * LANES, finished(sums[r][n], x + r * x_stride, length) + load(bias + n * LANES));
+  }
+
+  void with_panel(int64_t panel, const Floats *packed, int64_t row, int64_t end, Ahead next) const {
+    constexpr decltype(&tile<1>) TILES[TALL] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
+    const int64_t first = panel * PANEL, outputs = least(PANEL, what.groups - first);
+    int64_t tiles = parts_of(end - row, TALL);
+    const int64_t share = next.bytes / tiles, pace = least(LINE, parts_of(2 * share, length));
+    float bias[PANEL] = {}, edge[TALL][PANEL];
+    if (what.c.home >= 0) memcpy(bias, address(what.c, table, 0) + 4 * first, 4 * outputs);
+    for (int64_t rows; row < end; row += rows, tiles--, next.start += share) {
+      rows = end - row > TALL * (tiles - 1) + TALL - 1 ? TALL : parts_of(end - row, tiles);
+      char *out = address(what.out, table, row) + 4 * first;
+      const bool is_whole = outputs == PANEL;
+      TILES[rows - 1](address(what.a, table, row), what.a.row_stride, packed, length, bias, is_whole ? out : (char *)edge,
+                      is_whole ? what.out.row_stride : 4 * PANEL, next.start, pace);
+      for (int r = 0; !is_whole && r < rows; r++) memcpy(out + r * what.out.row_stride, edge[r], 4 * outputs);
+    }
+  }
+
+  // For a few rows, packing would take longer than the product. Here the lanes run along the inputs.
+  template <int R>
+  static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights, int64_t length,
+                                             float *out, const char *ahead, int64_t pace) {
+    constexpr int COUNT = R * DOT_OUTPUTS;
+    Sum sums[(COUNT + LANES - 1) / LANES * LANES] = {};
+    const auto add_words = [&](int64_t i, auto get) __attribute__((always_inline)) {
+      Floats words[R];
+      UNROLLED for (int r = 0; r < R; r++) words[r] = in_register(get(x + r * x_stride + 4 * i));
+      UNROLLED for (int n = 0; n < DOT_OUTPUTS; n++) {
+        const Floats weight = in_register(shifted(get(weights[n] + i)));
+        UNROLLED for (int r = 0; r < R; r++) sums[r * DOT_OUTPUTS + n] = Multiplier::add(sums[r * DOT_OUTPUTS + n], words[r], weight);
+      }
+    };
+    int64_t i = 0;
+    for (; i + LANES <= length; i += LANES, ahead += pace) {
+      UNROLLED for (int line = 0; line < (R == 1 ? 4 * LANES * DOT_OUTPUTS : LINE); line += LINE) __builtin_prefetch(ahead + line, 0, 2);
+      add_words(i, [](const void *from) { return load(from); });
+    }
+    if (i < length)
+      add_words(i, [&](const void *from) {  // a call of memcpy here would keep the sums out of the registers
+        Ints words = {};
+        UNROLLED for (int lane = 0; lane < LANES - 1; lane++) words[lane] = i + lane < length ? ((const int32_t *)from)[lane] : 0;
+        return (Floats)words;
+      });
+    UNROLLED for (int at = 0; at < COUNT; at += LANES) {
+      Sum total = totals(sums + at);
+      if constexpr (Multiplier::SHIFTS_WEIGHTS)
+        UNROLLED for (int lane = 0; lane < LANES; lane++)
+          if (at + lane < COUNT) total[lane] -= ((const int32_t *)(x + (at + lane) / DOT_OUTPUTS * x_stride))[length];
+      store(out + at, __builtin_convertvector(total, Floats));
+    }
+  }
+
+  void with_dots(int64_t panel, int64_t first_row, int64_t end, float *spare) const {
+    constexpr decltype(&dots<1>) DOTS[] = {dots<1>, dots<2>, dots<3>, dots<DOT_ROWS>};
+    Ahead next = source_of(panel + 1);
+    const int64_t share = next.bytes / (PANEL / DOT_OUTPUTS * parts_of(end - first_row, DOT_ROWS));
+    for (int64_t first = panel * PANEL; first < least((panel + 1) * PANEL, what.groups); first += DOT_OUTPUTS) {
+      const int64_t outputs = least(DOT_OUTPUTS, what.groups - first);
+      const float *weights[DOT_OUTPUTS], *bias = what.c.home < 0 ? nullptr : (float *)address(what.c, table, 0) + first;
+      for (int n = 0; n < DOT_OUTPUTS; n++) weights[n] = weights_of(first + n, spare + n * length);
+      for (int64_t row = first_row, rows; row < end; row += rows, next.start += share) {
+        float sums[DOT_ROWS * DOT_OUTPUTS + LANES];
+        rows = end - row == 4 ? 2 : end - row >= DOT_ROWS ? DOT_ROWS : least(end - row, 3);
+        DOTS[least(rows, 4) - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start, parts_of(share * LANES, length));
+        for (int r = 0; r < rows; r++)
+          for (int n = 0; n < outputs; n++) ((float *)address(what.out, table, row + r))[first + n] = sums[r * DOT_OUTPUTS + n] + (bias ? bias[n] : 0);
+      }
+    }
+  }
+};
+
+template <typename Function>
+INLINE auto with_product(const Instruction &what, Table table, Function function) {
+  return with_multiplier(what.precision, [&](auto multiplier) { return function(Product<decltype(multiplier)>{what, table}); });
+}

@@ -1,0 +1,1 @@
+"""Runs a CPU's pieces in C++, each from one call."""
