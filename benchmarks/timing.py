@@ -14,20 +14,21 @@ import torch
 Run = Callable[[], object]
 
 
-def seconds(run: Callable[[], object]) -> float:
+def seconds(run: Callable[[], object], rest: float = 0) -> float:
+    time.sleep(rest)
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
 
 
-def interleave(contenders: Mapping[str, Run | list[Run]], rounds: int) -> dict[str, list[float]]:
+def interleave(contenders: Mapping[str, Run | list[Run]], rounds: int, rest: float = 0) -> dict[str, list[float]]:
     """A list holds the parts of one round, such as batches. The contenders then take turns at each part."""
     parts = {name: runs if isinstance(runs, list) else [runs] for name, runs in contenders.items()}
     times = {name: [0.0] * rounds for name in contenders}
     for turn in range(rounds):
         for index, runs in enumerate(zip(*parts.values(), strict=True)):
             for name, run in list(zip(parts, runs, strict=True))[:: -1 if (turn + index) % 2 else 1]:
-                times[name][turn] += seconds(run)
+                times[name][turn] += seconds(run, rest)
     return times
 
 

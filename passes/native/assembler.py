@@ -1,9 +1,8 @@
-"""Collects the instructions of a piece, and gives their buffers addresses.
+"""Collects the steps of a piece.
 
 A value is a view of a buffer. The view is a meta tensor with `TOKENS` tokens, so torch works out its strides.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ragged_compile.kernels.native import instructions
-from ragged_compile.kernels.native.instructions import LINE, TYPES, Instruction, Op, Operand, RowProgram, Rows
-from ragged_compile.kernels.native.memory import lay_out
+from ragged_compile.kernels.native.instructions import TYPES, Op, RowProgram, Rows
+from ragged_compile.passes.native.fusion import fused
+from ragged_compile.passes.native.steps import Buffer, Place, Step, encoded, needed
 from ragged_compile.program import Spec
 
 TOKENS = 1_000_003  # a prime that no feature size is a multiple of
@@ -31,13 +31,6 @@ def require(condition: object) -> None:
         raise Unsupported
 
 
-@dataclasses.dataclass(eq=False)
-class Buffer:
-    dtype: torch.dtype
-    width: int  # for each row; 0 if all rows share it
-    home: int | None = None  # None: in the workspace
-
-
 class Value(NamedTuple):
     buffer: Buffer
     view: Tensor
@@ -49,21 +42,6 @@ class Value(NamedTuple):
 
     def viewed(self, view: Tensor) -> "Value":
         return self._replace(view=view)
-
-
-class _Place(NamedTuple):
-    buffer: Buffer
-    offset: int = 0  # these count elements
-    group_stride: int = 0
-    step: int = 1
-
-
-class _Step(NamedTuple):
-    op: Op
-    groups: int
-    width: int
-    precision: torch.dtype
-    places: tuple[_Place, ...]
 
 
 def _features(sizes: Sequence[int]) -> list[int]:
@@ -101,7 +79,7 @@ def _axes(views: Sequence[Tensor], keeps_last: bool) -> list[tuple[int, tuple[in
 
 class Assembler:
     def __init__(self) -> None:
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._inputs: list[tuple[Spec, Value]] = []
         self._constants: list[float] = []
         self._constant_buffer = Buffer(torch.float32, 0, instructions.CONSTANTS)
@@ -130,9 +108,9 @@ class Assembler:
             for at, value in enumerate(values):
                 offset = sum(position * strides[at] for position, (_, strides) in zip(index, outer, strict=True))
                 places.append(
-                    _Place(value.buffer, int(value.view.storage_offset()) + offset, group_strides[at], steps[at])
+                    Place(value.buffer, int(value.view.storage_offset()) + offset, group_strides[at], steps[at])
                 )
-            self._steps.append(_Step(op, groups, width, precision, tuple(places)))
+            self._steps.append(Step(op, groups, width, precision, tuple(places)))
         return out
 
     def _once(self, op: Op, value: Value, dtype: torch.dtype, precision: torch.dtype) -> Value:
@@ -187,12 +165,12 @@ class Assembler:
         if precision != torch.float32:
             x = self._once(Op.TO_WORDS, x, torch.float32, precision)
         out = self.new([*sizes[:-1], outputs])
-        places = [_Place(out.buffer), _Place(x.buffer, int(x.view.storage_offset()))]
-        places.append(_Place(weight.buffer, int(weight.view.storage_offset()), *weight.view.stride()))
+        places = [Place(out.buffer), Place(x.buffer, int(x.view.storage_offset()))]
+        places.append(Place(weight.buffer, int(weight.view.storage_offset()), *weight.view.stride()))
         if bias and not bias.buffer.width and bias.view.shape == (outputs,) and self.floats(bias) is bias:
-            places.append(_Place(bias.buffer, int(bias.view.storage_offset())))
+            places.append(Place(bias.buffer, int(bias.view.storage_offset())))
             bias = None
-        self._steps.append(_Step(Op.PRODUCT, outputs, inputs, precision, tuple(places)))
+        self._steps.append(Step(Op.PRODUCT, outputs, inputs, precision, tuple(places)))
         return self.apply(Op.ADD, out, bias) if bias else out
 
     def _output(self, value: Value, dtype: torch.dtype, home: int) -> Rows:
@@ -207,11 +185,11 @@ class Assembler:
     def finish(self, results: Sequence[tuple[Value, torch.dtype]]) -> RowProgram:
         first = instructions.TENSORS + len(self._inputs)
         outputs = tuple(self._output(*result, home) for home, result in enumerate(results, first))
-        steps = _needed(self._steps)
+        steps = fused(needed(self._steps), self._constants)
         products = [step for step in steps if step.op is Op.PRODUCT]
         require(products)
         return RowProgram(
-            _encoded(steps, self._constants, len(self._inputs) + len(outputs)),
+            encoded(steps, self._constants, len(self._inputs) + len(outputs)),
             len(self._inputs),
             tuple((at, _rows_of(value)) for at, (_, value) in enumerate(self._inputs) if value.buffer.width),
             tuple(at for at, (spec, _) in enumerate(self._inputs) if spec.stride is None and spec.token_dim is None),
@@ -220,43 +198,3 @@ class Assembler:
             sum(step.groups * step.width for step in products),
             any(step.precision != torch.float32 or step.op is Op.ROUND for step in steps),
         )
-
-
-def _needed(steps: Sequence[_Step]) -> list[_Step]:
-    kept, read = [], set[Buffer]()
-    for step in reversed(steps):
-        if step.places[0].buffer.home is not None or step.places[0].buffer in read:
-            kept.append(step)
-            read.update(place.buffer for place in step.places[1:])
-    return kept[::-1]
-
-
-def _encoded(steps: Sequence[_Step], constants: Sequence[float], tensors: int) -> bytes:
-    """What lives only between two products needs room for one row, and the rest for a block of them."""
-    uses = [[place.buffer for place in step.places if place.buffer.home is None] for step in steps]
-    spans: dict[Buffer, set[int]] = {}
-    products = 0
-    for step, buffers in zip(steps, uses, strict=True):
-        products += step.op is Op.PRODUCT
-        for buffer in buffers:
-            spans.setdefault(buffer, set()).update((products, products - (step.op is Op.PRODUCT)))
-    sizes = {
-        buffer: (buffer.width * buffer.dtype.itemsize + 8 + LINE - 1) // LINE * LINE for buffer in spans
-    }  # see `to_words`
-    in_row, row_bytes = lay_out(uses, {buffer: size for buffer, size in sizes.items() if len(spans[buffer]) == 1})
-    in_block, stride = lay_out(uses, {buffer: size for buffer, size in sizes.items() if buffer not in in_row})
-    stride |= LINE  # an odd number of lines spreads the rows over the cache's sets
-
-    def operand(place: _Place) -> Operand:
-        buffer, size = place.buffer, place.buffer.dtype.itemsize
-        if buffer.home is not None:
-            home, start, row_stride = buffer.home, 0, buffer.width * size
-        elif buffer in in_row:
-            home, start, row_stride = instructions.ROW_MEMORY, in_row[buffer], 0
-        else:
-            home, start, row_stride = instructions.BLOCK_MEMORY, in_block[buffer], stride
-        kind, offset = TYPES.index(buffer.dtype), start + place.offset * size
-        return Operand(home, kind, offset, row_stride, place.group_stride * size, place.step)
-
-    listed = [Instruction(*step[:3], TYPES.index(step.precision), tuple(map(operand, step.places))) for step in steps]
-    return instructions.encoded(listed, constants, tensors, row_bytes, stride)

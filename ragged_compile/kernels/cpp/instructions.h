@@ -6,6 +6,7 @@
 
 enum Op : int64_t {
   PRODUCT, TO_WORDS, COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, MULTIPLY_ADD, CLAMP,
+  RESCALE, QUANTIZE,
   ABSOLUTE, SQUARE_ROOT, ROUND, TANH, SIGMOID, ERF, GELU, SUM, LARGEST, SMALLEST, NORMALIZE,
 };
 
@@ -22,7 +23,7 @@ struct Instruction {
   Op op;
   int64_t groups, width;
   Type precision;  // of a product's operands; for the others, BF16 rounds the result
-  Operand out, a, b, c;
+  Operand out, a, b, c, d;
 };
 
 using Table = char *const *;

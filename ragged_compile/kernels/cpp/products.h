@@ -29,9 +29,12 @@ struct Product {
   int64_t panel_bytes() const { return 4 * PANEL * length; }
   bool widens() const { return int64_t(sizeof(Element)) > size_of(what.b.type); }
 
-  // The word after the last holds what shifting the weights adds to each of the row's sums.
   static void to_words(Type type, const void *from, Element *to, int64_t count, int64_t step) {
-    convert_from(type, from, to, count, step);
+    convert_from(type, from, to, count, step), end_words(to, count);
+  }
+
+  // The word after the last holds what shifting the weights adds to each of the row's sums.
+  static void end_words(Element *to, int64_t count) {
     for (; count % PER_WORD; count++) to[count] = 0;
     if constexpr (Multiplier::SHIFTS_WEIGHTS) {
       int32_t sum = 0;

@@ -39,13 +39,6 @@ INLINE Floats sigmoid(Floats x) {
   return (x < 0 ? e : 1.0f) / (1.0f + e);
 }
 
-// As in torch, NaN wins.
-template <typename T>
-INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
-
-template <typename T>
-INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
-
 struct Row {  // its step is 1, or 0 for one value that all share
   const float *values;
   int64_t step;
@@ -94,8 +87,13 @@ INLINE float reduce(const float *a, int64_t width, float result, Term term, Comb
 
 constexpr auto SAME = [](auto x) { return x; };
 constexpr auto PLUS = [](auto x, auto y) { return x + y; };
-constexpr auto LARGER = [](auto x, auto y) { return larger(x, y); };
-constexpr auto SMALLER = [](auto x, auto y) { return smaller(x, y); };
+
+// A plain comparison is one instruction, but loses NaN, which a sum of squares finds.
+template <typename Pick>
+INLINE float extreme(const float *a, int64_t width, float start, Pick pick) {
+  const float squares = reduce(a, width, 0, [](auto x) { return x * x; }, PLUS);
+  return squares != squares ? squares : reduce(a, width, start, SAME, pick);
+}
 
 INLINE void normalize(float *out, const float *a, int64_t width, float epsilon) {
   const float mean = reduce(a, width, 0, SAME, PLUS) / width;
@@ -122,8 +120,8 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
     case SUBTRACT: each_pair(out, a, operand(what.b), width, [](float x, float y) { return x - y; }); break;
     case MULTIPLY: each_pair(out, a, operand(what.b), width, [](float x, float y) { return x * y; }); break;
     case DIVIDE: each_pair(out, a, operand(what.b), width, [](float x, float y) { return x / y; }); break;
-    case MAXIMUM: each_pair(out, a, operand(what.b), width, LARGER); break;
-    case MINIMUM: each_pair(out, a, operand(what.b), width, SMALLER); break;
+    case MAXIMUM: each_pair(out, a, operand(what.b), width, [](float x, float y) { return (x > y) | (x != x) ? x : y; }); break;
+    case MINIMUM: each_pair(out, a, operand(what.b), width, [](float x, float y) { return (x < y) | (x != x) ? x : y; }); break;
     case MULTIPLY_ADD: {
       const float *b = operand(what.b).values, *c = operand(what.c).values;
       SIMD for (int64_t i = 0; i < width; i++) out[i] = a.values[i] * b[i] + c[i];
@@ -134,6 +132,20 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
         return x = low > x ? low : x, high < x ? high : x;
       });
       break;
+    case RESCALE: {
+      const float scale = *operand(what.b).values, *c = operand(what.c).values, *d = operand(what.d).values;
+      SIMD for (int64_t i = 0; i < width; i++) out[i] = a.values[i] * scale * c[i] + d[i];
+      break;
+    }
+    case QUANTIZE: {
+      const float scale = *operand(what.b).values, low = *operand(what.c).values, high = *operand(what.d).values;
+      auto *words = (Int8Multiplier::Element *)out;
+      SIMD for (int64_t i = 0; i < width; i++) {
+        const float x = nearbyintf(a.values[i] * scale), raised = x > low ? x : low;
+        words[i] = int32_t(raised < high ? raised : high);
+      }
+      return Product<Int8Multiplier>::end_words(words, width);
+    }
     case ABSOLUTE: each(out, a.values, width, [](float x) { return fabsf(x); }); break;
     case SQUARE_ROOT: each(out, a.values, width, [](float x) { return sqrtf(x); }); break;
     case ROUND: each(out, a.values, width, [](float x) { return nearbyintf(x); }); break;
@@ -142,8 +154,8 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
     case ERF: each_vector(out, a.values, width, erf_of); break;
     case GELU: each_vector(out, a.values, width, gelu); break;
     case SUM: *out = reduce(a.values, width, 0, SAME, PLUS), width = 1; break;
-    case LARGEST: *out = reduce(a.values, width, -INFINITY, SAME, LARGER), width = 1; break;
-    case SMALLEST: *out = reduce(a.values, width, INFINITY, SAME, SMALLER), width = 1; break;
+    case LARGEST: *out = extreme(a.values, width, -INFINITY, [](auto x, auto y) { return x > y ? x : y; }), width = 1; break;
+    case SMALLEST: *out = extreme(a.values, width, INFINITY, [](auto x, auto y) { return x < y ? x : y; }), width = 1; break;
     case NORMALIZE: normalize(out, a.values, width, *operand(what.b).values); break;
     case PRODUCT: __builtin_unreachable();
   }

@@ -31,6 +31,8 @@ class Op(enum.IntEnum):
     MINIMUM = enum.auto()
     MULTIPLY_ADD = enum.auto()
     CLAMP = enum.auto()
+    RESCALE = enum.auto()  # a * b * c + d, where b is one number
+    QUANTIZE = enum.auto()  # the words of clamp(round(a * b), c, d), where all but a are numbers
     ABSOLUTE = enum.auto()
     SQUARE_ROOT = enum.auto()
     ROUND = enum.auto()
@@ -58,7 +60,7 @@ class Instruction(NamedTuple):
     groups: int
     width: int
     precision: int
-    operands: tuple[Operand, ...]  # the result's, then up to three
+    operands: tuple[Operand, ...]  # the result's, then up to four
 
 
 def encoded(
@@ -67,7 +69,7 @@ def encoded(
     """`Piece` in pieces.cpp."""
     words = [len(instructions), tensors, row_bytes, block_stride]
     for *head, operands in instructions:
-        words += [*head, *(field for operand in (*operands, *[Operand()] * 3)[:4] for field in operand)]
+        words += [*head, *(field for operand in (*operands, *[Operand()] * 3)[:5] for field in operand)]
     numbers = torch.tensor(list(constants), dtype=torch.float32, device="cpu").tolist()  # which overflows to infinity
     return struct.pack(f"{len(words)}q{len(numbers)}f", *words, *numbers)
 

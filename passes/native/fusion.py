@@ -1,0 +1,41 @@
+"""Joins the steps around an integer product, which is quick enough for their passes over the row to count.
+
+MULTIPLY, ROUND, CLAMP, TO_WORDS   ->   QUANTIZE
+MULTIPLY, MULTIPLY, ADD            ->   RESCALE
+"""
+
+import collections
+from collections.abc import Sequence
+
+import torch
+
+from ragged_compile.kernels.native.instructions import CONSTANTS, Op
+from ragged_compile.passes.native.steps import Step, needed
+
+
+def _joined(chain: Sequence[Step], constants: Sequence[float]) -> Step | None:
+    """Each step of `chain` gives the first operand of the next, and the last is the one to replace."""
+    ops, last = [step.op for step in chain], chain[-1]
+    if ops[-4:] == [Op.MULTIPLY, Op.ROUND, Op.CLAMP, Op.TO_WORDS] and last.precision == torch.int8:
+        (x, scale), bounds = chain[-4].places[1:], chain[-2].places[2:]
+        fits = all(at.buffer.home == CONSTANTS and constants[at.offset] in range(-128, 128) for at in bounds)
+        if fits and (x.step, scale.step) == (1, 0) and constants[bounds[0].offset] <= constants[bounds[1].offset]:
+            return last._replace(op=Op.QUANTIZE, places=(last.places[0], x, scale, *bounds))
+    if ops[-3:] == [Op.MULTIPLY, Op.MULTIPLY, Op.ADD]:
+        operands = *chain[-3].places[1:], chain[-2].places[2], last.places[2]
+        if [place.step for place in operands] == [1, 0, 1, 1]:
+            return last._replace(op=Op.RESCALE, places=(last.places[0], *operands))
+    return None
+
+
+def fused(steps: Sequence[Step], constants: Sequence[float]) -> list[Step]:
+    uses = collections.Counter(place.buffer for step in steps for place in step.places)
+    chains: dict[object, list[Step]] = {}  # by the place, width and groups of a result that one step alone reads
+    result = []
+    for step in steps:
+        chain = [*chains.get((step.places[1], step.groups, step.width), ()), step]
+        result.append(_joined(chain, constants) or step)
+        out = step.places[0]
+        if result[-1] is step and uses[out.buffer] == 2 and out.buffer.home is None and step.precision == torch.float32:
+            chains[out, step.groups, step.width] = chain[-3:]
+    return needed(result)
