@@ -101,6 +101,7 @@ class PieceStep(Step):
     to_compile: Code | None  # what Inductor is given; None if compiling wouldn't pay
     prepare: Code | None = None
     native: RowProgram | None = None  # the whole step, for the C++ kernels
+    packs_ahead: bool = False  # the weights of its products are frozen
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

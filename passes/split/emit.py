@@ -118,8 +118,9 @@ class _Emitter:
         last, is_weight, prepare = graph.output_node().prev.meta, [slot in self.weights for slot in inputs], None
         native = self._translated(graph) if is_native else None
         if self.tuning.freezes and any(is_weight):
-            weights_graph, graph = freeze(graph, is_weight)
-            prepare = _code(weights_graph)
+            weights_graph, main_graph = freeze(graph, is_weight)
+            if _code(weights_graph).operations:
+                prepare, graph = _code(weights_graph), main_graph
         if self.tuning.picks_linear_kernels:
             graph = use_linear_op(graph)
         elif self.tuning.is_for_graphs:
@@ -128,6 +129,7 @@ class _Emitter:
         if (self.tuning.compiles_native if native else self.tuning.compiles) and not last["tiny"]:
             to_compile = _code(with_checked_indices(graph) if specs[0].device.type == "cpu" else graph)
         own = {"code": _code(graph), "specs": specs, "to_compile": to_compile, "prepare": prepare, "native": native}
+        own["packs_ahead"] = bool(self.tuning.freezes and native and all(is_weight[at] for at in native.weights))
         return PieceStep(inputs=inputs, row_set=last["row_set"], **own, **common)  # type: ignore[arg-type]
 
     def _translated(self, graph: fx.Graph) -> RowProgram | None:

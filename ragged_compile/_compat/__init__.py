@@ -131,6 +131,7 @@ from ragged_compile._compat.tensors import (
     size_source,
     storage_id,
     version_of,
+    versions_of,
     without_guards,
     write_as,
 )

@@ -60,6 +60,20 @@ def retrace_breaking_at_values() -> None:
         raise _RetraceError
 
 
+@contextlib.contextmanager
+def _unguarded_marks() -> Iterator[None]:
+    """Dynamo would look for five hints about sizes on every weight in every call, though those sizes are fixed."""
+    manager = torch._C._dynamo.guards.GuardManager
+    stock = getattr(manager, "add_dimension_marking_guard", None)
+
+    def add(self: Any, *guard: Any) -> None:
+        if stock and "._parameters[" not in self.get_source():
+            stock(self, *guard)
+
+    with mock.patch.object(manager, "add_dimension_marking_guard", add, create=True):
+        yield
+
+
 class _ConfiguredCallback:
     """Applies our settings while Dynamo converts a frame, so other threads and later calls never see them."""
 
@@ -111,6 +125,7 @@ class _ConfiguredCallback:
                     config.patch(settings | attempt),
                     self._varying_floats(),
                     reordering_messages(),
+                    _unguarded_marks(),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 _TRACEABLE = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")  # functions of sizes that take no branch
+_VERSION = operator.attrgetter("_version")
 _ALIASES = "ragged_aliases"
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -96,6 +98,13 @@ def is_contiguous(fake: Tensor) -> bool:
 def version_of(tensor: Tensor) -> int:
     """It rises with each write in place that autograd sees."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version_of, tensors))
 
 
 def inner_tensors(wrapper: Any) -> dict[str, Tensor]:

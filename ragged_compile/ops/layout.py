@@ -71,6 +71,7 @@ class Rows:
     # [n, 3]: a sequence and column that share a prefix, and the packed row with their values
     repeats: Tensor | None = None
     positions: Tensor | None = None  # if planned on the device: [sequences, columns], each token's packed row or -1
+    is_whole: bool = False  # every token is packed, once
 
     @functools.cached_property
     def row(self) -> Tensor:
@@ -85,8 +86,23 @@ class Rows:
         return torch.add(self.column, self.row, alpha=self.columns)
 
 
+@functools.lru_cache(maxsize=1024)
+def _sizes_by_token(shape: tuple[int, ...], places: Places, rows: int, columns: int) -> list[int] | None:
+    layout = layout_of(places)
+    sizes, axes = factor_axes(shape, layout, rows, columns)
+    is_in_order = axes == list(range(len(axes))) and layout.column and (layout.row or rows == 1)
+    return [rows * columns, *sizes[len(axes) :]] if is_in_order else None
+
+
+def sizes_if_whole(shape: Sequence[int], rows: Rows, places: Places) -> list[int] | None:
+    """Where packing is only a reshape, as it is for one query, the packed sizes."""
+    return _sizes_by_token(tuple(shape), tuple(places), rows.rows, rows.columns) if rows.is_whole else None
+
+
 def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
     """Gathers the row set into a contiguous [tokens, *features]."""
+    if sizes := sizes_if_whole(padded.shape, rows, places):
+        return padded.clone(memory_format=torch.contiguous_format).view(sizes)
     layout = layout_of(places)
     source = tokens_first(padded, layout, rows.rows, rows.columns)
     if layout.row is None:

@@ -154,7 +154,9 @@ class Selection:
         if self._shares(space):
             repeated = self.members[space] & ~self.computed[space]
             repeats = torch.cat([repeated.nonzero(), self.positions(space)[repeated][:, None]], 1)
-        return Rows(*self.shapes[space], count, self._to_device(places, space), repeats)
+        rows, columns = self.shapes[space]
+        is_whole = count == rows * columns and not filler
+        return Rows(rows, columns, count, self._to_device(places, space), repeats, is_whole=is_whole)
 
     def rows_within(self, space: int, need: int) -> Rows:
         """As `rows`, with a place that is in `need` standing for each that isn't. For calls with no filler."""

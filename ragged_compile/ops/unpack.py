@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.ops.define import define
-from ragged_compile.ops.layout import Places, Rows, layout_of, pack, tokens_first
+from ragged_compile.ops.layout import Places, Rows, layout_of, pack, sizes_if_whole, tokens_first
 
 
 def _scatter(
     packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
 ) -> Tensor:
+    if unneeded is None and order == sorted(order) and sizes_if_whole(shape, rows, places):
+        return packed.reshape(shape).clone(memory_format=torch.contiguous_format)
     strides, stride = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim], stride = stride, stride * max(shape[dim], 1)

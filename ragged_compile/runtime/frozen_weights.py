@@ -19,16 +19,18 @@ Result = TypeVar("Result")
 _prepared: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
+def _stamp(weights: Sequence[Tensor]) -> list[int]:
+    return [*map(id, weights), *map(Tensor.data_ptr, weights), *_compat.versions_of(weights)]
+
+
 class _Prepared:
     def __init__(self, weights: Sequence[Tensor], result: Any) -> None:
-        self._stamps = [(weakref.ref(weight), weight.data_ptr(), _compat.version_of(weight)) for weight in weights]
-        self.result = result
+        self.result, self._stamp = result, _stamp(weights)
+        # Once a weight is gone, another may get its id and its address.
+        self._watches = [weakref.ref(weight, lambda _, stamp=self._stamp: stamp.clear()) for weight in weights]  # type: ignore[misc]
 
     def is_from(self, weights: Sequence[Tensor]) -> bool:
-        return all(
-            made_from() is weight and address == weight.data_ptr() and version == _compat.version_of(weight)
-            for (made_from, address, version), weight in zip(self._stamps, weights, strict=True)
-        )
+        return self._stamp == _stamp(weights)
 
 
 class Preparation(Generic[Result]):

@@ -85,8 +85,7 @@ class StepMaker:
         if step.native is None:
             return in_torch(piece)
         uncompiled = Piece.of(dataclasses.replace(step, to_compile=None), self.compiler)
-        is_frozen = step.prepare is not None and all(is_weight[at] for at in step.native.weights)
-        return NativePiece(step.native, in_torch(piece), in_torch(uncompiled), is_frozen)
+        return NativePiece(step.native, in_torch(piece), in_torch(uncompiled), step.packs_ahead)
 
     def bind(self, number: int, step: Step) -> BoundStep:
         bound = BoundStep(step.kind, tuple, step.inputs, step.outputs, step.row_set, step.frees, step.checkpoint)

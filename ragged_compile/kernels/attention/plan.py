@@ -91,19 +91,17 @@ class Plan:
         if keys < self.k_offsets[-1] and not self.indexed:
             raise ValueError(f"the plan is for {self.k_offsets[-1]} keys, but k has {keys}")
 
-    def _extents(self) -> list[tuple[int, int]]:
-        lengths = [self.size] * 2 + [len(self.q_offsets)] * 2 + [self.k_offsets[-1] * self.indexed]
-        return list(zip(itertools.accumulate(map(aligned, lengths), initial=0), lengths, strict=False))
-
     @functools.cached_property
     def _parts(self) -> list[Tensor]:
-        return [self.table[start : start + length] for start, length in self._extents()]
+        lengths = [self.size] * 2 + [len(self.q_offsets)] * 2 + [self.k_offsets[-1] * self.indexed]
+        starts = itertools.accumulate(map(aligned, lengths), initial=0)
+        return [self.table[start : start + length] for start, length in zip(starts, lengths, strict=False)]
 
     @property
     def addresses(self) -> tuple[int, int, int, int]:
         """Of a host plan's lo, hi, query offsets and key index, which is 0 if there is none."""
-        lo, hi, offsets, _, index = (self.table.data_ptr() + 4 * start for start, _ in self._extents())
-        return lo, hi, offsets, index * self.indexed
+        lo, bounds, offsets = self.table.data_ptr(), 4 * aligned(self.size), 4 * aligned(len(self.q_offsets))
+        return lo, lo + bounds, lo + 2 * bounds, (lo + 2 * bounds + 2 * offsets) * self.indexed
 
     @property
     def intervals(self) -> tuple[Tensor, Tensor]:

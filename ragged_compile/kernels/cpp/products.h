@@ -116,17 +116,22 @@ struct Product {
   void with_panel(int64_t panel, const Floats *packed, int64_t row, int64_t end, Ahead next) const {
     constexpr decltype(&tile<1>) TILES[TALL] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
     const int64_t first = panel * PANEL, outputs = least(PANEL, what.groups - first);
-    int64_t tiles = parts_of(end - row, TALL);
+    const int64_t tiles = parts_of(end - row, TALL);
     const int64_t share = next.bytes / tiles, pace = least(LINE, parts_of(2 * share, length));
+    const int64_t shortest = (end - row) / tiles, taller = (end - row) % tiles;  // the tiles are as even as can be
+    const int64_t x_stride = what.a.row_stride, out_stride = what.out.row_stride;
+    char *x = address(what.a, table, row), *out = address(what.out, table, row) + 4 * first;
     float bias[PANEL] = {}, edge[TALL][PANEL];
-    if (what.c.home >= 0) memcpy(bias, address(what.c, table, 0) + 4 * first, 4 * outputs);
-    for (int64_t rows; row < end; row += rows, tiles--, next.start += share) {
-      rows = end - row > TALL * (tiles - 1) + TALL - 1 ? TALL : parts_of(end - row, tiles);
-      char *out = address(what.out, table, row) + 4 * first;
-      const bool is_whole = outputs == PANEL;
-      TILES[rows - 1](address(what.a, table, row), what.a.row_stride, packed, length, bias, is_whole ? out : (char *)edge,
-                      is_whole ? what.out.row_stride : 4 * PANEL, next.start, pace);
-      for (int r = 0; !is_whole && r < rows; r++) memcpy(out + r * what.out.row_stride, edge[r], 4 * outputs);
+    for (int n = 0; what.c.home >= 0 && n < WIDE && n * LANES < outputs; n++)
+      store(bias + n * LANES, load(address(what.c, table, 0) + 4 * (first + n * LANES), outputs - n * LANES));
+    for (int64_t at = 0, rows; at < tiles; at++, x += rows * x_stride, out += rows * out_stride, next.start += share) {
+      const auto multiply = TILES[(rows = shortest + (at < taller)) - 1];
+      if (outputs == PANEL) {
+        multiply(x, x_stride, packed, length, bias, out, out_stride, next.start, pace);
+        continue;
+      }
+      multiply(x, x_stride, packed, length, bias, (char *)edge, 4 * PANEL, next.start, pace);
+      for (int r = 0; r < rows; r++) memcpy(out + r * out_stride, edge[r], 4 * outputs);
     }
   }
 
