@@ -3,7 +3,7 @@ PYTHON ?= python3
 INSTALL = pip install -q --no-compile
 # The versions that CI tests. `make test-compat` tests the oldest that we support.
 TORCH ?= torch==2.13.0
-LIBRARIES = transformers==5.27.1 triton==3.7.1 sentence-transformers==6.3.0 peft==0.22.0
+LIBRARIES = transformers==5.27.1 triton==3.7.1 sentence-transformers==6.3.0 peft==0.22.0 torchao==0.18.0 trl==1.20.0
 OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
 CUDA_TORCH ?= torch==2.14.1
 # Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
@@ -48,8 +48,9 @@ fuzz: .venv/.dev
 	.venv/bin/python -m tests.fuzz
 
 bench: .venv/.bench
+	.venv/bin/python -m benchmarks.encoders
+	.venv/bin/python -m benchmarks.encoders --model bert-base --rounds 3
 	.venv/bin/python -m benchmarks.speed
-	.venv/bin/python -m benchmarks.speed --model bert-base --rounds 1
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
 	for name in padding_curve libraries speech cases generation training long_windows startup planning; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done
@@ -78,7 +79,7 @@ gpu-check:
 	touch $@
 
 .venv/.bench: .venv/.demo
-	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers onnxruntime onnx matplotlib
+	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers torchao onnxruntime onnx openvino nncf ctranslate2 matplotlib
 	touch $@
 
 .venv-cuda/.dev: pyproject.toml Makefile

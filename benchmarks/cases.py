@@ -71,7 +71,6 @@ def no_padding() -> None:
         "ragged_compile, freeze": ragged_compile.compile(copy.deepcopy(eager), strict=True, freeze=True),
     }
     contest("No padding, 32 x 64", models, [workload.synthetic([64] * 32)], 9)
-    contest("One query of 16 tokens, 20 times", models, [workload.synthetic([16])] * 20, 9)
 
 
 CASES = {"reranker": reranker, "shared-prefix": shared_prefix, "no-padding": no_padding}

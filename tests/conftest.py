@@ -11,6 +11,7 @@ import torch
 
 from ragged_compile._compat import FakeTensorMode
 from ragged_compile.kernels import registry
+from ragged_compile.kernels.native import cpp
 from ragged_compile.passes import pipeline
 from tests.support import simulator, standins
 
@@ -68,4 +69,14 @@ def rewrites(monkeypatch):
         return seen[-1][1]
 
     monkeypatch.setattr(pipeline, "rewrite", spy)
+    return seen
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """The name of each call that runs pieces in C++."""
+    seen, library = [], cpp.functions()
+    for name in ("run_piece", "run_stages"):
+        own = getattr(library, name)
+        monkeypatch.setattr(library, name, lambda *given, name=name, own=own: seen.append(name) or own(*given))
     return seen

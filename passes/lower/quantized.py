@@ -37,35 +37,31 @@ def is_quantized(item: Any) -> bool:
     )
 
 
-def inner_tensor(wrapper: Tensor, name: str) -> Tensor:
-    return getattr(wrapper, name)
+def expose_parts(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Has Dynamo pass the tensors inside each quantised one too, as torchao's code reads them. Returns them."""
+    wrappers = [
+        (node, item)
+        for node, item in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        if is_quantized(item)
+    ]
+    parts = [
+        _compat.pass_attribute(node, item, name) for node, item in wrappers for name in _compat.inner_tensors(item)
+    ]
+    if parts:
+        module.recompile()
+    return parts
 
 
-class QuantizedInputs:
-    """The graph is traced with `parts` as further inputs, which `attach` then turns into reads of their wrappers."""
+def composites_for(inputs: Sequence[Any]) -> list[Any]:
+    """The ops to trace through."""
+    return [getattr(torch.ops.torchao, name).default for name in _COMPOSITES] if any(map(is_quantized, inputs)) else []
 
-    def __init__(self, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> None:
-        self._wrappers = {at: _compat.as_fake(item, mode) for at, item in enumerate(inputs) if is_quantized(item)}
-        self.parts = {
-            (at, name): inner
-            for at, fake in self._wrappers.items()
-            for name, inner in _compat.inner_tensors(fake).items()
-        }
-        self.inputs = [*(self._wrappers.get(at, item) for at, item in enumerate(inputs)), *self.parts.values()]
-        self.composites = [getattr(torch.ops.torchao, name).default for name in _COMPOSITES if self.parts]
 
-    def attach(self, graph: fx.Graph) -> None:
-        inputs = graph.find_nodes(op="placeholder")
-        for at, fake in self._wrappers.items():
-            for user in inputs[at].users:
-                detail = f"{packet(user)} takes a {type(fake).__name__}, which can't be seen into"
-                raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(user))
-        start = inputs[-1].next
-        for (at, name), part in zip(self.parts, inputs[len(inputs) - len(self.parts) :], strict=True):
-            with graph.inserting_before(start):
-                read = graph.call_function(inner_tensor, (inputs[at], name))
-            read.meta.update(val=value(part), is_state=True)
-            replace(part, read)
+def refuse_closed_weights(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="placeholder"):
+        for user in node.users if is_quantized(value(node)) else ():
+            detail = f"{packet(user)} takes a {type(value(node)).__name__}, which can't be seen into"
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(user))
 
 
 def _constant(node: Any) -> Any:

@@ -26,7 +26,7 @@ from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoi
 from ragged_compile.passes.lower import custom_backward, flex
 from ragged_compile.passes.lower.batching import Region, vmap_regions
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
-from ragged_compile.passes.lower.quantized import QuantizedInputs, is_quantized
+from ragged_compile.passes.lower.quantized import composites_for, is_quantized, refuse_closed_weights
 from ragged_compile.passes.rules import Op, is_a
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
@@ -189,18 +189,15 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     spellings = {node: flex.spelled_out(node, mode) for node in _nodes(module) if flex.is_flex_attention(node.target)}
     lowering = _Lowering(trains, calls, regions, spellings)
     _scan(module, inputs, lowering, mode)
-    autocast, quantized = ambient_state(), QuantizedInputs(inputs, mode)
+    autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
         lowered = _compat.trace_pre_dispatch(
-            lambda *args: _Interpreter(module, lowering).run(*args[: len(inputs)]),
-            quantized.inputs,
-            mode,
-            quantized.composites,
+            lambda *args: _Interpreter(module, lowering).run(*args), inputs, mode, composites_for(inputs)
         )
         if (torch.is_grad_enabled(), ambient_state()) != (grad_mode, autocast):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode or autocast changed")
 
-    quantized.attach(lowered.graph)
+    refuse_closed_weights(lowered.graph)
     originals = module.graph.find_nodes(op="placeholder")
     for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), originals, inputs, strict=True):
         node.meta["is_state"] = _compat.is_model_state(original, example)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from ragged_compile import _compat
 from ragged_compile.passes.graph.nodes import is_random
 from ragged_compile.passes.native.spellings import PRODUCTS
 from ragged_compile.passes.native.translate import is_translatable, spec_of
@@ -17,9 +18,8 @@ class Carver:
         self._verdicts: dict[str, bool] = {}  # layers repeat
 
     def _is_translatable(self, node: fx.Node) -> bool:
-        operands: Any = fx.map_arg(
-            (node.args, node.kwargs), lambda source: (spec_of(source), source.op == "call_function" and source.target)
-        )
+        described: Any = {source: (spec_of(source), source.target is _compat.INT_MM) for source in node.all_input_nodes}
+        operands = fx.map_arg((node.args, node.kwargs), described.__getitem__)
         key = repr((node.target, operands, [user.target for user in node.users]))
         if key not in self._verdicts:
             self._verdicts[key] = is_translatable(node)

@@ -51,9 +51,8 @@ def encoded(steps: Sequence[Step], constants: Sequence[float], tensors: int) -> 
         products += step.op is Op.PRODUCT
         for buffer in buffers:
             spans.setdefault(buffer, set()).update((products, products - (step.op is Op.PRODUCT)))
-    sizes = {
-        buffer: (buffer.width * buffer.dtype.itemsize + 8 + LINE - 1) // LINE * LINE for buffer in spans
-    }  # see `to_words`
+    # Words are followed by up to a line of zeros: see `end_words`.
+    sizes = {buffer: (buffer.width * buffer.dtype.itemsize + 2 * LINE - 1) // LINE * LINE for buffer in spans}
     in_row, row_bytes = lay_out(uses, {buffer: size for buffer, size in sizes.items() if len(spans[buffer]) == 1})
     in_block, stride = lay_out(uses, {buffer: size for buffer, size in sizes.items() if buffer not in in_row})
     stride |= LINE  # an odd number of lines spreads the rows over the cache's sets

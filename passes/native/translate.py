@@ -42,7 +42,7 @@ def _cast(new: Assembler, x: Value, dtype: torch.dtype) -> Value:
     return x._replace(owed=dtype) if narrows else x
 
 
-def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
+def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Any]) -> Value:
     spec, op = spec_of(node), node.target
     if spec is None or not set(node.kwargs).isdisjoint(("self", "input", "other", "tensors")):
         raise Unsupported

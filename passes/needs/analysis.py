@@ -5,6 +5,7 @@ import functools
 
 from torch import fx
 
+from ragged_compile import _compat
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import descendants, has_effects, is_random, is_tensor
@@ -32,6 +33,10 @@ class Analysis:
     @functools.cached_property
     def is_random(self) -> bool:
         return any(map(is_random, self.module.graph.nodes))
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.module.graph.find_nodes(op="call_function", target=_compat.INT_MM))
 
 
 def input_values(graph: fx.Graph) -> set[fx.Node]:

@@ -2,11 +2,14 @@
 
 import dataclasses
 
+from ragged_compile import _compat
+from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.ops.row_expressions import NONE
-from ragged_compile.passes.graph.nodes import ancestors, is_random, module_path, source_line
+from ragged_compile.passes.graph.nodes import ancestors, is_random, module_path, operand, packet, shape, source_line
 from ragged_compile.passes.lower.custom_backward import is_opaque_call
 from ragged_compile.passes.needs.propagate import Needs
+from ragged_compile.passes.rules import Op, is_a
 
 LINEAR_LAYER = "linear layer"  # the kind of every finding that isn't a mixer
 
@@ -49,3 +52,14 @@ def unrepeatable_dropout(needs: Needs) -> Remark | None:
         return None
     detail = "dropout before a custom backward runs padded, so a seed gives other masks here than without gradients"
     return Remark(Reason.DROPOUT_DIFFERS, detail, source_line(min(calls)))
+
+
+def shared_scale(needs: Needs) -> Remark | None:
+    """Its user quantised for speed, and wouldn't expect that to stop the packing."""
+    graph, tokens = needs.analysis.module.graph, needs.axes.tokens
+    products = graph.find_nodes(op="call_function", target=_compat.INT_MM)
+    for node in sorted(ancestors(map(operand, products), lambda node: not is_a(node, Op.MATMUL | Op.LAYER))):
+        if packet(node) in (aten.amin, aten.amax) and set(shape(node)) <= {1} and operand(node) in tokens:
+            detail = "a quantisation scale is taken over the whole batch, so it reads the pad rows"
+            return Remark(Reason.SHARED_SCALE, detail, source_line(node))
+    return None

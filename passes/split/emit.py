@@ -74,7 +74,7 @@ class _Emitter:
         self.split, self.tuning = split, tuning
         self.slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
         self.arguments = len(self.slots)
-        self.weights = {slot for node, slot in self.slots.items() if node.meta.get("is_state")}
+        self.weights = frozenset(slot for node, slot in self.slots.items() if node.meta.get("is_state"))
         self.initial: list[Any] = []
         self.specs: dict[int, Spec] = {}
         self.plans: dict[str, Slots] = {}
@@ -101,8 +101,6 @@ class _Emitter:
         graph, kind = part.graph, part.meta["kind"]
         common = {"inputs": inputs, "checkpoint": part.meta["checkpoint"]}
         common["outputs"] = tuple(self.new_slot() for _ in _results(graph))
-        results = zip(common["outputs"], _results(graph), strict=True)
-        self.weights.update(slot for slot, node in results if node.meta.get("is_state"))  # a quantised weight's parts
         if kind is Kind.PIECE:
             return self._piece(graph, part.meta["is_native"], **common)
         if kind is Kind.RUN:
@@ -159,6 +157,6 @@ def emit(split: fx.GraphModule, tuning: Tuning, why_no_capture: str | None) -> P
         steps[at] = dataclasses.replace(step, frees=tuple(sorted({*step.inputs, *step.outputs} - read_later)))
         read_later.update(step.inputs)
     cut = next(at for at, step in enumerate(steps) if step.kind is Kind.SELECT) + 1
-    slots = new.arguments, tuple(new.initial), results, frozenset(new.weights), new.specs, new.plans
+    slots = new.arguments, tuple(new.initial), results, new.weights, new.specs, new.plans
     signature = None if why_no_capture else signature_of(split.graph)
     return Program(*slots, new.selector, tuple(steps[:cut]), tuple(steps[cut:]), why_no_capture, signature)

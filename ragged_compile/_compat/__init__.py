@@ -62,13 +62,13 @@ from ragged_compile._compat.frames import (
 )
 from ragged_compile._compat.graphs import (
     Store,
-    as_fake,
     break_message,
     graph_break_of,
     guard_hooks,
     input_source,
     is_fake_in,
     is_model_state,
+    pass_attribute,
     stores_of,
     trace_pre_dispatch,
     tracing_fake_mode,

@@ -8,8 +8,10 @@ import torch
 import torch.fx.traceback
 from torch import Tensor, fx
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables.builder import GraphArg
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -25,18 +27,25 @@ def is_fake_in(tensor: Tensor, mode: FakeTensorMode) -> bool:
     return maybe_get_fake_mode(tensor) is mode
 
 
-def as_fake(value: Any, mode: FakeTensorMode) -> Any:
-    return mode.from_tensor(value) if isinstance(value, Tensor) and not is_fake_in(value, mode) else value
-
-
 def trace_pre_dispatch(
     run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode, composites: Sequence[Any] = ()
 ) -> fx.GraphModule:
     """The ops in `composites` are traced through."""
-    fakes = [as_fake(value, mode) for value in inputs]
+    fakes = [mode.from_tensor(x) if isinstance(x, Tensor) and not is_fake_in(x, mode) else x for x in inputs]
     assert mode.shape_env is not None
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
         return make_fx(run, {op: op.decompose for op in composites}, pre_dispatch=True)(*fakes)
+
+
+def pass_attribute(placeholder: fx.Node, example: Any, name: str) -> Tensor:
+    """From a backend: gives Dynamo's graph one more input, which is an attribute of this one. Returns its example."""
+    graph, given, fake = placeholder.graph, getattr(example, name), getattr(placeholder.meta["example_value"], name)
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        node = graph.placeholder(f"{placeholder.name}_{name}")
+    source = AttrSource(placeholder.meta["grapharg"].source, name)
+    node.meta.update(grapharg=GraphArg(source, given, False, fake), example_value=fake)
+    node.meta["is_state"] = is_model_state(placeholder, example)
+    return given
 
 
 def is_model_state(placeholder: fx.Node, example: Any) -> bool:

@@ -26,6 +26,7 @@ class Reason(enum.Enum):
     NO_PADDING_MASK = "no-padding-mask", "Pass the batch's attention mask.", True
     ONE_COLUMN = "one-column", "None needed: a batch one token wide has nothing to drop.", True
     ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
+    SHARED_SCALE = "shared-scale", "Quantise activations for each token (PerRow), or only the weights."
     GRADIENTS = "gradients", "Move that step out of the compiled function, or use torch.no_grad()."
     DROPOUT_DIFFERS = (
         "dropout-differs",

@@ -77,7 +77,7 @@ class _Verifier:
             raise MismatchError(printable(f"only one of the models gives {sorted(actual.keys() ^ expected.keys())}"))
         given = [argument for run in call.runs for argument in run.arguments if isinstance(argument, Tensor)]
         dtypes = {tensor.dtype for tensor in (*given, *expected.values())} | set(ambient_state().values())
-        tolerance = tolerance_for(dtypes)
+        tolerance = tolerance_for(dtypes, any(run.graph.analysis and run.graph.analysis.quantizes for run in call.runs))
         paddings = [padding for run in call.runs for padding in paddings_of(run)]
         largest, zeroed = 0.0, 0
         for path, wanted in expected.items():

@@ -19,6 +19,7 @@ from ragged_compile.frontend.joining.gate import Gate
 from ragged_compile.frontend.value_sizes import sizes_attention_by_values
 from ragged_compile.integrations.transformers import passes_result_through
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
+from ragged_compile.passes.lower.quantized import expose_parts
 
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
 RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
@@ -56,7 +57,7 @@ class Backend:
         if sizes_attention_by_values(module):
             _compat.retrace_breaking_at_values()
         _compat.guard_hooks(module)
-        gate = Gate(module, inputs, self.options, self.explained)
+        gate = Gate(module, [*inputs, *expose_parts(module, inputs)], self.options, self.explained)
 
         def run_ragged_graph(*arguments: Any) -> Any:
             caller, call = _compat.find_caller(passes_result_through), stats.active_call()

@@ -41,7 +41,7 @@ class Check:
         analysis, actual = variant.needs.analysis, [*results, *(self._arguments[at] for at in self._written)]
         run, lowered = GraphRun(graph, variant, None, {}, selection, self._before, actual), analysis.module.graph
         dtypes = {value(node).dtype for node in analysis.computed if is_tensor(node)} | {*ambient_state().values()}
-        tolerance, culprit = tolerance_for(dtypes), None
+        tolerance, culprit = tolerance_for(dtypes, analysis.quantizes), None
         # The extra runs count in no statistic, and a checkpoint around the model mustn't see what they save.
         with (
             stats.Call(stats.Ledger(), None, explaining=True),

@@ -17,7 +17,7 @@ from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.graph.nodes import source_line
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.findings import Finding, findings_of, unrepeatable_dropout
+from ragged_compile.passes.needs.findings import Finding, findings_of, shared_scale, unrepeatable_dropout
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.pack.work import work_per_token
@@ -34,7 +34,7 @@ class Variant:
     row_sets: RowSets | None = None
     parts: fx.GraphModule | None = None  # the split graph that the runner's program was made from
     work_per_token: Sequence[int] = ()  # by row set
-    caution: Remark | None = None  # told on each call, though it keeps nothing padded
+    caution: Remark | None = None  # told on each call; `strict` doesn't object to it
     kept: Remark | None = None  # why it computes pad rows that `pad_rows="zero"` wouldn't
     packs_less_than_zero: bool = False
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
@@ -98,7 +98,8 @@ def _judged(analysis: Analysis, pad_rows: str, ends_in_padding: bool) -> Variant
                 )
                 for f in findings
             )
-    return Variant(needs, findings, caution=unrepeatable_dropout(needs), kept=kept, packs_less_than_zero=packs_less)
+    caution = unrepeatable_dropout(needs) or shared_scale(needs)
+    return Variant(needs, findings, caution=caution, kept=kept, packs_less_than_zero=packs_less)
 
 
 def build(analysis: Analysis, pad_rows: str, ends_in_padding: bool, options: Options, stages: Stages) -> Variant:

@@ -27,6 +27,7 @@ log = logging.getLogger("ragged_compile")
 
 FIXED_ORDER = False  # tests set it, as kernels round differently; torch's deterministic mode does the same
 _MOST_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 2, 0.12  # of one timing
+_TIE = 1.04  # kernels this close can't be told apart, and the first is taken
 _NOISE = 1.5  # over the rounds so far: a kernel that is behind the best by a larger share sits out the rest
 
 KernelCall = TypeVar("KernelCall")
@@ -191,7 +192,7 @@ class Family(abc.ABC, Generic[KernelCall]):
             return None, {}
         if winner is None:
             seconds = _time(rivals, trial, gpu)
-            winner = min(rivals, key=seconds.__getitem__)
+            winner = next(kernel for kernel in rivals if seconds[kernel] <= _TIE * min(seconds.values()))
             with contextlib.suppress(OSError):  # the next process then times them again
                 cached.write(winner.name.encode())
         return winner, {name: "it was slower on this machine" for name in names if name != winner.name}

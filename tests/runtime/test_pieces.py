@@ -5,6 +5,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
+from ragged_compile.kernels.cpp import build
 from ragged_compile.ops import linear as linear_ops
 from ragged_compile.passes import checks
 from tests.api.test_serving import call_from_threads
@@ -43,7 +44,7 @@ def test_equal_layers_compile_once_for_every_token_count(compiles):
 
 def test_a_decoder_under_autocast_and_inference_mode(compiles):
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=3))
-    model = compiled_copy(eager, compiler="auto", strict=True)
+    model = compiled_copy(eager, compiler="inductor", strict=True)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         run_both(eager, model, batches("left"), tolerance=8e-2)
     assert ragged_compile.stats(model).packed_calls == 3 and len(compiles) == 3
@@ -52,7 +53,10 @@ def test_a_decoder_under_autocast_and_inference_mode(compiles):
 @pytest.mark.parametrize(
     "model_type, compiler, compiled", [("bert", "auto", False), ("bert", "inductor", True), ("llama", "auto", True)]
 )
-def test_auto_compiles_only_where_there_is_much_to_fuse(model_type, compiler, compiled, monkeypatch):
+def test_without_our_kernels_auto_compiles_only_where_there_is_much_to_fuse(
+    model_type, compiler, compiled, monkeypatch
+):
+    monkeypatch.setattr(build, "refusal", lambda: "it needs g++")
     seen = []
     monkeypatch.setattr(_compat, "inductor_compile", lambda module, *_: seen.append(module) or module)
     eager = stock(model_type, **DECODER | dict(hidden_size=384, intermediate_size=2048, num_hidden_layers=2))
@@ -81,7 +85,8 @@ def test_a_size_outside_a_pieces_guards_gets_its_own_code(monkeypatch):
     assert set(served) == {(False, 21), (False, 19), (True, 42)}
 
 
-def test_with_no_cpp_compiler_auto_packs_with_eager_pieces():
+def test_with_no_cpp_compiler_auto_packs_with_eager_pieces(monkeypatch):
+    monkeypatch.setattr(build, "refusal", lambda: "it needs g++")
     eager = Encoder(width=24)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
         model = compiled_copy(eager, compiler="auto")

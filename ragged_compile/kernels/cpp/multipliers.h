@@ -13,6 +13,8 @@
 
 INLINE Floats splat_word(const void *word) { return (Floats)(*(const int32_t *)word + Ints{}); }
 
+INLINE Ints byte_of(Floats words, int byte) { return (Ints)((Bits)words << (24 - 8 * byte)) >> 24; }
+
 // Or GCC would load it again for each product, and the loads would set the pace.
 INLINE Floats in_register(Floats x) {
 #if defined(__AVX2__)
@@ -24,7 +26,7 @@ INLINE Floats in_register(Floats x) {
 struct Fp32Multiplier {
   using Element = float;
   using Sum = Floats;
-  static constexpr bool SHIFTS_WEIGHTS = false;
+  static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats weight) { return sum + x * weight; }
 };
 
@@ -32,42 +34,45 @@ struct Fp32Multiplier {
 struct Bf16Multiplier {
   using Element = Half;
   using Sum = Floats;
-  static constexpr bool SHIFTS_WEIGHTS = false;
+  static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats weight) { return _mm512_dpbf16_ps(sum, (__m512bh)weight, (__m512bh)x); }
 };
 #else
 using Bf16Multiplier = Fp32Multiplier;
 #endif
 
-// All of these are exact. AVX2's byte product isn't, as it saturates, so there the bytes are widened.
+// x86 takes one operand unsigned, so there 128 is added to the weights. Without VNNI it also saturates the sum of each two
+// products, unless their x add up to at most 128. `Product::end_words` makes up for both, so every sum is exact.
 struct Int8Multiplier {
+  using Element = int8_t;
   using Sum = Ints;
-#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
-  using Element = int8_t;
-  static constexpr bool SHIFTS_WEIGHTS = true;  // by 128, as VNNI takes one unsigned operand
 #if defined(__AVX512VNNI__)
+  static constexpr bool SHIFTS_WEIGHTS = true, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats w) { return (Sum)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
-#else
+#elif defined(__AVX512BW__)
+  static constexpr bool SHIFTS_WEIGHTS = true, SATURATES = true;
+  INLINE Sum add(Sum sum, Floats x, Floats w) {
+    return sum + (Sum)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)w, (__m512i)x), (__m512i)(0x10001 + Ints{}));
+  }
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+  static constexpr bool SHIFTS_WEIGHTS = true, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats w) { return (Sum)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
-#endif
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr bool SHIFTS_WEIGHTS = true, SATURATES = true;
+  INLINE Sum add(Sum sum, Floats x, Floats w) {
+    static const Ints ONES = 0x10001 + Ints{};
+    Sum pairs;  // left to itself, GCC multiplies ahead, and the sums no longer fit the registers
+    asm("vpmaddubsw %2, %3, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(x), "x"(w), "m"(ONES));
+    return sum;
+  }
 #elif defined(__ARM_FEATURE_DOTPROD)
-  using Element = int8_t;
-  static constexpr bool SHIFTS_WEIGHTS = false;
+  static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats w) { return (Sum)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
 #else
-  using Element = int16_t;
-  static constexpr bool SHIFTS_WEIGHTS = false;
+  static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats w) {
-#if defined(__AVX512BW__)
-    return sum + (Sum)_mm512_madd_epi16((__m512i)x, (__m512i)w);
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-    Sum pairs;  // left to itself, GCC multiplies ahead, and the sums no longer fit the registers
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(x), "x"(w));
+    UNROLLED for (int byte = 0; byte < 4; byte++) sum += byte_of(x, byte) * byte_of(w, byte);
     return sum;
-#else
-    const auto low = [](Floats words) { return (Ints)((Bits)words << 16) >> 16; };
-    return sum + low(x) * low(w) + ((Ints)x >> 16) * ((Ints)w >> 16);
-#endif
   }
 #endif
 };

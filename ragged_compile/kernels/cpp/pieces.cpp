@@ -7,7 +7,6 @@
 
 constexpr int64_t ROWS_OF_A_THREAD = 96;  // a block, which stays in the cache from the first product to the last
 constexpr int64_t ROWS_OF_ALL = 384;      // a block that the threads share
-constexpr int64_t FEW_ROWS = 32;          // for which a weight isn't worth packing
 
 enum Home { CONSTANTS, ROW_MEMORY, BLOCK_MEMORY, TENSORS };  // the first entries of a table
 
@@ -98,7 +97,7 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
 #pragma omp for schedule(static) nowait
       for (int64_t panel = 0; panel < product.panels(); panel++) {
         if (packed) product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end, {packed + (panel + 1) * bytes, bytes});
-        else if (end - first <= FEW_ROWS && what->b.step == 1) product.with_dots(panel, first, end, spare);
+        else if (end - first <= product.FEW_ROWS && what->b.step == 1) product.with_dots(panel, first, end, spare);
         else product.pack(panel, (Floats *)own, spare), product.with_panel(panel, (Floats *)own, first, end, {own, 0});
       }
       if (packed) packed += product.panels() * bytes;

@@ -15,11 +15,21 @@ struct Ahead {
   int64_t bytes;
 };
 
+// It follows a row's words, where the multiplier shifts the weights.
+struct Remainder {
+  int32_t excess, count;  // what the shift adds to each of the row's sums; and how many halves there are
+  struct Half {
+    int32_t at;
+    int8_t bytes[4];
+  } halves[];
+};
+
 template <typename Multiplier>
 struct Product {
   using Element = typename Multiplier::Element;
   using Sum = typename Multiplier::Sum;
   static constexpr int PER_WORD = 4 / sizeof(Element);
+  static constexpr int FEW_ROWS = PER_WORD == 4 ? 3 : 32 / PER_WORD;  // for which a weight isn't worth packing
 
   const Instruction &what;
   Table table;
@@ -33,15 +43,34 @@ struct Product {
     convert_from(type, from, to, count, step), end_words(to, count);
   }
 
-  // The word after the last holds what shifting the weights adds to each of the row's sums.
+  // Fills the last word, and writes the `Remainder`. A word that could saturate is halved, and its other half listed.
   static void end_words(Element *to, int64_t count) {
-    for (; count % PER_WORD; count++) to[count] = 0;
+    const int64_t length = parts_of(count, PER_WORD);
+    memset(to + count, 0, 4 * LANES);
     if constexpr (Multiplier::SHIFTS_WEIGHTS) {
-      int32_t sum = 0;
-      _Pragma("omp simd reduction(+ : sum)") for (int64_t i = 0; i < count; i++) sum += to[i];
-      *(int32_t *)(to + count) = 128 * sum;
+      Ints sums = {};
+      int32_t halves = 0;
+      Remainder::Half listed[Multiplier::SATURATES ? length : 1];
+      for (int64_t i = 0; i < length; i += LANES) {
+        const Floats words = load(to + 4 * i);
+        const Ints low = byte_of(words, 0) + byte_of(words, 1), high = byte_of(words, 2) + byte_of(words, 3), none = {};
+        const Ints risky = ((Bits)(low + 128) > 256) | ((Bits)(high + 128) > 256);
+        sums += low + high;
+        if (!Multiplier::SATURATES || !memcmp(&risky, &none, sizeof none)) continue;
+        for (int lane = 0; lane < LANES; lane++) {
+          if (!risky[lane]) continue;
+          Remainder::Half &half = listed[halves++] = {int32_t(i + lane)};
+          for (int byte = 0; byte < 4; byte++) to[4 * half.at + byte] -= half.bytes[byte] = to[4 * half.at + byte] >> 1;
+        }
+      }
+      Remainder &rest = *(Remainder *)(to + 4 * length);
+      rest.excess = 0, rest.count = halves;
+      for (int lane = 0; lane < LANES; lane++) rest.excess += 128 * sums[lane];
+      for (int i = 0; i < halves; i++) rest.halves[i] = listed[i];
     }
   }
+
+  static const Remainder &remainder_of(const char *row, int64_t length) { return *(const Remainder *)(row + 4 * length); }
 
   // One output's weights as words: where they lie, or else converted into `spare`.
   const float *weights_of(int64_t output, float *spare) const {
@@ -88,11 +117,6 @@ struct Product {
     }
   }
 
-  INLINE Floats finished(Sum sum, const char *x, int64_t length) {
-    if constexpr (Multiplier::SHIFTS_WEIGHTS) sum -= ((const int32_t *)x)[length];
-    return __builtin_convertvector(sum, Floats);
-  }
-
   template <int R>
   static __attribute__((noinline)) void tile(const char *x, int64_t x_stride, const Floats *panel, int64_t length,
                                              const float *bias, char *out, int64_t out_stride, const char *ahead, int64_t pace) {
@@ -109,8 +133,16 @@ struct Product {
     int64_t i = 0;
     for (; i + 2 <= length; i += 2, ahead += pace) __builtin_prefetch(ahead, 0, 2), add_word(i), add_word(i + 1);
     if (i < length) add_word(i);
-    UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int n = 0; n < WIDE; n++)
-      store(out + r * out_stride + 4 * n * LANES, finished(sums[r][n], x + r * x_stride, length) + load(bias + n * LANES));
+    UNROLLED for (int r = 0; r < R; r++) {
+      if constexpr (Multiplier::SHIFTS_WEIGHTS) {
+        const Remainder &rest = remainder_of(x + r * x_stride, length);
+        UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] -= rest.excess;
+        for (const auto *half = rest.halves; Multiplier::SATURATES && half < rest.halves + rest.count; half++)
+          UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] = Multiplier::add(sums[r][n], splat_word(half->bytes), panel[half->at * WIDE + n]);
+      }
+      UNROLLED for (int n = 0; n < WIDE; n++)
+        store(out + r * out_stride + 4 * n * LANES, __builtin_convertvector(sums[r][n], Floats) + load(bias + n * LANES));
+    }
   }
 
   void with_panel(int64_t panel, const Floats *packed, int64_t row, int64_t end, Ahead next) const {
@@ -138,7 +170,7 @@ struct Product {
   // For a few rows, packing would take longer than the product. Here the lanes run along the inputs.
   template <int R>
   static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights, int64_t length,
-                                             float *out, const char *ahead, int64_t pace) {
+                                             Sum *out, const char *ahead, int64_t pace) {
     constexpr int COUNT = R * DOT_OUTPUTS;
     Sum sums[(COUNT + LANES - 1) / LANES * LANES] = {};
     const auto add_words = [&](int64_t i, auto get) __attribute__((always_inline)) {
@@ -160,13 +192,15 @@ struct Product {
         UNROLLED for (int lane = 0; lane < LANES - 1; lane++) words[lane] = i + lane < length ? ((const int32_t *)from)[lane] : 0;
         return (Floats)words;
       });
-    UNROLLED for (int at = 0; at < COUNT; at += LANES) {
-      Sum total = totals(sums + at);
-      if constexpr (Multiplier::SHIFTS_WEIGHTS)
-        UNROLLED for (int lane = 0; lane < LANES; lane++)
-          if (at + lane < COUNT) total[lane] -= ((const int32_t *)(x + (at + lane) / DOT_OUTPUTS * x_stride))[length];
-      store(out + at, __builtin_convertvector(total, Floats));
-    }
+    UNROLLED for (int at = 0; at < COUNT; at += LANES) out[at / LANES] = totals(sums + at);
+  }
+
+  int32_t rest_of_dot(const char *row, const int8_t *weights) const {
+    const Remainder &rest = remainder_of(row, length);
+    int32_t sum = -rest.excess;
+    for (const auto *half = rest.halves; half < rest.halves + rest.count; half++)
+      for (int byte = 0; byte < 4; byte++) sum += half->bytes[byte] * (weights[4 * half->at + byte] + 128);
+    return sum;
   }
 
   void with_dots(int64_t panel, int64_t first_row, int64_t end, float *spare) const {
@@ -178,11 +212,15 @@ struct Product {
       const float *weights[DOT_OUTPUTS], *bias = what.c.home < 0 ? nullptr : (float *)address(what.c, table, 0) + first;
       for (int n = 0; n < DOT_OUTPUTS; n++) weights[n] = weights_of(first + n, spare + n * length);
       for (int64_t row = first_row, rows; row < end; row += rows, next.start += share) {
-        float sums[DOT_ROWS * DOT_OUTPUTS + LANES];
+        Sum sums[(DOT_ROWS * DOT_OUTPUTS + LANES - 1) / LANES];
         rows = end - row == 4 ? 2 : end - row >= DOT_ROWS ? DOT_ROWS : least(end - row, 3);
         DOTS[least(rows, 4) - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start, parts_of(share * LANES, length));
         for (int r = 0; r < rows; r++)
-          for (int n = 0; n < outputs; n++) ((float *)address(what.out, table, row + r))[first + n] = sums[r * DOT_OUTPUTS + n] + (bias ? bias[n] : 0);
+          for (int n = 0; n < outputs; n++) {
+            auto sum = sums[(r * DOT_OUTPUTS + n) / LANES][(r * DOT_OUTPUTS + n) % LANES];
+            if constexpr (Multiplier::SHIFTS_WEIGHTS) sum += rest_of_dot(address(what.a, table, row + r), (const int8_t *)weights[n]);
+            ((float *)address(what.out, table, row + r))[first + n] = sum + (bias ? bias[n] : 0);
+          }
       }
     }
   }

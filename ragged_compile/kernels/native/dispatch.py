@@ -41,8 +41,8 @@ class _Pieces(Family[PieceCall]):
         most = max(_TRIAL_ROWS * torch.get_num_threads(), _TRIAL_MULTIPLICATIONS // call.program.multiplications)
         rows, tensors, generator = min(call.rows, most, _CLASSES[-1]), list(call.tensors), torch.Generator()
         for at, form in call.program.rows:
-            limit = 1 if form.dtype.is_floating_point else 100
-            values = form._replace(dtype=torch.float32).empty(rows).uniform_(-limit, limit, generator=generator)
+            spread = 1 if form.dtype.is_floating_point else 20
+            values = form._replace(dtype=torch.float32).empty(rows).normal_(0, spread, generator=generator)
             tensors[at] = values.to(form.dtype)
         return call._replace(rows=rows, tensors=tensors, in_torch=call.uncompiled)
 

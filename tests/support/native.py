@@ -1,0 +1,68 @@
+"""Pieces made straight from functions, and the C++ kernels built for other processors."""
+
+import contextlib
+import ctypes
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.native import cpp
+from ragged_compile.kernels.native.call import PieceCall
+from ragged_compile.passes.native.translate import translate
+from ragged_compile.program import Spec
+
+HERE = Path(__file__).parent
+_ROWS = 11  # of the example; no feature has this size
+_AVX512 = ["-mavx2", "-mfma", "-D__AVX512F__", "-D__AVX512BW__", f"-I{HERE / 'avx512'}", "-Wno-psabi", "-O1"]
+BUILDS = {
+    "sse2": ["-march=x86-64"],
+    "avx2": ["-march=haswell"],
+    "avx512, emulated": ["-march=x86-64", *_AVX512],
+    "avx512 with vnni and bf16, emulated": ["-march=x86-64", *_AVX512, "-D__AVX512VNNI__", "-D__AVX512BF16__"],
+}
+
+
+def _spec(tensor, is_weight):
+    sizes = list(tensor.shape)
+    dim = sizes.index(_ROWS) if _ROWS in sizes else None
+    shape = tuple(1 if at == dim else size for at, size in enumerate(sizes))
+    return Spec(shape, dim, tensor.dtype, tensor.device, tensor.stride() if is_weight and dim is None else None)
+
+
+def program_of(function, inputs):
+    """`inputs` makes the function's tensors for a row count. None if the function can't be translated."""
+    graph = make_fx(function, pre_dispatch=True)(*inputs(_ROWS)).graph
+    for node in graph.nodes:
+        if isinstance(node.meta.get("val"), torch.Tensor):
+            node.meta["spec"] = _spec(node.meta["val"], node.op == "placeholder")
+    return translate(graph, tuple(graph.output_node().args[0]))
+
+
+def call_of(program, rows, tensors, frozen=False):
+    packed = cpp.pack_weights(program, [tensors[at] for at in program.weights]) if frozen else None
+    return PieceCall(program, rows, tensors, packed, None, None)
+
+
+def compile_command(compiler, flags):
+    return [
+        compiler,
+        *(flag for flag in build._FLAGS if flag not in ("-march=native", "-shared")),
+        *flags,
+        *build._SOURCES,
+    ]
+
+
+@contextlib.contextmanager
+def built_with(flags, folder):
+    subprocess.run([*compile_command("g++", flags), "-shared", "-o", folder / "kernels.so"], check=True)
+    library = ctypes.CDLL(str(folder / "kernels.so"))
+    cpp.functions.cache_clear()
+    try:
+        with mock.patch.object(build, "library", lambda: library):
+            yield
+    finally:
+        cpp.functions.cache_clear()
