@@ -49,7 +49,7 @@ fuzz: .venv/.dev
 
 bench: .venv/.bench
 	.venv/bin/python -m benchmarks.encoders
-	.venv/bin/python -m benchmarks.encoders --model bert-base --rounds 3
+	.venv/bin/python -m benchmarks.encoders --model bert-base --rounds 2 --quick
 	.venv/bin/python -m benchmarks.speed
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
 	for name in padding_curve libraries speech cases generation training long_windows startup planning; do \

@@ -15,12 +15,13 @@ from transformers import AutoModel, AutoTokenizer
 import ragged_compile
 from benchmarks import engines, workload
 from benchmarks.floor import fastest_products
-from benchmarks.timing import Run, interleave, ratio, seconds
+from benchmarks.timing import Run, interleave, ratio
 from ragged_compile.kernels.disk_cache import processor
 
 MODELS = {"minilm": workload.MINILM, "bert-base": workload.BERT_BASE}
 OURS, FROZEN, EAGER, FLOOR = "ragged_compile", "ragged_compile, freeze", "padded eager", "the bare products"
 _REST = 0.25  # seconds, for one contender's threads to stop spinning
+ORDERS = ["all texts in sorted groups", "each batch in sorted groups", "one text at a time", "padded"]
 _QUERIES, _GROUP = 40, 8
 
 
@@ -95,13 +96,19 @@ def _report(
     for other in (min(peers, key=medians.__getitem__), *({FLOOR, EAGER} & runs.keys())):
         print(
             f"  against {other}:",
-            ", ".join(f"{name} {ratio(times, other, name):.2f}x" for name in (OURS, FROZEN)),
+            ", ".join(f"{name} {ratio(times, other, name):.2f}x" for name in (OURS, FROZEN) if name in runs),
             flush=True,
         )
 
 
 def contest(
-    bert: Any, padded: list[workload.Batch], precision: str, rounds: int, eager: float, expected: np.ndarray
+    bert: Any,
+    padded: list[workload.Batch],
+    precision: str,
+    orders: list[str],
+    rounds: int,
+    eager: float,
+    expected: np.ndarray,
 ) -> None:
     texts, query = Texts(padded), workload.synthetic([16])
     models = {
@@ -117,16 +124,24 @@ def contest(
     cosines = {name: float((texts.embeddings("padded", run()) * expected).sum(1).mean()) for name, run in runs.items()}
     print(f"{precision}: each peer once in each order, in seconds")
     for name, engine in peers.items():
-        engine(texts.arrays("all texts in sorted groups"))
-        by_order = {
-            order: seconds(functools.partial(engine, texts.arrays(order)), rest=_REST) for order in texts.orders
-        }
-        print(f"  {name:28}", ", ".join(f"{order} {own:.2f}" for order, own in by_order.items()), flush=True)
+        engine(texts.arrays(orders[0])[::4])
+        by_order = {}
+        for order in orders:
+            given = texts.arrays(order)
+            time.sleep(_REST)
+            start, hidden = time.perf_counter(), engine(given)
+            by_order[order] = (
+                time.perf_counter() - start,
+                float((texts.embeddings(order, hidden) * expected).sum(1).mean()),
+            )
+        print(f"  {name:28}", ", ".join(f"{order} {own:.2f}" for order, (own, _) in by_order.items()), flush=True)
         order = min(by_order, key=by_order.__getitem__)
         runs[label := f"{name}, {order}"] = functools.partial(engine, texts.arrays(order))
-        cosines[label] = float((texts.embeddings(order, runs[label]()) * expected).sum(1).mean())
+        cosines[label] = by_order[order][1]
     labels = [name for name in runs if name not in models]
-    if precision != "int8":
+    if precision == "int8":  # freeze changes nothing there
+        del runs[FROZEN]
+    else:
         runs[FLOOR] = fastest_products(_in_precision(bert, precision), padded)
     print(f"{precision}: each peer in its best order; seconds, and speed-up over padded fp32 eager")
     _report(runs, labels, rounds, cosines, eager)
@@ -154,6 +169,7 @@ def main() -> None:
         "--precision", nargs="+", choices=("fp32", "bf16", "int8"), default=["fp32", *["bf16"] * has_bf16, "int8"]
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quick", action="store_true", help="give the peers only sorted groups")
     args = parser.parse_args()
     bert, tokenizer = (auto.from_pretrained(MODELS[args.model]) for auto in (AutoModel, AutoTokenizer))
     padded = workload.batches(tokenizer)
@@ -167,7 +183,15 @@ def main() -> None:
     eager = time.perf_counter() - start
     print(f"{EAGER}: {eager:.2f} s")
     for precision in args.precision:
-        contest(bert, padded, precision, args.rounds, eager, Texts(padded).embeddings("padded", hidden))
+        contest(
+            bert,
+            padded,
+            precision,
+            ORDERS[: 2 if args.quick else None],
+            args.rounds,
+            eager,
+            Texts(padded).embeddings("padded", hidden),
+        )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModel
 
 import ragged_compile
-from benchmarks import peers, workload
+from benchmarks import engines, nested, workload
 from benchmarks.hand_packed import HandPacked
 from benchmarks.timing import interleave, ratio
 
@@ -54,7 +54,12 @@ def draw(curves: dict[str, list[float]]) -> None:
 @torch.no_grad()
 def main() -> None:
     eager = AutoModel.from_pretrained(workload.MINILM)
-    others = HandPacked(eager), peers.NestedEncoder(eager), peers.OnnxRuntime(eager.config)
+    (engine,) = engines.onnx_runtime(eager, "fp32", ()).values()
+
+    def in_onnx_runtime(**batch: torch.Tensor) -> object:
+        return engine([{name: batch[name].numpy().astype("int32") for name in engines.INPUTS}])
+
+    others = HandPacked(eager), nested.NestedEncoder(eager), in_onnx_runtime
     every = (
         ragged_compile.compile(copy.deepcopy(eager), strict=True),
         *others,
@@ -64,7 +69,7 @@ def main() -> None:
     for share in SHARES:
         runs = {name: functools.partial(model, **workload.synthetic(lengths(share))) for name, model in models.items()}
         interleave(runs, rounds=int(share == 0))
-        times = interleave(runs, rounds=3)
+        times = interleave(runs, rounds=3, rest=0.1)
         for name, curve in curves.items():
             curve.append(ratio(times, "eager", name))
         print(f"{share:4.0%}", *(f"{name} {curve[-1]:.2f}" for name, curve in curves.items()), sep="   ", flush=True)

@@ -22,7 +22,7 @@ from ragged_compile.passes.lower.equal_sizes import equate_sizes
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
 from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
-from ragged_compile.passes.lower.quantized import simplify_quantization
+from ragged_compile.passes.lower.quantized import has_quantized_weights, simplify_quantization
 from ragged_compile.passes.lower.simplify import simplify
 from ragged_compile.passes.lower.skews import recognise_skews
 from ragged_compile.passes.lower.sub_batches import widen_sub_batches
@@ -144,11 +144,10 @@ def rewrite(row_sets: RowSets, options: Options, observe: Observer) -> fx.GraphM
 def emit_program(parts: fx.GraphModule, row_sets: RowSets, options: Options, why_no_capture: str | None) -> Program:
     with _stage("emit"):
         infers, tunes = _infers(row_sets), options.compiler != "eager"
+        freezes = infers and options.freeze and not has_quantized_weights(row_sets.needs.analysis.module.graph)
         is_up_to_us = infers and options.compiler == "auto"
         compiles, compiles_native = (tunes and (not is_up_to_us or is_worth_fusing(parts, n)) for n in (False, True))
-        tuning = Tuning(
-            compiles, compiles_native, infers and tunes, infers and options.freeze, not row_sets.specialises
-        )
+        tuning = Tuning(compiles, compiles_native, infers and tunes, freezes, not row_sets.specialises)
         program = emit(parts, tuning, why_no_capture)
         checks.runnable(program)
     return program

@@ -17,6 +17,7 @@ from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
+    is_tensor,
     operand,
     packet,
     remove_dead_nodes,
@@ -62,6 +63,14 @@ def refuse_closed_weights(graph: fx.Graph) -> None:
         for user in node.users if is_quantized(value(node)) else ():
             detail = f"{packet(user)} takes a {type(value(node)).__name__}, which can't be seen into"
             raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(user))
+
+
+def has_quantized_weights(graph: fx.Graph) -> bool:
+    """They can't be frozen: a write to torchao's tensor, as by `load_state_dict`, leaves no mark on those inside it."""
+    weights = (value(node) for node in graph.find_nodes(op="placeholder") if node.meta["is_state"] and is_tensor(node))
+    return any(
+        x.dtype == torch.int32 or (x.dtype.itemsize == 1 and x.dtype != torch.bool) for x in weights if x.ndim > 1
+    )
 
 
 def _constant(node: Any) -> Any:

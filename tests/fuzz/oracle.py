@@ -116,7 +116,7 @@ def judge(recipe, seed):
     torch._dynamo.reset()
     torch.manual_seed(seed)
     eager, batches = model_of(recipe), list(batches_of(recipe, seed))
-    model = compiled_copy(eager, recipe.entry)
+    model = compiled_copy(eager, recipe.entry, freeze=seed % 2 == 1)  # which runs the C++ kernels, and no Inductor
     try:
         expected = [_run(recipe, eager, *batch) for batch in batches]
     except (RuntimeError, IndexError, ValueError) as error:

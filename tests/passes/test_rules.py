@@ -46,7 +46,8 @@ def test_every_rule_has_a_case(rewrites):
     assert set(rules.RULES) - exercised == {
         expert_matmul,
         torch.ops.aten.dropout,
-    }  # see test_architectures, test_training
+        torch.ops.aten._int_mm,
+    }  # see test_architectures, test_training, test_torchao
 
 
 def test_every_rule_holds_on_torchs_own_samples():

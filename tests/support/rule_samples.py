@@ -32,6 +32,7 @@ def own_samples():
     yield expert_matmul, (x[0], torch.randn(4, 6, 2), ids[0]), {}
     yield torch.conv1d, (x, torch.randn(5, 4, 1)), {}
     yield torch.conv2d, (x[..., None].repeat(1, 1, 1, 2), torch.randn(5, 4, 1, 1)), {}
+    yield torch._int_mm, tuple(torch.randint(-9, 9, sizes, dtype=torch.int8) for sizes in ((5, 6), (6, 4))), {}
     yield aten._safe_softmax, (x, 1), {}
     yield torch.Tensor.to, (x, torch.float64), {}
     yield torch.detach, (x,), {}
