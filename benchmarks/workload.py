@@ -12,6 +12,7 @@ BERT_BASE = "google-bert/bert-base-uncased"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS, BATCH_SIZE, MAX_TOKENS = 192, 32, 256
 
 Batch = dict[str, Any]

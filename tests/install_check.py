@@ -18,6 +18,12 @@ assert ragged_compile.__file__.startswith(sys.prefix) and importlib.util.find_sp
 assert ragged_compile.stats(model).packed_calls == 1 and not ragged_compile.stats(model).fallbacks
 report = ragged_compile.explain(model, **batch)
 assert "kernel: cpp" in str(report) and "<style>:root" in report.to_html()  # the data files were packaged
+ragged_compile.save(model, "program.ragged")
+loaded = ragged_compile.load(AutoModel.from_pretrained(name), "program.ragged")
+traced = torch._dynamo.utils.counters["stats"]
+before = traced["unique_graphs"]
+with torch.no_grad():
+    assert torch.equal(loaded(**batch)[0], hidden) and traced["unique_graphs"] == before
 """
 
 

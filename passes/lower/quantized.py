@@ -73,24 +73,22 @@ def has_quantized_weights(graph: fx.Graph) -> bool:
     )
 
 
-def _constant(node: Any) -> Any:
-    """The number that fills the node, if it is a small integer, which every type holds."""
+def _is_zero(node: Any) -> bool:
     while isinstance(node, fx.Node) and node.target in (aten.to.dtype, aten.reshape.default):
         node = node.args[0]
-    is_full = isinstance(node, fx.Node) and node.target is aten.full.default
-    return node.args[1] if is_full and isinstance(node.args[1], int) and 0 <= node.args[1] < 128 else None
+    return isinstance(node, fx.Node) and node.target is aten.full.default and node.args[1] == 0
 
 
-def _without_constant(node: fx.Node, build: Builder) -> fx.Node | None:
+def _without_zeros(node: fx.Node, build: Builder) -> fx.Node | None:
     """A symmetric scale is found with tensors of zeros, which would otherwise be made padded and then gathered."""
-    x, number = node.args[0], _constant(node.args[1])
-    if number is None or not isinstance(x, fx.Node) or (shape(x), value(x).dtype) != (shape(node), value(node).dtype):
+    x = node.args[0]
+    if not (isinstance(x, fx.Node) and _is_zero(node.args[1]) and value(x).is_floating_point()):
+        return None
+    if (shape(x), value(x).dtype) != (shape(node), value(node).dtype):
         return None
     if node.target is aten.add.Tensor:
-        return (
-            x if number == 0 and x.target is aten.round.default and all(u.op != "output" for u in node.users) else None
-        )
-    return build.respell(node, aten.clamp.default, x, *((number,) if packet(node) is aten.maximum else (None, number)))
+        return x if x.target is aten.round.default and all(user.op != "output" for user in node.users) else None
+    return build.respell(node, aten.clamp.default, x, *((0,) if packet(node) is aten.maximum else (None, 0)))
 
 
 def _operands(node: Any, op: Any, *rest: Any) -> Any:
@@ -116,7 +114,7 @@ def _signed_product(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 _REWRITES = {aten.sub.Tensor: _signed_product}
-_REWRITES |= dict.fromkeys((aten.add.Tensor, aten.maximum.default, aten.minimum.default), _without_constant)
+_REWRITES |= dict.fromkeys((aten.add.Tensor, aten.maximum.default, aten.minimum.default), _without_zeros)
 
 
 def simplify_quantization(build: Builder) -> None:

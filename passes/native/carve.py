@@ -3,12 +3,13 @@
 embedding, add, layer_norm, linear, cos, mul   ->   [embedding, cos], [add, layer_norm, linear, mul]
 """
 
+import operator
 from typing import Any
 
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.passes.graph.nodes import is_random
+from ragged_compile.passes.graph.nodes import is_random, operand
 from ragged_compile.passes.native.spellings import PRODUCTS
 from ragged_compile.passes.native.translate import is_translatable, spec_of
 
@@ -37,6 +38,8 @@ class Carver:
             if spec and spec.token_dim is None:  # a program gives only rows
                 is_native = is_native and users == {depth} and depth % 2 == 0
             depths[node] = depth + (depth % 2 == is_native)
+        for node in (node for node in nodes if node.target is operator.getitem):  # only tensors pass between parts
+            depths[node] = depths.get(operand(node), depths[node])
         with_products = {depth for node, depth in depths.items() if node.target in PRODUCTS and depth % 2 == 0}
         for node in nodes:
             node.meta.update(is_native=depths[node] in with_products, spec=spec_of(node))

@@ -83,6 +83,7 @@ def _reduce(
 ) -> Value:
     rank, dims = x.view.ndim, dim or ()
     require(dtype is None and rank and sorted(each % rank for each in dims) == list(range(rank - len(dims), rank)))
+    require(x.token_dim is not None or x.view.numel() == max(x.view.shape))  # or each row would reduce a matrix
     flat = _flattened(new, x, len(dims))
     leading = flat.view.shape[:-1]
     return _reshape(new, new.emit(op, new.new([*leading, 1]), flat), [*leading, *[1] * (len(dims) * keepdim)])

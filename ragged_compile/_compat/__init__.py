@@ -38,6 +38,9 @@ from ragged_compile._compat.cuda import (
 )
 from ragged_compile._compat.dynamo import (
     RECOMPILE_LIMIT,
+    Miss,
+    between_compiles,
+    is_skipped,
     keep_address,
     may_vary,
     note_calling_thread,
@@ -73,6 +76,7 @@ from ragged_compile._compat.graphs import (
     trace_pre_dispatch,
     tracing_fake_mode,
 )
+from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
 from ragged_compile._compat.inductor import (
     cache_folder,
     compiling,
@@ -99,6 +103,7 @@ from ragged_compile._compat.pending import (
     without_subclass_overrides,
     written_by,
 )
+from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
 from ragged_compile._compat.substitutes import detect_causal_mask, settle_flag, substitute
 from ragged_compile._compat.tensors import (
     ENTER_AUTOCAST,
@@ -124,6 +129,7 @@ from ragged_compile._compat.tensors import (
     inner_tensors,
     is_contiguous,
     is_sized_by_values,
+    is_view,
     onednn_linear,
     overloads_of,
     schema,

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 import gc
 import logging
+import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,13 +16,14 @@ import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor
-from torch._dynamo import convert_frame, exc
+from torch._dynamo import convert_frame, exc, trace_rules
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat.frames import find_caller
 from ragged_compile._compat.messages import reordering_messages
+from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
 from ragged_compile._compat.tools import quiet_fake_errors
 
 RECOMPILE_LIMIT = 128
@@ -38,6 +41,27 @@ def tracing_alone() -> Iterator[None]:
             yield
         finally:
             gc.set_threshold(youngest, *others)
+
+
+@contextlib.contextmanager
+def between_compiles() -> Iterator[bool]:
+    """Whether no other thread is compiling. If so, none starts meanwhile."""
+    is_free = convert_frame.compile_lock.acquire(blocking=False)
+    try:
+        yield is_free
+    finally:
+        if is_free:
+            convert_frame.compile_lock.release()
+
+
+def _after_fork() -> None:
+    """The threads of Inductor's pool weren't forked."""
+    if module := sys.modules.get("torch._inductor.async_compile"):
+        module.AsyncCompile.pool.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _RetraceError(Exception):
@@ -74,10 +98,37 @@ def _unguarded_marks() -> Iterator[None]:
         yield
 
 
+class Miss:
+    """A frame that Dynamo has no compiled code for. Each method gives what the callback should return."""
+
+    def __init__(self, frame: Any, convert: Callable[[], ConvertFrameReturn]) -> None:
+        self._frame, self._convert, self.code = frame, convert, frame.f_code
+
+    def compile(self) -> ConvertFrameReturn:
+        return self._convert()
+
+    def compile_and_record(self) -> tuple[ConvertFrameReturn, CompiledFrame | None]:
+        with convert_frame.compile_lock, recording_guards() as found:
+            result = self._convert()
+        return result, CompiledFrame(self._frame, result, found[-1]) if result.guarded_code and found else None
+
+    def adopt(self, saved: SavedFrame, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
+        with tracing_alone(), _unguarded_marks():
+            return saved.adopt(self._frame, make_graph)
+
+    @staticmethod
+    def run_eagerly() -> ConvertFrameReturn:
+        """This once, with all that it calls."""
+        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+
 class _ConfiguredCallback:
     """Applies our settings while Dynamo converts a frame, so other threads and later calls never see them."""
 
-    def __init__(self, convert: Any, on_trouble: Callable[[Exception | None], None]) -> None:
+    def __init__(
+        self, convert: Any, on_trouble: Callable[[Exception | None], None], on_miss: Callable[[Miss], Any]
+    ) -> None:
+        self._on_miss = on_miss
         self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
         self._on_trouble = on_trouble  # takes Dynamo's own error, or None at the recompile limit
         self._floats: dict[Any, float | None] = {}  # by frame and source; None once it has changed
@@ -100,7 +151,10 @@ class _ConfiguredCallback:
         with mock.patch.object(VariableBuilder, "_wrap", wrap):
             yield
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._on_miss(Miss(frame, lambda: self._convert(frame, *args, **kwargs)))
+
+    def _convert(self, *args: Any, **kwargs: Any) -> Any:
         config = torch._dynamo.config
         settings = {
             "assume_static_by_default": False,
@@ -138,18 +192,19 @@ class _ConfiguredCallback:
                 if attempt is as_stock:
                     self._on_trouble(error)
                     if isinstance(error, exc.TorchRuntimeError):  # likely a bad input, so later calls start afresh
-                        eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-                        return ConvertFrameReturn(eagerly, apply_to_code=False)
+                        return Miss.run_eagerly()
         if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
             self._on_trouble(None)
         return result
 
 
-def optimizer(backend: Any, on_trouble: Callable[[Exception | None], None]) -> Callable[[Any], Callable[..., Any]]:
+def optimizer(
+    backend: Any, on_trouble: Callable[[Exception | None], None], on_miss: Callable[[Miss], Any]
+) -> Callable[[Any], Callable[..., Any]]:
     """A decorator: torch.compile with every size dynamic and a high recompile limit."""
     context: Any = torch._dynamo.optimize(backend)
     if hasattr(context, "callback"):  # absent when Dynamo is disabled
-        context.callback = _ConfiguredCallback(context.callback, on_trouble)
+        context.callback = _ConfiguredCallback(context.callback, on_trouble, on_miss)
     return context
 
 
@@ -186,3 +241,8 @@ def may_vary(tensor: Tensor) -> Tensor:
     """Tells Dynamo not to specialise on this vector's length."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
+
+
+def is_skipped(code: Any) -> bool:
+    """Whether Dynamo never compiles such a frame, as with torch's own."""
+    return trace_rules.check_file(code.co_filename).skipped

@@ -100,6 +100,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     try:
         return list(map(_VERSION, tensors))

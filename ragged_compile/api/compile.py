@@ -21,6 +21,7 @@ from ragged_compile.frontend.entry import (
     decorated_state,
     uncompiled,
 )
+from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.accelerate import load_weights_in_graph
 from ragged_compile.integrations.libraries import candidates_in, targets_of
 from ragged_compile.integrations.transformers import add_overrides
@@ -37,14 +38,20 @@ def _compile(model: Any, options: Options) -> Any:
         require_function(model, "compile")
         return decorate(uncompiled(model), options)
     _remove_compiled_forwards(model)
-    ledger = Ledger(PROCESS)
-    compiled = functools.partial(CompiledForward, options=options, ledger=ledger)
+    store, ledger = Store(options), Ledger(PROCESS)
     for target in targets:
-        module, forward = target.module, compiled(target, target.module.forward)
-        StandIn.install(module, "forward", forward)
-        forward.overrides = add_overrides(module) + pack_encoder_in_generate(module, compiled)
-        forward.overrides += load_weights_in_graph(module)
+        forward = CompiledForward(target, target.module.forward, store, ledger)
+        StandIn.install(target.module, "forward", forward)
+        integrate(forward)
     return model
+
+
+def integrate(forward: CompiledForward) -> None:
+    """Replaces the other methods that a library's model needs replaced."""
+    module = forward.target.module
+    compiled = functools.partial(CompiledForward, store=forward.entry.store, ledger=forward.entry.ledger)
+    forward.overrides = add_overrides(module) + pack_encoder_in_generate(module, compiled)
+    forward.overrides += load_weights_in_graph(module)
 
 
 def require_function(model: Any, verb: str) -> None:
@@ -81,7 +88,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
 
     A module or a pipeline is changed in place and returned. On a function or a `forward` method this is a decorator,
     bare or with options. The options are `pad_rows`, `compiler`, `kernel`, `cudagraphs`, `token_buckets`,
-    `max_segments`, `freeze`, `strict` and `check`; `mode` is accepted as in `torch.compile`.
+    `max_segments`, `freeze`, `strict`, `check` and `background`; `mode` is accepted as in `torch.compile`.
     """
     mode = options.pop("mode", None)
     parsed = parse_options(options, mode, KERNEL_NAMES)
@@ -105,12 +112,17 @@ def _function_of(model: Any) -> Any:
     return next(iter(_stand_ins(model).values()), own)
 
 
-def options_of(model: Any) -> Options:
-    """The options that `model` was compiled with, or the defaults."""
+def store_of(model: Any) -> Store | None:
+    """None unless `compile` has been applied to it."""
     function = _function_of(model)
     holder = compiled_forward(function) or decorated_state(function)
-    if holder:
-        return holder.entry.options
+    return holder.entry.store if holder else None
+
+
+def options_of(model: Any) -> Options:
+    """The options that `model` was compiled with, or the defaults."""
+    if store := store_of(model):
+        return store.options
     return parse_options(*_compat.backend_settings(_compat.compile_context(model), backend.ragged), KERNEL_NAMES)
 
 

@@ -2,59 +2,124 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.api.compile import stats
-from ragged_compile.core.stats import warming_up
+from ragged_compile.api.compile import stats, store_of
+from ragged_compile.api.recipes import recipe_of
+from ragged_compile.core.stats import unrecorded, warming_up
+from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.integrations.libraries import usual_call
 
 log = logging.getLogger("ragged_compile")
 
+_STEPS = 3  # of generation: the prompt, a step on a cache of the prompt's length, and a later one
+_LENGTH_SETTINGS = ("max_length", "min_length", "max_new_tokens", "min_new_tokens")
 
-def _other_shapes(example: Any) -> Iterator[Any]:
-    """Dynamo compiles apart for one sequence and for one column. These are the example, resized to the other cases."""
-    leaves = _compat.tree_leaves(example)
+
+def _resized(example: Any, old: tuple[int, int], new: tuple[int, int], sliced: bool = False) -> Any:
+    """Sequences are repeated or cut. Of the columns, it keeps those where the first sequence's tokens are."""
+
+    def resize(tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] != old[:1]:
+            return tensor
+        has_columns = tensor.shape[1:2] == old[1:]
+        tensor = torch.cat([tensor] * -(-new[0] // old[0]))[: new[0]]
+        if has_columns:
+            tensor = torch.cat([tensor] * -(-new[1] // old[1]), 1)
+            tensor = tensor[:, -new[1] :] if is_left_padded else tensor[:, : new[1]]
+        if sliced and has_columns and tensor.is_floating_point():
+            return torch.cat([tensor, tensor], 1)[:, : new[1]]
+        return tensor.new_empty(tensor.shape).copy_(tensor)
+
+    mask = example[1].get("attention_mask")
+    is_left_padded = isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, 0].all()
+    return _compat.tree_map_only(Tensor, resize, example)
+
+
+def _other_texts(args: Any, kwargs: Any) -> Iterator[Any]:
+    texts = [args[0]] if isinstance(args[0], str) else list(args[0])
+    for count in {1, 2, min(4, len(texts)), -(-len(texts) // 3)} - {len(texts)}:
+        yield ((texts * 2)[:count], *args[1:]), kwargs
+    if isinstance(texts[0], str):
+        for words in (1, 8):
+            yield ([" ".join(texts[0].split()[:words])], *args[1:]), kwargs
+
+
+def _other_calls(example: Any) -> Iterator[Any]:
+    """Dynamo compiles apart for one sequence, for one column, and for floats that are slices."""
+    (args, kwargs), leaves = example, _compat.tree_leaves(example)
     if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
         return  # such as a cache, which each extra call would change
     first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1), None)
-    if first is None:
-        args, kwargs = example
-        if args and isinstance(args[0], list) and args[0]:  # texts
-            yield (args[0][:1] * (1 if args[0][1:] else 2), *args[1:]), kwargs
+    if first is None or not first.numel():
+        if args and isinstance(args[0], list | tuple | str) and args[0]:
+            yield from _other_texts(args, kwargs)
         return
-    rows, columns = first.shape[:2]
+    old = rows, columns = first.shape[0], first.shape[1]
+    floats = [
+        leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.shape[:2] == old
+    ]
+    for sliced in (False, True)[: 1 + bool(floats)]:
+        for new in ((max(rows, 2), max(columns, 2)), (1, max(columns, 2)), (max(rows, 2), 1), (1, 1)):
+            if new != old or floats:
+                yield _resized(example, old, new, sliced)
 
-    def resized(one_row: bool, one_column: bool, tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] != (rows,):
-            return tensor
-        if one_column and tensor.shape[1:2] == (columns,):
-            tensor = tensor[:, :1]
-        if one_row or rows == 1:
-            tensor = torch.cat([tensor[:1]] * (1 if one_row else 2))
-        return tensor.clone(memory_format=torch.contiguous_format)
 
-    for case in ((False, False), (True, False), (False, True), (True, True)):
-        if case != (rows == 1, columns == 1) and (case[1] or columns > 1):
-            yield _compat.tree_map_only(Tensor, functools.partial(resized, *case), example)
+def _smaller_calls(example: Any) -> Iterator[Any]:
+    """On a CPU these compile nothing, but each class of sizes has its kernels checked and timed."""
+    leaves = _compat.tree_leaves(example)
+    first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1), None)
+    if (
+        first is not None
+        and first.is_cpu
+        and all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves)
+    ):
+        old = rows, columns = first.shape[0], first.shape[1]
+        while rows * columns > 16:
+            rows, columns = (-(-rows // 3), columns) if rows > 1 else (1, -(-columns // 3))
+            yield _resized(example, old, (rows, columns))
+
+
+def _generating(model: Any, settings: Any) -> Callable[..., Any]:
+    if not isinstance(settings, Mapping):
+        raise TypeError(f"generate= takes a dict of the settings that traffic will use, not {settings!r}")
+    if settings.get("cache_implementation") == "static":  # its length is a part of what is compiled
+        return functools.partial(model.generate, **settings)
+    kept = {name: value for name, value in settings.items() if name not in _LENGTH_SETTINGS}
+    return functools.partial(model.generate, **kept, min_new_tokens=_STEPS, max_new_tokens=_STEPS)
 
 
 def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """Compiles a compiled model's graphs, and on CUDA captures every token bucket, from one example call.
 
-    Call it under the autocast or inference mode that traffic will use. It calls the model a few times,
-    without gradients: on the example, and on the example cut to one sequence and to one column.
+    Call it under the autocast or inference mode that traffic will use. It calls the model several times, without
+    gradients: on the example, and on the example resized. With `generate={...}`, it calls `model.generate` with
+    those settings, for a few tokens.
     """
     stats(model)  # raises if the model isn't compiled
-    model = usual_call(model, args, kwargs)
-    with torch.no_grad(), warming_up():
-        model(*args, **kwargs)
-        for other_args, other_kwargs in _other_shapes((args, kwargs)):
-            try:
-                model(*other_args, **other_kwargs)
-            except Exception as error:  # the shape was our guess, and this model doesn't take it
-                log.info("warm-up skipped a resized example (%s: %s)", type(error).__name__, error)
+    recipe, store = recipe_of(args, kwargs), store_of(model)
+    if "generate" in kwargs and hasattr(model, "generate"):
+        call = _generating(model, kwargs.pop("generate"))
+    else:
+        call = usual_call(model, args, kwargs)
+    with torch.no_grad(), warming_up(), RandomState(_compat.tree_leaves((args, kwargs))):
+        call(*args, **kwargs)
+        for other in _other_calls((args, kwargs)):
+            _try(call, *other)
+        with unrecorded():
+            for other in _smaller_calls((args, kwargs)):
+                _try(call, *other)
+    if store and recipe and recipe not in store.warmups:
+        store.warmups.append(recipe)
+
+
+def _try(call: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    try:
+        call(*args, **kwargs)
+    except Exception as error:  # the shape was our guess, and this model doesn't take it
+        log.info("warm-up skipped a resized example (%s: %s)", type(error).__name__, error)

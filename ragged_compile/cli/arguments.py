@@ -18,6 +18,7 @@ _COMMANDS = {
     "diff": "show the graph before and after, or compare two saved reports",
     "verify": "compare with the uncompiled model",
     "bench": "time it against eager, torch.compile and length-sorted batches",
+    "build": "warm it up, and save the program for ragged_compile.load",
 }
 
 
@@ -55,6 +56,10 @@ def parser() -> argparse.ArgumentParser:
     diff("newer", nargs="?", metavar="NEWER.json", help="compare this saved report with MODEL, an older one")
     diff("--before", choices=NAMES, default=NAMES[0], help="the first graph is the one after this pass")
     diff("--after", choices=NAMES, default=NAMES[-1], help="and the second")
+    build = commands["build"].add_argument
+    build("-o", "--output", type=Path, default=Path("program.ragged"), metavar="FILE", help="(program.ragged)")
+    build("--generate", action="store_true", help="cover a language model's generate, and not one forward")
+    build("--freeze", action="store_true", help="as in compile")
     commands["bench"].add_argument("--rounds", type=_count, default=3, metavar="N", help="(3)")
     commands["bench"].add_argument("--quick", action="store_true", help="leave out plain torch.compile")
     return top

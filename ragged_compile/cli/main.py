@@ -1,4 +1,4 @@
-"""`ragged-compile explain | diff | verify | bench MODEL`."""
+"""`ragged-compile explain | diff | verify | bench | build MODEL`."""
 
 import argparse
 import contextlib
@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ class _Job:
             raise UsageError("--column needs --texts")
         found = texts.read(flags.texts, flags.column, _tell) if flags.texts else texts.samples()
         self.texts = found[: flags.limit]
-        if flags.command in ("explain", "diff"):  # they report on one call
+        if flags.command in ("explain", "diff", "build"):  # they take one call
             self.texts = self.texts[: flags.batch_size]
         settings = _device(flags.device), getattr(torch, flags.dtype), flags.max_length, flags.trust_remote_code
         _tell(f"loading {flags.model}")
@@ -92,9 +93,14 @@ def _status_of(report: Report) -> int:
     return DONE if report._record.padded_tokens else NOT_PACKED
 
 
+def _require_writable(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"can't write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
+
+
 def _explain(flags: argparse.Namespace) -> _Outcome:
-    if flags.html and (flags.html.is_dir() or not flags.html.parent.is_dir()):
-        raise UsageError(f"can't write {flags.html}: {'it is a folder' if flags.html.is_dir() else 'no such folder'}")
+    if flags.html:
+        _require_writable(flags.html)
     report = _report(flags)
     if flags.html:
         try:
@@ -132,10 +138,39 @@ def _bench(flags: argparse.Namespace) -> _Outcome:
     return _Outcome(NOT_PACKED if result["real_token_share"] is None else DONE, printable(bench.render(result)), result)
 
 
+def _build(flags: argparse.Namespace) -> _Outcome:
+    _require_writable(flags.output)
+    job = _Job(flags)
+    job.options["freeze"] |= flags.freeze
+    model = job.compiled()
+    if flags.generate and not getattr(model, "can_generate", lambda: hasattr(model, "generate"))():
+        raise UsageError(f"--generate needs a language model, and this is a {type(model).__name__}")
+    for args, kwargs in _compat.progress(job.batches, "warming up"):
+        if job.workload.tokenize:  # traffic won't pass what the other commands add
+            kwargs = {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
+        if flags.generate:
+            ragged_compile.warmup(model, *args, **kwargs, generate={})
+        elif job.workload.takes_texts:
+            ragged_compile.warmup(model, job.workload.takes_texts(job.texts))
+        else:
+            ragged_compile.warmup(model, *args, **kwargs)
+    try:
+        ragged_compile.save(model, flags.output)
+    except OSError as error:
+        raise UsageError(f"can't write {flags.output}: {error.strerror or error}") from None
+    stats, size = ragged_compile.stats(model), flags.output.stat().st_size
+    text = printable(f"wrote {flags.output}: {counted(stats.graphs, 'graph')}, {size / 2**20:.1f} MiB")
+    return _Outcome(
+        DONE if stats.packed_calls else NOT_PACKED,
+        text,
+        {"file": str(flags.output), "graphs": stats.graphs, "bytes": size},
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     flags = arguments.parser().parse_args(argv)
     flags.color = wants_color()
-    command = {"explain": _explain, "diff": _diff, "verify": _verify, "bench": _bench}[flags.command]
+    command = {"explain": _explain, "diff": _diff, "verify": _verify, "bench": _bench, "build": _build}[flags.command]
     try:
         with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):  # a model's prints mustn't spoil the result
             outcome = command(flags)

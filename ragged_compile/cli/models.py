@@ -104,7 +104,11 @@ def _from_factory(file: Path, name: str, loading: Loading) -> Workload:
         as_input = (lambda text: (text[:60], text)) if hasattr(made, "predict") else str  # a reranker takes pairs
         model = made.eval().to(loading.device)
         model.max_seq_length = min(loading.max_length, model.max_seq_length or loading.max_length)
-        return Workload(model, loading, lambda texts: Batch((dict(prepare([as_input(x) for x in texts])),), {}))
+
+        def as_inputs(texts: list[str]) -> list[Any]:
+            return list(map(as_input, texts))
+
+        return Workload(model, loading, lambda texts: Batch((dict(prepare(as_inputs(texts))),), {}), (), as_inputs)
     if not (isinstance(made, tuple) and len(made) == 2 and callable(made[0])):
         raise UsageError(f"{file}:{name} returned a {type(made).__name__}; it must return {_FACTORY_FORMS}")
     model, inputs = made

@@ -34,6 +34,7 @@ class Workload:
     loading: Loading
     tokenize: Callable[[list[str]], Batch] | None = None
     given: Sequence[Batch] = ()  # by a factory, in place of texts
+    takes_texts: Callable[[list[str]], Any] | None = None  # makes the argument of a library's own way to call it
 
     def batches(self, texts: list[str], size: int) -> list[Batch]:
         tokenize = self.tokenize

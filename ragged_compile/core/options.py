@@ -44,15 +44,21 @@ class Options:
     freeze: bool = False
     strict: bool = False
     check: int = 0
+    background: bool = False
 
     @property
     def allows_full_graphs(self) -> bool:
         return self.cudagraphs in ("auto", "full")
 
+    @property
+    def for_programs(self) -> dict[str, Any]:
+        """Those that a saved program must share with its loader. The others only change how it is run."""
+        return {name: getattr(self, name) for name in ("pad_rows", "compiler", "kernel", "cudagraphs", "freeze")}
+
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             _require(name, getattr(self, name), choices)
-        for name in ("freeze", "strict"):
+        for name in ("freeze", "strict", "background"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name}={getattr(self, name)!r} is not one of True, False")
         if self.max_segments is not None and not is_count(self.max_segments):

@@ -44,6 +44,9 @@ class Reason(enum.Enum):
     UNSUPPORTED_GRAPH = "unsupported-graph", "Move that operation out of the compiled function."
     NO_RULE = "no-rule", "Keep the batch and token axes apart from the feature axes."
     RECOMPILE_LIMIT = "recompile-limit", "Run with TORCH_LOGS=recompiles to see what keeps changing."
+    COMPILING = "compiling", "None needed: later calls of this kind will pack.", True
+    NOT_SAVED = "not-saved", "Call warmup with this kind of call, and save again if you load a program."
+    STALE_PROGRAM = "stale-program", "Save the program again."
     INTERNAL_ERROR = "internal-error", "Please report this; strict=True shows the traceback."
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."

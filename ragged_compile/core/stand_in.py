@@ -28,7 +28,7 @@ class StandIn:
     def __init__(self, module: nn.Module, name: str, original: Method, replacement: Method, shadows: bool) -> None:
         functools.update_wrapper(self, original, updated=())
         self.module, self.name, self.original, self.replacement = module, name, original, replacement
-        self._shadows = shadows  # the original was itself set on the instance
+        self.shadows = shadows  # the original was itself set on the instance
         # Another library's wrapper may hold this object, so it can't always be taken out or swapped.
         self.enabled = True
         self._by_thread: dict[int, Method] = {}
@@ -58,7 +58,7 @@ class StandIn:
         module = self.module if module is None else module
         if vars(module).get(self.name) is self:
             delattr(module, self.name)
-            if self._shadows:
+            if self.shadows:
                 setattr(module, self.name, self.original)
                 if isinstance(self.original, StandIn) and not self.original.enabled:  # removed while this covered it
                     self.original.remove(module)
@@ -92,7 +92,7 @@ class StandIn:
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         clone = memo[id(self)] = StandIn.__new__(StandIn)  # first, as the module leads back here
         module, original, replacement = copy.deepcopy((self.module, self.original, self.replacement), memo)
-        StandIn.__init__(clone, module, self.name, original, replacement, self._shadows)
+        StandIn.__init__(clone, module, self.name, original, replacement, self.shadows)
         clone.enabled = self.enabled
         return clone
 

@@ -86,6 +86,7 @@ class Call:
         self.pad_rows_read = False  # a library is known to read them from this call's outputs
         self.is_known_backbone = False  # or is known not to, if the call comes from it
         self.last_break: tuple[str, str] | None = None
+        self.arguments: Any = None  # given if it mustn't wait for a compile
         self.backlog: Any = None  # the work that waits, once some does
         self.packed = False
         self.saw_attention = False
@@ -99,7 +100,8 @@ class Call:
 
     def __exit__(self, *error: object) -> None:
         _ACTIVE.reset(self._token)
-        self.ledger.add(self, warn=not self.explaining)
+        if not _UNRECORDED.get():
+            self.ledger.add(self, warn=not self.explaining)
 
 
 active_call = _ACTIVE.get
@@ -107,13 +109,30 @@ _WARMING = contextvars.ContextVar("ragged_warming", default=False)
 is_warming_up = _WARMING.get
 
 
+_UNRECORDED = contextvars.ContextVar("ragged_unrecorded", default=False)
+
+
 @contextlib.contextmanager
-def warming_up() -> Iterator[None]:
-    token = _WARMING.set(True)
+def _setting(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
     try:
         yield
     finally:
-        _WARMING.reset(token)
+        flag.reset(token)
+
+
+def warming_up() -> contextlib.AbstractContextManager[None]:
+    return _setting(_WARMING)
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """For calls on made-up inputs that the user didn't ask for."""
+    return _setting(_UNRECORDED)
+
+
+def is_hurried() -> bool:
+    """Whether the running call mustn't wait for work that would only make later ones faster."""
+    return (call := active_call()) is not None and call.arguments is not None
 
 
 def count(name: str, amount: int = 1) -> None:

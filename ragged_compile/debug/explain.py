@@ -19,7 +19,7 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     It needn't be compiled. If it is, its options are used; neither it nor its `stats` change.
     """
     subject = Subject(model, "explain")
-    options = dataclasses.replace(subject.options, compiler="eager", strict=False, check=0)
+    options = dataclasses.replace(subject.options, compiler="eager", strict=False, check=0, background=False)
     if not options.allows_full_graphs:  # only a full graph can change which kernel runs, so no batch is captured
         options = dataclasses.replace(options, token_buckets=(1,))
     collector = Collector(subject.name, subject.options)

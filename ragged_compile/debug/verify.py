@@ -55,7 +55,9 @@ class _Verifier:
         self._subject, self.result = subject, Verification()
 
     def substitute(self, forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
-        entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False, check=0), reads_pad_rows)
+        entry = Entry(
+            forward, dataclasses.replace(self._subject.options, strict=False, check=0, background=False), reads_pad_rows
+        )
 
         def run(*args: Any, **kwargs: Any) -> Any:
             copies = {id(tensor): tensor.detach().clone() for _, tensor in tensors_in((args, kwargs), "")}

@@ -75,6 +75,7 @@ class Backend:
                     note_missing_attention(call, self.options)
                 return result
 
+        run_ragged_graph.compiled = gate.graph  # type: ignore[attr-defined]
         return run_ragged_graph
 
 
@@ -97,7 +98,9 @@ def ragged(
 ) -> Callable[..., Any]:
     """`torch.compile(backend="ragged")`."""
     _watch_recompile_limit()
-    return Backend(parse_options(options or {}, mode, KERNEL_NAMES))(module, inputs)
+    if (parsed := parse_options(options or {}, mode, KERNEL_NAMES)).background:
+        raise ValueError("background=True needs ragged_compile.compile: torch.compile has traced before it asks us")
+    return Backend(parsed)(module, inputs)
 
 
 # An installed package is found through its entry point; a bare checkout isn't.

@@ -21,7 +21,7 @@ from ragged_compile.passes.lower.mutation import final_writes, whole_of
 
 
 class Check:
-    def __init__(self, padded: fx.GraphModule, arguments: Sequence[Any], written: list[int]) -> None:
+    def __init__(self, padded: fx.GraphModule, arguments: Sequence[Any], written: Sequence[int]) -> None:
         """Made before the packed run. `written` numbers the arguments that the graph writes to."""
         self._padded, self._arguments, self._written = padded, arguments, written
         self._before = self._copied(arguments)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from ragged_compile.passes import pipeline
 from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.lower.trace import may_hold_attention
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.pack.work import padded_work, unlowered_work
+from ragged_compile.passes.pack.work import PaddedWork, padded_work, unlowered_work
 from ragged_compile.runtime.runner import Runner
 
 _NOTHING_TO_SKIP = Remark(Reason.NOTHING_TO_SKIP, "every row of this batch is needed")
@@ -41,14 +41,34 @@ class Origin(NamedTuple):
     must_analyse: bool  # even if it holds no attention
 
 
+class Traits(NamedTuple):
+    """What each run needs to know of the graph."""
+
+    work: PaddedWork
+    under_autocast: bool
+    trains: bool = False
+    is_random: bool = False
+    written: Sequence[int] = ()  # these number its arguments
+    inputs_of_padding: Sequence[list[int]] = ()  # of each term that makes padding
+
+    @staticmethod
+    def of(analysis: Analysis) -> "Traits":
+        terms = {term for mixer in analysis.each_mixer for term in mixer.padding_terms}
+        numbered = written_inputs(analysis.module.graph), list(map(inputs_of, terms))
+        return Traits(
+            padded_work(analysis), bool(ambient_state()), bool(analysis.learned), analysis.is_random, *numbered
+        )
+
+
 class CompiledGraph:
+    _serves_a_library = False  # which may read the pad rows of another call
+
     def __init__(
         self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool, origin: Origin
     ) -> None:
         self.padded, self._options, self._stages = module, options, Stages(keep=explained)
         self.graph_break = origin.graph_break
-        self._written: list[int] = []
-        self._under_autocast, self._checks_left = bool(ambient_state()), options.check
+        self._checks_left = options.check
         self._variants: dict[tuple[str, bool], Variant] = {}
         self._padded_for_good: Variant | None = Variant()
         self.analysis: Analysis | None = None
@@ -56,21 +76,16 @@ class CompiledGraph:
             try:
                 with _compat.compiling(), _compat.outside_checkpoints():
                     self.analysis = pipeline.analyse(module, inputs, origin.stored, self._stages.observe)
-                self._written, self._padded_for_good = written_inputs(self.analysis.module.graph), None
+                self._padded_for_good = None
             except Exception as error:
                 self._padded_for_good = failed(error)
-        self._trains = bool(self.analysis and self.analysis.learned)
-        self._is_random = bool(self.analysis and self.analysis.is_random)
-        self._work = padded_work(self.analysis) if self.analysis else unlowered_work(module.graph)
+        self.traits = (
+            Traits.of(self.analysis) if self.analysis else Traits(unlowered_work(module.graph), bool(ambient_state()))
+        )
 
     @functools.cached_property
     def _masks_handed_on(self) -> MasksHandedOn:
         return MasksHandedOn(self.padded)
-
-    @functools.cached_property
-    def _inputs_of_padding(self) -> list[list[int]]:
-        mixers = self.analysis.each_mixer if self.analysis else []
-        return [inputs_of(term) for term in {term for mixer in mixers for term in mixer.padding_terms}]
 
     @functools.cached_property
     def gains_by_waiting(self) -> bool:
@@ -86,14 +101,32 @@ class CompiledGraph:
         if (key := (pad_rows, ends_in_padding)) not in self._variants:
             with _compat.compiling():
                 if key not in self._variants:
-                    assert self.analysis
-                    self._variants[key] = build(self.analysis, *key, self._options, self._stages.fork())
+                    self._variants[key] = self._build(*key)
         return self._variants[key]
+
+    def _build(self, pad_rows: str, ends_in_padding: bool) -> Variant:
+        assert self.analysis
+        return build(self.analysis, pad_rows, ends_in_padding, self._options, self._stages.fork())
+
+    def likely_variants(self) -> Mapping[Any, Variant]:
+        """Those that have run, and those that another batch from the same caller may need."""
+        if self._padded_for_good:
+            return {None: self._padded_for_good}
+        with torch.set_grad_enabled(self.traits.trains):
+            if self._serves_a_library and self._options.pad_rows == "auto":
+                self._variant("auto")
+                self._variant("exact")
+            if any([variant.kept for variant in self._variants.values()]):
+                self._variant("zero")
+            for (pad_rows, _), variant in list(self._variants.items()):
+                if variant.runs_to_the_end:
+                    self._variant(pad_rows, ends_in_padding=True)
+        return dict(self._variants)
 
     def _fitted(self, pad_rows: str, arguments: Sequence[Any]) -> Variant:
         """A recurrence that hands out its state runs through trailing padding, which the other layers needn't."""
         variant = self._variant(pad_rows)
-        if variant.runner and variant.needs and variant.needs.runs_to_the_end:
+        if variant.runner and variant.runs_to_the_end:
             with contextlib.suppress(Exception), autocast_state({}):  # the run itself will report it
                 if not all(mask.keys[:, -1].all() for mask in variant.runner.select(arguments)[1].masks):
                     return self._variant(pad_rows, ends_in_padding=True)
@@ -106,7 +139,7 @@ class CompiledGraph:
         if (
             self.graph_break is None
             and caller.reader is None
-            and not any_hides_by_position(self._inputs_of_padding, arguments)
+            and not any_hides_by_position(self.traits.inputs_of_padding, arguments)
         ):
             is_masked = self._variant("auto").kept and caller_masks_outputs(call.is_known_backbone)
             return self._fitted("zero" if is_masked else "auto", arguments)
@@ -121,18 +154,19 @@ class CompiledGraph:
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
         variant = self._variant_for(arguments, caller, call)
         call.graphs.append(self)
-        call.counts["linear_work"] += self._work(arguments)
+        self._serves_a_library |= call.is_known_backbone
+        call.counts["linear_work"] += self.traits.work(arguments)
         call.saw_attention |= bool(variant.findings or variant.refusal)
         for remark, wasteful in variant.remarks:
             self._fall_back(call, remark, wasteful)
         runner, refusal, error, result, selection = variant.runner, variant.refusal, variant.error, None, None
         if runner and any([gpu.is_capturing() for gpu in runner.gpus]):
             runner, refusal = None, _CAPTURED
-        check = Check(self.padded, arguments, self._written) if runner and self._checks_left > 0 else None
+        check = Check(self.padded, arguments, self.traits.written) if runner and self._checks_left > 0 else None
         if call.explaining:
-            before = [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
+            before = [given.clone() if at in self.traits.written else given for at, given in enumerate(arguments)]
         if runner:
-            random_state = RandomState(arguments) if self._is_random else None
+            random_state = RandomState(arguments) if self.traits.is_random else None
             try:
                 result, selection = self._run_packed(runner, arguments, in_detail=bool(check) or call.explaining)
             except (UnavailableError, _compat.StopRecomputation):
@@ -163,7 +197,7 @@ class CompiledGraph:
         if self.graph_break or caller.reader:
             self.note_masks(arguments, result)
         if call.explaining:
-            results = [*result, *(arguments[at] for at in self._written)]
+            results = [*result, *(arguments[at] for at in self.traits.written)]
             call.runs.append(GraphRun(self, variant, refusal, call.attended, selection, before, results))
             call.attended = {}
         return result
@@ -204,12 +238,12 @@ class CompiledGraph:
         """With `in_detail`, the second result is a `Selection` even if the call was planned on the device."""
         if _compat.in_forward_mode():
             raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
-        if self._written and any_overlap(arguments, self._written, whole_storages=self._trains):
+        if self.traits.written and any_overlap(arguments, self.traits.written, whole_storages=self.traits.trains):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
-        is_plain = not (self._under_autocast or in_detail or stats.is_warming_up())
-        if is_plain and torch.is_grad_enabled() == self._trains:
+        is_plain = not (self.traits.under_autocast or in_detail or stats.is_warming_up())
+        if is_plain and torch.is_grad_enabled() == self.traits.trains:
             return runner(arguments)
-        with torch.set_grad_enabled(self._trains), autocast_state({}):
+        with torch.set_grad_enabled(self.traits.trains), autocast_state({}):
             if stats.is_warming_up():
                 runner.warm_up(arguments)
             return runner.call_in_detail(arguments) if in_detail else runner(arguments)

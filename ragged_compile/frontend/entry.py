@@ -1,6 +1,7 @@
 """What `ragged_compile.compile` puts in place of a function or a module's `forward`."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import threading
@@ -20,15 +21,22 @@ from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend import backend
 from ragged_compile.frontend.hook_sets import HookSets
+from ragged_compile.frontend.layouts import with_plain_layouts, write_back
+from ragged_compile.frontend.saving.background import Background
+from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
+from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpp import build
 
 _REPLICAS = Remark(Reason.DATA_PARALLEL, "nn.DataParallel's replicas run uncompiled")
+_AFTER_A_BREAK = Remark(Reason.NOT_SAVED, "code after a graph break can't compile in the background")
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo caches, and counts recompiles, per code object. With its own, a model can't use up another's."""
+    if inspect.isroutine(function) and hasattr(function, "__code__") and _compat.is_skipped(function.__code__):
+        function = _compat.tail_call(function)  # or Dynamo would wrap it in a frame that all models share
     if inspect.ismethod(function) and inspect.isfunction(function.__func__):
         return types.MethodType(_private_copy(function.__func__), function.__self__)
     if not inspect.isfunction(function):
@@ -55,18 +63,49 @@ class Entry:
 
     def __init__(
         self, original: Callable[..., Any], options: Options, reads_pad_rows: PadRowTest | None = None,
-        explained: bool = False,
+        explained: bool = False, store: Store | None = None,
     ) -> None:  # fmt: skip
         self.original, self.options, self.reads_pad_rows = original, options, reads_pad_rows
         self.ledger = Ledger(stats.PROCESS)
+        self.store, self._own_codes = store or Store(options), set[int]()
+        job = functools.partial(_compile_alone, original, options, reads_pad_rows)
+        self._background = Background(self.store, job) if options.background else None
         self._why_no_graph = backend.NO_ATTENTION
-        optimize = self.context = _compat.optimizer(backend.Backend(options, explained), self._on_trouble)
-        self._copies = HookSets(original, lambda: optimize(_private_copy(original)))
+        self.context = _compat.optimizer(backend.Backend(options, explained), self._on_trouble, self._on_miss)
+        self._copies = HookSets(original, self._compiled_copy)
         self._first_call: threading.RLock | None = threading.RLock()
 
     @functools.cached_property
     def _library_models(self) -> list[nn.Module]:
         return models_behind(self.original)  # not at once: a deep copy's module isn't filled in yet
+
+    def _compiled_copy(self) -> Callable[..., Any]:
+        function = _private_copy(self.original)
+        self._own_codes.add(id(function.__code__))
+        return self.context(function)
+
+    def _on_miss(self, miss: _compat.Miss) -> Any:
+        """Only the function's own frame is ever saved or loaded. Those after a graph break are left to Dynamo."""
+        call, is_own = stats.active_call(), id(miss.code) in self._own_codes
+        arguments = call and call.arguments
+        if is_own and (adopted := self.store.adopt(miss)):
+            if self._background and arguments:
+                self._background.note_success(arguments)
+            return adopted
+        if call and self._background and arguments:
+            if is_own:
+                call.remark(self._background.submit(arguments))
+            elif not _compat.is_skipped(miss.code):
+                call.remark(_AFTER_A_BREAK)
+            else:
+                return miss.compile()
+            call.saw_attention = True
+            return miss.run_eagerly()
+        if not is_own:
+            return miss.compile()
+        if self.options.compiler != "eager" and not torch.cuda.is_available():
+            build.start_in_background()
+        return self.store.compile(miss)
 
     def _on_trouble(self, error: Exception | None) -> None:
         self._why_no_graph = backend.RECOMPILE_LIMIT
@@ -85,6 +124,8 @@ class Entry:
         call.is_known_backbone = self.reads_pad_rows is not None
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
         _compat.note_calling_thread()
+        args, kwargs, copies = with_plain_layouts(args, kwargs)
+        call.arguments = (args, kwargs) if self._background and not stats.is_warming_up() else None
         with call, traceable_hooks(self._library_models):
             box = []  # the one reference to the result
             try:
@@ -97,26 +138,35 @@ class Entry:
             finally:
                 if call.backlog:
                     call.backlog.finish(box, (args, kwargs))
+                write_back(copies)
             backend.note_missing_attention(call, self.options, self._why_no_graph)
             return box[0]
 
     def _call(self, args: Any, kwargs: Any) -> Any:
-        if (lock := self._first_call) is None:
+        if (lock := self._first_call) is None or stats.is_hurried():
             return self._copies.compiled(args)(*args, **kwargs)
         with lock:  # or each waiting thread would compile a graph of its own
-            if self.options.compiler != "eager" and not torch.cuda.is_available():
-                build.start_in_background()
             result = self._copies.compiled(args)(*args, **kwargs)
         self._first_call = None
         return result
 
 
+def _compile_alone(
+    original: Callable[..., Any], options: Options, reads_pad_rows: PadRowTest | None, args: Any, kwargs: Any
+) -> Store:
+    """In a process of its own, whose timings of kernels would be spoiled by the traffic."""
+    entry = Entry(original, dataclasses.replace(options, background=False, strict=False), reads_pad_rows)
+    registry.FIXED_ORDER = True
+    entry.run(Call(entry.ledger, entry.context), args, kwargs)
+    return entry.store
+
+
 class CompiledForward:
     """What the `StandIn` for a compiled module's `forward` calls."""
 
-    def __init__(self, target: Target, original: Callable[..., Any], options: Options, ledger: Ledger) -> None:
+    def __init__(self, target: Target, original: Callable[..., Any], store: Store, ledger: Ledger) -> None:
         self.target, self.original = target, original
-        self.entry = Entry(uncompiled(original), options, target.reads_pad_rows)
+        self.entry = Entry(uncompiled(original), store.options, target.reads_pad_rows, store=store)
         self.entry.ledger = ledger
         self.overrides: list[StandIn] = []  # of other methods, for an integration's sake
 
@@ -128,7 +178,9 @@ class CompiledForward:
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
         target, original, overrides = copy.deepcopy((self.target, self.original, self.overrides), memo)
         ledger = memo.setdefault(id(self.entry.ledger), Ledger(stats.PROCESS))  # one model's parts share it
-        clone = CompiledForward(target, original, self.entry.options, ledger)
+        store = memo.setdefault(id(self.entry.store), Store(self.entry.options))
+        store.loaded = list(self.entry.store.loaded)
+        clone = CompiledForward(target, original, store, ledger)
         clone.overrides = overrides
         return clone
 

@@ -37,6 +37,7 @@ class Variant:
     caution: Remark | None = None  # told on each call; `strict` doesn't object to it
     kept: Remark | None = None  # why it computes pad rows that `pad_rows="zero"` wouldn't
     packs_less_than_zero: bool = False
+    runs_to_the_end: bool = False  # see `Needs`
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
 
     @functools.cached_property
@@ -99,7 +100,8 @@ def _judged(analysis: Analysis, pad_rows: str, ends_in_padding: bool) -> Variant
                 for f in findings
             )
     caution = unrepeatable_dropout(needs) or shared_scale(needs)
-    return Variant(needs, findings, caution=caution, kept=kept, packs_less_than_zero=packs_less)
+    ends = bool(needs.runs_to_the_end)
+    return Variant(needs, findings, caution=caution, kept=kept, packs_less_than_zero=packs_less, runs_to_the_end=ends)
 
 
 def build(analysis: Analysis, pad_rows: str, ends_in_padding: bool, options: Options, stages: Stages) -> Variant:

@@ -32,6 +32,7 @@ _NOISE = 1.5  # over the rounds so far: a kernel that is behind the best by a la
 
 KernelCall = TypeVar("KernelCall")
 _families: list["Family[Any]"] = []
+_adopted: dict[str, str] = {}  # the choices that a saved program brought, which were checked where it was made
 
 
 def is_order_fixed() -> bool:
@@ -125,7 +126,10 @@ class Family(abc.ABC, Generic[KernelCall]):
                 passed = (k for k in self.candidates(call, named)[0] if (k.name, key[0]) in self._faults)
                 return Choice(next(passed, self.oracle), {})
             # No lock: one would be held across a GPU's turn. If two threads race, both take the first one's choice.
-            choice = self._choices.setdefault(key, self._settle(call, named, None if is_fixed else key[:3]))
+            timing_key = None if is_fixed or stats.is_hurried() else key[:3]
+            choice = self._choices.setdefault(
+                key, self._adopt(call, named, key) or self._settle(call, named, timing_key)
+            )
         for fault in choice.faults:
             stats.report(fault)
         return choice
@@ -150,6 +154,12 @@ class Family(abc.ABC, Generic[KernelCall]):
             if kernel.name == named and not why:  # asking the others might start a build
                 break
         return willing, passed_over
+
+    def _adopt(self, call: KernelCall, named: str, key: Hashable) -> Choice | None:
+        if (name := _adopted.get(repr((self.name, key)))) is None:
+            return None
+        willing, passed_over = self.candidates(call, named)
+        return next((Choice(kernel, passed_over) for kernel in willing if kernel.name == name), None)
 
     def _settle(self, call: KernelCall, named: str, timing_key: Hashable | None) -> Choice:
         if named == self.oracle.name:
@@ -218,8 +228,20 @@ def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> di
     return best
 
 
+def settled() -> dict[str, str]:
+    """The choices so far that `adopt` can take, on a CPU of the same kind."""
+    choices = ((family, key, choice) for family in _families for key, choice in list(family._choices.items()))
+    own = {repr((family.name, key)): choice.kernel.name for family, key, choice in choices if not choice.faults}
+    return {} if torch.cuda.is_initialized() else _adopted | own  # a GPU's check also sets its kernel up for capture
+
+
+def adopt(choices: dict[str, str]) -> None:
+    _adopted.update(choices)
+
+
 def forget() -> None:
     """For tests, which change what the machine seems to offer."""
+    _adopted.clear()
     for family in _families:
         family._choices.clear()
         family._faults.clear()

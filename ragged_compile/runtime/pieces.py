@@ -110,3 +110,7 @@ def _example(spec: Spec, tokens: Any) -> Tensor:
     if spec.stride is None:
         return torch.empty(spec.sizes(tokens), dtype=spec.dtype, device=spec.device)
     return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
+
+
+def any_compiled() -> bool:
+    return any(any(piece._variants.values()) for piece in list(_pieces.values()))

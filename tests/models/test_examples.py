@@ -32,7 +32,7 @@ def first_layer_of(load):
     return from_pretrained
 
 
-NAMES = {path.stem for path in Path(__file__).parents[2].glob("examples/*.py")}
+NAMES = {path.stem for path in Path(__file__).parents[2].glob("examples/*.py")} - {"server"}  # see test_server.py
 
 
 @pytest.mark.parametrize("name", slow_except(sorted(NAMES), *NAMES - {"fine_tune", "embed_and_rerank"}))

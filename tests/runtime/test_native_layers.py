@@ -97,3 +97,14 @@ def test_where_torch_is_faster_its_piece_is_compiled(monkeypatch, native_calls):
 def test_a_named_attention_kernel_is_kept(native_calls):
     check_packs(Encoder(), batches(), compiler="auto", kernel="torch", strict=True)
     assert set(native_calls) == {"run_piece"}
+
+
+def test_an_ops_several_results_stay_in_its_part(rewrites):
+    def between(x, keep):
+        values, places = x.topk(2)
+        return torch.nn.functional.linear(x + places.sum(-1, True), mixing).cos() * values[..., :1]
+
+    mixing = torch.randn(32, 32) / 99
+    check_packs(Encoder(between=between), batches(), compiler="auto", strict=True)
+    inputs = (node for part in rewrites[0][1].children() for node in part.graph.find_nodes(op="placeholder"))
+    assert not any("topk" in node.name for node in inputs)

@@ -1,12 +1,15 @@
 """Compares a compiled model with eager, by the contract, and proves whether it packed."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ragged_compile
+from ragged_compile.frontend.backend import Backend
 
 aten = torch.ops.aten
 
@@ -137,3 +140,11 @@ def check_padded(model, batches, reason, **options):
     assert stats.packed_calls == 0 and stats.fallbacks.get(reason) == len(batches), stats
     assert not work_of(lambda: compiled(**batches[-1])).runs
     return compiled
+
+
+@contextlib.contextmanager
+def traced_graphs():
+    """Lists the graphs that Dynamo traces meanwhile."""
+    seen, stock = [], Backend.__call__
+    with mock.patch.object(Backend, "__call__", lambda self, *given: seen.append(1) or stock(self, *given)):
+        yield seen

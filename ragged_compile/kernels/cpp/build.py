@@ -46,19 +46,46 @@ def _compile(compiler: str) -> bytes:
         return built.read_bytes()
 
 
+def _cached() -> disk_cache.CachedFile:
+    return disk_cache.CachedFile("kernels-{}.so", (sources(), _FLAGS))
+
+
 @functools.cache
 def _load() -> ctypes.CDLL | str:
-    # Only GCC's OpenMP is the one that torch's Linux builds load. A second one would fight it for the cores.
-    compiler = shutil.which(os.environ.get("CXX", "g++")) if platform.system() == "Linux" else None
-    if compiler is None:
-        return "it needs g++, on Linux"
     try:
-        cached = disk_cache.CachedFile("kernels-{}.so", (sources(), compiler, _FLAGS))
-        if cached.read() is None:  # loading a damaged library would kill the process
+        if (cached := _cached()).read() is None:  # loading a damaged library would kill the process
+            # Only GCC's OpenMP is the one that torch's Linux builds load. A second one would fight it for the cores.
+            compiler = shutil.which(os.environ.get("CXX", "g++")) if platform.system() == "Linux" else None
+            if compiler is None:
+                return "it needs g++, on Linux"
             cached.write(_compile(compiler))
         return ctypes.CDLL(str(cached.path))
     except OSError as error:
         return f"it couldn't be built ({error})"
+
+
+def built() -> bytes | None:
+    """The library, if this process has loaded it."""
+    return _cached().read() if _load.cache_info().currsize else None
+
+
+def install(contents: bytes) -> None:
+    """Takes what `built` gave, on a processor of the same kind, in place of a build."""
+    with contextlib.suppress(OSError):  # the build will say what is wrong with the cache
+        if _cached().read() is None:
+            _cached().write(contents)
+    if _load.cache_info().currsize and isinstance(_load(), str):
+        _load.cache_clear()
+        library.cache_clear()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that holds it isn't forked
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @functools.cache

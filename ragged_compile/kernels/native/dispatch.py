@@ -43,7 +43,7 @@ class _Pieces(Family[PieceCall]):
         for at, form in call.program.rows:
             spread = 1 if form.dtype.is_floating_point else 20
             values = form._replace(dtype=torch.float32).empty(rows).normal_(0, spread, generator=generator)
-            tensors[at] = values.to(form.dtype)
+            tensors[at] = (values.abs() if form.width == 1 else values).to(form.dtype)  # it may be a variance
         return call._replace(rows=rows, tensors=tensors, in_torch=call.uncompiled)
 
     def is_right(self, kernel: Kernel[PieceCall], trial: PieceCall) -> bool:

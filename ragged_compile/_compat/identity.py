@@ -1,0 +1,113 @@
+"""Describes a Python object so that its like in another process has the same description.
+
+Dynamo guards on classes and functions by their addresses. Here their names and their code stand for those.
+"""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_VERSIONED = {"torch", "ragged_compile", *sys.stdlib_module_names}  # a saved program notes their versions
+_PLAIN = type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device
+
+
+class Unportable(Exception):
+    """Says what can't be carried to another process."""
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def digest_of_code(code: types.CodeType) -> str:
+    """Comments, line numbers and the file's place don't count."""
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return _digest(code.co_code, code.co_exceptiontable, names, counts, Describer().describe(code.co_consts))
+
+
+class Describer:
+    """It remembers each class, so it is for one moment: a class may be patched later."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, str] = {}
+        self.packages: set[str] = set()  # of all that it has described
+
+    def _name(self, item: Any) -> str:
+        module = getattr(item, "__module__", None) or ""
+        self.packages.add(module.partition(".")[0])
+        return f"{'__main__' if module == '__mp_main__' else module}.{getattr(item, '__qualname__', '')}"
+
+    def _function(self, item: Any) -> list[str]:
+        """The code of a function or a descriptor, and of what it wraps."""
+        inner = [getattr(item, name, None) for name in ("__func__", "fget", "func")]
+        if isinstance(
+            item, staticmethod | classmethod | property | functools.cached_property | functools.partialmethod
+        ):
+            return [digest for part in inner for digest in self._function(part)]
+        if not (inspect.isfunction(item) or isinstance(item, functools._lru_cache_wrapper)):
+            return []
+        own = [digest_of_code(item.__code__)] if inspect.isfunction(item) else []
+        return own + self._function(vars(item).get("__wrapped__"))
+
+    def _class(self, kind: type) -> str:
+        if kind not in self._classes:
+            bases = [base for base in kind.__mro__ if self._name(base).partition(".")[0] not in _VERSIONED]
+            methods = [
+                sorted((name, code) for name, item in vars(base).items() if (code := self._function(item)))
+                for base in bases
+            ]
+            if kind.__module__.startswith("torch.nn.") and hasattr(kind, "forward"):  # which people do patch
+                methods.append([("forward", self._function(kind.forward))])
+            self._classes[kind] = self._name(kind) + f" {_digest(methods)}" * bool(methods)
+        return self._classes[kind]
+
+    def describe(self, item: Any) -> str:
+        if type(item) in _PLAIN:
+            return repr(item)
+        if isinstance(item, type):
+            return self._class(item)
+        if isinstance(item, types.CodeType):
+            return f"code {item.co_name} {digest_of_code(item)}"
+        if isinstance(item, types.ModuleType):
+            self.packages.add(item.__name__.partition(".")[0])
+            return f"module {item.__name__}"
+        if isinstance(item, torch.Tensor):
+            raise Unportable("a tensor is a constant of the graph")
+        return f"{self._class(type(item))}({self._contents(item)})"
+
+    def _contents(self, item: Any) -> str:
+        if isinstance(item, enum.Enum):
+            return f"{item.name}, {self.describe(item.value)}"
+        if isinstance(item, tuple | list):
+            return ", ".join(map(self.describe, item))
+        if isinstance(item, set | frozenset):
+            return ", ".join(sorted(map(self.describe, item)))
+        if isinstance(item, Mapping):
+            return self._contents(list(item.items()))
+        if inspect.ismethod(item):
+            return self.describe(item.__func__)
+        if isinstance(item, functools.partial):
+            return self._contents((item.func, item.args, item.keywords))
+        if getattr(item, "_dynamo_marked_constant", False) is True:
+            raise Unportable(f"the result of {self._name(item)} is a constant of the graph")
+        if code := self._function(item):
+            return f"{self._name(item)} {_digest(code)}"
+        if dataclasses.is_dataclass(item) and not isinstance(item, torch.nn.Module):
+            return self._contents([getattr(item, field.name, None) for field in dataclasses.fields(item)])
+        if isinstance(item, torch.nn.Module):  # Dynamo guards on each attribute that it reads
+            return ""
+        if " at 0x" not in (text := repr(item)):
+            return text
+        settings = {
+            name: x for name, x in getattr(item, "__dict__", {}).items() if type(x) in _PLAIN and "prev" not in name
+        }
+        return f"{self._name(item)} {settings}"  # such as an autocast's, less the state that it will restore

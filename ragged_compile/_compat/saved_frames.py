@@ -1,0 +1,319 @@
+"""Carries a frame that Dynamo has compiled to another process: its bytecode, and its guards.
+
+Each guard is saved with a *fact*, which describes the value that it was made from. Where every fact holds of a live
+frame, Dynamo's own builder makes the same guards from that frame's values.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import io
+import json
+import marshal
+import pickle
+import types
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch._dynamo import convert_frame, guards, output_graph, utils
+from torch._dynamo.source import GlobalSource
+from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._guards import CompileContext, Guard, GuardsSet, Source, compile_context
+from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
+
+from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
+
+_GRAPH = "__compiled_fn"
+_ASSUMED = "assumed"  # the kind of a fact that has no guard
+_ASSUMED_FIXED = type, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType
+_Fact = Callable[..., Any]  # takes the value, and the guard's own arguments
+
+
+def _tensor_fact(x: torch.Tensor, sizes: Sequence[int | None]) -> Any:
+    fixed = [size if wanted is not None else None for size, wanted in zip(x.shape, sizes, strict=False)]
+    return type(x), str((x.dtype, x.device, x.requires_grad, x.ndim, fixed, torch._C._dispatch_keys(x)))
+
+
+_ON_VALUES = (
+    "ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "CLOSURE_MATCH", "BUILTIN_MATCH", "NN_MODULE",
+    "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "DICT_VERSION",
+    "DISPATCH_KEY_SET_MATCH",
+)  # fmt: skip
+# These hold all that they expect in their own arguments.
+_COMPLETE = "DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS", "DUPLICATE_INPUT", "WEAKREF_ALIVE"
+_AMBIENT = {
+    "SHAPE_ENV", "GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "TORCH_FUNCTION_STATE",
+    "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE",
+}  # fmt: skip
+_FACTS: dict[str, _Fact] = {
+    **dict.fromkeys((*_ON_VALUES, _ASSUMED), lambda value, *given, **named: value),
+    **dict.fromkeys(_COMPLETE, lambda value, *given, **named: None),
+    "TYPE_MATCH": lambda value: type(value),
+    "SEQUENCE_LENGTH": lambda value: (type(value), len(value)),
+    "DICT_KEYS_MATCH": lambda value: (type(value), list(value.keys())),
+    "MAPPING_KEYS_CHECK": lambda value: list(value.keys()),
+    "HASATTR": lambda value, attr: hasattr(value, attr),
+    "NOT_PRESENT_IN_GENERIC_DICT": lambda value, attr: attr in vars(value),
+    "NOT_NONE_MATCH": lambda value, **named: value is None,
+    "TENSOR_SUBCLASS_METADATA_MATCH": lambda value: value.__tensor_flatten__()[1],
+}
+
+
+def _ambient(state: Any, device: Any, modes: Sequence[Any], dual_level: int) -> str:
+    """No graph depends on the number of threads, which workers often change."""
+    settings = {name: value for name, value in json.loads(state.__getstate__()).items() if name != "num_threads"}
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return repr((settings, device, [type(mode).__qualname__ for mode in modes], dual_level, hooks is None))
+
+
+class _SavedGuard(NamedTuple):
+    source: Source
+    kind: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    sizes: Mapping[str, Any] | None = None  # and strides, of a tensor
+    fact: str = ""
+
+    def fact_of(self, value: Any, describer: Describer) -> str:
+        if self.sizes:
+            return describer.describe(_tensor_fact(value, self.sizes["size"]))
+        return describer.describe(_FACTS[self.kind](value, *self.args, **self.kwargs))
+
+    def rebuilt(self) -> Guard:
+        create = getattr(guards.GuardBuilder, self.kind)
+        return Guard(
+            self.source, functools.partial(create, *self.args, **self.kwargs) if self.args or self.kwargs else create
+        )
+
+
+def _saved_guard(guard: Guard, output: Any, builder: Any, describer: Describer) -> _SavedGuard:
+    source, kind = guard.originating_source, guard.create_fn_name()
+    if kind == "EMPTY_NN_MODULE_HOOKS_DICT":  # which a setting would switch off
+        kind = "SEQUENCE_LENGTH"
+    saved = _SavedGuard(source, kind, getattr(guard.create_fn, "args", ()), getattr(guard.create_fn, "keywords", {}))
+    if kind in _AMBIENT:
+        return saved
+    if kind == "TENSOR_MATCH" and not guards.match_on_id_for_tensor(guard):
+        known = output.input_source_to_sizes_strides[source]
+        saved = saved._replace(
+            kwargs={}, sizes={name: guards.convert_to_concrete_values(known[name]) for name in ("size", "stride")}
+        )
+    elif kind not in _FACTS:
+        raise Unportable(f"Dynamo has a guard of the kind {kind} on {guard.name}")
+    return saved._replace(fact=saved.fact_of(builder.get(guard), describer))
+
+
+@dataclasses.dataclass
+class _Guards:
+    on_call: list[_SavedGuard]  # on its arguments
+    on_model: list[_SavedGuard]  # and on all else
+    ambient: str
+    key_order: list[Source]
+    shapes: list[str]
+    builtins: str  # the name of a global that holds them
+    imports: dict[str, str]
+    installed: dict[str, Any]  # the other globals that Dynamo added
+    packages: set[str]
+
+
+def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequence[Source]) -> _Guards:
+    if output.aotautograd_guards or output.functorch_layers:
+        raise Unportable("it ran under a transform")
+    describer, builtins = Describer(), output.name_of_builtins_dict_key_in_fglobals
+    of_model = tuple(f"L[{name!r}]" for name in ("self", *builder.f_code.co_freevars))
+    on_call, on_model = list[_SavedGuard](), list[_SavedGuard]()
+    for guard in made:
+        is_of_call = guard.name.startswith("L[") and not guard.name.startswith(of_model)
+        (on_call if is_of_call else on_model).append(_saved_guard(guard, output, builder, describer))
+    on_model += [_SavedGuard(source, _ASSUMED, (), {}, None, describer.describe(builder.get(source))) for source in assumed]
+    return _Guards(
+        on_call,
+        on_model,
+        _ambient(output.global_state_guard, output.current_device, output.torch_function_mode_stack, output.dual_level),
+        list(output.guard_on_key_order),
+        [text for guard in made if guard.create_fn_name() == "SHAPE_ENV" for text in guard.code_list or ()],
+        builtins,
+        dict(output.import_sources),
+        {name: output.global_scope[name] for name in output.installed_globals if name != builtins},
+        describer.packages,
+    )
+
+
+@contextlib.contextmanager
+def recording_guards() -> Iterator[list["_Guards | Exception"]]:
+    """While Dynamo compiles a frame, with its lock held. The last item is of the attempt that succeeded."""
+    found: list[_Guards | Exception] = []
+    unguarded: dict[Source, Any] = {}  # Dynamo takes these to be fixed for the life of a process; by the trace
+    stock_wrap, stock_finish = VariableBuilder._wrap, guards.CheckFunctionManager.compile_check_fn
+
+    def wrap(builder: Any, value: Any) -> Any:
+        if isinstance(value, _ASSUMED_FIXED):
+            unguarded[builder.source] = builder.tx.output
+        return stock_wrap(builder, value)
+
+    def record(manager: Any, builder: Any, made: Sequence[Guard], *rest: Any) -> None:
+        stock_finish(manager, builder, made, *rest)
+        roots = {guard.originating_source for guard in made}
+        own = [source for source, output in unguarded.items() if output is manager.output_graph]
+        try:
+            found.append(_guards_of(manager.output_graph, builder, made, [source for source in own if source not in roots]))
+        except Exception as error:  # it only matters if the frame is saved
+            found.append(Unportable(str(error) if isinstance(error, Unportable) else repr(error)))
+
+    with (
+        mock.patch.object(guards.CheckFunctionManager, "compile_check_fn", record),
+        mock.patch.object(VariableBuilder, "_wrap", wrap),
+    ):
+        yield found
+
+
+def _code(shell: bytes, constants: tuple[Any, ...]) -> types.CodeType:
+    return marshal.loads(shell).replace(co_consts=constants)
+
+
+def _torch_op(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+class _Pickler(pickle.Pickler):
+    """Whatever has state of its own is refused: the loaded frame would hold a copy, and miss later changes."""
+
+    def __init__(self, file: io.BytesIO, renamed: Mapping[str, str]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._renamed = renamed
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, GlobalSource):
+            return GlobalSource, (self._renamed.get(item.global_name, item.global_name),)
+        if isinstance(item, Source):  # without its cached name and hash
+            return type(item), tuple(getattr(item, field.name) for field in dataclasses.fields(item) if field.init)
+        if isinstance(item, types.ModuleType):
+            return importlib.import_module, (item.__name__,)
+        if isinstance(item, types.CodeType):
+            return _code, (marshal.dumps(item.replace(co_consts=())), item.co_consts)
+        if isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _torch_op, (str(item),)
+        if isinstance(item, torch.nn.Module | torch.nn.Parameter | torch._subclasses.FakeTensor):
+            raise Unportable(f"the graph holds a {type(item).__name__}")
+        return NotImplemented
+
+
+def dumps(item: Any, renamed: Mapping[str, str]) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file, renamed).dump(item)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Unportable(str(error)) from error
+    return file.getvalue()
+
+
+class _Body(NamedTuple):
+    on_model: list[_SavedGuard]
+    key_order: list[Source]
+    shapes: list[str]
+    bytecode: types.CodeType
+    builtins: str
+    graph_name: str
+
+
+class Mismatch(NamedTuple):
+    """`in_model` if the call's arguments are as they were."""
+
+    detail: str
+    in_model: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedFrame:
+    """Its parts are pickled apart, so that a frame for another kind of call costs little to pass over."""
+
+    code: str  # the digest of the code that it stands for
+    ambient: str
+    head: bytes  # the guards on the call, and the globals
+    body: bytes
+    packages: frozenset[str]
+
+    def adopt(self, frame: Any, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
+        state, device = convert_frame.GlobalStateGuard(), torch.utils._device.CURRENT_DEVICE
+        modes, dual_level = torch.overrides._get_current_function_mode_stack(), torch.autograd.forward_ad._current_level
+        if self.ambient != _ambient(state, device, modes, dual_level):
+            return Mismatch("the gradient mode, autocast or a setting of torch's differs", False)
+        on_call, added = pickle.loads(self.head)
+        scope, describer, cache = {"L": frame.f_locals, "G": frame.f_globals | added}, Describer(), dict[Any, Any]()
+        if detail := _first_difference(on_call, scope, describer, cache):
+            return Mismatch(detail, False)
+        body: _Body = pickle.loads(self.body)
+        scope["G"][body.builtins] = added[body.builtins] = frame.f_builtins
+        if detail := _first_difference(body.on_model, scope, describer, cache):
+            return Mismatch(detail, True)
+        frame.f_globals.update(added)
+        saved = [*on_call, *body.on_model]
+        sizes: Any = {guard.source: guard.sizes for guard in saved if guard.sizes}
+        known = output_graph.OutputGraphGuardsState(
+            scope["L"], frame.f_globals, modes, set(body.key_order), sizes, dual_level, [], device, state,
+            GuardsSet(), [], skip_guards_check=True, name_of_builtins_dict_key_in_fglobals=body.builtins,
+        )  # fmt: skip
+        known.guards.inner.update(guard.rebuilt() for guard in saved if guard.kind != _ASSUMED)
+        texts, compile_id = _ShapeGuardsHelper(body.shapes), convert_frame.get_compile_id({})
+        with compile_context(CompileContext(compile_id)), utils.get_metrics_context():
+            shapes = guards.ShapeCodeParts(texts, texts, None, True, [])
+            manager = guards.CheckFunctionManager(
+                frame.f_code, output_graph.OutputGraphCommon(known), shape_code_parts=shapes
+            )
+        if not manager.guard_manager.check(scope["L"]):
+            return Mismatch(str(manager.guard_manager.check_verbose(scope["L"]).verbose_code_parts[:1]), False)
+        name = f"{_GRAPH}_{uuid.uuid4().hex}"
+        code = body.bytecode.replace(
+            co_names=tuple(name if n == body.graph_name else n for n in body.bytecode.co_names)
+        )
+        utils.CleanupManager.instance[code] = [
+            utils.CleanupHook.create(frame.f_globals, name, torch.compiler.disable(make_graph()))
+        ]
+        utils.orig_code_map[code] = frame.f_code
+        return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))
+
+
+def _first_difference(saved: Sequence[_SavedGuard], scope: Any, describer: Describer, cache: Any) -> str | None:
+    helpers = guards._get_closure_vars()
+    for guard in (guard for guard in saved if guard.fact):
+        try:
+            fact = guard.fact_of(guard.source.get_value(scope, helpers, cache), describer)
+        except Exception as error:
+            fact = f"missing ({type(error).__name__})"
+        if fact != guard.fact:
+            return f"{guard.source.name} was {guard.fact[:200]}, and is {fact[:200]}"
+    return None
+
+
+class CompiledFrame:
+    """A frame that Dynamo compiled in this process."""
+
+    def __init__(self, frame: Any, result: ConvertFrameReturn, recorded: "_Guards | Exception") -> None:
+        assert result.guarded_code
+        self._code, self._bytecode, self._guards = frame.f_code, result.guarded_code.code, recorded
+        self._graph_name = next((name for name in self._bytecode.co_names if name.startswith(_GRAPH)), "")
+        self.graph: Any = frame.f_globals.get(self._graph_name)  # what the backend returned
+        private = (name for name in self._bytecode.co_names if name.startswith("__") and not name.endswith("__"))
+        self._cached_globals = {name: frame.f_globals[name] for name in private if name in frame.f_globals}
+
+    def saved(self) -> SavedFrame:
+        """Dynamo's own globals get names that it won't use again."""
+        if isinstance(own := self._guards, Exception):
+            raise own
+        handled = self._graph_name, own.builtins, *own.imports
+        installed = {name: x for name, x in (self._cached_globals | own.installed).items() if name not in handled}
+        for value in installed.values():
+            if not isinstance(value, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType):
+                raise Unportable(f"its bytecode holds a {type(value).__name__}")
+        renamed = {name: f"{name}_{uuid.uuid4().hex}" for name in (*installed, own.builtins)}
+        added = {renamed[name]: value for name, value in installed.items()}
+        added |= {alias: importlib.import_module(name) for alias, name in own.imports.items()}
+        bytecode = self._bytecode.replace(co_names=tuple(renamed.get(name, name) for name in self._bytecode.co_names))
+        body = _Body(own.on_model, own.key_order, own.shapes, bytecode, renamed[own.builtins], self._graph_name)
+        parts = dumps((own.on_call, added), renamed), dumps(body, renamed)
+        return SavedFrame(digest_of_code(self._code), own.ambient, *parts, frozenset(own.packages))

@@ -1,0 +1,58 @@
+"""A warm-up as JSON, so that a program that has gone stale can be compiled again. It keeps no text and no token."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile.frontend.saving.modes import Modes
+
+_SETTINGS = "generate", "task", "prompt_name", "output_value", "precision"  # other strings may be a user's text
+
+
+def _described(item: Any, is_setting: bool = False) -> Any:
+    """Raises `TypeError` for what JSON can't hold."""
+    if isinstance(item, Tensor):
+        fill = int(bool(item.numel() and item.any())) if not item.is_floating_point() else 0
+        return {
+            "tensor": list(item.shape),
+            "dtype": str(item.dtype).removeprefix("torch."),
+            "device": str(item.device),
+            "fill": fill,
+        }
+    if isinstance(item, Mapping):
+        return {"dict": {str(key): _described(value, is_setting or key in _SETTINGS) for key, value in item.items()}}
+    if isinstance(item, list | tuple):
+        return {"list" if isinstance(item, list) else "tuple": [_described(value, is_setting) for value in item]}
+    if isinstance(item, str) and not is_setting:
+        return {"words": len(item.split())}
+    if item is None or isinstance(item, bool | int | float | str):
+        return item
+    raise TypeError(type(item).__name__)
+
+
+def _made(item: Any) -> Any:
+    match item:
+        case {"tensor": sizes, "dtype": dtype, "device": device, "fill": fill}:
+            return torch.full(sizes, fill, dtype=getattr(torch, dtype), device=device)
+        case {"dict": parts}:
+            return {name: _made(part) for name, part in parts.items()}
+        case {"list": parts} | {"tuple": parts}:
+            return (list if "list" in item else tuple)(map(_made, parts))
+        case {"words": count}:
+            return " ".join(["a"] * count)
+    return item
+
+
+def recipe_of(args: Any, kwargs: Any) -> dict[str, Any] | None:
+    try:
+        return {"args": _described(tuple(args)), "kwargs": _described(kwargs), "modes": Modes.now()._asdict()}
+    except TypeError:
+        return None
+
+
+def call_of(recipe: Mapping[str, Any]) -> tuple[Modes, Any, Any]:
+    modes = Modes(*(recipe["modes"][name] for name in Modes._fields))
+    with modes.entered():
+        return modes, _made(recipe["args"]), _made(recipe["kwargs"])

@@ -1,0 +1,117 @@
+"""`save` and `load`."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ragged_compile import _compat
+from ragged_compile.api import recipes
+from ragged_compile.api.compile import compile, store_of
+from ragged_compile.api.warmup import warmup
+from ragged_compile.core import stats
+from ragged_compile.core.options import Options, parse_options
+from ragged_compile.core.remarks import FallbackWarning, Reason, Remark, first_line
+from ragged_compile.frontend.saving import archive, setting
+from ragged_compile.frontend.saving.bundle import Bundle
+from ragged_compile.integrations.libraries import targets_of
+from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
+
+log = logging.getLogger("ragged_compile")
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+def _structure(model: Any) -> dict[str, str]:
+    return setting.structure([target.module for target in targets_of(_compat.original_module(model))])
+
+
+def _warn(reason: Reason, detail: str) -> None:
+    warnings.warn(f"ragged_compile: {Remark(reason, detail)}", FallbackWarning, stacklevel=3)
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Writes all that `model` has compiled so far to one file, without its weights. Call `warmup` first."""
+    if not (store := store_of(model)):
+        raise ValueError(
+            f"save takes a model from ragged_compile.compile or load, which this {type(model).__name__} isn't"
+        )
+    frames, causes = store.export()
+    if not (frames or causes):
+        raise ValueError("this model has compiled nothing yet; call ragged_compile.warmup first")
+    manifest = {
+        "options": dataclasses.asdict(store.options),
+        "software": setting.software(package for each in frames for package in each.frame.packages),
+        "machine": setting.machine(),
+        "model": _structure(model),
+        "graphs": len(frames),
+        "left out": causes,
+        "warmups": store.warmups,
+    }
+    archive.write(Path(path), manifest, pickle.dumps(Bundle.of(frames)))
+    if causes:
+        detail = (
+            f"{len(causes)} of {len(frames) + len(causes)} graphs can't be saved, so load will trace them: {causes[0]}"
+        )
+        warnings.warn(f"ragged_compile: [{Reason.NOT_SAVED.code}] {detail}", FallbackWarning, stacklevel=2)
+
+
+def _why_stale(manifest: dict[str, Any], model: Any, options: Options) -> str | None:
+    if manifest["version"] != archive.VERSION:
+        return f"its format is version {manifest['version']}, and this release reads version {archive.VERSION}"
+    if options.check:
+        return "check needs the traced graphs"
+    software, structure = setting.software(manifest["software"]), _structure(model)
+    return (
+        setting.first_difference(manifest["software"], software, software)
+        or setting.first_difference(manifest["machine"], setting.machine(), manifest["machine"])
+        or setting.first_difference(manifest["options"], options.for_programs, options.for_programs)
+        or setting.first_difference(manifest["model"], structure, structure | manifest["model"])
+    )
+
+
+def _options_of(manifest: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The saved ones that this release takes, under those that are given."""
+    kept = {}
+    for name, value in manifest.get("options", {}).items():
+        with contextlib.suppress(TypeError, ValueError):
+            parse_options({name: value}, None, KERNEL_NAMES)
+            kept[name] = value
+    return {name: value for name, value in kept.items() if name != "cudagraphs" or "mode" not in given} | given
+
+
+def _warm_again(model: Any, warmups: Any) -> None:
+    for recipe in warmups:
+        try:
+            modes, args, kwargs = recipes.call_of(recipe)
+            with modes.entered(), stats.unrecorded():
+                warmup(model, *args, **kwargs)
+        except Exception as error:  # the values were our guess, and the first real call will compile
+            log.info("a saved warm-up couldn't be repeated (%s)", first_line(error))
+
+
+def load(model: Model, path: str | os.PathLike[str], /, **options: Any) -> Model:
+    """As `compile`, but it starts from a saved program, with that program's options unless others are given.
+
+    A program holds code, so load only one that you trust. One that no longer fits warns, and is compiled again.
+    """
+    manifest, bundle = archive.read(Path(path))
+    compiled = compile(model, **_options_of(manifest, options))
+    store = store_of(compiled)
+    assert store
+    try:
+        if not (cause := _why_stale(manifest, compiled, store.options)):
+            pickle.loads(bundle).install(store)
+            store.warmups, store.reports_changes = manifest["warmups"], True
+    except Exception as error:
+        cause = f"it can't be read ({first_line(error)})"
+    if cause:
+        _warn(Reason.STALE_PROGRAM, f"{path} doesn't fit, so the model compiles again: {cause}")
+    if (cause or manifest["left out"]) and not store.options.background:
+        _warm_again(compiled, list(manifest.get("warmups", ())))
+    return compiled

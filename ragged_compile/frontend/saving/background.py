@@ -1,0 +1,182 @@
+"""Compiles in another process, while this one's calls run eagerly.
+
+A thread wouldn't do. Tracing holds the GIL, sets flags that the whole process reads, and rewinds the random state.
+"""
+
+import atexit
+import collections
+import contextlib
+import copy
+import os
+import pickle
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.remarks import Reason, Remark, first_line
+from ragged_compile.frontend.saving.bundle import Bundle
+from ragged_compile.frontend.saving.modes import Modes
+from ragged_compile.frontend.saving.store import Store
+
+Job = Callable[[Any, Any], Store]  # compiles for a call's args and kwargs
+
+_COMPILING = Remark(Reason.COMPILING, "the call ran eagerly while its graph compiles")
+_MOST_ATTEMPTS, _MOST_SECONDS = 3, 3600
+_WORKER = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {} import serve; serve()"
+
+
+def _work(job: Job, modes: Modes, arguments: Any, file: IO[bytes]) -> None:
+    """In the other process. It writes a `Bundle`, or the cause of there being none."""
+    outcome: Bundle | str
+    try:
+        warnings.simplefilter("ignore")  # the calls that follow will give them
+        with modes.entered(), stats.unrecorded():  # a thread that wasn't forked may hold the ledger's lock
+            frames, causes = job(*arguments).export()
+        outcome = Bundle.of(frames) if frames else next(iter(causes), "Dynamo couldn't trace it")
+    except Exception as error:
+        outcome = first_line(error)
+    pickle.dump(outcome, file)
+    file.flush()
+
+
+def serve() -> None:
+    """The main function of a process that was started afresh."""
+    with open(sys.argv[1], "wb") as file:
+        _work(*pickle.load(sys.stdin.buffer), file)
+
+
+def _can_fork() -> bool:
+    return sys.platform == "linux" and not torch.cuda.is_initialized()
+
+
+def _let_go_of_connections() -> None:
+    """A client that waits for the end of its response mustn't wait for this process too."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if number <= 2 or stat.S_ISSOCK(mode := os.fstat(number).st_mode) or stat.S_ISFIFO(mode):
+                os.dup2(null, number)
+
+
+def _forked(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
+    """Returns what waits for it."""
+    # In a new thread, as the forking thread's OpenMP workers aren't forked, and its first parallel op would hang.
+    worker = threading.Thread(target=_work, args=(job, Modes.now(), arguments, file))
+    with _compat.between_compiles() as is_free, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        if not is_free:
+            raise BlockingIOError
+        child = os.fork()  # which warns of the other threads
+    if child:
+        return lambda: _wait_for(child)
+    try:
+        _let_go_of_connections()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.alarm(_MOST_SECONDS)
+        os.nice(5)
+        worker.start()
+        worker.join()
+    finally:
+        os._exit(0)
+
+
+def _wait_for(child: int) -> None:
+    parent = os.getpid()
+
+    def stop() -> None:
+        if os.getpid() == parent:  # and not a worker that was forked meanwhile
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
+
+    atexit.register(stop)
+    with contextlib.suppress(ChildProcessError):  # a server may reap its own children
+        os.waitpid(child, 0)
+    atexit.unregister(stop)
+
+
+def _spawned(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
+    given = job, Modes.now(), copy.deepcopy(arguments)  # the call may change a cache
+
+    def run() -> None:
+        command, text = (
+            [sys.executable, "-c", _WORKER.format(__name__), file.name],
+            pickle.dumps(sys.path) + pickle.dumps(given),
+        )
+        if (done := subprocess.run(command, input=text, capture_output=True, timeout=_MOST_SECONDS)).returncode:
+            raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+
+    return run
+
+
+def _kind_of(arguments: Any) -> str:
+    """Calls of one kind are likely to share a graph."""
+
+    def kind(leaf: Any) -> Any:
+        return (leaf.dtype, [min(size, 2) for size in leaf.shape]) if isinstance(leaf, Tensor) else type(leaf).__name__
+
+    leaves, structure = _compat.tree_flatten(arguments)
+    return repr((list(map(kind, leaves)), str(structure), Modes.now()))
+
+
+class Background:
+    """One compile runs at a time. A call that comes meanwhile isn't queued: the next of its kind will start one."""
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self._store, self._job, self._lock = store, job, threading.Lock()
+        self._waiter: threading.Thread | None = None
+        self._attempts: collections.Counter[str] = collections.Counter()
+        self._failures: dict[str, str] = {}
+
+    def note_success(self, arguments: Any) -> None:
+        self._attempts.pop(_kind_of(arguments), None)
+
+    def submit(self, arguments: Any) -> Remark:
+        kind = _kind_of(arguments)
+        with self._lock:
+            if kind in self._failures:
+                return Remark(
+                    Reason.NOT_SAVED, f"this kind of call can't compile in the background: {self._failures[kind]}"
+                )
+            if not (self._waiter and self._waiter.is_alive()):
+                self._attempts[kind] += 1
+                try:
+                    self._start(kind, arguments)
+                except BlockingIOError:  # another thread compiles, or there is no room for a process
+                    self._attempts[kind] -= 1
+                except Exception as error:
+                    self._failures[kind] = first_line(error)
+        return _COMPILING
+
+    def _start(self, kind: str, arguments: Any) -> None:
+        if self._attempts[kind] > _MOST_ATTEMPTS:
+            raise RuntimeError("each graph that was compiled for it missed the next call")
+        file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        wait = (_forked if _can_fork() else _spawned)(self._job, arguments, file)
+        self._waiter = threading.Thread(
+            target=self._collect, args=(kind, wait, file), name="ragged-background", daemon=True
+        )
+        self._waiter.start()
+
+    def _collect(self, kind: str, wait: Callable[[], object], file: IO[bytes]) -> None:
+        try:
+            with file:
+                wait()
+                file.seek(0)
+                outcome = pickle.load(file)
+        except Exception as error:
+            outcome = f"its process failed ({first_line(error)})"
+        if isinstance(outcome, Bundle):
+            outcome.install(self._store)
+        else:
+            self._failures[kind] = outcome

@@ -1,0 +1,30 @@
+"""All that another process of the same kind needs in order to run a model's frames at once."""
+
+from typing import NamedTuple
+
+import torch
+
+from ragged_compile.frontend.saving.store import Store, Stored
+from ragged_compile.kernels import registry
+from ragged_compile.kernels.cpp import build
+from ragged_compile.runtime import pieces
+
+
+class Bundle(NamedTuple):
+    frames: list[Stored]
+    choices: dict[str, str]  # of kernels
+    library: bytes | None  # the C++ kernels
+    inductor: bytes | None  # its caches
+
+    @staticmethod
+    def of(frames: list[Stored]) -> "Bundle":
+        caches = torch.compiler.save_cache_artifacts() if pieces.any_compiled() else None
+        return Bundle(frames, registry.settled(), build.built(), caches and caches[0])
+
+    def install(self, store: Store) -> None:
+        if self.library:
+            build.install(self.library)
+        if self.inductor:
+            torch.compiler.load_cache_artifacts(self.inductor)
+        registry.adopt(self.choices)
+        store.loaded += self.frames

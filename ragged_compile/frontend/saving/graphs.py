@@ -1,0 +1,105 @@
+"""A compiled graph as data, and the graph that runs from that."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.options import Options
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.frontend.compiled_graph import CompiledGraph, Traits
+from ragged_compile.frontend.variant import Variant
+from ragged_compile.integrations import depyf
+from ragged_compile.ops.offloaded import fetch_weight
+from ragged_compile.program import Program
+from ragged_compile.runtime.runner import Runner
+
+_OTHER_ROWS = Variant(
+    refusal=Remark(Reason.NOT_SAVED, "the saved program wasn't made for a caller that reads these rows")
+)
+_KNOWN_HOMES = {"torch", "_operator", "math", "builtins", "ragged_compile"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """Dynamo's graph as Python, which runs when a call must go padded."""
+
+    text: str
+    names: dict[str, Any]
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def of(module: fx.GraphModule) -> "_Source":
+        attributes = {}
+        for node in module.graph.nodes:
+            if node.op in ("get_attr", "call_module"):
+                part = getattr(module, node.target)
+                attributes[node.target] = _Source.of(part) if isinstance(part, fx.GraphModule) else part
+            home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+            if node.target is fetch_weight:
+                raise _compat.Unportable("its weights are offloaded")
+            if node.op == "call_function" and home not in _KNOWN_HOMES:  # no guard covers what that calls
+                raise _compat.Unportable(f"the graph calls {node.target.__qualname__}, which Dynamo didn't trace")
+        for node in module.graph.nodes:
+            node.type = None  # annotations would need their classes
+        code = module.graph.python_code("self")
+        used = {name: value for name, value in code.globals.items() if name in code.src}
+        return _Source(code.src, used, attributes)
+
+    @functools.cached_property
+    def _forward(self) -> Callable[..., Any]:
+        names = dict(self.names)
+        exec(compile(self.text, "<saved graph>", "exec"), names)
+        return types.MethodType(names["forward"], types.SimpleNamespace(**self.attributes))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._forward(*arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedGraph:
+    padded: _Source
+    traits: Traits
+    variants: dict[tuple[str, bool] | None, tuple[Variant, Program | None]]  # None: it runs padded whatever the key
+
+    @staticmethod
+    def of(graph: CompiledGraph) -> "SavedGraph":
+        if graph.graph_break:
+            raise _compat.Unportable(f"the graph breaks ({graph.graph_break[0]})")
+        variants = {}
+        for key, variant in graph.likely_variants().items():
+            if variant.error:
+                raise _compat.Unportable(str(variant.refusal))
+            bare = dataclasses.replace(variant, needs=None, runner=None, row_sets=None, parts=None)
+            variants[key] = bare, variant.runner and variant.runner.program
+        return SavedGraph(_Source.of(graph.padded), graph.traits, variants)
+
+    def callable(self, options: Options) -> Callable[..., Any]:
+        """What the backend would have returned."""
+        graph = _LoadedGraph(self, options)
+
+        def run_saved_graph(*arguments: Any) -> Any:
+            call = stats.active_call()
+            assert call
+            return graph.run(arguments, _compat.Caller(call.context, None, False), call)
+
+        return run_saved_graph
+
+
+class _LoadedGraph(CompiledGraph):
+    """It has no analysis, so it has only the variants that were saved."""
+
+    def __init__(self, saved: SavedGraph, options: Options) -> None:
+        self.padded, self.traits, self._options, self._saved = saved.padded, saved.traits, options, saved.variants  # type: ignore[assignment]
+        self.graph_break, self.analysis, self._checks_left, self._variants = None, None, 0, {}
+        self._padded_for_good = saved.variants[None][0] if None in saved.variants else None
+
+    def _build(self, pad_rows: str, ends_in_padding: bool) -> Variant:
+        variant, program = self._saved.get((pad_rows, ends_in_padding), (_OTHER_ROWS, None))
+        runner = program and Runner(program, self._options, depyf.dump, sum(variant.work_per_token))
+        return dataclasses.replace(variant, runner=runner)

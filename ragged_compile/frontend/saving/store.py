@@ -1,0 +1,70 @@
+"""The frames that one model has compiled or loaded."""
+
+import logging
+import os
+import pickle
+from typing import Any, NamedTuple
+
+from ragged_compile import _compat
+from ragged_compile.core import stats
+from ragged_compile.core.options import Options
+from ragged_compile.core.remarks import Reason, Remark, first_line
+from ragged_compile.frontend.saving.graphs import SavedGraph
+
+log = logging.getLogger("ragged_compile")
+
+
+class Stored(NamedTuple):
+    frame: _compat.SavedFrame
+    graph: bytes
+
+
+def _stored(frame: _compat.CompiledFrame) -> Stored:
+    if frame.graph is None:
+        raise _compat.Unportable("the graph breaks before its first op")
+    return Stored(graph=_compat.dumps(SavedGraph.of(frame.graph.compiled), {}), frame=frame.saved())
+
+
+class Store:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.warmups: list[Any] = []  # their recipes
+        self.loaded: list[Stored] = []
+        self.reports_changes = False  # it was loaded from a file, whose user expects no compile
+        self._compiled: list[_compat.CompiledFrame] = []
+        self._process = os.getpid()
+
+    def export(self) -> tuple[list[Stored], list[str]]:
+        """What can be saved, and why each other frame can't."""
+        stored, causes = list(self.loaded), []
+        for frame in list(self._compiled):
+            try:
+                stored.append(_stored(frame))
+            except _compat.Unportable as cause:
+                causes.append(str(cause))
+        return stored, causes
+
+    def compile(self, miss: _compat.Miss) -> Any:
+        result, frame = miss.compile_and_record()
+        self._compiled += [frame] if frame else []
+        return result
+
+    def adopt(self, miss: _compat.Miss) -> Any:
+        """None if no frame fits. If one was for this very kind of call, the model has changed, and that is reported."""
+        if self._process != os.getpid():  # a forked worker that changes its threads would have Dynamo trace again
+            self.loaded, self._compiled, self._process = self.export()[0], [], os.getpid()
+        digest, stale = _compat.digest_of_code(miss.code), None
+        for stored in [each for each in self.loaded if each.frame.code == digest]:
+            try:
+                found = miss.adopt(stored.frame, lambda graph=stored.graph: pickle.loads(graph).callable(self.options))
+            except Exception as error:  # such as a class that is gone
+                found = _compat.Mismatch(first_line(error), in_model=True)
+            if not isinstance(found, _compat.Mismatch):
+                return found
+            log.info("a saved graph doesn't fit this call: %s", found.detail)
+            stale = stale or (found.detail if found.in_model else None)
+        if stale and self.reports_changes:
+            stats.report(
+                Remark(Reason.STALE_PROGRAM, f"the model isn't as it was saved, so it compiles again: {stale}")
+            )
+        return None
