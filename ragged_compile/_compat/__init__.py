@@ -103,6 +103,7 @@ from ragged_compile._compat.pending import (
     without_subclass_overrides,
     written_by,
 )
+from ragged_compile._compat.repeats import RepeatedOps
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
 from ragged_compile._compat.substitutes import detect_causal_mask, settle_flag, substitute
 from ragged_compile._compat.tensors import (

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat.frames import find_caller
 from ragged_compile._compat.messages import reordering_messages
+from ragged_compile._compat.repeats import remembering_size_arithmetic
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
 from ragged_compile._compat.tools import quiet_fake_errors
 
@@ -179,6 +180,7 @@ class _ConfiguredCallback:
                     config.patch(settings | attempt),
                     self._varying_floats(),
                     reordering_messages(),
+                    remembering_size_arithmetic(),
                     _unguarded_marks(),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):

@@ -130,7 +130,9 @@ def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequen
     for guard in made:
         is_of_call = guard.name.startswith("L[") and not guard.name.startswith(of_model)
         (on_call if is_of_call else on_model).append(_saved_guard(guard, output, builder, describer))
-    on_model += [_SavedGuard(source, _ASSUMED, (), {}, None, describer.describe(builder.get(source))) for source in assumed]
+    on_model += [
+        _SavedGuard(source, _ASSUMED, (), {}, None, describer.describe(builder.get(source))) for source in assumed
+    ]
     return _Guards(
         on_call,
         on_model,
@@ -161,7 +163,9 @@ def recording_guards() -> Iterator[list["_Guards | Exception"]]:
         roots = {guard.originating_source for guard in made}
         own = [source for source, output in unguarded.items() if output is manager.output_graph]
         try:
-            found.append(_guards_of(manager.output_graph, builder, made, [source for source in own if source not in roots]))
+            found.append(
+                _guards_of(manager.output_graph, builder, made, [source for source in own if source not in roots])
+            )
         except Exception as error:  # it only matters if the frame is saved
             found.append(Unportable(str(error) if isinstance(error, Unportable) else repr(error)))
 

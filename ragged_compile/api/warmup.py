@@ -85,6 +85,18 @@ def _smaller_calls(example: Any) -> Iterator[Any]:
             yield _resized(example, old, (rows, columns))
 
 
+def _with_and_without_padding(example: Any) -> Iterator[Any]:
+    """`generate` drops a mask that hides nothing, which makes another kind of call."""
+    args, kwargs = example
+    if not (isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 2 and mask.shape[1] > 1):
+        yield example
+        return
+    full, padded = torch.ones_like(mask), torch.ones_like(mask)
+    padded[0, 0] = 0
+    for own in (full, padded if mask.all() else mask):
+        yield args, kwargs | {"attention_mask": own}
+
+
 def _generating(model: Any, settings: Any) -> Callable[..., Any]:
     if not isinstance(settings, Mapping):
         raise TypeError(f"generate= takes a dict of the settings that traffic will use, not {settings!r}")
@@ -103,13 +115,14 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """
     stats(model)  # raises if the model isn't compiled
     recipe, store = recipe_of(args, kwargs), store_of(model)
-    if "generate" in kwargs and hasattr(model, "generate"):
-        call = _generating(model, kwargs.pop("generate"))
-    else:
-        call = usual_call(model, args, kwargs)
+    generates = "generate" in kwargs and hasattr(model, "generate")
+    call = _generating(model, kwargs.pop("generate")) if generates else usual_call(model, args, kwargs)
+    others = list(_other_calls((args, kwargs)))
+    if generates:
+        others = [each for other in ((args, kwargs), *others) for each in _with_and_without_padding(other)]
     with torch.no_grad(), warming_up(), RandomState(_compat.tree_leaves((args, kwargs))):
         call(*args, **kwargs)
-        for other in _other_calls((args, kwargs)):
+        for other in others:
             _try(call, *other)
         with unrecorded():
             for other in _smaller_calls((args, kwargs)):

@@ -42,6 +42,7 @@ def test_a_write_to_a_slice_of_the_ids_still_reaches_the_caller(mode):
     assert batch["input_ids"][:2].max() == 9 < batch["input_ids"].max() and ragged_compile.stats(model).packed_calls
 
 
+@pytest.mark.slow
 def test_warm_up_covers_prefill_and_decode():
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | {"num_hidden_layers": 1})
     model, settings = compiled_copy(eager), {"max_new_tokens": 5, "do_sample": False}
