@@ -52,7 +52,7 @@ bench: .venv/.bench
 	.venv/bin/python -m benchmarks.encoders --model bert-base --rounds 2 --quick
 	.venv/bin/python -m benchmarks.speed
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
-	for name in padding_curve libraries speech cases generation training long_windows startup deployment load_test planning; do \
+	for name in padding_curve libraries speech cases generation training trainers sharding balance long_windows startup deployment load_test planning; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done
 
 bench-host: .venv-cuda/.dev
@@ -79,7 +79,7 @@ gpu-check:
 	touch $@
 
 .venv/.bench: .venv/.demo
-	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers torchao onnxruntime onnx openvino nncf ctranslate2 matplotlib
+	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers torchao trl onnxruntime onnx openvino nncf ctranslate2 matplotlib
 	touch $@
 
 .venv-cuda/.dev: pyproject.toml Makefile

@@ -18,6 +18,7 @@ from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, is_tensor, outputs, value
 from ragged_compile.passes.lower.autocast import make_casts_explicit
 from ragged_compile.passes.lower.canonicalize import canonicalize
+from ragged_compile.passes.lower.custom_backward import drop_idle_marks
 from ragged_compile.passes.lower.equal_sizes import equate_sizes
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
@@ -36,6 +37,8 @@ from ragged_compile.passes.needs.analysis import Analysis, activations, input_va
 from ragged_compile.passes.needs.labelled import labelled_rows
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
+from ragged_compile.passes.pack.chunked_loss import chunk_losses
+from ragged_compile.passes.pack.eager_calls import keep_eager_calls
 from ragged_compile.passes.pack.rewrite import pack
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.split.emit import Tuning, emit
@@ -76,6 +79,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
     with autocast_state({}):
         with _stage("simplify"):
             canonicalize(build)
+            drop_idle_marks(graph)
             make_mutation_explicit(build, trains=bool(learned_values(graph)))
             canonicalize(build)
             simplify(build, trains=bool(learned_values(graph)))
@@ -129,6 +133,9 @@ def rewrite(row_sets: RowSets, options: Options, observe: Observer) -> fx.GraphM
     with _stage("pack"):
         packed = pack(row_sets, options.kernel)
         checks.pure(packed)
+        keep_eager_calls(packed.graph, row_sets.needs.analysis.module)
+        if row_sets.needs.analysis.learned:
+            chunk_losses(packed.graph)
         if not row_sets.needs.analysis.learned:
             write_caches_in_place(packed.graph)
     observe("pack", packed)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten, expression
-from ragged_compile.passes.graph.nodes import Builder, argument, operand, replace, shape, value
+from ragged_compile.passes.graph.nodes import Builder, argument, operand, remove_dead_nodes, replace, shape, value
 from ragged_compile.passes.rules import Op, is_a
 
 UNREDUCED, _MEAN = 0, 1
@@ -78,8 +78,34 @@ def _join_chunks(build: Builder) -> None:
                 replace(node, build.before(node).call(aten.slice.Tensor, whole, *_uncast(operand(node)).args[1:]))
 
 
+def _shift_before_the_head(loss: fx.Node, build: Builder) -> None:
+    """`head(x)[:, :-1]` becomes `head(x[:, :-1])`, or the logits would be unpacked for the slice."""
+    node, cut = operand(loss), None
+    passed: list[fx.Node] = []  # from the slice back to the head
+    while len(node.users) == 1 and node.target is not aten.linear.default:
+        if (
+            node.target is aten.slice.Tensor
+            and cut is None
+            and argument(node, "dim") % len(shape(node)) < len(shape(node)) - 1
+        ):
+            cut = node
+        elif node.target is aten.to.dtype:
+            passed += [node] * (cut is not None)
+        elif cut or not is_a(node, Op.WHOLE_VIEW | Op.RELAYOUT):
+            return
+        node = operand(node)
+    bias = argument(node, "bias") if node.target is aten.linear.default else None
+    if cut and len(node.users) == 1 and len(shape(operand(node, 1))) == 2 and (bias is None or len(shape(bias)) == 1):
+        logits = build.before(cut).call(aten.slice.Tensor, node.args[0], *cut.args[1:], **cut.kwargs)
+        for step in (node, *reversed(passed)):
+            logits = build.before(cut, like=step).call(step.target, logits, *step.args[1:], **step.kwargs)
+        replace(cut, logits)
+        remove_dead_nodes(build.graph)
+
+
 def separate_reductions(build: Builder) -> None:
     for node in [node for node in build.graph.nodes if is_a(node, Op.LOSS)]:
+        _shift_before_the_head(node, build)
         _match_sizes(node, build)
         target, reduction = operand(node, 1), argument(node, "reduction")
         settings = [argument(node, name) for name in ("ignore_index", "label_smoothing")]

@@ -22,6 +22,7 @@ from ragged_compile._compat import aten
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import attention as attention_ops
+from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
 from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
 from ragged_compile.passes.lower import custom_backward, flex
@@ -214,6 +215,9 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
         if node.target in (_compat.SET_GRAD_ENABLED, _compat.ENTER_AUTOCAST, _compat.EXIT_AUTOCAST):
             lowered.graph.erase_node(node)
     calls.restore(lowered.graph)
+    lowered.meta["eager_calls"] = [
+        node.args[1] for node in lowered.graph.find_nodes(op="call_function", target=eagerly)
+    ]
     if trains:
         refuse_unseen_writes(lowered.graph)
     return lowered

@@ -46,11 +46,11 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
 
 
 def unrepeatable_dropout(needs: Needs) -> Remark | None:
-    """Without gradients there is no custom backward to keep it padded, so it packs, and draws other numbers."""
-    calls = [node for node in needs.analysis.learned if is_opaque_call(node)]
+    """Without gradients there is no hook to keep it padded, so it packs, and draws other numbers."""
+    calls = [node for node in needs.analysis.learned if is_opaque_call(node) and node.target.op == "register_hook"]  # type: ignore[union-attr]
     if not any(map(is_random, ancestors(calls))):
         return None
-    detail = "dropout before a custom backward runs padded, so a seed gives other masks here than without gradients"
+    detail = "dropout before a tensor's hook runs padded, so a seed gives other masks here than without gradients"
     return Remark(Reason.DROPOUT_DIFFERS, detail, source_line(min(calls)))
 
 

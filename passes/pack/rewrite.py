@@ -123,7 +123,8 @@ class _Packer:
         """All that enters the space, if equal prefixes of those give equal tokens and they are known up front."""
         found = [(node, tokens.layout) for node, tokens in self.new.gathered if tokens.space is space]
         known_early = self.new.selection not in ancestors(node for node, _ in found)
-        return found if known_early and self.row_sets.may_share_prefixes(space) else []
+        is_sharded = bool(self.analysis.module.meta["eager_calls"])  # so nothing may run twice
+        return found if known_early and not is_sharded and self.row_sets.may_share_prefixes(space) else []
 
     # Per-token nodes
 

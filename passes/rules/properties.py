@@ -12,6 +12,7 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.ops.caches import write_columns
+from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes.graph.nodes import arguments, operand, packet, shape
 
@@ -51,6 +52,7 @@ PROPERTIES: dict[Any, Op] = {
     expert_matmul.overloadpacket: Op.MATMUL,
     aten.conv1d: Op.MATMUL | Op.CONVOLUTION,
     aten.conv2d: Op.LAYER | Op.CONVOLUTION,
+    eagerly.overloadpacket: Op.LAYER,
     aten.embedding: Op.LAYER | Op.INDEXES,
     aten.scaled_dot_product_attention: Op.LAYER,
     aten.cross_entropy_loss: Op.LOSS | Op.INDEXES,

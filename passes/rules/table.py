@@ -13,6 +13,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
+from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.layout import Place
 from ragged_compile.passes.graph.nodes import argument, has_effects, is_tensor, operand, packet, shape, tensor_of, value
@@ -277,6 +278,7 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (one_hot, (aten.one_hot,)),
     (channels, (aten.conv1d, aten.conv2d, aten.batch_norm)),
     (declared(["rows", "experts"], 1), (expert_matmul,)),
+    (declared(["x"], 1), (eagerly,)),
     (pad, (aten.pad,)),
     (norm, (aten.layer_norm, aten.rms_norm)),
     (linear, (aten.linear,)),

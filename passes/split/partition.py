@@ -15,6 +15,7 @@ from torch.fx.passes.split_module import split_module
 
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import unpack
+from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.passes.graph.nodes import (
     ancestors,
@@ -55,10 +56,18 @@ def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
     return candidates
 
 
+def _join(weight: fx.Node, user: fx.Node) -> None:
+    weight.meta |= {key: user.meta[key] for key in ("row_set", "tiny", "custom") if key in user.meta}
+
+
 def _schedule(graph: fx.Graph) -> list[fx.Node]:
     """The graph is pure up to its final writes, so any order that respects data flow is right."""
     nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
     weights = _weight_nodes(graph)
+    if graph.find_nodes(op="call_function", target=eagerly):  # a sharded weight is there only between two of them
+        for node in sorted(weights, reverse=True):
+            _join(node, min(node.users))
+        return nodes
     wanted = ancestors(node for node in nodes if _kind(node) in (Kind.PIECE, Kind.RUN) or _draws(node))
     late = descendants(graph, _is_packed)
     selecting = ancestors(node for node in nodes if "selector" in node.meta)
@@ -67,7 +76,7 @@ def _schedule(graph: fx.Graph) -> list[fx.Node]:
     for node in _by_turns([node for node in nodes if node in wanted and node in late]):
         own = ancestors(node.all_input_nodes, lambda source: source in weights and source not in order)
         for weight in sorted(own):
-            weight.meta |= {key: node.meta.get(key) for key in ("row_set", "tiny", "custom") if key in node.meta}
+            _join(weight, node)
             order[weight] = None
         order[node] = None
     return list(order | dict.fromkeys(nodes))

@@ -1,7 +1,7 @@
 """Every private torch API that the package uses. Checked on torch 2.11 and 2.13."""
 
 from torch._dynamo.backends.registry import register_backend
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -49,17 +49,21 @@ from ragged_compile._compat.dynamo import (
     watch_recompile_limit,
 )
 from ragged_compile._compat.frames import (
+    CALL,
     REPLICATE,
     Caller,
     backend_settings,
     before_module_compile,
     before_torch_compile,
+    call_with_hooks,
     catches_errors,
     compile_context,
     find_caller,
     hook_tables,
+    hooks_of,
     line_outside,
     original_module,
+    passes_through,
     table_of,
     tail_call,
 )
@@ -105,7 +109,8 @@ from ragged_compile._compat.pending import (
 )
 from ragged_compile._compat.repeats import RepeatedOps
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
-from ragged_compile._compat.substitutes import detect_causal_mask, settle_flag, substitute
+from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, sharded_unit
+from ragged_compile._compat.substitutes import detect_causal_mask, mark_inlined_functions, settle_flag, substitute
 from ragged_compile._compat.tensors import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,

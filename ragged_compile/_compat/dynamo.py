@@ -161,6 +161,7 @@ class _ConfiguredCallback:
             "assume_static_by_default": False,
             "specialize_float": True,
             "skip_nnmodule_hook_guards": False,
+            "skip_fsdp_guards": False,  # or a sharded module's integers, such as its head size, would be dynamic
             "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers' layers have one
             "recompile_limit": RECOMPILE_LIMIT,

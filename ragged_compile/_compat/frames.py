@@ -13,6 +13,7 @@ import torch
 from torch._dynamo import eval_frame, external_utils
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies each module
+CALL = "_compiled_call_impl"  # what a module calls instead of itself, if set; Dynamo and pickles ignore it
 _RESUME = "torch_dynamo_resume_in_"
 _WRAPPER_FILE = eval_frame.__file__
 _PASS_THROUGH = {
@@ -28,6 +29,22 @@ def tail_call(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return ragged_tail_call
+
+
+def passes_through(function: Any) -> Any:
+    """Marks a function that only hands a module's call on, as torch's own do. Dynamo leaves its frame alone."""
+    _PASS_THROUGH.add(id(function.__code__))
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def call_with_hooks(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those before its `forward`, and those after."""
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def _passes_result_through(code: types.CodeType) -> bool:

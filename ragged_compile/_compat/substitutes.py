@@ -1,16 +1,21 @@
 """Gets Dynamo through calls that would break the graph, for our backend alone."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.tensor import SymNodeVariable
+from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch.nn.modules import transformer
 
 detect_causal_mask = transformer._detect_is_causal_mask
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def is_our_compile(tx: Any) -> bool:
@@ -56,3 +61,30 @@ def settle_flag(function: Callable[..., Any], name: str) -> None:
 
     handlers = TorchInGraphFunctionVariable._get_handlers()
     stock, handlers[function] = handlers.get(function), handler
+
+
+def mark_inlined_functions(marker: Callable[..., Any]) -> None:
+    """Where Dynamo inlines a model's `autograd.Function`, it then calls `marker` on each float operand and result."""
+    stock = AutogradFunctionVariable.call_apply
+
+    def call_apply(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        graph = tx.output.graph
+        last, result = next(reversed(graph.nodes), None), stock(variable, tx, args, kwargs)
+        if (
+            not is_our_compile(tx)
+            or variable.fn_cls.__module__.startswith("torch.")
+            or torch._C._are_functorch_transforms_active()
+        ):
+            return result
+        added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
+        if not any("autograd_function_apply" in str(node.target) for node in added):
+            for item in (
+                *args,
+                *kwargs.values(),
+                *(result.items if isinstance(result, BaseListVariable) else [result]),
+            ):
+                if isinstance(item, TensorVariable) and item.class_type in _PLAIN and item.dtype.is_floating_point:
+                    tx.output.create_proxy("call_function", marker, (item.as_proxy(),), {})
+        return result
+
+    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign]

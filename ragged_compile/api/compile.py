@@ -22,8 +22,9 @@ from ragged_compile.frontend.entry import (
     uncompiled,
 )
 from ragged_compile.frontend.saving.store import Store
+from ragged_compile.frontend.side_doors import forward_behind_doors, open_doors
 from ragged_compile.integrations.accelerate import load_weights_in_graph
-from ragged_compile.integrations.libraries import candidates_in, targets_of
+from ragged_compile.integrations.libraries import calls_the_backbone_itself, candidates_in, targets_of
 from ragged_compile.integrations.transformers import add_overrides
 from ragged_compile.integrations.transformers_encoder import pack_encoder_in_generate
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
@@ -41,7 +42,8 @@ def _compile(model: Any, options: Options) -> Any:
     store, ledger = Store(options), Ledger(PROCESS)
     for target in targets:
         forward = CompiledForward(target, target.module.forward, store, ledger)
-        StandIn.install(target.module, "forward", forward)
+        if not calls_the_backbone_itself(target.module):
+            StandIn.install(target.module, "forward", forward)
         integrate(forward)
     return model
 
@@ -52,6 +54,7 @@ def integrate(forward: CompiledForward) -> None:
     compiled = functools.partial(CompiledForward, store=forward.entry.store, ledger=forward.entry.ledger)
     forward.overrides = add_overrides(module) + pack_encoder_in_generate(module, compiled)
     forward.overrides += load_weights_in_graph(module)
+    open_doors(forward)
 
 
 def require_function(model: Any, verb: str) -> None:
@@ -71,12 +74,20 @@ def _stand_ins(model: Any) -> dict[nn.Module, StandIn]:
     return {module: found for module in candidates_in(model) if (found := compiled_stand_in(module))}
 
 
+def _covered_forwards(model: Any) -> list[CompiledForward]:
+    return list(filter(None, map(forward_behind_doors, candidates_in(model))))
+
+
 def _remove_compiled_forwards(model: Any) -> None:
     for module, stand_in in _stand_ins(model).items():
         if (forward := compiled_forward(stand_in)) and stand_in.module is module:  # not a shallow copy's
-            for override in forward.overrides:
+            for override in (*forward.overrides, *forward.side_doors):
                 override.remove()
         stand_in.remove(module)
+    for forward in _covered_forwards(model):
+        forward.is_removed = True
+        for override in (*forward.overrides, *forward.side_doors):
+            override.remove()
 
 
 @overload
@@ -109,7 +120,7 @@ def restore(model: Model) -> Model:
 
 def _function_of(model: Any) -> Any:
     own = model.forward if isinstance(model, nn.Module) else model
-    return next(iter(_stand_ins(model).values()), own)
+    return next(iter(_stand_ins(model).values()), None) or next(iter(_covered_forwards(model)), own)
 
 
 def store_of(model: Any) -> Store | None:

@@ -32,6 +32,7 @@ class Reason(enum.Enum):
         "dropout-differs",
         "Turn dropout off for a cached loss or a reentrant checkpoint around the model.",
     )
+    BYPASSED = "bypassed", "Call the model or its backbone, or compile the module or function that you do call."
     DATA_PARALLEL = "data-parallel", "Use DistributedDataParallel."
     GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
     PAD_ROWS_KEPT = "pad-rows-kept", "Pass pad_rows='zero' if nothing reads that tensor's padding positions."

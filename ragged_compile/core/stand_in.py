@@ -1,6 +1,7 @@
 """The one way in which a module's method is replaced: on that module alone, and so that it can be undone."""
 
 import contextlib
+import contextvars
 import copy
 import functools
 import inspect
@@ -16,6 +17,24 @@ from torch import nn
 from ragged_compile import _compat
 
 Method = Callable[..., Any]
+
+
+_IS_PLAIN = contextvars.ContextVar("ragged_plain", default=False)
+is_meant_plain = _IS_PLAIN.get
+
+
+@contextlib.contextmanager
+def meant_plain() -> Iterator[None]:
+    """For a tool that runs the plain model on purpose. No `ModuleCall` then does anything of its own."""
+    token = _IS_PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _IS_PLAIN.reset(token)
+
+
+class ModuleCall:
+    """Set as a module's `_compat.CALL`. It is bound to that module, so a replica mustn't keep it."""
 
 
 class StandIn:
@@ -37,9 +56,12 @@ class StandIn:
     def install(module: nn.Module, name: str, replacement: Method) -> "StandIn":
         stand_in = StandIn(module, name, getattr(module, name), replacement, _is_replaced(module, name))
         setattr(module, name, stand_in)
-        if not _is_replaced(module, _compat.REPLICATE):
-            StandIn.install(module, _compat.REPLICATE, types.MethodType(_plain_replica, module))
+        StandIn.keep_from_replicas(module)
         return stand_in
+
+    @staticmethod
+    def keep_from_replicas(module: nn.Module) -> list["StandIn"]:
+        return StandIn.override(module, _compat.REPLICATE, _plain_replica)
 
     @staticmethod
     def override(module: nn.Module, name: str, function: Method) -> list["StandIn"]:
@@ -113,4 +135,6 @@ def _plain_replica(module: nn.Module) -> nn.Module:
     for stand_in in [item for item in vars(replica).values() if isinstance(item, StandIn)]:
         stand_in.remove(replica)
         getattr(stand_in.replacement, "on_replica", lambda: None)()
+    if isinstance(vars(replica).get(_compat.CALL), ModuleCall):
+        delattr(replica, _compat.CALL)
     return replica

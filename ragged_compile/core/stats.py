@@ -52,13 +52,21 @@ class Ledger:
                 if graph not in self._graphs:
                     counts["graphs"] += 1
                     self._graphs.add(graph)
-            if not call.remarks:
-                return
-            fresh = [remark for remark in call.remarks.values() if remark.reason.code not in self._fallbacks]
-            self._fallbacks.update(reason.code for reason in call.remarks)
-        for remark in fresh:
-            if warn and not remark.reason.quiet:
-                warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=4)
+        for remark in call.remarks.values():
+            self._count(remark, warn)
+
+    def _count(self, remark: Remark, warn: bool) -> None:
+        with self._lock:
+            is_fresh = remark.reason.code not in self._fallbacks
+            self._fallbacks[remark.reason.code] += 1
+        if is_fresh and warn and not remark.reason.quiet:
+            warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=5)
+
+    def note(self, remark: Remark, warn: bool = True) -> None:
+        """Of something that happened outside any call."""
+        if self._parent:
+            self._parent.note(remark, warn=False)
+        self._count(remark, warn)
 
     def snapshot(self) -> Stats:
         with self._lock:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile.api.compile import options_of, require_function
-from ragged_compile.core.stand_in import StandIn
+from ragged_compile.core.stand_in import StandIn, meant_plain
 from ragged_compile.frontend.entry import compiled_stand_in, uncompiled
 from ragged_compile.integrations.libraries import targets_of, usual_call
 from ragged_compile.integrations.targets import PadRowTest, Target
@@ -84,7 +84,7 @@ class Subject:
         self.name = getattr(model, "__qualname__", None) or type(self._owner).__name__
 
     def call(self, make: Substitute, args: Any, kwargs: Any) -> None:
-        with _one_at_a_time, keeping_state(self.modules):
+        with _one_at_a_time, keeping_state(self.modules), meant_plain():
             if not (self._targets and self._reaches_a_forward(make, args, kwargs)):
                 make(uncompiled(self._method or self._owner), None)(*args, **kwargs)
 

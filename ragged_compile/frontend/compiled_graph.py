@@ -48,6 +48,7 @@ class Traits(NamedTuple):
     under_autocast: bool
     trains: bool = False
     is_random: bool = False
+    communicates: bool = False  # with other ranks, so no call may run twice
     written: Sequence[int] = ()  # these number its arguments
     inputs_of_padding: Sequence[list[int]] = ()  # of each term that makes padding
 
@@ -56,7 +57,12 @@ class Traits(NamedTuple):
         terms = {term for mixer in analysis.each_mixer for term in mixer.padding_terms}
         numbered = written_inputs(analysis.module.graph), list(map(inputs_of, terms))
         return Traits(
-            padded_work(analysis), bool(ambient_state()), bool(analysis.learned), analysis.is_random, *numbered
+            padded_work(analysis),
+            bool(ambient_state()),
+            bool(analysis.learned),
+            analysis.is_random,
+            bool(analysis.module.meta["eager_calls"]),
+            *numbered,
         )
 
 
@@ -162,7 +168,11 @@ class CompiledGraph:
         runner, refusal, error, result, selection = variant.runner, variant.refusal, variant.error, None, None
         if runner and any([gpu.is_capturing() for gpu in runner.gpus]):
             runner, refusal = None, _CAPTURED
-        check = Check(self.padded, arguments, self.traits.written) if runner and self._checks_left > 0 else None
+        check = (
+            Check(self.padded, arguments, self.traits.written)
+            if runner and self._checks_left > 0 and not self.traits.communicates
+            else None
+        )
         if call.explaining:
             before = [given.clone() if at in self.traits.written else given for at, given in enumerate(arguments)]
         if runner:
@@ -172,8 +182,12 @@ class CompiledGraph:
             except (UnavailableError, _compat.StopRecomputation):
                 raise
             except Refusal as declined:
+                if self.traits.communicates and not _refuses_at_once(runner, arguments):
+                    raise RuntimeError(f"a sharded call can't start again padded: {declined}") from declined
                 refusal = self._cause_of(declined.remark, variant, arguments)
             except Exception as failure:
+                if self.traits.communicates:
+                    raise
                 error = failure
                 refusal = Remark(Reason.INTERNAL_ERROR, f"the packed graph failed ({type(error).__name__}: {error})")
             if refusal and random_state:  # the padded graph must draw what the packed one already has
@@ -247,6 +261,14 @@ class CompiledGraph:
             if stats.is_warming_up():
                 runner.warm_up(arguments)
             return runner.call_in_detail(arguments) if in_detail else runner(arguments)
+
+
+def _refuses_at_once(runner: Runner, arguments: Sequence[Any]) -> bool:
+    try:
+        runner.select(arguments)
+    except Refusal:
+        return True
+    return False
 
 
 def _count_lean(call: Call, variant: Variant, tally: Tally) -> None:

@@ -20,10 +20,11 @@ from ragged_compile.core.remarks import NotPackedError, Reason, Remark, first_li
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Call, Ledger
 from ragged_compile.frontend import backend
-from ragged_compile.frontend.hook_sets import HookSets
+from ragged_compile.frontend.hook_sets import HookSets, models_of
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
 from ragged_compile.frontend.saving.background import Background
 from ragged_compile.frontend.saving.store import Store
+from ragged_compile.integrations.distributed import Distribution
 from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
 from ragged_compile.kernels import registry
@@ -72,6 +73,7 @@ class Entry:
         self._background = Background(self.store, job) if options.background else None
         self._why_no_graph = backend.NO_ATTENTION
         self.context = _compat.optimizer(backend.Backend(options, explained), self._on_trouble, self._on_miss)
+        self._distribution = Distribution(functools.partial(models_of, original))
         self._copies = HookSets(original, self._compiled_copy)
         self._first_call: threading.RLock | None = threading.RLock()
 
@@ -126,7 +128,7 @@ class Entry:
         _compat.note_calling_thread()
         args, kwargs, copies = with_plain_layouts(args, kwargs)
         call.arguments = (args, kwargs) if self._background and not stats.is_warming_up() else None
-        with call, traceable_hooks(self._library_models):
+        with call, traceable_hooks(self._library_models), self._distribution.traceable():
             box = []  # the one reference to the result
             try:
                 box.append(self._call(args, kwargs))
@@ -164,14 +166,17 @@ def _compile_alone(
 class CompiledForward:
     """What the `StandIn` for a compiled module's `forward` calls."""
 
+    is_removed = False  # though another library's wrapper may still call it
+
     def __init__(self, target: Target, original: Callable[..., Any], store: Store, ledger: Ledger) -> None:
         self.target, self.original = target, original
         self.entry = Entry(uncompiled(original), store.options, target.reads_pad_rows, store=store)
         self.entry.ledger = ledger
         self.overrides: list[StandIn] = []  # of other methods, for an integration's sake
+        self.side_doors: list[Any] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
+        if self.is_removed or torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
             return self.original(*args, **kwargs)
         return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
 
@@ -182,6 +187,7 @@ class CompiledForward:
         store.loaded = list(self.entry.store.loaded)
         clone = CompiledForward(target, original, store, ledger)
         clone.overrides = overrides
+        clone.side_doors = [type(door)(copy.deepcopy(door.module, memo), clone) for door in self.side_doors]
         return clone
 
     def on_replica(self) -> None:
@@ -192,7 +198,7 @@ class CompiledForward:
 
 
 def compiled_forward(method: Any) -> CompiledForward | None:
-    found = method.replacement if isinstance(method, StandIn) else None
+    found = method.replacement if isinstance(method, StandIn) else method
     return found if isinstance(found, CompiledForward) else None
 
 

@@ -18,10 +18,10 @@ from ragged_compile import _compat
 _MOST_SETS = 16
 
 
-def _models_of(function: Any) -> list[nn.Module]:
+def models_of(function: Any) -> list[nn.Module]:
     """The modules that a method is bound to, or that a function closes over or names."""
     function = inspect.unwrap(function) if inspect.isfunction(function) else function
-    held = [getattr(function, "__self__", None), *getattr(function, "args", ())]
+    held = [function, getattr(function, "__self__", None), *getattr(function, "args", ())]
     if inspect.isfunction(function):
         held += [function.__globals__.get(name) for name in function.__code__.co_names]
         with contextlib.suppress(ValueError):  # a cell that is still empty
@@ -38,7 +38,7 @@ class HookSets:
         owners = [item for item in args[:1] if isinstance(item, nn.Module)]
         stamp, tables = self._scan
         if stamp != (now := (RemovableHandle.next_id, *map(id, owners))):  # no hook is added without a new handle
-            modules = (part for model in (*_models_of(self._function), *owners) for part in model.modules())
+            modules = (part for model in (*models_of(self._function), *owners) for part in model.modules())
             tables = [(at, table) for at, table in enumerate(_compat.hook_tables(modules)) if table]
             self._scan = now, tables
         return self._copy_for(tuple([(at, len(table)) for at, table in tables if table]))

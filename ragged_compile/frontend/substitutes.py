@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ragged_compile import _compat
-from ragged_compile.ops import ctc
+from ragged_compile.ops import ctc, custom_backward
 
 
 def ctc_loss(
@@ -45,3 +45,4 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss}  # also for 
 _compat.substitute(F.ctc_loss, ctc_loss, None)
 _compat.substitute(_compat.detect_causal_mask, causal_hint, _has_torchs_own_layers)
 _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")
+_compat.mark_inlined_functions(custom_backward.reads_all_rows)

@@ -66,6 +66,8 @@ def _why_no_capture(analysis: Analysis) -> str | None:
         return "CUDA graphs need all tokens on one CUDA device"
     if analysis.module.graph.find_nodes(op="call_function", target=fetch_weight):
         return "offloaded weights are loaded anew in each call"
+    if analysis.module.meta["eager_calls"]:
+        return "sharded layers communicate in each call"
     return "a call with gradients or dropout isn't captured" if analysis.learned or analysis.is_random else None
 
 

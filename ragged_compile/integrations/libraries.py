@@ -75,3 +75,14 @@ def weights_may_be_freed() -> bool:
     """Whether the running call is under a library that gathers or loads each layer's weights, and then drops them."""
     homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return _compat.is_fully_sharding() or any(home.startswith(_FREEING_WEIGHTS) for home in homes)
+
+
+def is_generating() -> bool:
+    homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(home.startswith("transformers.") and "generation" in home for home in homes)
+
+
+def calls_the_backbone_itself(module: nn.Module) -> bool:
+    """TRL's `forward` then gives every row to a custom backward, so only the backbone alone can pack."""
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ragged_compile import _compat
-from ragged_compile.core.stand_in import StandIn
+from ragged_compile.core.stand_in import StandIn, meant_plain
 from ragged_compile.integrations.targets import Target, is_a
 
 Compile = Callable[[Target, Callable[..., Any]], Callable[..., Any]]  # of that module's `forward`
@@ -60,7 +60,8 @@ class _PackedEncoding:
         outputs = type(encoded)(**dict(encoded) | {next(iter(encoded)): rows})
         tokens = torch.ones(len(rows), 1, dtype=torch.int64, device=rows.device)
         given = {"encoder_outputs": outputs, "attention_mask": mask, "decoder_input_ids": tokens, "use_cache": False}
-        return type(self.model).forward(self.model, **given, return_dict=True).logits
+        with meant_plain():
+            return type(self.model).forward(self.model, **given, return_dict=True).logits
 
 
 def pack_encoder_in_generate(model: Any, compiled: Compile) -> list[StandIn]:

@@ -14,7 +14,7 @@ with torch.inference_mode(False):
 
 
 def models_behind(forward: Any) -> list[nn.Module]:
-    owner = getattr(forward, "__self__", None)
+    owner = getattr(forward, "__self__", forward)
     modules = owner.modules() if isinstance(owner, nn.Module) else ()
     return [module for module in modules if is_a(module, "transformers", "PreTrainedModel")]
 

@@ -74,12 +74,31 @@ def test_sentence_transformer_trainer_with_a_cached_contrastive_loss(tmp_path):
     assert ragged_compile.stats(model).packed_calls >= 3 * 2 * 2 * 2  # steps, columns, mini-batches, passes
 
 
-def test_distributed_data_parallel_with_unlike_batches(tmp_path):
-    command, root = [sys.executable, "-m", "tests.support.ddp"], Path(__file__).parents[2]
-    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    ranks = [subprocess.Popen([*command, rank, tmp_path / "store"], cwd=root, env=environment) for rank in "01"]
+def run_two_ranks(module, *cases, folder):
+    command, root = [sys.executable, "-m", f"tests.support.{module}", *cases], Path(__file__).parents[2]
+    environment = (
+        os.environ | {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    )
+    ranks = [subprocess.Popen([*command, rank, folder / "store"], cwd=root, env=environment) for rank in "01"]
     try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_distributed_data_parallel_with_unlike_batches(tmp_path):
+    run_two_ranks("ddp", folder=tmp_path)
+
+
+def test_fsdp2_and_tensor_parallelism(tmp_path):
+    run_two_ranks("sharded", "fsdp", "tensor_parallel", folder=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    ["one_rank_falls_back", "as_accelerate_shards", "checkpoints_and_mixed_precision", "inductor_and_evaluation"],
+)
+def test_fsdp2(case, tmp_path):
+    run_two_ranks("sharded", case, folder=tmp_path)

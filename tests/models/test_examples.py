@@ -2,6 +2,9 @@
 
 import importlib
 import inspect
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +23,7 @@ EXPECTED = {
     "generate": ["same tokens: True; the prefill computed 22 of 40"],
     "own_model": ["packed_calls=1", "It matches", "0 non-zero pad rows"],
     "serving": ["served 8 requests, and compiled 0 more graphs"],
+    "trl_sft": ["packed steps: 3"],
     "variable_resolution_vit": ["99 of 260 tokens computed", "It matches"],
 }
 
@@ -32,14 +36,17 @@ def first_layer_of(load):
     return from_pretrained
 
 
-NAMES = {path.stem for path in Path(__file__).parents[2].glob("examples/*.py")} - {"server"}  # see test_server.py
+NAMES = {path.stem for path in Path(__file__).parents[2].glob("examples/*.py")} - {
+    "server",
+    "sharded_training",
+}  # see test_server.py, and below
 
 
-@pytest.mark.parametrize("name", slow_except(sorted(NAMES), *NAMES - {"fine_tune", "embed_and_rerank"}))
+@pytest.mark.parametrize("name", slow_except(sorted(NAMES), *NAMES - {"fine_tune", "embed_and_rerank", "trl_sft"}))
 def test_example(name, capsys, monkeypatch):
     monkeypatch.setattr(workload, "TEXTS", 8)
     monkeypatch.setattr(workload, "BATCH_SIZE", 4)
-    if name in ("generate", "serving"):  # what they print doesn't rest on the checkpoint's depth
+    if name in ("generate", "serving", "trl_sft"):  # what they print doesn't rest on the checkpoint's depth
         load = transformers.PreTrainedModel.from_pretrained.__func__
         monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(first_layer_of(load)))
     main = importlib.import_module(f"examples.{name}").main
@@ -47,3 +54,13 @@ def test_example(name, capsys, monkeypatch):
         main(**{"compiler": "eager"} if inspect.signature(main).parameters else {})
     printed = capsys.readouterr().out
     assert all(text in printed for text in EXPECTED[name]), printed
+
+
+@pytest.mark.slow
+def test_the_torchrun_example():
+    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*command, "-m", "examples.sharded_training"], env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.stdout.count("packed steps: 3") == 2, done.stderr[-3000:]

@@ -382,10 +382,27 @@ def test_a_checkpoint_around_the_whole_model():
     assert stats(model).packed_calls >= 3 and not stats(model).fallbacks
 
 
-def test_dropout_that_a_seed_cant_repeat_without_gradients_is_told():
-    model = compiled_copy(Encoder(between=lambda x, keep: Reverse.apply(F.dropout(x, 0.1)), head=pooled))
+def test_dropout_before_a_custom_backward_repeats_without_gradients():
+    def between(x, keep):
+        return F.dropout(Reverse.apply(F.dropout(x, 0.3)), 0.3)
+
+    model, batch = compiled_copy(Encoder(between=between, head=pooled)), batches()[0]
+    results = []
+    for with_gradients in (False, True):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(with_gradients):
+            results.append(model(**batch))
+    assert_same(*results)
+    assert ragged_compile.stats(model).packed_calls == 2 and not torch.equal(model(**batch), results[1])
+
+
+def test_dropout_before_a_hook_that_a_seed_cant_repeat_is_told():
+    def between(x, keep):
+        (x := F.dropout(x, 0.1)).register_hook(torch.neg)
+        return x
+
     with pytest.warns(ragged_compile.FallbackWarning, match=r"dropout-differs.* at .*test_training"):
-        model(**batches()[0])
+        compiled_copy(Encoder(between=between, head=pooled))(**batches()[0])
 
 
 def test_forward_mode_runs_padded():

@@ -15,6 +15,7 @@ from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.frontend.compiled_graph import CompiledGraph, Traits
 from ragged_compile.frontend.variant import Variant
 from ragged_compile.integrations import depyf
+from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.program import Program
 from ragged_compile.runtime.runner import Runner
@@ -43,6 +44,8 @@ class _Source:
             home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
             if node.target is fetch_weight:
                 raise _compat.Unportable("its weights are offloaded")
+            if node.target is eagerly:
+                raise _compat.Unportable("it is sharded")
             if node.op == "call_function" and home not in _KNOWN_HOMES:  # no guard covers what that calls
                 raise _compat.Unportable(f"the graph calls {node.target.__qualname__}, which Dynamo didn't trace")
         for node in module.graph.nodes:

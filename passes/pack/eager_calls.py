@@ -1,0 +1,20 @@
+"""Takes a packed graph's calls of a library's own code out of the pieces, and sees that none has been lost."""
+
+from torch import fx
+
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.ops.eager_calls import eagerly
+from ragged_compile.passes.graph.nodes import ancestors
+
+
+def keep_eager_calls(packed: fx.Graph, lowered: fx.GraphModule) -> None:
+    """A rank that runs padded makes every call, so one that packs must too."""
+    calls = packed.find_nodes(op="call_function", target=eagerly)
+    if [node.args[1] for node in calls] != lowered.meta["eager_calls"]:
+        raise Refusal(
+            Reason.UNSUPPORTED_GRAPH, "a sharded module's result isn't used, so its communication would be lost"
+        )
+    if not ancestors(node for node in packed.nodes if "selector" in node.meta).isdisjoint(calls):
+        raise Refusal(Reason.UNSUPPORTED_GRAPH, "a mask depends on a sharded module")  # select may run twice
+    for node in calls:
+        node.meta.pop("row_set", None)

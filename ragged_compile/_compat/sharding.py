@@ -1,0 +1,53 @@
+"""FSDP2's state, and DTensor's shards."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class ShardedUnit:
+    """A module that `fully_shard` was called on, alone or in a list."""
+
+    def __init__(self, module: Any, state: Any) -> None:
+        self._module, policy = module, state._mp_policy
+        handles = state._pre_forward_hook_handle, state._post_forward_hook_handle
+        self.hook_keys = {each.id for handle in handles for each in getattr(handle, "handles", [handle])}
+        self.input_dtype: torch.dtype | None = policy.param_dtype if policy.cast_forward_inputs else None
+        self.output_dtype: torch.dtype | None = policy.output_dtype
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        self._weights = [weight for group in groups if group for weight in group.fsdp_params]
+
+    def show_whole_weights(self) -> None:
+        """FSDP gathers into the same parameters each time, and between times only frees their memory."""
+        if not all(hasattr(weight, "_unsharded_param") for weight in self._weights):
+            self._module.unshard()
+            self._module.reshard()
+        for weight in self._weights:
+            weight._unsharded_param.requires_grad_(weight.sharded_param.requires_grad)
+            weight._setattr_on_modules(weight._unsharded_param)
+
+    def show_own_weights(self) -> None:
+        for weight in self._weights:
+            if weight.sharded_state.name == "SHARDED":
+                weight._setattr_on_modules(weight.sharded_param)
+            elif weight.sharded_state.name == "SHARDED_POST_FORWARD":
+                weight._setattr_on_modules(weight._sharded_post_forward_param)
+
+
+def sharded_unit(module: nn.Module) -> ShardedUnit | None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if not (fsdp and isinstance(module, fsdp.FSDPModule)):
+        return None
+    return ShardedUnit(module, module._get_fsdp_state())
+
+
+def local_shape(weight: Any) -> torch.Size | None:
+    """Of a DTensor that tensor parallelism made; None for any other."""
+    tensors = sys.modules.get("torch.distributed.tensor")
+    return weight._local_tensor.shape if tensors and isinstance(weight, tensors.DTensor) else None
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)

@@ -1,0 +1,202 @@
+"""FSDP2 and tensor parallelism. Their hooks would break the graph at each layer.
+
+While Dynamo traces, each hook becomes an op, which later runs the real hook on the packed rows. So a rank makes the
+same collectives in the same order, whether it packs, runs padded or isn't compiled at all.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ragged_compile import _compat
+from ragged_compile.core.stand_in import StandIn
+from ragged_compile.ops import eager_calls
+
+_PARALLEL_HOMES = ("torch.distributed.", "transformers.distributed.", "transformers.integrations.")
+_rejected: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a trial communicates, so no rank may repeat one
+
+with torch.inference_mode(False):
+    _LEARNED_ZERO = torch.zeros((), device="cpu", requires_grad=True)
+
+
+class _ShardingHook:
+    """Stands for one of FSDP's. The op carries one tensor, so where several have gradients, the real hook runs."""
+
+    def __init__(self, module: nn.Module, hook: Callable[..., Any], dtype: torch.dtype | None) -> None:
+        self.module, self.hook, self.dtype = module, hook, dtype
+        self._function = self.on_rows
+        self.name = eager_calls.register(self._function)
+
+    def on_rows(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def _traced(self, given: Any) -> Any:
+        """None if it can't be."""
+        leaves, structure = _compat.tree_flatten(given)
+        tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim]
+        learned = [at for at in tensors if leaves[at].requires_grad and torch.is_grad_enabled()]
+        if len(learned) > 1 or not tensors:
+            return None
+        for at in tensors:
+            if self.dtype is not None and leaves[at].is_floating_point():
+                leaves[at] = leaves[at].to(self.dtype)
+        carrier = leaves[(learned or tensors)[0]]
+        rows = carrier if carrier.is_floating_point() else carrier.unsqueeze(-1)  # ids have no axis of features
+        carried = eager_calls.eagerly(rows, self.name, rows.shape[-1], rows.dtype).view_as(carrier)
+        return _compat.tree_unflatten([carried if leaf is carrier else leaf for leaf in leaves], structure)
+
+
+class _BeforeLayer(_ShardingHook):
+    def on_rows(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        changed = self.hook(self.module, (x,), {})
+        return x if changed is None else changed[0][0]
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        traced = self._traced((args, kwargs)) if torch.compiler.is_dynamo_compiling() else None
+        return self.hook(module, args, kwargs) if traced is None else traced
+
+
+class _AfterLayer(_ShardingHook):
+    def on_rows(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x if (changed := self.hook(self.module, (), x)) is None else changed
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        traced = self._traced(output) if torch.compiler.is_dynamo_compiling() else None
+        return self.hook(module, args, output) if traced is None else traced
+
+
+def _trace_through_sharding(module: nn.Module, unit: _compat.ShardedUnit) -> None:
+    before, after = _compat.hooks_of(module)
+    for table, kind, dtype in (before, _BeforeLayer, unit.input_dtype), (after, _AfterLayer, unit.output_dtype):
+        for key in unit.hook_keys & table.keys():
+            if not isinstance(table[key], _ShardingHook):
+                table[key] = kind(module, table[key], dtype)
+
+
+class _UntracedHook:
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+
+    def __call__(self, *given: Any) -> Any:
+        return None if torch.compiler.is_dynamo_compiling() else self.hook(*given)
+
+
+class _ParallelLayer:
+    """Stands for the `forward` of a linear layer or an embedding that is split over ranks, and for its hooks."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.forward, self.looks_up = module, module.forward, isinstance(module, nn.Embedding)
+        self.before, self.after = (list(table.values()) for table in _compat.hooks_of(module))
+        self.dtype, self.width, self.is_learned = module.weight.dtype, 0, False
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy needs a name of its own."""
+        vars(self).update(state, _function=self.on_rows)
+        self.name = eager_calls.register(vars(self)["_function"])
+
+    def on_rows(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        args: Any = (x.squeeze(-1) if self.looks_up else x,)
+        with torch.autocast(x.device.type, dtype) if dtype != self.dtype else contextlib.nullcontext():
+            for hook in self.before:
+                if (changed := hook(self.module, args)) is not None:
+                    args = changed if isinstance(changed, tuple) else (changed,)
+            result = self.forward(*args)
+            for hook in self.after:
+                result = result if (changed := hook(self.module, args, result)) is None else changed
+        return result.clone() if hasattr(result, "trigger_wait") else result  # `wait` would lose the gradient
+
+    def keeps_rows_apart(self, inputs: int) -> bool:
+        """Tried on three rows. Sequence parallelism gives more or fewer, and some styles give a DTensor."""
+        weight = self.module.weight
+        probe = torch.zeros(
+            1,
+            3,
+            1 if self.looks_up else inputs,
+            dtype=torch.int64 if self.looks_up else weight.dtype,
+            device=weight.device,
+        )
+        with (
+            torch.no_grad(),
+            torch.autocast(weight.device.type, enabled=False),
+            contextlib.suppress(RuntimeError, TypeError),
+        ):
+            result = self.on_rows(probe, self.dtype)
+            self.width = result.shape[-1]
+            return type(result) is Tensor and result.shape[:-1] == (1, 3)
+        return False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling():
+            return self.forward(x)
+        casts = torch.is_autocast_enabled(x.device.type) and not self.looks_up and self.dtype != torch.float64
+        dtype, learned = (
+            torch.get_autocast_dtype(x.device.type) if casts else self.dtype,
+            _LEARNED_ZERO if self.is_learned else None,
+        )
+        return eager_calls.eagerly(
+            x.unsqueeze(-1) if self.looks_up else x.to(dtype) if casts else x, self.name, self.width, dtype, learned
+        )
+
+
+def _parallel_layer(module: nn.Module) -> _ParallelLayer | None:
+    if (stand_in := StandIn.find(module, "forward")) and isinstance(stand_in.replacement, _ParallelLayer):
+        return stand_in.replacement
+    if type(module) not in (nn.Linear, nn.Embedding) or not (shard := _compat.local_shape(module.weight)):
+        return None
+    tables, layer = _compat.hooks_of(module), _ParallelLayer(module)
+    homes = (getattr(hook, "__module__", "") for table in tables for hook in table.values())
+    if _compat.is_fully_sharded(module) or not all(home.startswith(_PARALLEL_HOMES) for home in homes):
+        return None
+    if module in _rejected or not layer.keeps_rows_apart(shard[1]):
+        _rejected.add(module)
+        return None
+    for table in tables:
+        table.update({key: _UntracedHook(hook) for key, hook in table.items()})
+    StandIn.install(module, "forward", layer)
+    return layer
+
+
+class Distribution:
+    """Of the models that one function calls. People shard before they compile, or after, so each call looks."""
+
+    def __init__(self, models: Callable[[], Iterable[nn.Module]]) -> None:
+        self._models, self._stamp = models, -1
+        self._units: Sequence[_compat.ShardedUnit] = ()
+        self._layers: Sequence[_ParallelLayer] = ()
+
+    def _scan(self) -> None:
+        modules = list(dict.fromkeys(module for model in self._models() for module in model.modules()))
+        units = {module: unit for module in modules if (unit := _compat.sharded_unit(module))}
+        for module, unit in units.items():
+            _trace_through_sharding(module, unit)
+        self._units, self._layers = list(units.values()), list(filter(None, map(_parallel_layer, modules)))
+
+    def traceable(self) -> contextlib.AbstractContextManager[None]:
+        if not (dist.is_available() and dist.is_initialized()):
+            return _NOTHING
+        if self._stamp != RemovableHandle.next_id:  # both add hooks
+            self._scan()
+            self._stamp = RemovableHandle.next_id
+        return self._with_whole_weights() if self._units or self._layers else _NOTHING
+
+    @contextlib.contextmanager
+    def _with_whole_weights(self) -> Iterator[None]:
+        for layer in self._layers:
+            layer.is_learned = any(weight.requires_grad for weight in layer.module.parameters())
+        try:
+            for unit in self._units:
+                unit.show_whole_weights()
+            yield
+        finally:
+            for unit in self._units:
+                unit.show_own_weights()
+
+
+_NOTHING = contextlib.nullcontext()
