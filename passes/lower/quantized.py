@@ -5,7 +5,7 @@
 Whether that packs then follows from the usual rules: a scale for each token does, and one for the whole batch doesn't.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from ragged_compile.passes.graph.nodes import (
 _COMPOSITES = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
 
 
-def is_quantized(item: Any) -> bool:
+def is_quantized(item: object) -> bool:
     return (
         isinstance(item, Tensor)
         and type(item).__module__.startswith("torchao.")
@@ -67,7 +67,9 @@ def refuse_closed_weights(graph: fx.Graph) -> None:
 
 def has_quantized_weights(graph: fx.Graph) -> bool:
     """They can't be frozen: a write to torchao's tensor, as by `load_state_dict`, leaves no mark on those inside it."""
-    weights = (value(node) for node in graph.find_nodes(op="placeholder") if node.meta["is_state"] and is_tensor(node))
+    weights: Iterable[Any] = (
+        value(node) for node in graph.find_nodes(op="placeholder") if node.meta["is_state"] and is_tensor(node)
+    )
     return any(
         x.dtype == torch.int32 or (x.dtype.itemsize == 1 and x.dtype != torch.bool) for x in weights if x.ndim > 1
     )
@@ -76,7 +78,7 @@ def has_quantized_weights(graph: fx.Graph) -> bool:
 def _is_zero(node: Any) -> bool:
     while isinstance(node, fx.Node) and node.target in (aten.to.dtype, aten.reshape.default):
         node = node.args[0]
-    return isinstance(node, fx.Node) and node.target is aten.full.default and node.args[1] == 0
+    return isinstance(node, fx.Node) and node.target is aten.full.default and bool(node.args[1] == 0)
 
 
 def _without_zeros(node: fx.Node, build: Builder) -> fx.Node | None:

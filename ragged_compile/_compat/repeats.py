@@ -48,7 +48,8 @@ def _remembering(stock: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymN
 @contextlib.contextmanager
 def remembering_size_arithmetic() -> Iterator[None]:
     """Each new fake tensor works its strides and contiguity out in sympy, and each layer's are the same."""
-    with mock.patch.multiple(SymNode, **{name: _remembering(getattr(SymNode, name)) for name in _ARITHMETIC}):
+    methods: Any = {name: _remembering(getattr(SymNode, name)) for name in _ARITHMETIC}
+    with mock.patch.multiple(SymNode, **methods):
         yield
 
 
@@ -92,7 +93,7 @@ class RepeatedOps:
                 args, kwargs = fx.map_arg((known.node.args, known.node.kwargs), copy.__getitem__)
                 proxy = tracer.proxy(
                     tracer.create_node(
-                        "call_function", known.node.target, args, kwargs, known.node.target.__name__.partition(".")[0]
+                        "call_function", known.node.target, args, kwargs, str(known.node.target).split(".")[1]
                     )
                 )
                 return proxy_tensor.track_tensor_tree(
@@ -112,13 +113,13 @@ class RepeatedOps:
 
 def _nodes_of(values: Sequence[Any], tracer: Any) -> list[fx.Node] | None:
     """None unless each has a node of its own, and is no constant."""
-    slots = [proxy_tensor.get_proxy_slot(value, tracer, None) for value in values]
+    slots: Any = [proxy_tensor.get_proxy_slot(value, tracer, None) for value in values]
     if any(slot is None or getattr(slot, "constant", None) is not None for slot in slots):
         return None
     nodes = [
         (slot.proxy if isinstance(value, Tensor) else slot.force()).node
         for value, slot in zip(values, slots, strict=True)
-    ]  # type: ignore[union-attr]
+    ]
     return nodes if len(set(nodes)) == len(nodes) else None
 
 

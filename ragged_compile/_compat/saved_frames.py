@@ -12,6 +12,7 @@ import io
 import json
 import marshal
 import pickle
+import sys
 import types
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo import convert_frame, guards, output_graph, utils
-from torch._dynamo.source import GlobalSource
+from torch._dynamo.source import ConstDictKeySource, GlobalSource
 from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import CompileContext, Guard, GuardsSet, Source, compile_context
@@ -29,6 +30,7 @@ from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
 
 _GRAPH = "__compiled_fn"
+_MODEL_CLASSES = "_CAN_RECORD_REGISTRY"
 _ASSUMED = "assumed"  # the kind of a fact that has no guard
 _ASSUMED_FIXED = type, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType
 _Fact = Callable[..., Any]  # takes the value, and the guard's own arguments
@@ -37,6 +39,15 @@ _Fact = Callable[..., Any]  # takes the value, and the guard's own arguments
 def _tensor_fact(x: torch.Tensor, sizes: Sequence[int | None]) -> Any:
     fixed = [size if wanted is not None else None for size, wanted in zip(x.shape, sizes, strict=False)]
     return type(x), str((x.dtype, x.device, x.requires_grad, x.ndim, fixed, torch._C._dispatch_keys(x)))
+
+
+def _model_classes() -> Any:
+    """transformers' table of the classes that this process has made. Its length and its order mean nothing."""
+    return getattr(sys.modules.get("transformers.utils.output_capturing"), _MODEL_CLASSES, {})
+
+
+def _key_of_model_class(table: Source, name: str) -> Source:
+    return ConstDictKeySource(table, [*_model_classes(), name].index(name))
 
 
 _ON_VALUES = (
@@ -54,7 +65,7 @@ _FACTS: dict[str, _Fact] = {
     **dict.fromkeys((*_ON_VALUES, _ASSUMED), lambda value, *given, **named: value),
     **dict.fromkeys(_COMPLETE, lambda value, *given, **named: None),
     "TYPE_MATCH": lambda value: type(value),
-    "SEQUENCE_LENGTH": lambda value: (type(value), len(value)),
+    "SEQUENCE_LENGTH": lambda value: (type(value), value is _model_classes() or len(value)),
     "DICT_KEYS_MATCH": lambda value: (type(value), list(value.keys())),
     "MAPPING_KEYS_CHECK": lambda value: list(value.keys()),
     "HASATTR": lambda value, attr: hasattr(value, attr),
@@ -158,7 +169,7 @@ def recording_guards() -> Iterator[list["_Guards | Exception"]]:
             unguarded[builder.source] = builder.tx.output
         return stock_wrap(builder, value)
 
-    def record(manager: Any, builder: Any, made: Sequence[Guard], *rest: Any) -> None:
+    def record(manager: Any, builder: Any, made: list[Guard], *rest: Any) -> None:
         stock_finish(manager, builder, made, *rest)
         roots = {guard.originating_source for guard in made}
         own = [source for source, output in unguarded.items() if output is manager.output_graph]
@@ -194,6 +205,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, GlobalSource):
             return GlobalSource, (self._renamed.get(item.global_name, item.global_name),)
+        if isinstance(item, ConstDictKeySource) and item.base.name.endswith(_MODEL_CLASSES):
+            return _key_of_model_class, (item.base, list(_model_classes())[item.index])
         if isinstance(item, Source):  # without its cached name and hash
             return type(item), tuple(getattr(item, field.name) for field in dataclasses.fields(item) if field.init)
         if isinstance(item, types.ModuleType):
@@ -279,7 +292,7 @@ class SavedFrame:
             utils.CleanupHook.create(frame.f_globals, name, torch.compiler.disable(make_graph()))
         ]
         utils.orig_code_map[code] = frame.f_code
-        return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))
+        return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))  # type: ignore[arg-type]
 
 
 def _first_difference(saved: Sequence[_SavedGuard], scope: Any, describer: Describer, cache: Any) -> str | None:

@@ -87,4 +87,4 @@ def mark_inlined_functions(marker: Callable[..., Any]) -> None:
                     tx.output.create_proxy("call_function", marker, (item.as_proxy(),), {})
         return result
 
-    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign]
+    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign, assignment]

@@ -16,7 +16,8 @@ from ragged_compile.integrations.targets import is_a
 
 
 class _Door(ModuleCall):
-    _was_entered, _context = False, None
+    _was_entered = False
+    _context: Any = None  # of its own calls
 
     def __init__(self, module: nn.Module, forward: CompiledForward) -> None:
         self.module, self.forward, self._plain = module, forward, _compat.call_with_hooks(module)
@@ -68,7 +69,7 @@ class _Layer(_Door):
 
 def _stacks(model: nn.Module) -> list[nn.ModuleList]:
     """Its lists of layers."""
-    lists = (part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part))
+    lists = (part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) and part[0] is not None)
     return [
         part
         for part in lists

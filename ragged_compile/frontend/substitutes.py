@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ragged_compile import _compat
+from ragged_compile.core.stand_in import ModuleCall
 from ragged_compile.ops import ctc, custom_backward
+
+_HARMLESS = "activation", _compat.REPLICATE
 
 
 def ctc_loss(
@@ -35,7 +38,8 @@ def _has_torchs_own_layers(stack: Any) -> bool:
     layers = list(getattr(stack, "layers", [None]))
     if not all(type(layer) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) for layer in layers):
         return False
-    is_replaced = any(callable(own) for layer in layers for name, own in vars(layer).items() if name != "activation")
+    set_on_layers = (own for layer in layers for name, own in vars(layer).items() if name not in _HARMLESS)
+    is_replaced = any(callable(own) and not isinstance(own, ModuleCall) for own in set_on_layers)
     attentions = [layer.self_attn for layer in layers]
     return not is_replaced and all(type(x) is nn.MultiheadAttention and "forward" not in vars(x) for x in attentions)
 

@@ -45,7 +45,8 @@ def test_a_forward_set_on_the_instance_is_compiled_and_restored():
     model, batch = Encoder(), batches()[0]
     inner = model.forward
     own = model.forward = lambda **batch: inner(**batch) * 2
-    assert_same(ragged_compile.compile(model, compiler="eager")(**batch), own(**batch), real_of(batch))
+    expected = own(**batch)
+    assert_same(ragged_compile.compile(model, compiler="eager")(**batch), expected, real_of(batch))
     assert ragged_compile.stats(model).packed_calls == 1
     assert ragged_compile.restore(model).forward is own
 

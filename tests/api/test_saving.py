@@ -72,6 +72,7 @@ from tests.support.checks import run_both
 from tests.support.models import ENCODER, batches, stock
 from ragged_compile.kernels.native import cpp
 torch.set_grad_enabled(False), torch.set_num_threads(3)
+stock("roberta", **ENCODER)  # a process may hold other models
 eager = stock("bert", **ENCODER)
 run_both(eager, model := ragged_compile.load(copy.deepcopy(eager), sys.argv[1]), batches())
 stats = ragged_compile.stats(model)

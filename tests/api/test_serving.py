@@ -145,7 +145,9 @@ def test_a_deep_copy_is_compiled_and_uses_its_own_weights():
     model(**batch)
     twin = copy.deepcopy(nn.Sequential(model))[0]
     twin.token.weight.mul_(3)
-    assert_same(twin(**batch), Encoder.forward(twin, **batch), real_of(batch))
+    with pytest.warns(ragged_compile.FallbackWarning, match="bypassed"):
+        expected = Encoder.forward(twin, **batch)
+    assert_same(twin(**batch), expected, real_of(batch))
     run_both(eager, model, [batch])
     assert ragged_compile.stats(twin).packed_calls == 1
 
@@ -168,6 +170,9 @@ def test_a_data_parallel_replica_uses_its_own_weights_and_says_that_it_runs_padd
     model, batch = compiled_copy(Encoder(layers=1)), batches()[0]
     with pytest.warns(ragged_compile.FallbackWarning, match="Use DistributedDataParallel"):
         replica = model._replicate_for_data_parallel()
+    replica._modules = dict(
+        model._modules, layers=nn.ModuleList(x._replicate_for_data_parallel() for x in model.layers)
+    )
     replica.token = nn.Embedding(97, WIDTH)
     assert_same(replica(**batch), Encoder.forward(replica, **batch))
     with pytest.raises(ragged_compile.NotPackedError, match="data-parallel"):

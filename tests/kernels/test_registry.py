@@ -210,13 +210,12 @@ def test_a_truncated_or_foreign_library_is_built_again(tmp_path):
     """In a process of its own, since loading one kills it. A one-line source stands in for ours, for speed."""
     script = """
 import pathlib, sys
-from ragged_compile.kernels import disk_cache
 from ragged_compile.kernels.cpp import build
 source = pathlib.Path(sys.argv[1], "answer.cpp")
 def built(answer):
     source.write_text('extern "C" int answer() { return %d; }' % answer)
     build._SOURCES[:], build.sources = [source], source.read_bytes
-    return disk_cache.CachedFile("kernels-{}.so", (source.read_bytes(), build.shutil.which("g++"), build._FLAGS))
+    return build._cached()
 for answer, damage in enumerate([lambda whole: whole[:4096], lambda whole: b"", lambda whole: foreign]):
     cached = built(answer)
     cached.write(build._compile("g++"))

@@ -65,7 +65,8 @@ def test_nan_stays_in_its_sequence(kernel):
     check_nan_stays_in_its_sequence(kernel, torch.float32)
 
 
-def test_with_no_compiler_the_portable_kernel_serves(monkeypatch):
+def test_with_no_compiler_the_portable_kernel_serves(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(build, "library", build._load.__wrapped__)  # past both caches
     case = padding([5, 3])

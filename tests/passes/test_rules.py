@@ -10,6 +10,7 @@ import torch
 
 import ragged_compile
 from ragged_compile.ops import unpack
+from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import packet
@@ -47,7 +48,8 @@ def test_every_rule_has_a_case(rewrites):
         expert_matmul,
         torch.ops.aten.dropout,
         torch.ops.aten._int_mm,
-    }  # see test_architectures, test_training, test_torchao
+        eagerly,
+    }  # see test_architectures, test_training, test_torchao, test_trainers
 
 
 def test_every_rule_holds_on_torchs_own_samples():

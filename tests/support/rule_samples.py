@@ -15,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from ragged_compile.ops.eager_calls import eagerly, register
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.layout import Place
 from ragged_compile.passes import rules
@@ -30,6 +31,8 @@ def own_samples():
     """For the ops and shapes that torch's samples lack."""
     x, ids = torch.randn(3, 4, 6), torch.randint(4, (3, 4))
     yield expert_matmul, (x[0], torch.randn(4, 6, 2), ids[0]), {}
+    yield eagerly, (x, register(layer := lambda rows, dtype: rows.cumsum(-1)), 6, x.dtype), {}
+    del layer
     yield torch.conv1d, (x, torch.randn(5, 4, 1)), {}
     yield torch.conv2d, (x[..., None].repeat(1, 1, 1, 2), torch.randn(5, 4, 1, 1)), {}
     yield torch._int_mm, tuple(torch.randint(-9, 9, sizes, dtype=torch.int8) for sizes in ((5, 6), (6, 4))), {}

@@ -53,7 +53,8 @@ def _work(job: Job, modes: Modes, arguments: Any, file: IO[bytes]) -> None:
 def serve() -> None:
     """The main function of a process that was started afresh."""
     with open(sys.argv[1], "wb") as file:
-        _work(*pickle.load(sys.stdin.buffer), file)
+        job, modes, arguments = pickle.load(sys.stdin.buffer)
+        _work(job, modes, arguments, file)
 
 
 def _can_fork() -> bool:

@@ -79,7 +79,7 @@ class SavedGraph:
             if variant.error:
                 raise _compat.Unportable(str(variant.refusal))
             bare = dataclasses.replace(variant, needs=None, runner=None, row_sets=None, parts=None)
-            variants[key] = bare, variant.runner and variant.runner.program
+            variants[key] = bare, variant.runner.program if variant.runner else None
         return SavedGraph(_Source.of(graph.padded), graph.traits, variants)
 
     def callable(self, options: Options) -> Callable[..., Any]:
@@ -104,5 +104,5 @@ class _LoadedGraph(CompiledGraph):
 
     def _build(self, pad_rows: str, ends_in_padding: bool) -> Variant:
         variant, program = self._saved.get((pad_rows, ends_in_padding), (_OTHER_ROWS, None))
-        runner = program and Runner(program, self._options, depyf.dump, sum(variant.work_per_token))
+        runner = Runner(program, self._options, depyf.dump, sum(variant.work_per_token)) if program else None
         return dataclasses.replace(variant, runner=runner)

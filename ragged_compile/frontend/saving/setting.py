@@ -47,7 +47,7 @@ def machine() -> dict[str, str]:
 
 def structure(modules: Sequence[nn.Module]) -> dict[str, str]:
     """Each part's class, with its code, and each weight's type. Guards check the rest, at the first call."""
-    describer, found = _compat.Describer(), {}
+    describer, found = _compat.Describer(), dict[str, str]()
     for at, module in enumerate(modules):
         prefix = f"model{at or ''}"
         found |= {name: describer.describe(type(part)) for name, part in module.named_modules(prefix=prefix)}

@@ -1,5 +1,6 @@
 """The frames that one model has compiled or loaded."""
 
+import functools
 import logging
 import os
 import pickle
@@ -49,6 +50,9 @@ class Store:
         self._compiled += [frame] if frame else []
         return result
 
+    def _graph_of(self, stored: Stored) -> Any:
+        return pickle.loads(stored.graph).callable(self.options)
+
     def adopt(self, miss: _compat.Miss) -> Any:
         """None if no frame fits. If one was for this very kind of call, the model has changed, and that is reported."""
         if self._process != os.getpid():  # a forked worker that changes its threads would have Dynamo trace again
@@ -56,7 +60,7 @@ class Store:
         digest, stale = _compat.digest_of_code(miss.code), None
         for stored in [each for each in self.loaded if each.frame.code == digest]:
             try:
-                found = miss.adopt(stored.frame, lambda graph=stored.graph: pickle.loads(graph).callable(self.options))
+                found = miss.adopt(stored.frame, functools.partial(self._graph_of, stored))
             except Exception as error:  # such as a class that is gone
                 found = _compat.Mismatch(first_line(error), in_model=True)
             if not isinstance(found, _compat.Mismatch):
