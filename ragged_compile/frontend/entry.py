@@ -78,7 +78,7 @@ class Entry:
         self._first_call: threading.RLock | None = threading.RLock()
 
     @functools.cached_property
-    def _library_models(self) -> list[nn.Module]:
+    def library_models(self) -> list[nn.Module]:
         return models_behind(self.original)  # not at once: a deep copy's module isn't filled in yet
 
     def _compiled_copy(self) -> Callable[..., Any]:
@@ -128,7 +128,7 @@ class Entry:
         _compat.note_calling_thread()
         args, kwargs, copies = with_plain_layouts(args, kwargs)
         call.arguments = (args, kwargs) if self._background and not stats.is_warming_up() else None
-        with call, traceable_hooks(self._library_models), self._distribution.traceable():
+        with call, traceable_hooks(self.library_models), self._distribution.traceable():
             box = []  # the one reference to the result
             try:
                 box.append(self._call(args, kwargs))

@@ -11,8 +11,10 @@ from ragged_compile.core import stats
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.core.stand_in import ModuleCall, StandIn, is_meant_plain
 from ragged_compile.frontend.entry import CompiledForward, Entry, compiled_stand_in
+from ragged_compile.integrations import trl
 from ragged_compile.integrations.libraries import is_generating
 from ragged_compile.integrations.targets import is_a
+from ragged_compile.integrations.transformers_hooks import models_behind
 
 
 class _Door(ModuleCall):
@@ -49,10 +51,13 @@ class _Backbone(_Door):
     @functools.cached_property
     def _entry(self) -> Entry:
         outer = self.forward.entry
-        return Entry(self.module, outer.options, store=outer.store)
+        entry = Entry(self.module, outer.options, store=outer.store)
+        entry.library_models = models_behind(self.forward.target.module)  # the whole holds the handles of its hooks
+        return entry
 
     def enter(self, args: Any, kwargs: Any) -> Any:
         self._context = self._entry.context
+        trl.note_backbone_call()
         return self._entry.run(stats.Call(self.forward.entry.ledger, self._entry.context), args, kwargs)
 
 

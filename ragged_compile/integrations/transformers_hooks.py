@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ragged_compile.integrations.targets import is_a
 
+_KEY = -1  # no handle has this number
+
 with torch.inference_mode(False):
     _LEARNED_ZERO = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -25,18 +27,27 @@ def _give_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output + _LEARNED_ZERO if torch.is_grad_enabled() and not output.requires_grad else output
 
 
+def _is_the_librarys(hook: Any) -> bool:
+    return getattr(hook, "__name__", "") == "make_inputs_require_grads"
+
+
 @contextlib.contextmanager
 def _swapped(handles: list[Any]) -> Iterator[None]:
-    tables = [handle.hooks_dict_ref() or {} for handle in handles]  # PEFT adds the hook again, and drops its old handle
-    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
-    hooks = [entry for entry in hooks if getattr(entry[2], "__name__", "") == "make_inputs_require_grads"]
+    """PEFT adds the hook again, and TRL on every step. All become one under one key, or each would recompile."""
+    tables = {id(table): table for handle in handles if (table := handle.hooks_dict_ref())}
+    saved = [(table, dict(table)) for table in tables.values() if any(map(_is_the_librarys, table.values()))]
     try:
-        for table, key, _ in hooks:
-            table[key] = _give_gradient
+        for table, hooks in saved:
+            table.clear()
+            table.update(
+                (_KEY, _give_gradient) if _is_the_librarys(hook) else (key, hook) for key, hook in hooks.items()
+            )
         yield
     finally:
-        for table, key, hook in hooks:
-            table[key] = hook
+        for table, hooks in saved:
+            now = {key: hook for key, hook in table.items() if key != _KEY}
+            table.clear()
+            table.update({key: hook for key, hook in hooks.items() if key in now or _is_the_librarys(hook)} | now)
 
 
 def traceable_hooks(models: list[nn.Module]) -> contextlib.AbstractContextManager[None]:

@@ -86,6 +86,7 @@ def assert_same_run(kind, folder, tolerance=1e-3, **settings):
         work.append(work_of(trainer.train).linear)
     torch.testing.assert_close(*map(history, trainers), rtol=tolerance, atol=tolerance / 10)
     assert work[0] < 0.6 * work[1] and ragged_compile.stats(models[0]).packed_calls >= 2
+    return models[0]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,19 @@ def assert_same_run(kind, folder, tolerance=1e-3, **settings):
 )
 def test_a_trainer(case, tmp_path):
     assert_same_run(case.split()[0], tmp_path, lora="lora" in case)
+
+
+@pytest.mark.slow
+def test_checkpoints_that_are_switched_on_at_each_step_compile_once(tmp_path):
+    assert ragged_compile.stats(assert_same_run("dpo", tmp_path, max_steps=4)).graphs == 1
+
+
+def test_the_head_scores_only_the_labelled_rows_of_a_compiled_model(tmp_path, monkeypatch):
+    function, seen = trl.kernels.ChunkedLogProbFunction, []
+    monkeypatch.setattr(function, "apply", lambda *given, own=function.apply: seen.append(len(given[0])) or own(*given))
+    for model in compiled_copy(model_for("sft")), model_for("sft"):
+        trainer_of("sft", model, tmp_path, max_steps=1).train()
+    assert seen == [92, 8 * 60]
 
 
 HABITS = {
