@@ -47,7 +47,7 @@ def mixers(module: fx.GraphModule, found: Sequence[Mixer]) -> None:
         raise VerificationError("two mixers claim one node")
     for mixer in (mixer for mixer in found if not mixer.problem):
         for node, dim, _ in mixer.ports():
-            if not (is_tensor(node) and 0 < dim < len(shape(node)) and node <= mixer.output):
+            if not (is_tensor(node) and 0 <= dim < len(shape(node)) and node <= mixer.output):
                 raise VerificationError(f"{node.name} can't be a port of {mixer.node.name}")
 
 

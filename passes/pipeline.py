@@ -31,6 +31,7 @@ from ragged_compile.passes.lower.trace import lower
 from ragged_compile.passes.masks.terms import MaskReader
 from ragged_compile.passes.mixers.attention import Attention
 from ragged_compile.passes.mixers.causal_conv import CausalConv, separate_histories
+from ragged_compile.passes.mixers.decode import as_decode_step
 from ragged_compile.passes.mixers.gated_delta import GatedDelta
 from ragged_compile.passes.mixers.padded_scores import PaddedScores
 from ragged_compile.passes.needs.analysis import Analysis, activations, input_values
@@ -98,6 +99,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
         observe("simplify", module)
         with _stage("find mixers"):
             mixers = [mixer for kind in MIXERS for mixer in kind.find(build)]
+            mixers = mixers if module.meta["eager_calls"] else as_decode_step(build, mixers)
             checks.mixers(module, mixers)
         observe("find-attention", module)
         with _stage("read masks"):

@@ -33,6 +33,12 @@ class Space:
     columns: Any
     device: torch.device
     merged_into: "Space | None" = None
+    is_step: bool = False  # its columns are the sequences of a decode step
+
+    @property
+    def is_followed(self) -> bool:
+        """An axis of size 1 can't be told from another. In a step of one sequence, any choice gives the same values."""
+        return self.columns != 1 or self.is_step
 
     @property
     def root(self) -> "Space":
@@ -85,6 +91,7 @@ class Axes:
         self.tokens = {node: Tokens(space.root, layout) for node, (space, layout) in self.tokens.items()}
         self.spaces = list(dict.fromkeys(space.root for pair in self._spaces.values() for space in pair))
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
+        self.is_step = any(space.is_step for space in self.spaces)
         self._token_symbols = _symbols(size for space in self.spaces for size in (space.rows, space.columns))
         self.operand_layouts = {node: found for node in self.tokens if (found := self._check(node))}
         self.convolutions = set(filter(self._can_pack_convolution, self.shifts))
@@ -98,7 +105,8 @@ class Axes:
     def _seed(self, mixer: Mixer) -> None:
         spaces: dict[bool, Space] = {}
         for node, dim, is_key in mixer.ports():
-            space = spaces.setdefault(is_key, Space(shape(node)[0], shape(node)[dim], value(mixer.output).device))
+            own = Space(shape(node)[0] if dim else 1, shape(node)[dim], value(mixer.output).device, is_step=not dim)
+            space = spaces.setdefault(is_key, own)
             self._label(node, Tokens(space, space.layout(0, dim)))
         self._spaces[mixer] = spaces[False], spaces.get(True, spaces[False])
 
@@ -117,7 +125,7 @@ class Axes:
         known = self.tokens.get(node)
         if known is None:
             self.tokens[node] = tokens
-            if tokens.space.columns != 1:  # an axis of size 1 can't be followed
+            if tokens.space.is_followed:
                 self._pending.append(node)
             return
         old, new = known.space.root, tokens.space.root
@@ -206,7 +214,7 @@ class Axes:
     def _check(self, node: fx.Node) -> dict[fx.Node, Layout] | None:
         """The layout in which a packed `node` would read each operand, or None if it can't be packed."""
         tokens, links = self.tokens[node], self.links.get(node)
-        if links is None or tokens.space.columns == 1 or any(0 in shape(source) for source in links):
+        if links is None or not tokens.space.is_followed or any(0 in shape(source) for source in links):
             return None
         layouts = {}
         is_pointwise = rules.rule_of(node) is rules.pointwise
@@ -244,7 +252,7 @@ class Axes:
             return False
         ports, space = mixer.ports(), self.spaces_of(mixer)[0]
         for node, dim, _ in ports[:1] if mixer.has_masks else ports:
-            whole_axes = (shape(node)[0], shape(node)[dim]) == (space.rows, space.columns)
+            whole_axes = (shape(node)[0] if dim else 1, shape(node)[dim]) == (space.rows, space.columns)
             if not whole_axes or self.tokens.get(node) != (space, space.layout(0, dim)):
                 return False
         features = [size for port in ports for dim, size in enumerate(shape(port.node)) if dim not in (0, port.dim)]
@@ -262,8 +270,9 @@ class Axes:
         return True
 
     def _specialise(self, expr: Any) -> bool:
+        """Not in a decode step, where any size may follow the cache's length."""
         symbols = _symbols([expr])
-        if symbols & self._token_symbols or not self._build.can_compute(expr):
+        if symbols & self._token_symbols or (symbols and self.is_step) or not self._build.can_compute(expr):
             return False
         for symbol in symbols:
             int(value(self._build.size(symbol)))  # type: ignore[arg-type]  # Dynamo now guards on it

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from torch import fx
 
 from ragged_compile.core.remarks import Remark
+from ragged_compile.ops.decode_plan import StepSpec
 from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.visibility import MaskSpec
 from ragged_compile.passes.graph.nodes import Builder
@@ -29,7 +30,10 @@ Sides = tuple[tuple["Tokens", Need], ...]  # of a tensor over (query, key) pairs
 
 
 class Port(NamedTuple):
-    """A tensor of the mixer that has its sequences in axis 0 and its columns in axis `dim`."""
+    """A tensor of the mixer that has its sequences in axis 0 and its columns in axis `dim`.
+
+    A `dim` of 0 means a decode step, whose sequences are taken for the columns of a single row.
+    """
 
     node: fx.Node
     dim: int
@@ -67,6 +71,10 @@ class PlanSpec:
 
     def mask_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> MaskSpec:
         raise NotImplementedError(f"{type(self).__name__} has no mask")
+
+    def step_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> StepSpec | None:
+        """What `select` reads for it, if it is a decode step's."""
+        return None
 
 
 class Mixer(abc.ABC):

@@ -85,3 +85,6 @@ def equate_sizes(graph: fx.Graph) -> None:
         for own, other in pairs:
             if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
                 bool(own - other == 0)  # as a difference, the terms that they share cancel
+                for odd, plain in (own, other), (other, own):  # a guard on strides leaves such as Max(1, s + 1)
+                    if "Max" in str(expression(odd)) and "Max" not in str(expression(plain)):
+                        _compat.write_as(odd, plain)

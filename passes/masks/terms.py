@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile._compat import aten
-from ragged_compile.ops.visibility import Comparison
+from ragged_compile.ops.visibility import HIDES, Comparison
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import (
     Builder,
@@ -32,7 +32,6 @@ from ragged_compile.passes.masks.constants import cases_of, constant_of, truth_t
 from ragged_compile.passes.masks.probes import probes_of
 from ragged_compile.passes.rules import Op, is_a
 
-HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
 _AND = (aten.__and__, aten.logical_and, aten.bitwise_and, aten.mul)
 _OR = (aten.__or__, aten.logical_or, aten.bitwise_or)
 # `a op b`, as bounds on a - b

@@ -36,7 +36,7 @@ class Operands:
     problem: Remark | None = None  # why it can never be packed
 
 
-def _before_repeat(node: fx.Node) -> fx.Node:
+def before_repeat(node: fx.Node) -> fx.Node:
     """Undoes `repeat_kv`, which copies each KV head for its group of query heads."""
     if packet(node) is aten.expand:
         source, sizes = operand(node), shape(node)
@@ -132,7 +132,7 @@ def find_attention(build: Builder) -> list[Operands]:
         if problem:
             found.append(dataclasses.replace(attention, problem=Remark(*problem, source_line(node))))
             continue
-        key, values = _before_repeat(attention.key), _before_repeat(attention.value)
+        key, values = before_repeat(attention.key), before_repeat(attention.value)
         grouped = shape(key)[1] == shape(values)[1] and returned.isdisjoint((attention.key, attention.value))
         found.append(dataclasses.replace(attention, key=key, value=values) if grouped else attention)
     return found

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import SAFE_SOFTMAX, aten, size_hint
+from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import (
     Builder,
@@ -27,7 +28,6 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
-from ragged_compile.passes.masks.terms import HIDES
 
 PRODUCTS = (aten.matmul, aten.bmm)
 _LONGEST_CHAIN = 16

@@ -13,12 +13,12 @@ from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.ops.row_expressions import ALL, NONE, Need
+from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import ancestors, is_tensor, packet, shape, value
-from ragged_compile.passes.masks.terms import HIDES
 from ragged_compile.passes.needs.carried_state import is_read_unmasked_later
 from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.partial_reads import Reader
@@ -52,6 +52,9 @@ class HandedOut:
         is_float = node in analysis.computed and is_tensor(node) and value(node).is_floating_point()
         if self._pad_rows == "exact" or not (tokens and is_float):
             return ALL
+        if self._axes.is_step:  # only a caller that reads nothing of them says that sequences have finished
+            is_own = tokens.space.is_step and not (is_stored and self._pad_rows != "zero")
+            return self._inputs.real_rows(tokens.space) if is_own else ALL
         if is_read_unmasked_later(node, analysis, self._inputs.attended):
             return ALL
         if tokens.space in self._labelled:

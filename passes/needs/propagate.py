@@ -109,7 +109,7 @@ class Needs:
     # Edges
 
     def _add(self, reader: fx.Node, source: fx.Node, need: Need) -> Need:
-        if source not in self.axes.tokens or self.axes.tokens[source].space.columns == 1:
+        if source not in self.axes.tokens or not self.axes.tokens[source].space.is_followed:
             need = ALL
         self.of[source] |= need
         if need == ALL:

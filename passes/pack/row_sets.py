@@ -46,6 +46,7 @@ class RowSets:
             for space, rows in plan.extra_rows(needs, mixers).items():
                 self.members[space] |= rows
         self.masks = [plan for plan in self.plans if plan.has_mask]  # in the order that `select` reads them
+        self.steps = {plan: spec for plan, mixers in self.plans.items() if (spec := plan.step_spec(self, mixers))}
         self._kept: dict[Need, int] = {}
 
     def _add_narrow_set(self, space: Space, nodes: list[fx.Node]) -> None:
@@ -89,4 +90,4 @@ class RowSets:
             for space, need in self.members.items()
         )
         decodes = all(space.columns == 1 for space, need in self.members.items() if need != NONE)
-        return Selector(spaces, masks, tuple(self._kept), decodes)
+        return Selector(spaces, masks, tuple(self._kept), decodes and not self.steps, tuple(self.steps.values()))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
+from ragged_compile.api.key_layout import Integers, KeyLayout, Sight
 from ragged_compile.core import stats
 from ragged_compile.core.options import is_count, parse_options
 from ragged_compile.kernels import cuda
@@ -56,14 +57,13 @@ class AttentionState:
         kernel: str = "auto",
         max_tokens: int | None = None,
         max_segments: int | None = None,
+        window: int | None = None,
+        chunk: int | None = None,
     ) -> None:
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         counts = {"num_heads": num_heads, "head_dim": head_dim, "num_kv_heads": num_kv_heads}
-        counts |= {
-            name: bound
-            for name, bound in (("max_tokens", max_tokens), ("max_segments", max_segments))
-            if bound is not None
-        }
+        optional = {"max_tokens": max_tokens, "max_segments": max_segments, "window": window, "chunk": chunk}
+        counts |= {name: count for name, count in optional.items() if count is not None}
         for name, count in counts.items():
             if not is_count(count):
                 raise ValueError(f"{name}={count!r} is not a positive integer")
@@ -74,32 +74,43 @@ class AttentionState:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype={dtype!r} is not a floating-point torch.dtype")
         self._heads, self._kv_heads, self._head_dim = num_heads, num_kv_heads, head_dim
-        self._causal, self._kernel = bool(causal), parse_options({"kernel": kernel}, None, KERNEL_NAMES).kernel
+        self._sight = Sight(bool(causal), window, chunk)
+        self._kernel = parse_options({"kernel": kernel}, None, KERNEL_NAMES).kernel
         self._scale = head_dim**-0.5 if scale is None else float(scale)
         self._dtype = dtype
         self._device = None if device is None else torch.empty(0, device=device).device  # with its index
         self._max_tokens, self._max_segments = max_tokens, max_segments
         self._static: StaticPlan | None = None
         self._plan: tuple[Tensor, Tensor] | None = None
+        self._keys: KeyLayout | None = None  # unless they are the queries' own, all in sight
+        self._is_paged, self._cache_size = False, (0, 0)
 
     @torch.compiler.disable
-    def plan(self, cu_seqlens: Tensor | Sequence[int]) -> None:
+    def plan(
+        self, cu_seqlens: Tensor | Sequence[int], *, kv_lens: Integers | None = None, page_table: Integers | None = None
+    ) -> None:
         """Segment i is rows `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Offsets on the host don't wait for the device.
 
-        If this raises, the previous plan still stands.
+        With `kv_lens`, a segment's queries are the last of that many keys. With a `page_table` too, which is
+        [segments, most pages], `run` reads them from a paged cache. If this raises, the previous plan still stands.
         """
         device = self._device or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
         if (accelerator := cuda.of(device)) and accelerator.is_capturing():
             raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
         offsets = read_offsets(cu_seqlens)
         tokens, segments = offsets[-1], len(offsets) - 1
+        if kv_lens is not None or page_table is not None or self._sight.window or self._sight.chunk:
+            if self._max_tokens:
+                raise ValueError("a state with max_tokens takes no kv_lens, page_table, window or chunk")
+            return self._plan_keys(KeyLayout(offsets, kv_lens, page_table, self._sight), device)
+        self._keys, self._is_paged = None, False
         if self._max_tokens and tokens > self._max_tokens:
             raise ValueError(f"the layout has {tokens} tokens, over max_tokens={self._max_tokens}")
         if self._max_segments and segments > self._max_segments:
             raise ValueError(f"the layout has {segments} segments, over max_segments={self._max_segments}")
         lengths = [end - start for start, end in itertools.pairwise(offsets)]
         table, header = attention_plan.plan_lengths(
-            lengths, self._causal, self._max_tokens or tokens, self._max_segments or 0
+            lengths, self._sight.causal, self._max_tokens or tokens, self._max_segments or 0
         )
         table, self._device = host_transfer.to_device(table, device), device
         stats.count("plans")
@@ -111,11 +122,34 @@ class AttentionState:
         else:
             self._static.load(table, header)
 
+    def _plan_keys(self, keys: KeyLayout, device: torch.device, cache_size: tuple[int, int] = (0, 0)) -> None:
+        """A page table waits for the first `run`, which shows the size of a page."""
+        plan = None
+        if keys.pages is None or all(cache_size):
+            table, header = keys.planned(*cache_size[::-1])
+            plan = _compat.may_vary(host_transfer.to_device(table, device)), _compat.may_vary(header)
+            stats.count("plans")
+        self._plan, self._keys, self._device = plan, keys, device
+        self._is_paged, self._cache_size = keys.pages is not None, cache_size
+
+    @torch.compiler.disable
+    def _rows_of_pages(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        for name, pages in ("k", k), ("v", v):
+            if pages.ndim != 4 or pages.shape[:2] != k.shape[:2] or 0 in pages.shape:
+                raise ValueError(f"{name} has shape {tuple(pages.shape)}, not [pages, page size, kv heads, head_dim]")
+        if (size := (k.shape[0], k.shape[1])) != self._cache_size:
+            assert self._keys and self._device
+            self._plan_keys(self._keys, self._device, size)
+        return k.flatten(0, 1), v.flatten(0, 1)
+
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Takes [tokens, heads, head_dim] and returns q's shape.
 
+        After a plan with a page table, k and v are [pages, page size, kv heads, head_dim].
         With bounds, there may be spare rows up to `max_tokens`, which come back as zeros. A capture needs them all.
         """
+        if self._is_paged:
+            k, v = self._rows_of_pages(k, v)
         if self._plan is None:
             raise RuntimeError("run was called with no plan: call plan(cu_seqlens) first")
         for name, tensor, heads in (
@@ -139,7 +173,10 @@ class AttentionState:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, not [tokens, {heads} heads, head_dim {self._head_dim}]"
             )
-        if tensor.shape[0] != q.shape[0]:
+        if self._keys is not None:
+            if name != "q" and not self._is_paged and tensor.shape[0] != self._keys.keys:
+                raise ValueError(f"{name} has {tensor.shape[0]} tokens, but the plan is for {self._keys.keys} keys")
+        elif tensor.shape[0] != q.shape[0]:
             raise ValueError(f"{name} has {tensor.shape[0]} tokens, but q has {q.shape[0]}")
         if tensor.dtype != (self._dtype or q.dtype) or not tensor.is_floating_point():
             wanted = self._dtype or (q.dtype if q.is_floating_point() else "a floating-point type")

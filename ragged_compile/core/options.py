@@ -51,6 +51,11 @@ class Options:
         return self.cudagraphs in ("auto", "full")
 
     @property
+    def captures_whole_steps(self) -> bool:
+        """Whether a decode step on a GPU may be one graph, which takes the Triton kernel."""
+        return self.allows_full_graphs and self.kernel in ("auto", "triton")
+
+    @property
     def for_programs(self) -> dict[str, Any]:
         """Those that a saved program must share with its loader. The others only change how it is run."""
         return {name: getattr(self, name) for name in ("pad_rows", "compiler", "kernel", "cudagraphs", "freeze")}

@@ -126,7 +126,8 @@ class StandIn:
 def _is_replaced(module: nn.Module, name: str) -> bool:
     """A pickle leaves the class's own method on the instance, which doesn't count."""
     own = vars(module).get(name)
-    return own is not None and own != types.MethodType(getattr(type(module), name), module)
+    method = getattr(type(module), name, None)
+    return own is not None and (method is None or own != types.MethodType(method, module))
 
 
 def _plain_replica(module: nn.Module) -> nn.Module:

@@ -96,6 +96,8 @@ class Call:
         self.last_break: tuple[str, str] | None = None
         self.arguments: Any = None  # given if it mustn't wait for a compile
         self.backlog: Any = None  # the work that waits, once some does
+        self.offered_step: Any = None  # the `Step` that `generate` vouches for
+        self.step: Any = None  # the same, while a graph that may take it runs
         self.packed = False
         self.saw_attention = False
 

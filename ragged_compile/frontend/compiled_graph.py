@@ -22,6 +22,7 @@ from ragged_compile.frontend.stages import Stages
 from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
 from ragged_compile.integrations.libraries import caller_masks_outputs
 from ragged_compile.ops.caches import any_overlap
+from ragged_compile.ops.rooms import Step
 from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.lower.mutation import written_inputs
@@ -104,6 +105,8 @@ class CompiledGraph:
     def _variant(self, pad_rows: str, ends_in_padding: bool = False) -> Variant:
         if self._padded_for_good:
             return self._padded_for_good
+        if pad_rows == "exact" and self.analysis and self.analysis.axes.is_step:  # see `_step_for`
+            pad_rows = "auto"
         if (key := (pad_rows, ends_in_padding)) not in self._variants:
             with _compat.compiling():
                 if key not in self._variants:
@@ -157,9 +160,15 @@ class CompiledGraph:
         findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in variant.findings)
         return dataclasses.replace(variant, findings=findings)
 
+    def _step_for(self, caller: _compat.Caller, call: Call) -> Step | None:
+        """A decode step drops rows only by the caller's word, which covers only the results of a call's last graph."""
+        is_last = self.graph_break is None and caller.reader is None
+        return call.offered_step if is_last and not call.explaining and self._checks_left <= 0 else None
+
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
         variant = self._variant_for(arguments, caller, call)
         call.graphs.append(self)
+        call.step = call.offered_step and self._step_for(caller, call)
         self._serves_a_library |= call.is_known_backbone
         call.counts["linear_work"] += self.traits.work(arguments)
         call.saw_attention |= bool(variant.findings or variant.refusal)

@@ -1,5 +1,6 @@
 """accelerate's offloading. Its hooks break the graph at each layer, so a traced call loads the weights itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,21 +22,43 @@ class _LoadingForward:
             place = module.get_submodule(owner), name, isinstance(tensor, nn.Parameter)
             self.weights.append((place, OffloadedWeight(hook, path), list(tensor.shape)))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _places(self) -> list[tuple[Any, str]]:
+        return [(_compat.table_of(owner, is_parameter), name) for (owner, name, is_parameter), _, _ in self.weights]
+
+    def can_load(self) -> bool:
         if not torch.compiler.is_dynamo_compiling() or any(hook.io_same_device for hook in self.hooks):
-            return self.hooked(*args, **kwargs)
-        places = [(_compat.table_of(owner, is_parameter), name) for (owner, name, is_parameter), _, _ in self.weights]
+            return False
+        return not (torch.is_grad_enabled() and any(table[name].requires_grad for table, name in self._places()))
+
+    def with_weights(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        places = self._places()
         empty = [table[name] for table, name in places]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in empty):
-            return self.hooked(*args, **kwargs)
-        args, kwargs = _compat.tree_map_only(Tensor, lambda given: given.to(self.device), (args, kwargs))
         try:
             for (table, name), like, (_, weight, sizes) in zip(places, empty, self.weights, strict=True):
                 table[name] = fetch_weight(weight.handle, sizes, like.dtype, self.device)
-            return self.module._old_forward(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             for (table, name), tensor in zip(places, empty, strict=True):
                 table[name] = tensor
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.can_load():
+            return self.hooked(*args, **kwargs)
+        args, kwargs = _compat.tree_map_only(Tensor, lambda given: given.to(self.device), (args, kwargs))
+        return self.with_weights(self.module._old_forward, args, kwargs)
+
+
+class WithChildsWeights:
+    """For a `forward` that reads a child's weights without calling it. Only `hooked` runs the child's hook."""
+
+    def __init__(self, child: nn.Module, hooked: Callable[..., Any], bare: Callable[..., Any]) -> None:
+        self.child, self.hooked, self.bare = child, hooked, bare
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        loader = getattr(self.child.forward, "replacement", None)
+        if isinstance(loader, _LoadingForward) and loader.can_load():
+            return loader.with_weights(self.bare, args, kwargs)
+        return self.hooked(*args, **kwargs)
 
 
 def _offloaded(module: nn.Module, hook: Any) -> list[tuple[str, Tensor]]:

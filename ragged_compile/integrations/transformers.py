@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,6 +10,7 @@ from ragged_compile import _compat
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations import transformers_gated_delta
 from ragged_compile.integrations.targets import is_a
+from ragged_compile.integrations.transformers_generate import watch_generate
 from ragged_compile.passes.lower import experts
 
 experts.GROUPED_MATMULS.add("transformers::grouped_mm_fallback")
@@ -50,11 +51,10 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
 
 def add_overrides(model: nn.Module) -> list[StandIn]:
     added = (
-        StandIn.override(model, "get_compiled_call", _compiled_call)
+        StandIn.override(model, "get_compiled_call", _compiled_call) + watch_generate(model)
         if is_a(model, "transformers", "PreTrainedModel")
         else []
     )
     for module in model.modules():
-        if module is not model and (forward := transformers_gated_delta.forward_of(cast(Any, type(module)))):
-            added += StandIn.override(module, "forward", forward)
+        added += [] if module is model else transformers_gated_delta.override_forward(module)
     return added

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ragged_compile.core.stand_in import StandIn
+from ragged_compile.integrations.accelerate import WithChildsWeights
 from ragged_compile.ops import recurrent
 
 _LOOP = "torch_chunk_gated_delta_rule"
@@ -51,11 +53,14 @@ def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
 _SUBSTITUTES = {_LOOP: _delta_rule, "torch_recurrent_gated_delta_rule": _delta_rule, "causal_conv1d_fn": _convolution}
 
 
-def _rebound(function: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
+def _rebound(function: Any, old: dict[str, Any], new: dict[str, Any], is_bare: bool = False) -> Any:
     """A copy that looks names up in `new`. Its decorators are copied around it."""
     inner, closure = getattr(function, "__wrapped__", None), function.__closure__
+    if is_bare and function.__code__.co_qualname.startswith("force_accelerate_hooks"):
+        return _rebound(inner, old, new)
     if inspect.isfunction(inner) and closure:
-        closure = tuple(types.CellType(_rebound(inner, old, new)) if c.cell_contents is inner else c for c in closure)
+        inside = types.CellType(_rebound(inner, old, new, is_bare))
+        closure = tuple(inside if c.cell_contents is inner else c for c in closure)
     names = new if function.__globals__ is old else function.__globals__
     clone = types.FunctionType(function.__code__.replace(), names, function.__name__, function.__defaults__, closure)
     clone.__kwdefaults__ = function.__kwdefaults__
@@ -71,8 +76,8 @@ def _function_behind(item: Any) -> Any:
 
 
 @functools.cache
-def forward_of(kind: Any) -> Callable[..., Any] | None:
-    """None unless the class is such a layer."""
+def _forward_of(kind: Any, is_bare: bool = False) -> Callable[..., Any] | None:
+    """None unless the class is such a layer. A bare one doesn't run accelerate's hook on its convolution."""
     forward = inspect.unwrap(kind.forward)
     if not (inspect.isfunction(kind.forward) and inspect.isfunction(forward) and _LOOP in forward.__code__.co_names):
         return None
@@ -85,4 +90,16 @@ def forward_of(kind: Any) -> Callable[..., Any] | None:
         helper = None if name in _SUBSTITUTES else _function_behind(old.get(name))
         if helper and not _SUBSTITUTES.keys().isdisjoint(inspect.unwrap(helper).__code__.co_names):
             new[name] = _rebound(helper, old, new)
-    return _rebound(kind.forward, old, new)
+    return _rebound(kind.forward, old, new, is_bare)
+
+
+def override_forward(module: Any) -> list[StandIn]:
+    """Where accelerate's hook has taken its place, that calls it under another name."""
+    kind: Any = type(module)
+    if (forward := _forward_of(kind)) is None:
+        return []
+    if vars(module).get("_old_forward") != types.MethodType(kind.forward, module):
+        return StandIn.override(module, "forward", forward)
+    hooked, bare = (types.MethodType(each, module) for each in (forward, _forward_of(kind, True) or forward))
+    own = WithChildsWeights(module.conv1d, hooked, bare) if hasattr(module, "conv1d") else hooked
+    return [StandIn.install(module, "_old_forward", own)]

@@ -88,6 +88,28 @@ def plan_batch(
     return table, header
 
 
+def plan_groups(queries: list[int], keys: list[int], size: int, key_rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each segment's queries see all its keys, which lie at `key_rows` in turn."""
+    q_offsets, k_offsets = (list(itertools.accumulate(counts, initial=0)) for counts in (queries, keys))
+    table, header = _encode(Pattern.FULL, size, 0, q_offsets, k_offsets, True)
+    words, tokens = [offset.to_bytes(4, sys.byteorder) for offset in k_offsets], q_offsets[-1]
+    for start, bounds in (0, words), (aligned(size), words[1:]):
+        table[start : start + tokens] = array("i", b"".join(map(operator.mul, bounds, queries)))
+    return torch.cat([_tensor(table), key_rows.int()]), header
+
+
+def plan_intervals(
+    lo: Tensor, hi: Tensor, queries: Tensor, keys: Tensor, key_rows: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`queries` and `keys` count each segment's. `key_rows` is as in `plan_batch`, for the keys in order."""
+    q_offsets, k_offsets = (F.pad(counts.cumsum(0), (1, 0)) for counts in (queries, keys))
+    pattern, window = _pattern(lo, hi, q_offsets, k_offsets)
+    blank, header = _encode(pattern, len(lo), 0, q_offsets.tolist(), k_offsets.tolist(), key_rows is not None, window)
+    table = torch.cat([_tensor(blank), *([] if key_rows is None else [key_rows.int()])])
+    table[: len(lo)], table[aligned(len(lo)) : aligned(len(lo)) + len(hi)] = lo, hi
+    return table, header
+
+
 def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
     """Cuts at each sequence, and within one wherever no interval crosses: documents, chunks, and a blind first row."""
     sees = hi > lo

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer, prefixes
+from ragged_compile.ops.decode_plan import DecodePlan, Sight, StepSpec
 from ragged_compile.ops.layout import Layout, Rows, tokens_first
 from ragged_compile.ops.row_expressions import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
 from ragged_compile.ops.visibility import MaskSpec, Visibility
@@ -37,6 +38,7 @@ class Selector:
     masks: tuple[MaskSpec, ...]
     kept: tuple[Need, ...]  # the other sets of rows that the graph names, such as those that a padded reader gets
     decodes: bool = False  # all that packs is one query a sequence, over a cache
+    steps: tuple[StepSpec, ...] = ()  # the masks of a decode step whose sequences are what is packed
 
     @functools.cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -64,11 +66,12 @@ class Selection:
         self.selector, self.values, self._cut = selector, values, False
         self.shapes = [(resolve(s.rows, values), resolve(s.columns, values)) for s in selector.spaces]
         facts = [atom.read(values, *self.shapes[atom.space]) for atom in selector.reads]
-        facts += [fact for mask in selector.masks for fact in mask.device_facts(values)]
+        facts += [fact for mask in (*selector.masks, *selector.steps) for fact in mask.device_facts(values)]
         on_host = iter(host_transfer.to_host(facts))
 
         self.evaluate = Evaluator(values, self.shapes, {atom: next(on_host) for atom in selector.reads})
         self.masks = [Visibility(mask, values, on_host, self.evaluate) for mask in selector.masks]
+        self._sights = [Sight(step, values, on_host) for step in selector.steps]
         if selector.decodes and not any(map(_skips_enough, self.masks)):
             raise Refusal(Reason.ONE_COLUMN, "there is one query in a sequence, and it sees most of the keys")
         for mask in self.masks:
@@ -76,6 +79,8 @@ class Selection:
                 detail = "a row that the model reads has all its keys hidden"
                 raise Refusal(Reason.HIDDEN_ROW, detail, mask.spec.source)
         self.members = [self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)]
+        for sight in self._sights:
+            sight.check(self.members[sight.spec.space][0])
         self.computed = list(self.members)  # less those that repeat another sequence's prefix
         self._positions: dict[int, Tensor] = {}
         for index, space in enumerate(selector.spaces):
@@ -123,6 +128,8 @@ class Selection:
         """Every row is computed, and every key of a cache is read. Other keys alone are too little to count."""
         spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
         if any(space.packed.terms and count < rows * columns for space, (rows, columns), count in spaces):
+            return False
+        if any(sight.hides_a_key for sight in self._sights):
             return False
         masks = enumerate(self.selector.masks)
         return all(self._keys_read(at).all() for at, mask in masks if self._is_over_a_cache(mask))
@@ -191,6 +198,10 @@ class Selection:
     def recurrence_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
         """The arguments of `ragged::plan_recurrence`."""
         return self.kept(space, need) & self.members[space], self.positions(space)
+
+    def decode_plan(self, index: int, rows: Rows) -> DecodePlan:
+        sight = self._sights[index]
+        return DecodePlan(sight, self.members[sight.spec.space][0], self.sizes[sight.spec.space], rows)
 
     def bias(self, mask: int, *terms: Tensor) -> Tensor | None:
         return self.masks[mask].bias(terms)

@@ -13,6 +13,7 @@ from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer
 from ragged_compile.ops.row_expressions import ALL, Evaluator, Need, Ref
 
+HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
 _OUTWEIGHS_ALL = -1e30  # a fill that no bias undoes, so none is read back
 _BLOCKS, _SMALLEST_BLOCK = 32, 1 << 18  # the latter in pairs
 

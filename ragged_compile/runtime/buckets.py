@@ -4,10 +4,17 @@ import bisect
 
 from ragged_compile.core.options import Options
 
+_LIVE_SEQUENCES = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256
+
 
 class Buckets:
-    def __init__(self, options: Options, least_segments: int) -> None:
-        self.sizes, self.largest = options.token_buckets, options.token_buckets[-1]
+    def __init__(self, options: Options, least_segments: int, is_step: bool = False) -> None:
+        """A decode step's tokens are its live sequences."""
+        self.sizes = options.token_buckets
+        if is_step:
+            most = options.max_segments or _LIVE_SEQUENCES[-1]
+            self.sizes = (*(size for size in _LIVE_SEQUENCES if size < most), most)
+        self.largest = self.sizes[-1]
         self._bound, self._least_segments = options.max_segments, least_segments
 
     def size_for(self, tokens: int) -> int:

@@ -23,6 +23,7 @@ from ragged_compile.runtime.lean.suitability import why_not_lean
 from ragged_compile.runtime.native_layers import with_native_layers
 from ragged_compile.runtime.steps import BoundStep, StepMaker, run_steps
 from ragged_compile.runtime.strategies.base import Strategy, StretchCall
+from ragged_compile.runtime.strategies.decode import Decode
 from ragged_compile.runtime.strategies.eager import Eager
 from ragged_compile.runtime.strategies.full import Full
 from ragged_compile.runtime.strategies.piecewise import Piecewise
@@ -30,7 +31,7 @@ from ragged_compile.runtime.strategies.stretch import Stretch
 
 log = logging.getLogger("ragged_compile")
 
-STRATEGIES: tuple[Strategy, ...] = (Full(), Piecewise(), Eager())  # the best first
+STRATEGIES: tuple[Strategy, ...] = (Decode(), Full(), Piecewise(), Eager())  # the best first
 
 
 def _usable(call: StretchCall) -> Iterator[tuple[Strategy, Sequence[BoundStep]]]:
@@ -77,7 +78,7 @@ class Runner:
         computes = any(step.piece and step.piece.computes for step in body)
         captures = computes and not no_graphs and options.cudagraphs != "off" and len(devices) == 1
         self._gpu = cuda.of(devices.pop()) if captures else None
-        self._buckets = Buckets(options, self._gpu.least_segments if self._gpu else 0)
+        self._buckets = Buckets(options, self._gpu.least_segments if self._gpu else 0, bool(program.selector.steps))
         self._parts: Sequence[list[BoundStep] | Stretch]
         self._parts = _with_stretches(program, body, self._gpu, self._buckets.largest) if self._gpu else [body]
         self._plain = Checkpointed(list(with_native_layers(body)))
@@ -127,12 +128,16 @@ class Runner:
             with self._gpu.turn():  # until the last unpack has read the pool
                 for part in self._parts:
                     if isinstance(part, Stretch):
-                        stretch_call = StretchCall(part, values, selection, self._asked_for_full)
+                        stretch_call = self._call_of(part, values, selection)
                         strategy, steps = next(_usable(stretch_call))
                         strategy.run(stretch_call, steps)
                     else:
                         run_steps(part, values, selection.sizes)
         return tuple([values[slot] for slot in self.program.outputs]), selection
+
+    def _call_of(self, stretch: Stretch, values: list[Any], selection: Selection) -> StretchCall:
+        may_capture_a_step = bool(self.program.selector.steps) and self._options.captures_whole_steps
+        return StretchCall(stretch, values, selection, self._asked_for_full, may_capture_a_step)
 
     def call_in_detail(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection]:
         """For tools. A lean call's rows are found again on the host."""
@@ -205,5 +210,5 @@ class Runner:
         selection.fit(bucket, (self._options.max_segments or self._buckets.segments_for(rows)) * wants_full)
         for part in self._parts[: self._parts.index(self._stretches[-1]) + 1]:  # what follows may write to the inputs
             if isinstance(part, Stretch):  # every strategy that this size may need
-                list(_usable(StretchCall(part, values, selection, self._asked_for_full)))
+                list(_usable(self._call_of(part, values, selection)))
             run_steps(part.steps if isinstance(part, Stretch) else part, values, selection.sizes)

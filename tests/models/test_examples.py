@@ -16,6 +16,7 @@ from tests.support.marks import slow_except
 
 EXPECTED = {
     "attention_state": ["matches: True"],
+    "continuous_batching": ["each alone: True"],
     "debugging": ["0 of 1 attentions packed", "return x.mean(1)", "1 of 1 attentions packed", "+++ graph 1"],
     "demo": ["speed-up", "tokens saved"],
     "embed_and_rerank": ["France? -> Paris", "energy? -> The mitochondrion", "packed calls: [2, 2]"],

@@ -108,7 +108,7 @@ class FlashInferModule:
         assert index_dtype == torch.int32 and dtype == kv_dtype == out_dtype and not (features[0] or any(features[2:]))
         self.windowed = features[1]
         self.gpu, self.backend, self.dtype, self.head_dim = gpu, backend, dtype, head_dim
-        self.plans, self.runs, self.workspaces = 0, 0, set()
+        self.plans, self.runs, self.paged_runs, self.workspaces = 0, 0, 0, set()
 
     def plan(self, scratch, schedule, pinned, q_offsets, k_offsets, lengths, rows, batch, heads, kv_heads, *rest):
         _, for_graph, *_ = rest
@@ -132,6 +132,16 @@ class FlashInferModule:
         self.runs += 1
         self.gpu.launch(
             self._kernel, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, mode == 1, scale, window
+        )
+
+    def paged_run(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, pages, last_page, out, lse, *rest):
+        (mode, layout, window), (cap, scale) = rest[:3], rest[10:12]
+        assert (mode, layout, window, cap) == (0, 0, -1, 0) and not self.gpu.is_capturing()
+        assert k.shape[1] == 1 and k.stride() == v.stride() and (last_page == 1).all() and pages.dtype == torch.int32
+        check_operands(k[:, 0], v[:, 0])
+        self.paged_runs += 1
+        self._kernel(
+            scratch, schedule, info, q, k[pages, 0], v[pages, 0], q_offsets, k_offsets, out, lse, False, scale, -1
         )
 
     def _kernel(self, scratch, schedule, info, q, k, v, q_offsets, k_offsets, out, lse, causal, scale, window):
@@ -160,6 +170,7 @@ class FlashInferModule:
 @contextlib.contextmanager
 def flashinfer(gpu):
     """Yields the modules "built" so far, by their build arguments."""
+    import flashinfer.decode
     import flashinfer.prefill
 
     modules, empty, pinned = {}, torch.empty, []
@@ -179,6 +190,8 @@ def flashinfer(gpu):
     with (
         mock.patch.object(flashinfer.prefill, "get_batch_prefill_module", get_module),
         mock.patch.object(flashinfer.prefill, "torch", torch_without_pinning),
+        mock.patch.object(flashinfer.decode, "get_batch_prefill_module", get_module),
+        mock.patch.object(flashinfer.decode, "torch", torch_without_pinning),
         mock.patch.object(flashinfer_prefill, "_workspaces", {}),
         mock.patch.object(dispatch.KERNELS["flashinfer"], "_shared", {}),
         mock.patch.object(dispatch.KERNELS["flashinfer-fa3"], "_shared", {}),

@@ -12,7 +12,7 @@ from ragged_compile.kernels.registry import Family, Kernel
 
 
 def _pattern_of(plan: Plan) -> Hashable:
-    return plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, library_reluctance(plan)
+    return plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, plan.is_decode, library_reluctance(plan)
 
 
 def _size_class(plan: Plan) -> Hashable:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ragged_compile.core.remarks import UnavailableError
 from ragged_compile.kernels import cuda
+from ragged_compile.kernels.attention import flashinfer_decode
 from ragged_compile.kernels.attention.base import (
     AttentionKernel,
     clear_blind_rows,
@@ -153,7 +154,7 @@ class FlashInferKernel(AttentionKernel):
     def __init__(self, name: str, backend: str) -> None:
         self.name, self._backend = name, backend
         self.capturable = backend == "fa2"  # fa3 freezes its tensors' extents in the launch
-        self._shared: dict[Any, _Wrapper] = {}  # by configuration and pattern
+        self._shared: dict[Any, Any] = {}  # the wrappers, by configuration, and for prefill by pattern
 
     def refusal(self, call: AttentionCall) -> str | None:
         if not _installed():
@@ -176,7 +177,23 @@ class FlashInferKernel(AttentionKernel):
             self._backend, call.config.dtype, _padded_size(call.config), call.plan.pattern is Pattern.WINDOW
         ):
             return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
-        return library_reluctance(call.plan)
+        return None if self._decodes(call) else library_reluctance(call.plan)
+
+    def _decodes(self, call: AttentionCall) -> bool:
+        return self._backend == "fa2" and flashinfer_decode.serves(call)
+
+    def _decode(self, call: AttentionCall, device: cuda.Gpu) -> None:
+        config = call.config
+        with device.turn():
+            if config not in self._shared:
+                _announce_build(self._backend, config.dtype, config.head_dim, False)
+                with torch.inference_mode(False):
+                    workspace = _workspace(config.device, _WORKSPACE_BYTES)
+                self._shared[config] = flashinfer_decode.DecodeWrapper(config, workspace, device)
+            self._shared[config].run(call)
+        if call.lse is not None:
+            call.lse.mul_(math.log(2))
+        clear_blind_rows(call.plan, call.out, call.lse)
 
     def _wrapper(self, config: Config, plan: Plan, device: cuda.Gpu) -> _Wrapper:
         own = plan.static and self.capturable
@@ -195,6 +212,8 @@ class FlashInferKernel(AttentionKernel):
         q, k, v, plan, config, out, lse, *_ = call
         device, size = cuda.of(config.device), _padded_size(config)
         assert device
+        if self._decodes(call):
+            return self._decode(call, device)
         q, k, v = (widened(heads, size) for heads in (q, plan.visible_rows(k), plan.visible_rows(v)))
         result = out if size == config.value_dim else q.new_empty(q.shape)
         q_offsets, k_offsets = _offsets(plan)

@@ -99,7 +99,7 @@ class Plan:
 
     @property
     def addresses(self) -> tuple[int, int, int, int]:
-        """Of a host plan's lo, hi, query offsets and key index, which is 0 if there is none."""
+        """Of lo, hi, query offsets and key index, which is 0 if there is none."""
         lo, bounds, offsets = self.table.data_ptr(), 4 * aligned(self.size), 4 * aligned(len(self.q_offsets))
         return lo, lo + bounds, lo + 2 * bounds, (lo + 2 * bounds + 2 * offsets) * self.indexed
 
@@ -130,6 +130,11 @@ class Plan:
             lengths = (map(operator.sub, offsets[1:], offsets) for offsets in (self.q_offsets, self.k_offsets))
             self.derived["longest"] = tuple(max(each, default=0) for each in lengths)
         return self.derived["longest"]
+
+    @property
+    def is_decode(self) -> bool:
+        """One query a segment, which sees all its keys in a cache."""
+        return self.indexed and not self.static and self.pattern is Pattern.FULL and self.longest[0] == 1
 
     @property
     def has_blind_segment(self) -> bool:

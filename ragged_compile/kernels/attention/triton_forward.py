@@ -51,7 +51,7 @@ def find_tile(offsets, segments, size, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(
+def accumulate(
     state, query, keys, bias, dropping, start, stop, end, lo, hi, scale, softcap,
     MASKED: tl.constexpr, INDEXED: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, UPCAST: tl.constexpr,
@@ -150,7 +150,7 @@ def attention(
     dropping = seed, row * HEADS + head, drop_below, keep_scale
     edges = start, inner_start, inner_end, end
     for part in tl.static_range(3):
-        state = _accumulate(
+        state = accumulate(
             state, query, keys, (bias_rows, k_places, bias_k_stride), dropping,
             edges[part], edges[part + 1], end, lo, hi, scale * LOG2_E, softcap * LOG2_E,
             part != 1, INDEXED, HEAD_DIM, VALUE_DIM, BLOCK_N, BLOCK_D, BLOCK_V, UPCAST, CAPPED, BIASED, DROPS,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ragged_compile.kernels.attention import dropout
+from ragged_compile.kernels.attention import dropout, split_keys
 from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
 from ragged_compile.kernels.attention.family import AttentionFamily
@@ -87,6 +87,8 @@ class TritonKernel(AttentionKernel):
         return triton_reluctance(call.config.device)
 
     def run(self, call: AttentionCall) -> None:
+        if split_keys.serves(call):
+            return split_keys.attend(call)
         plan, key = call.plan, (self, call.config)
         if key not in plan.resources:
             has_choice = plan.segments and len(forward_tilings(call.config)) > 1 and not is_order_fixed()

@@ -20,6 +20,7 @@ class StretchCall:
     values: list[Any]
     selection: Selection
     asked_for_full: bool
+    may_capture_a_step: bool = False  # it is a decode step, and the options allow one graph for it
 
     @property
     def size(self) -> int:

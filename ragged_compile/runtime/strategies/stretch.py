@@ -36,6 +36,7 @@ class Stretch:
         self.summary, self.plan_slots, self.buffers = summary_of(steps), plan_slots_of(program, steps), Buffers()
         self.escaping = [slot for slot in self.summary.outputs if slot in read_after_next]
         self.is_warm, self._largest_captured = False, 0
+        self.notes: dict[Any, Any] = {}  # what each strategy has worked out about it
         gpu.tenants.add(self)
         from_outside, runs = set(self.summary.inputs).difference(*self.plan_slots), [step for step in steps if step.run]
         self.fits_one_graph = bool(runs) and all(

@@ -1,0 +1,129 @@
+"""What `generate` vouches for at each decode step: which sequences live, and that it alone holds the cache.
+
+Both are read from the variables of its own loop. With any other loop, or one whose names have changed, a step runs
+every sequence and copies the cache.
+"""
+
+import contextvars
+import inspect
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.core.options import Options
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.core.stand_in import StandIn
+from ragged_compile.core.stats import Call
+from ragged_compile.integrations.transformers_caches import RoomyCache
+from ragged_compile.kernels import cuda
+from ragged_compile.ops.rooms import Step
+
+_LOOPS = {("transformers.generation.utils", "_sample"), ("transformers.generation.utils", "_beam_search")}
+_ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks"
+_CACHE_NAMES = "cache", "past_key_values"
+
+
+def _are_the_librarys(items: Iterable[Any]) -> bool:
+    return all(getattr(item, "__module__", "").startswith("transformers.") for item in items)
+
+
+def _cache_in(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def _calling_loop() -> Mapping[str, Any] | None:
+    """Its variables. Not if anything else stands between, such as a logits processor that calls the model itself."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not (home := frame.f_globals.get("__name__", "")).startswith(_ONLY_PASSING_ON):
+            return frame.f_locals if (home, frame.f_code.co_name) in _LOOPS else None
+    return None
+
+
+class _Generation:
+    def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
+        self.model, self._has_users_cache = model, _cache_in(given) is not None
+        self._is_hooked = not _are_the_librarys(
+            x for table in _compat.hook_tables(model.modules()) for x in table.values()
+        )
+        self._cache: Any = None
+        self._roomy: RoomyCache | None = None
+        self._hands_out = True
+
+    def _why_finished_rows_count(self, loop: Mapping[str, Any]) -> str | None:
+        if self._is_hooked:
+            return "the model has a hook"
+        if self._hands_out:
+            return "generate hands out its cache or its scores"
+        return None if _are_the_librarys(loop["logits_processor"]) else "a logits processor of your own sees them"
+
+    def _live(self, loop: Mapping[str, Any], options: Options, call: Call) -> Tensor | None:
+        """Without an end token, a finished sequence goes on generating."""
+        live = loop.get("unfinished_sequences")
+        if live is None or not loop.get("has_eos_stopping_criteria") or options.pad_rows == "exact":
+            return None
+        if not (why := self._why_finished_rows_count(loop)):
+            return live
+        if options.pad_rows == "zero":  # its last token is real, and belongs in the cache
+            return live | (loop["input_ids"][:, -2:] != loop["pad_token_id"]).any(1)
+        if not live.all():
+            call.remark(Remark(Reason.FINISHED_KEPT, f"finished sequences are still computed, as {why}"))
+        return None
+
+    def step(self, loop: Mapping[str, Any], options: Options, call: Call, kwargs: Mapping[str, Any]) -> Step | None:
+        config, cache = loop["generation_config"], _cache_in(kwargs)
+        if cache is None:
+            return None
+        self._hands_out = self._has_users_cache or config.return_dict_in_generate
+        step = Step(self._live(loop, options, call))
+        if self._is_hooked:  # it may keep or change the cache's tensors
+            return step
+        if cache is not self._cache:
+            self.end()
+            self._cache, self._roomy = cache, RoomyCache(cache, config.num_beams or 1)
+        assert self._roomy
+        is_alone = not self._has_users_cache or _are_the_librarys(
+            [*loop["logits_processor"], *loop["stopping_criteria"]]
+        )
+        is_one_graph = cuda.of(loop["input_ids"].device) and options.captures_whole_steps
+        self._roomy.offer(step, kwargs.get("attention_mask"), is_alone and not is_one_graph)
+        return step
+
+    def end(self) -> None:
+        if self._roomy:
+            self._roomy.move_out(self._hands_out)
+
+
+_running: contextvars.ContextVar[_Generation | None] = contextvars.ContextVar("ragged_generation", default=None)
+
+
+def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = _running.set(generation := _Generation(model, kwargs))
+    try:
+        return type(model).generate(model, *args, **kwargs)
+    finally:
+        _running.reset(token)
+        generation.end()
+
+
+def watch_generate(model: Any) -> list[StandIn]:
+    return StandIn.override(model, "generate", _generate) if hasattr(type(model), "generate") else []
+
+
+def offer_step(call: Call, forward: Any, options: Options, kwargs: Mapping[str, Any]) -> None:
+    """`forward` is about to be called with `kwargs`."""
+    if (
+        (generation := _running.get()) is None
+        or not (loop := _calling_loop())
+        or loop.get("self") is not generation.model
+    ):
+        return
+    owner = getattr(forward, "__self__", None) or next(
+        iter(getattr(forward, "args", ())), None
+    )  # accelerate's is a partial
+    if owner is generation.model and {"generation_config", "logits_processor", "stopping_criteria", "input_ids"} <= set(
+        loop
+    ):
+        call.offered_step = generation.step(loop, options, call, kwargs)

@@ -1,0 +1,84 @@
+"""Cascade attention: the queries of a group attend to their shared prefix together, and each to its own keys apart.
+
+The two results are merged by their log-sum-exps. That reads a prefix once, but costs a second call and the merge, so
+the registry times it against plain attention.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile.kernels.attention import dispatch
+from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.kernels.registry import Family, Kernel, agree
+
+
+@dataclasses.dataclass(frozen=True)
+class Cascade:
+    together: Plan  # a segment for each group, with its queries in `order`
+    apart: Plan
+    order: Tensor
+    inverse: Tensor
+    kernels: dict[Any, Kernel["_Call"]] = dataclasses.field(default_factory=dict)  # by `Config`
+
+
+class _Call(NamedTuple):
+    cascade: Cascade
+    whole: AttentionCall
+    kernel: str
+
+
+class _Plain(Kernel[_Call]):
+    name = "plain"
+
+    def run(self, call: _Call) -> None:
+        dispatch.attend(call.kernel, call.whole)
+
+
+class _Cascaded(Kernel[_Call]):
+    name = "cascade"
+
+    def run(self, call: _Call) -> None:
+        (cascade, whole, kernel), count = call, call.cascade.together.size
+        q, own_lse = whole.q.index_select(0, cascade.order), empty_lse(whole.q)
+        out, lse = whole.out.new_empty(count, *whole.out.shape[1:]), empty_lse(q)
+        dispatch.attend(kernel, whole._replace(q=q, plan=cascade.together, out=out, lse=lse, sinks=None))
+        dispatch.attend(kernel, whole._replace(plan=cascade.apart, lse=own_lse))
+        share = (lse.index_select(0, cascade.inverse) - own_lse[:count]).sigmoid_()
+        whole.out[:count].lerp_(out.index_select(0, cascade.inverse), share[..., None].to(out.dtype))
+
+
+class _Family(Family[_Call]):
+    def device(self, call: _Call) -> torch.device:
+        return call.whole.config.device
+
+    def configuration(self, call: _Call) -> Hashable:
+        return call.whole.config, call.kernel, call.whole.sinks is None
+
+    def size_class(self, call: _Call) -> Hashable:
+        read = call.cascade.together.k_offsets[-1] + call.cascade.apart.k_offsets[-1]
+        return (call.whole.plan.k_offsets[-1] - read).bit_length(), read.bit_length() // 2
+
+    def is_right(self, kernel: Kernel[_Call], trial: _Call) -> bool:
+        self.oracle.run(trial)
+        expected = trial.whole.out.clone()
+        kernel.run(trial)
+        return agree(trial.whole.out, expected)
+
+    def describe(self, call: _Call) -> str:
+        return f"{call.cascade.together.size} queries over {call.cascade.together.k_offsets[-1]} shared keys"
+
+
+_PLAIN = _Plain()
+CASCADES = _Family("a shared prefix", [_Cascaded(), _PLAIN], _PLAIN)
+
+
+def attend(cascade: Cascade, whole: AttentionCall, kernel: str) -> None:
+    call = _Call(cascade, whole, kernel)
+    if whole.config not in cascade.kernels:
+        cascade.kernels[whole.config] = CASCADES.choose(call).kernel
+    cascade.kernels[whole.config].run(call)

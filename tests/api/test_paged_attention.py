@@ -1,0 +1,88 @@
+"""`AttentionState` over a cache, paged or not, with windows and chunks."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ragged_compile import AttentionState
+
+PAGE, POOL, QUERIES, KEYS = 4, 24, [5, 1, 0, 3, 0, 1], [14, 21, 0, 3, 6, 1]  # chunks, decodes and idle slots
+OFFSETS = [0, *itertools.accumulate(QUERIES)]
+SIGHTS = [{"causal": True}, {}, {"causal": True, "window": 6}, {"window": 2}, {"causal": True, "chunk": 5}]
+
+
+def seen(queries, keys, causal=False, window=10**6, chunk=10**6):
+    key = torch.arange(keys)
+    query = key[keys - queries :, None]
+    return ((key <= query) | (not causal)) & ((query - key).abs() < window) & (key // chunk == query // chunk)
+
+
+def example(sight, dtype=torch.float32):
+    """Whatever no query sees is NaN, and a page that none sees has left the table."""
+    q, pages = torch.randn(OFFSETS[-1], 4, 16).to(dtype), torch.full((2, POOL, PAGE, 2, 16), torch.nan, dtype=dtype)
+    table, free, packed, expected = torch.full((len(KEYS), 6), -1), iter(torch.randperm(POOL)), [], []
+    for segment, (own, keys) in enumerate(zip(q.split(QUERIES), KEYS, strict=True)):
+        packed.append(kv := torch.randn(2, keys, 2, 16).to(dtype))
+        mask = seen(len(own), keys, **sight)
+        for key in mask.any(0).nonzero()[:, 0]:
+            if table[segment, key // PAGE] < 0:
+                table[segment, key // PAGE] = next(free)
+            pages[:, table[segment, key // PAGE], key % PAGE] = kv[:, key]
+        if len(own):
+            heads_first = (x.float().transpose(0, 1) for x in (own, *kv))
+            expected.append(F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1))
+    return q, pages, table, torch.cat(packed, 1), torch.cat(expected)
+
+
+def assert_attends(sight, dtype, **settings):
+    (q, pages, table, packed, expected), tolerance = example(sight, dtype), 1e-5 if dtype == torch.float32 else 3e-2
+    state = AttentionState(4, 16, num_kv_heads=2, **sight, **settings)
+    for keys, page_table in (pages, table), (packed, None):
+        state.plan(OFFSETS, kv_lens=KEYS, page_table=page_table)
+        torch.testing.assert_close(state.run(q, *keys).float(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("sight", SIGHTS, ids=str)
+@pytest.mark.parametrize("kernel", ["cpp", "torch"])
+def test_on_the_cpu(kernel, sight):
+    assert_attends(sight, torch.float32, kernel=kernel)
+
+
+@pytest.mark.parametrize("sight", SIGHTS[::2], ids=str)
+@pytest.mark.parametrize("kernel", ["triton", "flash", "flashinfer", "flashinfer-fa3"])
+def test_on_the_gpus_kernels(kernel, sight, gpu, request):
+    if kernel.startswith("flashinfer"):
+        request.getfixturevalue("flashinfer")
+    assert_attends(sight, torch.bfloat16, kernel=kernel)
+
+
+def test_a_window_without_a_cache_and_a_batch_with_no_query():
+    state, (q, k, v) = AttentionState(2, 8, causal=True, window=3), torch.randn(3, 9, 2, 8)
+    state.plan([0, 9])
+    expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), seen(9, 9, True, 3))
+    torch.testing.assert_close(state.run(q, k, v), expected.transpose(0, 1))
+    state.plan([0, 0], kv_lens=[2], page_table=[[0]])
+    assert state.run(q[:0], k[None], v[None]).shape == (0, 2, 8)
+
+
+@pytest.mark.parametrize(
+    "kv_lens, page_table, message",
+    [
+        (None, [[0]], "needs kv_lens"),
+        ([1], [[0]], "fewer than its 2 queries"),
+        ([3, 3], [[0]], r"kv_lens has shape \[2\]"),
+        ([3], [0], r"page_table has shape \[1\]"),
+        ([3], [[0.5]], "dtype int32 or int64"),
+        ([3], [[0], [0, 1]], "an even list"),
+        ([5], [[0]], "more than the page_table's 1 pages of 4 hold"),
+        ([5], [[0, -1]], r"page_table\[0, 1\] is -1"),
+        ([5], [[3, 0]], "is 3, but the cache has 3 pages"),
+    ],
+)
+def test_a_bad_table_is_refused(kv_lens, page_table, message):
+    state, pages = AttentionState(2, 8), torch.randn(3, 4, 2, 8)
+    with pytest.raises((TypeError, ValueError), match=message):
+        state.plan([0, 2], kv_lens=kv_lens, page_table=page_table)
+        state.run(torch.randn(2, 2, 8), pages, pages)

@@ -1,0 +1,258 @@
+"""Decode steps under `generate`: finished sequences, caches that grow in place, shared prefixes and CUDA graphs."""
+
+import copy
+
+import pytest
+import torch
+
+import ragged_compile
+from ragged_compile import stats
+from ragged_compile.kernels.attention import cascade
+from ragged_compile.ops import decode
+from ragged_compile.ops.shared_keys import find_shared
+from tests.support.checks import assert_same, compiled_copy, work_of
+from tests.support.marks import slow_except
+from tests.support.models import DECODER, batch_of, keep_of, stock
+
+transformers = pytest.importorskip("transformers")
+
+ENDS = [12, 2, 5, 3]  # new tokens
+PROMPTS = batch_of(keep_of([3, 6, 1, 5], side="left"))
+SMALL = DECODER | dict(eos_token_id=2, pad_token_id=0, initializer_range=0.3)
+ONE_LAYER = SMALL | dict(num_hidden_layers=1)
+GATED = dict(linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4)
+GATED |= dict(layer_types=["linear_attention", "full_attention"], head_dim=8)
+SEQ2SEQ = dict(d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, decoder_start_token_id=0)
+FAMILIES = {
+    "llama": ("llama", SMALL),
+    "window": ("mistral", ONE_LAYER | dict(sliding_window=8)),
+    "hybrid": ("qwen3_5_text", SMALL | GATED),
+    "gpt2": ("gpt2", SMALL),
+    "spelled out": ("llama", ONE_LAYER | dict(attn_implementation="eager")),
+    "soft cap": ("gemma2", SMALL | dict(head_dim=8, sliding_window=4, attn_implementation="eager")),
+    "sinks": ("gpt_oss", SMALL | dict(head_dim=8, sliding_window=4, num_local_experts=4, num_experts_per_tok=2)),
+    "alibi": ("bloom", dict(hidden_size=32, n_layer=1, n_head=4, vocab_size=97, eos_token_id=2, pad_token_id=0)),
+    "t5": ("t5", SEQ2SEQ | dict(vocab_size=97, eos_token_id=2, pad_token_id=0)),
+}
+
+
+def model_of(family="llama", **changes):
+    model_type, settings = FAMILIES[family]
+    return stock(
+        model_type, "AutoModelForSeq2SeqLM" if family == "t5" else "AutoModelForCausalLM", **settings | changes
+    )
+
+
+class Ends(transformers.StoppingCriteria):
+    def __init__(self, counts):
+        self.left = torch.tensor(counts)
+
+    def __call__(self, input_ids, scores, **unused):
+        self.left = self.left - 1
+        return self.left <= 0
+
+
+def generate(model, batch=PROMPTS, ends=ENDS, tokens=12, **settings):
+    torch.manual_seed(1)
+    settings |= {"stopping_criteria": [Ends(ends)]} if ends else {}
+    return model.generate(**batch, max_new_tokens=tokens, suppress_tokens=[0, 2], disable_compile=True, **settings)
+
+
+def cache_of(output):
+    return next(item for item in output.values() if hasattr(item, "layers"))
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The rows, the keys and the plan of each attention in a decode step."""
+    seen, own = [], decode.STEP_FORMS[decode.run]
+    monkeypatch.setitem(
+        decode.STEP_FORMS, decode.run, lambda *x, **rest: seen.append((x[5].count, x[3], x[5])) or own(*x, **rest)
+    )
+    return seen
+
+
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "window", "hybrid", "t5"))
+def test_finished_sequences_cost_nothing(family, steps):
+    eager = model_of(family)
+    model = compiled_copy(eager)
+    for settings in {}, {"do_sample": True, "top_k": 20}:
+        assert torch.equal(generate(model, **settings), generate(eager, **settings))
+    assert sorted({count for count, *_ in steps}) == [1, 2, 3, 4]
+    assert work_of(lambda: generate(model)).linear < 0.6 * work_of(lambda: generate(eager)).linear
+
+
+@pytest.mark.parametrize(
+    "settings, options",
+    [({"cache_implementation": "static"}, {}), pytest.param({}, {"compiler": "auto"}, id="tuned")],
+)
+def test_on_a_static_cache_and_on_the_cpp_kernels(settings, options, steps):
+    eager = model_of(num_hidden_layers=1)
+    assert torch.equal(generate(compiled_copy(eager, **options), **settings), generate(eager, **settings))
+    assert [count for count, *_ in steps] == [4, 3, 2, 2] + [1] * 7
+
+
+def test_whoever_sees_a_finished_sequence_gets_eagers_values(steps):
+    eager, seen = model_of(num_hidden_layers=1), []
+    model, asked = compiled_copy(eager), dict(return_dict_in_generate=True, output_scores=True, output_logits=True)
+    real = torch.nn.functional.pad(PROMPTS["attention_mask"], (0, 11), value=1).bool()
+    assert_same(generate(model, **asked), generate(eager, **asked), real)
+
+    def watch(ids, scores):
+        seen.append(scores.clone())
+        return scores
+
+    for each in model, eager:
+        generate(each, logits_processor=[watch])
+    assert_same(seen[:12], seen[12:])
+    with model.register_forward_hook(lambda module, inputs, out: seen.append(out.logits)):
+        generate(model)
+    assert {count for count, *_ in steps} == {4} and stats(model).fallbacks["finished-kept"] == 3 * 10
+
+
+@pytest.mark.parametrize("pad_rows, fewest", [("zero", 1), ("exact", 4)])
+def test_the_option(pad_rows, fewest, steps):
+    eager, asked = model_of(num_hidden_layers=1), dict(return_dict_in_generate=True, output_logits=True)
+    got, want = generate(compiled_copy(eager, pad_rows=pad_rows), **asked), generate(eager, **asked)
+    assert torch.equal(got.sequences, want.sequences) and min(count for count, *_ in steps) == fewest
+    real = torch.cat(
+        [PROMPTS["attention_mask"].bool(), keep_of(ENDS)[:, :-1].bool()], 1
+    )  # the last token is cached too
+    assert_same(cache_of(got), cache_of(want), real)
+    assert_same(*(torch.stack(out.logits, 1) for out in (got, want)), keep_of(ENDS).bool())
+
+
+def test_with_no_end_token_a_stopped_sequence_goes_on(steps):
+    eager = model_of(num_hidden_layers=1, eos_token_id=None)
+    assert torch.equal(generate(compiled_copy(eager)), generate(eager)) and {count for count, *_ in steps} == {4}
+
+
+def test_a_model_that_mixes_its_sequences_computes_them_all(steps):
+    class Centred(torch.nn.Module):
+        def forward(self, x):
+            return x - x.mean(0)
+
+    eager = model_of(num_hidden_layers=1)
+    eager.model.norm = Centred()
+    assert torch.equal(generate(compiled_copy(eager)), generate(eager)) and {count for count, *_ in steps} == {4}
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1, 2)], ids=["batch", "one sequence"])
+def test_the_cache_grows_in_place_and_the_plain_model_goes_on_from_it(rows, steps):
+    eager, batch = model_of(num_hidden_layers=1), {name: x[rows] for name, x in PROMPTS.items()}
+    model = compiled_copy(eager)
+    got, want = (generate(each, batch, None, 70, return_dict_in_generate=True) for each in (model, eager))
+    assert len(steps) == 69 and len({keys.data_ptr() for _, keys, _ in steps}) == 2 and stats(model).graphs == 2
+    mask = torch.nn.functional.pad(batch["attention_mask"], (0, 70), value=1)
+    assert_same(got, want, mask[:, :-1].bool(), 1e-3)
+    _, keys, plan = steps[-1]
+    assert plan.of(keys, keys, decode.pitch_of(keys)).plan.k_offsets[-1] == mask[:, :-1].sum()
+    caches = ({name: x for name, x in out.items() if hasattr(x, "layers")} for out in (got, want))
+    assert_same(*(eager(want.sequences[:, -1:], mask, **cache).logits for cache in caches), tolerance=1e-3)
+
+
+def test_a_loop_of_ones_own_keeps_every_earlier_cache(steps):
+    eager, (ids, mask) = model_of(num_hidden_layers=1), PROMPTS.values()
+    model, results = compiled_copy(eager, check=1), []
+    for each in model, eager:
+        first = each(ids[:, :4], mask[:, :4])
+        caches = [{name: copy.deepcopy(x) for name, x in first.items() if hasattr(x, "layers")} for _ in range(2)]
+        results.append(
+            [
+                each(ids[:, at : at + 1], mask[:, :5] | (torch.arange(5) == 4), **cache)
+                for at, cache in enumerate(caches)
+            ]
+        )
+    assert_same(*results, (mask[:, :5] | (torch.arange(5) == 4)).bool()[:, None].squeeze(1))
+    assert len(steps) == 2 and "mismatch" not in stats(model).fallbacks
+
+
+def behind_a_system_prompt():
+    torch.manual_seed(0)
+    ids, mask = batch_of(keep_of([50, 43, 47, 9], side="left")).values()
+    for row in 1, 2:
+        ids[row, 50 - mask[row].sum() :][:40] = ids[0, :40]
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+@pytest.mark.parametrize(
+    "settings, shared",
+    [({"do_sample": True, "num_return_sequences": 2}, 40), ({"num_beams": 3}, 50 + 43 + 47)],
+    ids=["samples", "beams"],
+)
+def test_a_shared_prefix_is_attended_once(settings, shared, steps, monkeypatch):
+    eager, batch, cascades = model_of(), behind_a_system_prompt(), []
+    monkeypatch.setattr(
+        cascade._Cascaded, "run", lambda *x, own=cascade._Cascaded.run: cascades.append(x[1]) or own(*x)
+    )
+    settings |= dict(ends=None, tokens=6, return_dict_in_generate=True, output_logits=True)
+    got, want = (generate(each, batch, **settings) for each in (compiled_copy(eager), eager))
+    assert_same((got.sequences, got.logits), (want.sequences, want.logits), tolerance=1e-3)
+    assert len(cascades) >= len(steps) == 10 and len({keys.data_ptr() for _, keys, _ in steps}) == 2
+    assert cascades[-1].cascade.together.k_offsets[-1] in (40, shared) and "reorder_cache" not in vars(cache_of(got))
+
+
+def test_a_prefix_outlives_its_leader(steps):
+    eager, settings = (
+        model_of(num_hidden_layers=1),
+        dict(do_sample=True, num_return_sequences=2, ends=[2, 3, 9, 9, 5, 2, 9, 1]),
+    )
+    assert torch.equal(
+        *(generate(each, behind_a_system_prompt(), **settings) for each in (compiled_copy(eager), eager))
+    )
+    plan = steps[-1][2]
+    assert plan.count == 3 and any(own.cascade for own in plan._plans.values())
+
+
+def test_sharing_is_proved_in_every_layer():
+    caches = [torch.randn(1, 2, 90, 4).repeat(4, 1, 1, 1) for _ in range(3)]
+    assert find_shared(caches, [0] * 4).lengths.tolist() == [90] * 4
+    caches[1][2, 1, 7, 3] += 1e-3
+    assert find_shared(caches, [0] * 4) is None
+
+
+@pytest.mark.parametrize("family", slow_except(["llama", "hybrid", "window", "soft cap"], "llama"))
+def test_one_graph_for_each_bucket_serves_every_cache(family, gpu):
+    eager, settings = model_of(family), dict(ends=[5, 2, 4, 3], tokens=5)
+    model = compiled_copy(eager, token_buckets=[32], max_segments=4)
+    assert torch.equal(generate(model, **settings), generate(eager, **settings))
+    before, other = stats(model), batch_of(keep_of([2, 4, 5], side="left"))
+    settings["ends"] = [2, 5, 3]
+    assert torch.equal(generate(model, other, **settings), generate(eager, other, **settings))
+    if family == "llama":  # the others have further kinds of step
+        assert stats(model).captures == before.captures and stats(model).replays - before.replays == 5
+
+
+def test_warm_up_captures_every_bucket_of_sequences(gpu):
+    eager = model_of(num_hidden_layers=1)
+    model = compiled_copy(eager, token_buckets=[32], max_segments=4)
+    with ragged_compile.core.stats.warming_up():
+        generate(model, ends=None, tokens=2)
+    before = stats(model).captures
+    assert torch.equal(generate(model, tokens=6), generate(eager, tokens=6)) and stats(model).captures == before
+
+
+def test_flashinfers_decode_wrapper_reads_the_cache_in_place(flashinfer):
+    eager = model_of(num_hidden_layers=1, head_dim=64, initializer_range=0.02).half()
+    model, asked = (
+        compiled_copy(eager, kernel="flashinfer", token_buckets=[32]),
+        dict(return_dict_in_generate=True, output_logits=True),
+    )
+    assert_same(*(generate(each, ends=None, tokens=4, **asked).logits for each in (model, eager)), tolerance=1e-2)
+    assert stats(model).replays and sum(module.paged_runs for module in flashinfer.values()) >= 3
+
+
+@pytest.mark.parametrize("place", slow_except(["cpu", "disk"], "cpu"))
+def test_a_hybrid_under_accelerates_hooks(place, steps, tmp_path):
+    accelerate, eager = pytest.importorskip("accelerate"), model_of("hybrid")
+    places = {
+        "model.embed_tokens": "cpu",
+        "model.layers": place,
+        "model.norm": "cpu",
+        "model.rotary_emb": "cpu",
+        "lm_head": "cpu",
+    }
+    hooked = accelerate.dispatch_model(copy.deepcopy(eager), places, offload_dir=tmp_path, force_hooks=True)
+    model = ragged_compile.compile(hooked, compiler="eager")
+    assert torch.equal(generate(model), generate(eager))
+    assert stats(model).graphs == 2 and [count for count, *_ in steps] == [4, 3, 2, 2] + [1] * 7
