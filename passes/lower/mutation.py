@@ -176,7 +176,9 @@ def write_caches_in_place(graph: fx.Graph) -> None:
     """Undoes that, where an input's old contents have no other reader. If the call is run again, so is the write."""
     for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
         cache, new = operand(write), operand(write, 1)
-        if new.target in _IN_PLACE and new.args[0] is cache and set(cache.users) == {new, write} and not _adds(new):
+        if new is cache:  # a decode step has written it
+            replace(write, cache)
+        elif new.target in _IN_PLACE and new.args[0] is cache and set(cache.users) == {new, write} and not _adds(new):
             with graph.inserting_before(new):
                 in_place = graph.call_function(_IN_PLACE[new.target], new.args, new.kwargs)
             in_place.meta = new.meta

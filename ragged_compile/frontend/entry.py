@@ -26,7 +26,7 @@ from ragged_compile.frontend.saving.background import Background
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.distributed import Distribution
 from ragged_compile.integrations.targets import PadRowTest, Target
-from ragged_compile.integrations.transformers_generate import offer_step
+from ragged_compile.integrations.transformers_generate import prepare_call
 from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpp import build
@@ -126,7 +126,7 @@ class Entry:
                 return self.original(*args, **kwargs)
         call.is_known_backbone = self.reads_pad_rows is not None
         call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
-        offer_step(call, self.original, self.options, kwargs)
+        kwargs = prepare_call(call, self.original, self.options, kwargs)
         _compat.note_calling_thread()
         args, kwargs, copies = with_plain_layouts(args, kwargs)
         call.arguments = (args, kwargs) if self._background and not stats.is_warming_up() else None

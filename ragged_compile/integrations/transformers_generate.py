@@ -7,9 +7,11 @@ every sequence and copies the cache.
 import contextvars
 import inspect
 import traceback
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ragged_compile import _compat
@@ -21,7 +23,9 @@ from ragged_compile.integrations.transformers_caches import RoomyCache
 from ragged_compile.kernels import cuda
 from ragged_compile.ops.rooms import Step
 
-_LOOPS = {("transformers.generation.utils", "_sample"), ("transformers.generation.utils", "_beam_search")}
+_HOME, _PREFILL = "transformers.generation.utils", "_prefill"
+_LOOPS = _PREFILL, "_sample", "_beam_search"
+_SHORTEST_PREFIX = 16
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks"
 _CACHE_NAMES = "cache", "past_key_values"
 
@@ -34,11 +38,11 @@ def _cache_in(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
 
 
-def _calling_loop() -> Mapping[str, Any] | None:
-    """Its variables. Not if anything else stands between, such as a logits processor that calls the model itself."""
+def _calling_loop() -> types.FrameType | None:
+    """None if anything else stands between, such as a logits processor that calls the model itself."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if not (home := frame.f_globals.get("__name__", "")).startswith(_ONLY_PASSING_ON):
-            return frame.f_locals if (home, frame.f_code.co_name) in _LOOPS else None
+            return frame if home == _HOME and frame.f_code.co_name in _LOOPS else None
     return None
 
 
@@ -112,18 +116,27 @@ def watch_generate(model: Any) -> list[StandIn]:
     return StandIn.override(model, "generate", _generate) if hasattr(type(model), "generate") else []
 
 
-def offer_step(call: Call, forward: Any, options: Options, kwargs: Mapping[str, Any]) -> None:
-    """`forward` is about to be called with `kwargs`."""
-    if (
-        (generation := _running.get()) is None
-        or not (loop := _calling_loop())
-        or loop.get("self") is not generation.model
-    ):
-        return
-    owner = getattr(forward, "__self__", None) or next(
-        iter(getattr(forward, "args", ())), None
-    )  # accelerate's is a partial
-    if owner is generation.model and {"generation_config", "logits_processor", "stopping_criteria", "input_ids"} <= set(
-        loop
-    ):
+def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`generate` drops a mask that hides nothing. But only under a mask is a shared prefix computed once."""
+    ids, config = kwargs.get("input_ids"), loop["generation_config"]
+    if not (isinstance(ids, Tensor) and ids.is_cpu and ids.ndim == 2 and kwargs.get("attention_mask") is None):
+        return kwargs
+    is_whole = ids.shape[1] == getattr(config, "_mask_length", None) and config.cache_implementation is None
+    if not is_whole or ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
+        return kwargs
+    return {**kwargs, "attention_mask": torch.ones(ids.shape, dtype=torch.int64, device=ids.device)}
+
+
+def prepare_call(call: Call, forward: Any, options: Options, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Before `forward` is called. Returns the keywords to call it with."""
+    if (generation := _running.get()) is None or not (frame := _calling_loop()):
+        return kwargs
+    owner = getattr(forward, "__self__", None) or next(iter(getattr(forward, "args", ())), None)  # as in accelerate's
+    loop = frame.f_locals
+    if not (owner is generation.model is loop.get("self") and "generation_config" in loop):
+        return kwargs
+    if frame.f_code.co_name == _PREFILL:
+        return _with_the_dropped_mask(loop, kwargs)
+    if all(name in loop for name in ("logits_processor", "stopping_criteria", "input_ids")):
         call.offered_step = generation.step(loop, options, call, kwargs)
+    return kwargs

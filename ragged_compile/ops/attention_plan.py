@@ -102,7 +102,8 @@ def plan_intervals(
     lo: Tensor, hi: Tensor, queries: Tensor, keys: Tensor, key_rows: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """`queries` and `keys` count each segment's. `key_rows` is as in `plan_batch`, for the keys in order."""
-    q_offsets, k_offsets = (F.pad(counts.cumsum(0), (1, 0)) for counts in (queries, keys))
+    row = torch.repeat_interleave(queries)
+    q_offsets, k_offsets = _cut(row, lo, hi, (keys.cumsum(0) - keys)[row], int(keys.sum()), 0)
     pattern, window = _pattern(lo, hi, q_offsets, k_offsets)
     blank, header = _encode(pattern, len(lo), 0, q_offsets.tolist(), k_offsets.tolist(), key_rows is not None, window)
     table = torch.cat([_tensor(blank), *([] if key_rows is None else [key_rows.int()])])

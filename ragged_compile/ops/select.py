@@ -66,7 +66,8 @@ class Selection:
         self.selector, self.values, self._cut = selector, values, False
         self.shapes = [(resolve(s.rows, values), resolve(s.columns, values)) for s in selector.spaces]
         facts = [atom.read(values, *self.shapes[atom.space]) for atom in selector.reads]
-        facts += [fact for mask in (*selector.masks, *selector.steps) for fact in mask.device_facts(values)]
+        facts += [fact for mask in selector.masks for fact in mask.device_facts(values)]
+        facts += [fact for step in selector.steps for fact in step.device_facts(values)]
         on_host = iter(host_transfer.to_host(facts))
 
         self.evaluate = Evaluator(values, self.shapes, {atom: next(on_host) for atom in selector.reads})

@@ -192,6 +192,13 @@ def test_a_shared_prefix_is_attended_once(settings, shared, steps, monkeypatch):
     assert cascades[-1].cascade.together.k_offsets[-1] in (40, shared) and "reorder_cache" not in vars(cache_of(got))
 
 
+def test_samples_of_one_prompt_compute_it_once():
+    eager, batch = model_of(num_hidden_layers=1), batch_of(keep_of([60]))
+    model, settings = compiled_copy(eager), dict(ends=None, tokens=2, do_sample=True, num_return_sequences=4)
+    assert torch.equal(generate(model, batch, **settings), generate(eager, batch, **settings))
+    assert stats(model).packed_tokens == 60
+
+
 def test_a_prefix_outlives_its_leader(steps):
     eager, settings = (
         model_of(num_hidden_layers=1),

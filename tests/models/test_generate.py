@@ -68,7 +68,7 @@ def test_beam_search_and_sampling_equal_eagers():
     model = compiled_copy(eager)
     for settings in (dict(num_beams=3), dict(do_sample=True, top_k=20)):
         assert_same(generate(model, tokens=5, **settings), generate(eager, tokens=5, **settings))
-    assert stats(model).packed_calls == 2
+    assert stats(model).packed_calls == 2 * 5
 
 
 def test_a_real_checkpoints_greedy_output_equals_eagers():
@@ -103,15 +103,6 @@ def test_logits_to_keep_is_honoured():
         got, want = (each(**PROMPTS, logits_to_keep=keep, use_cache=False).logits for each in (model, eager))
         assert_same(got, want, PROMPTS["attention_mask"][:, -keep:].bool())
     assert stats(model).packed_calls == 2
-
-
-def test_decoding_with_nothing_to_drop_plans_nothing():
-    model, full = compiled_copy(language_model(settings=ONE_LAYER)), batch_of(keep_of([40, 40]))
-    for batch in (full, batch_of(keep_of([40, 39], side="left"))):
-        before = stats(model)
-        generate(model, batch, 6)
-        assert stats(model).plans - before.plans <= 1 and stats(model).graphs - before.graphs <= 2  # the prefill's
-    assert stats(model).packed_calls and stats(model).fallbacks["one-column"] >= 5
 
 
 def test_generates_own_compile_gets_the_decode_steps_and_we_get_the_prefill():
@@ -193,6 +184,15 @@ def test_a_cache_is_used_in_place_and_a_decode_step_reads_only_its_span(write, s
     assert torch.tensor(jobs[-1].plan.k_offsets).diff().tolist() == span
     targets = {node.target for _, split in rewrites for part in split.children() for node in part.graph.nodes}
     assert torch.ops.aten.copy_.default not in targets
+
+
+def test_a_step_of_another_form_plans_only_where_that_skips_enough_keys():
+    eager = Cached(lambda cache, columns, new: cache.index_add_(2, columns, new), lambda query, key: key >= 0).eval()
+    model, caches = compiled_copy(eager), torch.randn(2, 2, 2, 80, 16)
+    for lengths, plans in ([80, 79], 0), ([80, 3], 1):
+        inputs = torch.ones(2, 1).long(), keep_of(lengths, side="left"), torch.tensor([79])
+        assert_same(*(each(*inputs, *(cache.clone() for cache in caches)) for each in (model, eager)))
+        assert stats(model).plans == plans and stats(model).fallbacks == {"one-column": 1}
 
 
 @pytest.mark.parametrize("kernel", ["torch", "triton", "flash", "flashinfer"])

@@ -43,7 +43,7 @@ class _Layer(NamedTuple):
 def _layer_of(step: BoundStep) -> _Layer:
     assert step.run
     operation = step.run.step.operation
-    return _Layer(*filled(operation.args, step.inputs), dict(operation.kwargs))
+    return _Layer._make([*filled(operation.args, step.inputs), dict(operation.kwargs)])
 
 
 def _layers_of(call: StretchCall) -> list[_Layer]:
