@@ -17,6 +17,8 @@ import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor
 from torch._dynamo import convert_frame, exc, trace_rules
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -96,6 +98,24 @@ def _unguarded_marks() -> Iterator[None]:
             stock(self, *guard)
 
     with mock.patch.object(manager, "add_dimension_marking_guard", add, create=True):
+        yield
+
+
+@contextlib.contextmanager
+def _reading_sizes_directly() -> Iterator[None]:
+    """Each size and stride that a graph takes would be read through wrappers that only a subclass or a mode needs."""
+    stock = TensorPropertySource.reconstruct
+
+    def reconstruct(source: Any, codegen: Any) -> None:
+        output = codegen.tx.output
+        is_plain = getattr(output.input_source_to_var.get(source.base), "class_type", None) is Tensor
+        if source.idx is None or not is_plain or output.torch_function_mode_stack:
+            return stock(source, codegen)
+        method = codegen.create_load_attr(source.prop.method_name())
+        codegen.add_push_null(lambda: (codegen(source.base), codegen.append_output(method)))
+        codegen.extend_output([codegen.create_load_const(source.idx), *create_call_function(1, False)])
+
+    with mock.patch.object(TensorPropertySource, "reconstruct", reconstruct):
         yield
 
 
@@ -183,6 +203,7 @@ class _ConfiguredCallback:
                     reordering_messages(),
                     remembering_size_arithmetic(),
                     _unguarded_marks(),
+                    _reading_sizes_directly(),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)

@@ -46,23 +46,24 @@ class RoomyCache:
             self._move_in(mask, may_share)
         for at, (layer, name) in enumerate(self._parts):
             room, cache = self._rooms[at], getattr(layer, name)
-            if not room.takes_back(cache):
-                room = self._rooms[at] = Room(cache)
-                self._shared = None
-                setattr(layer, name, cache := room.cache())
-            if room.start:  # the columns have moved
-                self._shared = None
+            if cache is not room.cache:
+                if not room.takes_back(cache):
+                    room, self._shared = Room(cache), None
+                    self._rooms[at] = room
+                if room.start:  # the columns have moved
+                    self._shared = None
             if room.is_full:
                 room.enlarge()
-                setattr(layer, name, cache := room.cache())
-            step.rooms[cache.data_ptr()] = room
+            if cache is not room.cache:
+                setattr(layer, name, room.cache)
+            step.rooms[id(room.cache)] = room
         step.shared, self._last = self._shared, step
 
     def _move_in(self, mask: Any, may_share: bool) -> None:
         for layer, name in self._parts:  # one at a time, so that each old one is freed
             self._rooms.append(Room(getattr(layer, name)))
-            setattr(layer, name, self._rooms[-1].cache())
-        caches = [room.cache() for room in self._rooms]
+            setattr(layer, name, self._rooms[-1].cache)
+        caches = [room.cache for room in self._rooms]
         rows, _, columns, _ = caches[0].shape
         if may_share and rows > 1 and all((len(cache), cache.shape[2]) == (rows, columns) for cache in caches):
             has_mask = isinstance(mask, Tensor) and mask.shape == (rows, columns + 1)

@@ -98,7 +98,7 @@ class DecodePlan:
 
     def of(self, keys: Tensor, values: Tensor, pitch: int) -> CachePlan:
         step = self._step
-        may_share = bool(step and step.shared and keys.data_ptr() in step.grown and values.data_ptr() in step.grown)
+        may_share = bool(step and step.shared and id(keys) in step.grown and id(values) in step.grown)
         if (key := (keys.shape[2], pitch, may_share)) not in self._plans:
             self._plans[key] = self._plan(key[0], pitch, step.shared if step and may_share else None)
         return self._plans[key]

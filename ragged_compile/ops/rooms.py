@@ -26,26 +26,31 @@ class Room:
 
     def _move_in(self, cache: Tensor) -> None:
         rows, heads, columns, size = cache.shape
-        self._memory = cache.new_empty(rows, heads, columns + max(_LEAST_SPARE, columns // 4), size)
+        self._columns = columns + max(_LEAST_SPARE, columns // 4)
+        self._memory = cache.new_empty(rows, heads, self._columns, size)
         self._memory[:, :, :columns], self._memory[:, :, columns:] = cache, 0
-        self.start, self.end, self._address, self._strides = 0, columns, self._memory.data_ptr(), self._memory.stride()
-        self._features, self._column_bytes, self._columns = (
-            (rows, heads, size),
-            size * cache.itemsize,
-            self._memory.shape[2],
-        )
+        self._features, self._strides = (rows, heads, size), self._memory.stride()
+        self.start, self.end = 0, columns - 1
+        self.grow()
 
-    def cache(self) -> Tensor:
-        """Detached, or Dynamo would guard on the whole room too."""
+    def grow(self) -> Tensor:
+        """By a column. Its cache is detached, or Dynamo would guard on the whole room too."""
         (rows, heads, size), start = self._features, self.start
-        return self._memory.as_strided((rows, heads, self.end - start, size), self._strides, start * size).detach()
+        self.end += 1
+        self.cache = self._memory.as_strided(
+            (rows, heads, self.end - start, size), self._strides, start * size
+        ).detach()
+        return self.cache
 
     def takes_back(self, cache: Tensor) -> bool:
         """Whether this is its cache, less any columns that a window has left behind."""
-        rows, heads, columns, size = cache.shape
-        is_own = cache.data_ptr() == self._address + (self.end - columns) * self._column_bytes and columns <= self.end
-        if is_own := is_own and (rows, heads, size) == self._features and cache.stride() == self._strides:
-            self.start = self.end - columns
+        if cache is self.cache:
+            return True
+        if cache.ndim != 4 or (start := self.end - cache.shape[2]) < 0:
+            return False
+        own = self._memory[:, :, start : self.end]
+        if is_own := (cache.data_ptr(), cache.shape, cache.stride()) == (own.data_ptr(), own.shape, own.stride()):
+            self.start, self.cache = start, cache
         return is_own
 
     @property
@@ -55,7 +60,7 @@ class Room:
 
     def enlarge(self) -> None:
         self.alike = max(0, self.alike - self.start)
-        self._move_in(self.cache())
+        self._move_in(self.cache)
 
     def reorder(self, sources: Tensor) -> None:
         """Each sequence takes the entries of another beam of its prompt."""
@@ -68,9 +73,9 @@ class Step:
     """What the caller of one decode step vouches for."""
 
     live: Tensor | None = None  # [sequences]: nothing reads the results of those that are zero here, now or later
-    rooms: dict[int, Room] = dataclasses.field(default_factory=dict)  # by the address of each one's cache
+    rooms: dict[int, Room] = dataclasses.field(default_factory=dict)  # by the id of each one's cache
     shared: Shared | None = None
-    grown: set[int] = dataclasses.field(default_factory=set)  # the addresses of the caches that grew in their rooms
+    grown: set[int] = dataclasses.field(default_factory=set)  # the ids of the caches that have grown in them
 
 
 def active_step() -> Step | None:
@@ -80,10 +85,9 @@ def active_step() -> Step | None:
 
 def extended(cache: Tensor) -> Tensor:
     """The cache with one more column, of zeros. It is a copy unless it has a room."""
-    step, address = active_step(), cache.data_ptr()
-    room = step.rooms.pop(address, None) if step else None
-    if not (step and room and room.takes_back(cache)):
+    step = active_step()
+    room = step.rooms.pop(id(cache), None) if step else None
+    if not (step and room and room.cache is cache):
         return F.pad(cache, (0, 0, 0, 1)).contiguous(memory_format=torch.contiguous_format)
-    room.end += 1
-    step.grown.add(address)
-    return room.cache()
+    step.grown.add(id(cache := room.grow()))
+    return cache

@@ -128,9 +128,11 @@ class Decode(Captured):
             return "the split-key kernel doesn't serve a layer"
         values = call.values
         for layer in layers:
-            if values[layer.plan].sight.bias is not None:
+            sight, caches = values[layer.plan].sight, (values[layer.keys], values[layer.values])
+            if sight.bias is not None:
                 return "a mask adds a bias"
-            if not _lies_in_rows(values[layer.keys], values[layer.values]):
+            are_ours = layer.new_keys is not None and sight.column is None and caches[0].stride() == caches[1].stride()
+            if not (are_ours or _lies_in_rows(*caches)):
                 return "a cache is laid out otherwise"
         return super().refusal(call)
 
