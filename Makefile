@@ -10,10 +10,10 @@ CUDA_TORCH ?= torch==2.14.1
 FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
 FLASHINFER_NEEDS = requests ninja nvidia-ml-py
 OUTSIDE = benchmarks/coverage/outside
-CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_attention_state.py tests/debug/test_reports.py \
+CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_saving.py tests/api/test_attention_state.py tests/debug/test_reports.py \
 	tests/debug/test_verify.py tests/kernels/test_triton.py tests/ops/test_ops.py tests/ops/test_backward.py \
 	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_lean_call.py tests/runtime/test_simulator.py \
-	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate hybrids training saliency))
+	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate decoding hybrids training saliency))
 
 .PHONY: coverage coverage-outside demo fuzz test lint test-compat test-cuda test-slow test-install bench bench-host gpu-check
 

@@ -27,6 +27,11 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def _is_constant(item: Any) -> bool:
+    """Older versions of Dynamo don't guard on such a default or attribute of a class."""
+    return type(item) in _PLAIN or (type(item) in (tuple, list) and all(map(_is_constant, item)))
+
+
 def digest_of_code(code: types.CodeType) -> str:
     """Comments, line numbers and the file's place don't count."""
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
@@ -55,7 +60,10 @@ class Describer:
             return [digest for part in inner for digest in self._function(part)]
         if not (inspect.isfunction(item) or isinstance(item, functools._lru_cache_wrapper)):
             return []
-        own = [digest_of_code(item.__code__)] if inspect.isfunction(item) else []
+        own = []
+        if inspect.isfunction(item):
+            defaults = [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()]
+            own = [digest_of_code(item.__code__), *map(repr, filter(_is_constant, defaults))]
         return own + self._function(vars(item).get("__wrapped__"))
 
     def _class(self, kind: type) -> str:
@@ -65,6 +73,10 @@ class Describer:
                 sorted((name, code) for name, item in vars(base).items() if (code := self._function(item)))
                 for base in bases
             ]
+            constants = [
+                (name, x) for base in bases for name, x in vars(base).items() if name[0] != "_" and _is_constant(x)
+            ]
+            methods += [[(name, [repr(x)]) for name, x in constants]] * bool(constants)
             if kind.__module__.startswith("torch.nn.") and hasattr(kind, "forward"):  # which people do patch
                 methods.append([("forward", self._function(kind.forward))])
             self._classes[kind] = self._name(kind) + f" {_digest(methods)}" * bool(methods)

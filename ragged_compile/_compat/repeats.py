@@ -56,7 +56,7 @@ def remembering_size_arithmetic() -> Iterator[None]:
 def _described(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item.dtype, item.device, *map(_described, (*item.shape, *item.stride(), item.storage_offset()))
-    return item.node.expr if isinstance(item, torch.SymInt) else (type(item), repr(item))
+    return type(item), item.node.expr if isinstance(item, torch.SymInt) else repr(item)
 
 
 class _Lowered(NamedTuple):
@@ -99,7 +99,7 @@ class RepeatedOps:
                 return proxy_tensor.track_tensor_tree(
                     fast_detach(self._mode, example), proxy, constant=None, tracer=tracer
                 )
-        last, result = next(reversed(tracer.graph.nodes)), lower()
+        last, result = next(iter(reversed(tracer.graph.nodes))), lower()
         if key not in self._known:
             with torch._C.DisableTorchFunction(), _disable_current_modes():
                 self._known[key] = _as_one_op(result, varying, last, tracer)
@@ -124,7 +124,7 @@ def _nodes_of(values: Sequence[Any], tracer: Any) -> list[fx.Node] | None:
 
 
 def _as_one_op(result: Any, varying: Sequence[Any], last: fx.Node, tracer: Any) -> _Lowered | None:
-    node = next(reversed(tracer.graph.nodes))
+    node = next(iter(reversed(tracer.graph.nodes)))
     if node.prev is not last or not isinstance(node.target, OpOverload) or node.target._schema.is_mutable:
         return None
     operands = (

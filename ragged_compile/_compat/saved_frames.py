@@ -21,7 +21,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo import convert_frame, guards, output_graph, utils
-from torch._dynamo.source import ConstDictKeySource, GlobalSource
+from torch._dynamo.source import ConstDictKeySource, GlobalSource, NNModuleSource
 from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import CompileContext, Guard, GuardsSet, Source, compile_context
@@ -32,7 +32,13 @@ from ragged_compile._compat.identity import Describer, Unportable, digest_of_cod
 _GRAPH = "__compiled_fn"
 _MODEL_CLASSES = "_CAN_RECORD_REGISTRY"
 _ASSUMED = "assumed"  # the kind of a fact that has no guard
-_ASSUMED_FIXED = type, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType
+_ASSUMED_FIXED = (
+    type,
+    types.FunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.BuiltinFunctionType,
+)
 _Fact = Callable[..., Any]  # takes the value, and the guard's own arguments
 
 
@@ -82,6 +88,10 @@ def _ambient(state: Any, device: Any, modes: Sequence[Any], dual_level: int) -> 
     return repr((settings, device, [type(mode).__qualname__ for mode in modes], dual_level, hooks is None))
 
 
+def _attribute(source: Any) -> Any:
+    return source.base if isinstance(source, NNModuleSource) else source
+
+
 class _SavedGuard(NamedTuple):
     source: Source
     kind: str
@@ -90,7 +100,16 @@ class _SavedGuard(NamedTuple):
     sizes: Mapping[str, Any] | None = None  # and strides, of a tensor
     fact: str = ""
 
+    @property
+    def tested_source(self) -> Source:
+        """Older versions of torch name the attribute of a `hasattr` in its source."""
+        if self.kind != "HASATTR" or self.kwargs or self.args:
+            return self.source
+        return _attribute(self.source).base
+
     def fact_of(self, value: Any, describer: Describer) -> str:
+        if self.tested_source is not self.source:
+            return describer.describe(hasattr(value, getattr(_attribute(self.source), "member", "__code__")))
         if self.sizes:
             return describer.describe(_tensor_fact(value, self.sizes["size"]))
         return describer.describe(_FACTS[self.kind](value, *self.args, **self.kwargs))
@@ -109,6 +128,8 @@ def _saved_guard(guard: Guard, output: Any, builder: Any, describer: Describer) 
     saved = _SavedGuard(source, kind, getattr(guard.create_fn, "args", ()), getattr(guard.create_fn, "keywords", {}))
     if kind in _AMBIENT:
         return saved
+    if saved.tested_source is not source:
+        return saved._replace(fact=saved.fact_of(builder.get(saved.tested_source), describer))
     if kind == "TENSOR_MATCH" and not guards.match_on_id_for_tensor(guard):
         known = output.input_source_to_sizes_strides[source]
         saved = saved._replace(
@@ -299,7 +320,7 @@ def _first_difference(saved: Sequence[_SavedGuard], scope: Any, describer: Descr
     helpers = guards._get_closure_vars()
     for guard in (guard for guard in saved if guard.fact):
         try:
-            fact = guard.fact_of(guard.source.get_value(scope, helpers, cache), describer)
+            fact = guard.fact_of(guard.tested_source.get_value(scope, helpers, cache), describer)
         except Exception as error:
             fact = f"missing ({type(error).__name__})"
         if fact != guard.fact:

@@ -69,7 +69,7 @@ def mark_inlined_functions(marker: Callable[..., Any]) -> None:
 
     def call_apply(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         graph = tx.output.graph
-        last, result = next(reversed(graph.nodes), None), stock(variable, tx, args, kwargs)
+        last, result = next(iter(reversed(graph.nodes)), None), stock(variable, tx, args, kwargs)
         if (
             not is_our_compile(tx)
             or variable.fn_cls.__module__.startswith("torch.")

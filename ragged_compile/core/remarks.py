@@ -36,7 +36,7 @@ class Reason(enum.Enum):
     DATA_PARALLEL = "data-parallel", "Use DistributedDataParallel."
     GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
     PAD_ROWS_KEPT = "pad-rows-kept", "Pass pad_rows='zero' if nothing reads that tensor's padding positions."
-    FINISHED_KEPT = "finished-kept", "Pass pad_rows='zero' if nothing reads a finished sequence's results.", True
+    FINISHED_KEPT = "finished-kept", "If nothing reads their results, pad_rows='zero' may drop them.", True
     NOTHING_TO_SKIP = "nothing-to-skip", "None needed: the batch has no padding, or the model reads all of it.", True
     TRANSFORMED = "transformed", "None needed: calls outside it still pack."
     TRACED = "traced", "None needed: a tracer records the plain model.", True

@@ -52,6 +52,8 @@ class Traits(NamedTuple):
     communicates: bool = False  # with other ranks, so no call may run twice
     written: Sequence[int] = ()  # these number its arguments
     inputs_of_padding: Sequence[list[int]] = ()  # of each term that makes padding
+    has_mixers: bool = False
+    is_step: bool = False  # of decoding, with its sequences packed
 
     @staticmethod
     def of(analysis: Analysis) -> "Traits":
@@ -64,6 +66,8 @@ class Traits(NamedTuple):
             analysis.is_random,
             bool(analysis.module.meta["eager_calls"]),
             *numbered,
+            has_mixers=bool(analysis.mixers),
+            is_step=analysis.axes.is_step,
         )
 
 
@@ -105,7 +109,7 @@ class CompiledGraph:
     def _variant(self, pad_rows: str, ends_in_padding: bool = False) -> Variant:
         if self._padded_for_good:
             return self._padded_for_good
-        if pad_rows == "exact" and self.analysis and self.analysis.axes.is_step:  # see `_step_for`
+        if pad_rows == "exact" and self.traits.is_step:  # see `_step_for`
             pad_rows = "auto"
         if (key := (pad_rows, ends_in_padding)) not in self._variants:
             with _compat.compiling():
@@ -162,8 +166,15 @@ class CompiledGraph:
 
     def _step_for(self, caller: _compat.Caller, call: Call) -> Step | None:
         """A decode step drops rows only by the caller's word, which covers only the results of a call's last graph."""
-        is_last = self.graph_break is None and caller.reader is None
-        return call.offered_step if is_last and not call.explaining and self._checks_left <= 0 else None
+        step, is_last = call.offered_step, self.graph_break is None and caller.reader is None
+        if not self.traits.has_mixers or call.explaining or self._checks_left > 0:
+            return None
+        if is_last and self.traits.is_step:
+            return step
+        if step.live is not None and not step.live.all():
+            why = "attention doesn't take its keys straight from a cache" if is_last else "the graph breaks"
+            call.remark(Remark(Reason.FINISHED_KEPT, f"finished sequences are still computed, as {why}"))
+        return None
 
     def run(self, arguments: Sequence[Any], caller: _compat.Caller, call: Call) -> Any:
         variant = self._variant_for(arguments, caller, call)

@@ -68,7 +68,9 @@ class _Layer(_Door):
         if _compat.in_backward() or is_generating():  # which calls a vision tower itself, once
             return self._plain(*args, **kwargs)
         detail = f"a {type(self.module).__name__} of a compiled model ran outside its forward, and so padded"
-        self.forward.entry.ledger.note(Remark(Reason.BYPASSED, detail, _compat.line_outside("torch", "ragged_compile")))
+        self.forward.entry.ledger.note(
+            Remark(Reason.BYPASSED, detail, _compat.line_outside("torch", "ragged_compile", "transformers"))
+        )
         return self._plain(*args, **kwargs)
 
 

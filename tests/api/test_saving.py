@@ -120,7 +120,7 @@ def test_training(tmp_path):
 
 
 def test_a_module_of_torchs_own(tmp_path):
-    eager = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    eager = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     x, keep = torch.randn(3, 9, 8), keep_of([9, 2, 4])
     path = saved(eager, tmp_path / "program", batch := {"src": x, "src_key_padding_mask": ~keep})
     with traced_graphs() as traced:

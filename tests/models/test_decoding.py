@@ -32,6 +32,7 @@ FAMILIES = {
     "soft cap": ("gemma2", SMALL | dict(head_dim=8, sliding_window=4, attn_implementation="eager")),
     "sinks": ("gpt_oss", SMALL | dict(head_dim=8, sliding_window=4, num_local_experts=4, num_experts_per_tok=2)),
     "alibi": ("bloom", dict(hidden_size=32, n_layer=1, n_head=4, vocab_size=97, eos_token_id=2, pad_token_id=0)),
+    "mamba": ("falcon_h1", SMALL | dict(mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=4)),
     "t5": ("t5", SEQ2SEQ | dict(vocab_size=97, eos_token_id=2, pad_token_id=0)),
 }
 
@@ -72,7 +73,7 @@ def steps(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "window", "hybrid", "t5"))
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "hybrid", "spelled out"))
 def test_finished_sequences_cost_nothing(family, steps):
     eager = model_of(family)
     model = compiled_copy(eager)
@@ -125,6 +126,13 @@ def test_the_option(pad_rows, fewest, steps):
 def test_with_no_end_token_a_stopped_sequence_goes_on(steps):
     eager = model_of(num_hidden_layers=1, eos_token_id=None)
     assert torch.equal(generate(compiled_copy(eager)), generate(eager)) and {count for count, *_ in steps} == {4}
+
+
+@pytest.mark.slow
+def test_attention_that_changes_its_cached_keys_says_that_it_keeps_them(steps):
+    eager = stock("diffllama", "AutoModelForCausalLM", **ONE_LAYER)
+    model = compiled_copy(eager)
+    assert torch.equal(generate(model), generate(eager)) and not steps and stats(model).fallbacks["finished-kept"] == 10
 
 
 def test_a_model_that_mixes_its_sequences_computes_them_all(steps):
@@ -230,6 +238,7 @@ def test_one_graph_for_each_bucket_serves_every_cache(family, gpu):
         assert stats(model).captures == before.captures and stats(model).replays - before.replays == 5
 
 
+@pytest.mark.slow
 def test_warm_up_captures_every_bucket_of_sequences(gpu):
     eager = model_of(num_hidden_layers=1)
     model = compiled_copy(eager, token_buckets=[32], max_segments=4)
