@@ -18,7 +18,7 @@ def main(**options):
     packed = ragged_compile.compile(model, **options).generate(**batch, **settings)  # prefill_chunk_size works too
     print(*tokenizer.batch_decode(packed, skip_special_tokens=True), sep="\n")
     stats = ragged_compile.stats(model)
-    print(f"same tokens: {packed.equal(padded)}; the prefill computed {stats.packed_tokens} of {stats.padded_tokens}")
+    print(f"same tokens: {packed.equal(padded)}; computed {stats.packed_tokens} of {stats.padded_tokens}")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,20 @@ def _model_classes() -> Any:
     return getattr(sys.modules.get("transformers.utils.output_capturing"), _MODEL_CLASSES, {})
 
 
+def _is_model_class(source: Any) -> bool:
+    return isinstance(source, ConstDictKeySource) and source.base.name.endswith(_MODEL_CLASSES)
+
+
+def _without_other_models(made: Sequence[Guard]) -> list[Guard]:
+    """A lookup guards each key that it passes over, though the process that loads us may lack those classes."""
+    names = [guard.name for guard in made if _MODEL_CLASSES in guard.name]
+    return [
+        guard
+        for guard in made
+        if not _is_model_class(guard.originating_source) or any(guard.name in x for x in names if x != guard.name)
+    ]
+
+
 def _key_of_model_class(table: Source, name: str) -> Source:
     return ConstDictKeySource(table, [*_model_classes(), name].index(name))
 
@@ -159,7 +173,7 @@ def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequen
     describer, builtins = Describer(), output.name_of_builtins_dict_key_in_fglobals
     of_model = tuple(f"L[{name!r}]" for name in ("self", *builder.f_code.co_freevars))
     on_call, on_model = list[_SavedGuard](), list[_SavedGuard]()
-    for guard in made:
+    for guard in _without_other_models(made):
         is_of_call = guard.name.startswith("L[") and not guard.name.startswith(of_model)
         (on_call if is_of_call else on_model).append(_saved_guard(guard, output, builder, describer))
     on_model += [
@@ -226,7 +240,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, GlobalSource):
             return GlobalSource, (self._renamed.get(item.global_name, item.global_name),)
-        if isinstance(item, ConstDictKeySource) and item.base.name.endswith(_MODEL_CLASSES):
+        if _is_model_class(item):
             return _key_of_model_class, (item.base, list(_model_classes())[item.index])
         if isinstance(item, Source):  # without its cached name and hash
             return type(item), tuple(getattr(item, field.name) for field in dataclasses.fields(item) if field.init)

@@ -65,10 +65,17 @@ def _substituted(target: Target, make: Substitute) -> Iterator[None]:
             yield
 
 
+def _as_overridden(method: Any) -> Callable[..., Any]:
+    stand_in = StandIn.find(method.__self__, method.__name__) if isinstance(method.__self__, nn.Module) else None
+    return stand_in if stand_in and stand_in.original == method else method
+
+
 class Subject:
     """A model, a pipeline, a function, or a model's method such as `generate`."""
 
     def __init__(self, model: Any, verb: str) -> None:
+        if isinstance(model, StandIn) and inspect.ismethod(model.replacement):  # such as a compiled model's `generate`
+            model = model.original
         is_method = inspect.ismethod(model) and model.__name__ != "forward" and targets_of(model.__self__)
         is_method = is_method and uncompiled(model) == model  # a decorated method is compiled itself
         owner = model.__self__ if is_method else model
@@ -101,10 +108,10 @@ class Subject:
 
             return watched
 
-        function = self._method or usual_call(self._owner, args, kwargs)
         with contextlib.ExitStack() as stack:
             for target in self._targets:
                 stack.enter_context(_substituted(target, make_watched))
+            function = _as_overridden(self._method) if self._method else usual_call(self._owner, args, kwargs)
             # A module's own call may be under `Module.compile`, which would trace the substitute.
             _compat.before_module_compile(function)(*args, **kwargs)
         return bool(reached) or self._method is None

@@ -82,6 +82,7 @@ assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def test_a_new_process_needs_no_tracing_and_no_compiler(tmp_path):
+    stock("electra", **ENCODER)  # which the new process lacks
     path = saved(stock("bert", **ENCODER), tmp_path / "program", compiler="auto")
     bare = {"CXX": "no-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty"), "PYTHONHASHSEED": "7"}
     done = subprocess.run([sys.executable, "-c", LOADS, path], env=os.environ | bare, capture_output=True, text=True)

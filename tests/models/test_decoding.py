@@ -123,6 +123,23 @@ def test_the_option(pad_rows, fewest, steps):
     assert_same(*(torch.stack(out.logits, 1) for out in (got, want)), keep_of(ENDS).bool())
 
 
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_the_tools_see_the_steps_that_generate_would_run(is_compiled, steps):
+    model = compiled_copy(model_of(**ONE_LAYER)) if is_compiled else model_of(**ONE_LAYER)
+    settings = PROMPTS | dict(max_new_tokens=2, suppress_tokens=[0, 2])
+    result = ragged_compile.verify(model.generate, **settings, stopping_criteria=[Ends([2, 2, 1, 2])])
+    assert result.packed and result.tensors == 6 and [count for count, *_ in steps] == [3]
+    report = ragged_compile.explain(model.generate, **settings, stopping_criteria=[Ends([2, 2, 1, 2])])
+    assert "2 of 2 attentions packed, in 2 graphs. 18 of 28 tokens" in str(report)
+
+
+def test_the_option_check_accepts_dropped_sequences(steps):
+    eager = model_of(**ONE_LAYER)
+    model = compiled_copy(eager, check=20)
+    assert generate(model).equal(generate(eager)) and not stats(model).fallbacks
+    assert min(count for count, *_ in steps) == 1
+
+
 def test_with_no_end_token_a_stopped_sequence_goes_on(steps):
     eager = model_of(num_hidden_layers=1, eos_token_id=None)
     assert torch.equal(generate(compiled_copy(eager)), generate(eager)) and {count for count, *_ in steps} == {4}

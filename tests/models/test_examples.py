@@ -21,7 +21,7 @@ EXPECTED = {
     "demo": ["speed-up", "tokens saved"],
     "embed_and_rerank": ["France? -> Paris", "energy? -> The mitochondrion", "packed calls: [2, 2]"],
     "fine_tune": ["the loss fell", "packed steps: 10"],
-    "generate": ["same tokens: True; the prefill computed 22 of 40"],
+    "generate": ["same tokens: True; computed 36 of 54"],
     "own_model": ["packed_calls=1", "It matches", "0 non-zero pad rows"],
     "serving": ["served 8 requests, and compiled 0 more graphs"],
     "trl_sft": ["packed steps: 3"],

@@ -48,7 +48,7 @@ def test_a_decoder_that_goes_on_from_its_cache(ran):
     )
     got, want = (each.generate(**batch, **settings, prefill_chunk_size=7) for each in (model, eager))
     assert_same((got.sequences, got.logits), (want.sequences, want.logits), tolerance=1e-3)
-    assert ragged_compile.stats(model).packed_calls == 2 and torch.ops.aten.rsqrt in ran
+    assert ragged_compile.stats(model).packed_calls == 3 and torch.ops.aten.rsqrt in ran
 
 
 def test_a_hybrid(ran):

@@ -67,7 +67,7 @@ def test_generate_reaches_the_compiled_forward_and_goes_on_from_its_cache():
     settings = dict(max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)
     got, want = compiled.generate(**batch, **settings), model.generate(**batch, **settings)
     assert_same((got.sequences, got.logits), (want.sequences, want.logits))
-    assert ragged_compile.stats(compiled).packed_calls == 1
+    assert ragged_compile.stats(compiled).packed_calls == 3  # the decode steps skip the cache's padding
 
 
 @pytest.mark.parametrize("name", slow_except(["bert", "llama"], "bert"))
