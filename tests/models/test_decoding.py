@@ -124,18 +124,18 @@ def test_the_option(pad_rows, fewest, steps):
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])
-def test_the_tools_see_the_steps_that_generate_would_run(is_compiled, steps):
+def test_the_tools_follow_generate_and_compare_every_sequence(is_compiled, steps):
     model = compiled_copy(model_of(**ONE_LAYER)) if is_compiled else model_of(**ONE_LAYER)
     settings = PROMPTS | dict(max_new_tokens=2, suppress_tokens=[0, 2])
     result = ragged_compile.verify(model.generate, **settings, stopping_criteria=[Ends([2, 2, 1, 2])])
-    assert result.packed and result.tensors == 6 and [count for count, *_ in steps] == [3]
+    assert result.packed and result.tensors == 6 and [count for count, *_ in steps] == [4]
     report = ragged_compile.explain(model.generate, **settings, stopping_criteria=[Ends([2, 2, 1, 2])])
-    assert "2 of 2 attentions packed, in 2 graphs. 18 of 28 tokens" in str(report)
+    assert "2 of 2 attentions packed, in 2 graphs. 19 of 28 tokens" in str(report)
 
 
-def test_the_option_check_accepts_dropped_sequences(steps):
+def test_sequences_are_dropped_once_the_checks_are_done(steps):
     eager = model_of(**ONE_LAYER)
-    model = compiled_copy(eager, check=20)
+    model = compiled_copy(eager, check=2)
     assert generate(model).equal(generate(eager)) and not stats(model).fallbacks
     assert min(count for count, *_ in steps) == 1
 
