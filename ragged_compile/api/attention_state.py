@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.api.key_layout import Integers, KeyLayout, Sight
+from ragged_compile.api.key_layout import Integers, KeyLayout, Pool, Sight
 from ragged_compile.core import stats
 from ragged_compile.core.options import is_count, parse_options
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 from ragged_compile.kernels.attention.static_plan import StaticPlan
 from ragged_compile.ops import attention, attention_plan, host_transfer
+from ragged_compile.ops.caches import cache_rows, pitch_of
 
 
 def read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
@@ -83,7 +84,8 @@ class AttentionState:
         self._static: StaticPlan | None = None
         self._plan: tuple[Tensor, Tensor] | None = None
         self._keys: KeyLayout | None = None  # unless they are the queries' own, all in sight
-        self._is_paged, self._cache_size = False, (0, 0)
+        self._is_paged = False
+        self._pool: Pool | None = None  # that the plan's rows are of
 
     @torch.compiler.disable
     def plan(
@@ -122,25 +124,29 @@ class AttentionState:
         else:
             self._static.load(table, header)
 
-    def _plan_keys(self, keys: KeyLayout, device: torch.device, cache_size: tuple[int, int] = (0, 0)) -> None:
+    def _plan_keys(self, keys: KeyLayout, device: torch.device, pool: Pool | None = None) -> None:
         """A page table waits for the first `run`, which shows the size of a page."""
         plan = None
-        if keys.pages is None or all(cache_size):
-            table, header = keys.planned(*cache_size[::-1])
+        if keys.pages is None or pool:
+            table, header = keys.planned(pool)
             plan = _compat.may_vary(host_transfer.to_device(table, device)), _compat.may_vary(header)
             stats.count("plans")
         self._plan, self._keys, self._device = plan, keys, device
-        self._is_paged, self._cache_size = keys.pages is not None, cache_size
+        self._is_paged, self._pool = keys.pages is not None, pool
 
     @torch.compiler.disable
     def _rows_of_pages(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         for name, pages in ("k", k), ("v", v):
             if pages.ndim != 4 or pages.shape[:2] != k.shape[:2] or 0 in pages.shape:
                 raise ValueError(f"{name} has shape {tuple(pages.shape)}, not [pages, page size, kv heads, head_dim]")
-        if (size := (k.shape[0], k.shape[1])) != self._cache_size:
+        trains = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
+        pitch = k.shape[1] if trains else pitch_of(k.transpose(1, 2))
+        if (pool := Pool(k.shape[0], k.shape[1], pitch)) != self._pool:
             assert self._keys and self._device
-            self._plan_keys(self._keys, self._device, size)
-        return k.flatten(0, 1), v.flatten(0, 1)
+            self._plan_keys(self._keys, self._device, pool)
+        if trains:
+            return k.flatten(0, 1), v.flatten(0, 1)
+        return cache_rows(k.transpose(1, 2), pitch), cache_rows(v.transpose(1, 2), pitch)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Takes [tokens, heads, head_dim] and returns q's shape.

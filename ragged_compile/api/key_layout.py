@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,12 @@ from torch import Tensor
 from ragged_compile.ops import attention_plan
 
 Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
+
+
+class Pool(NamedTuple):
+    pages: int
+    page_size: int
+    pitch: int  # the rows from one page to the next; other tensors may lie between them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,23 +83,24 @@ class KeyLayout:
         shift = self._starts - self._counts.cumsum(0) + self._counts
         return self._own[at], torch.arange(len(at), device="cpu") + shift[at]
 
-    def _rows_in_pages(self, page_size: int, pool: int) -> Tensor:
+    def _rows_in_pages(self, pool: Pool) -> Tensor:
+        page_size = pool.page_size
         assert self.pages is not None
         if at := _first(self._lengths > self.pages.shape[1] * page_size):
             room = f"{self.pages.shape[1]} pages of {page_size} hold"
             raise ValueError(f"segment {at[0]} has {int(self._lengths[at[0]])} keys, more than the page_table's {room}")
         segment, position = self._places()
         pages = self.pages[segment, position // page_size]
-        if at := _first((pages < 0) | (pages >= pool)):
+        if at := _first((pages < 0) | (pages >= pool.pages)):
             place = f"page_table[{int(segment[at[0]])}, {int(position[at[0]]) // page_size}]"
-            raise ValueError(f"{place} is {int(pages[at[0]])}, but the cache has {pool} pages")
-        return pages * page_size + position % page_size
+            raise ValueError(f"{place} is {int(pages[at[0]])}, but the cache has {pool.pages} pages")
+        return pages * pool.pitch + position % page_size
 
-    def planned(self, page_size: int, pool: int) -> tuple[Tensor, Tensor]:
-        """The plan's table and header, for a cache of `pool` pages."""
+    def planned(self, pool: Pool | None) -> tuple[Tensor, Tensor]:
+        """The plan's table and header. A page table needs its pool."""
         rows = None
-        if self.pages is not None:
-            rows = self._rows_in_pages(page_size, pool)
+        if pool:
+            rows = self._rows_in_pages(pool)
         elif int(self._counts.sum()) != self.keys:
             segment, position = self._places()
             rows = (self._lengths.cumsum(0) - self._lengths)[segment] + position

@@ -74,6 +74,11 @@ def _chained(hook: Any) -> list[Any]:
     return [inner for each in hook.hooks for inner in _chained(each)] if is_chain else [hook]
 
 
+def has_users_hook(module: nn.Module) -> bool:
+    hook = vars(module).get("_hf_hook")
+    return hook is not None and not all(type(each).__module__.startswith("accelerate.") for each in _chained(hook))
+
+
 def _loading_hook(module: nn.Module) -> Any:
     """The module's hook that loads its weights, if its others only move its inputs to the same device."""
     hooks = _chained(vars(module).get("_hf_hook"))

@@ -46,12 +46,11 @@ class RoomyCache:
             self._move_in(mask, may_share)
         for at, (layer, name) in enumerate(self._parts):
             room, cache = self._rooms[at], getattr(layer, name)
-            if cache is not room.cache:
-                if not room.takes_back(cache):
-                    room, self._shared = Room(cache), None
-                    self._rooms[at] = room
-                if room.start:  # the columns have moved
-                    self._shared = None
+            if not room.takes_back(cache):
+                room, self._shared = Room(cache), None
+                self._rooms[at] = room
+            if room.start:  # the columns have moved
+                self._shared = None
             if room.is_full:
                 room.enlarge()
             if cache is not room.cache:

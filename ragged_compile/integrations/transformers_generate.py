@@ -18,7 +18,8 @@ from ragged_compile import _compat
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.core.stand_in import StandIn
-from ragged_compile.core.stats import Call
+from ragged_compile.core.stats import Call, is_warming_up
+from ragged_compile.integrations.accelerate import has_users_hook
 from ragged_compile.integrations.transformers_caches import RoomyCache
 from ragged_compile.kernels import cuda
 from ragged_compile.ops.rooms import Step
@@ -26,7 +27,7 @@ from ragged_compile.ops.rooms import Step
 _HOME, _PREFILL = "transformers.generation.utils", "_prefill"
 _LOOPS = _PREFILL, "_sample", "_beam_search"
 _SHORTEST_PREFIX = 16
-_ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks"
+_ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
 _CACHE_NAMES = "cache", "past_key_values"
 
 
@@ -38,20 +39,33 @@ def _cache_in(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
 
 
-def _calling_loop() -> types.FrameType | None:
-    """None if anything else stands between, such as a logits processor that calls the model itself."""
+def _calling_loop() -> tuple[types.FrameType | None, str | None]:
+    """Also the first function that stands between, such as a wrapper, or a logits processor that calls the model."""
+    between = None
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not (home := frame.f_globals.get("__name__", "")).startswith(_ONLY_PASSING_ON):
-            return frame if home == _HOME and frame.f_code.co_name in _LOOPS else None
-    return None
+        if (home := frame.f_globals.get("__name__", "")) == _HOME and frame.f_code.co_name in _LOOPS:
+            return frame, between
+        if not home.startswith(_ONLY_PASSING_ON):
+            between = between or frame.f_code.co_qualname
+    return None, between
+
+
+def _live_sequences(loop: Mapping[str, Any], options: Options) -> Tensor | None:
+    """Without an end token, a finished sequence goes on generating."""
+    may_drop = loop.get("has_eos_stopping_criteria") and options.pad_rows != "exact"
+    return loop.get("unfinished_sequences") if may_drop else None
+
+
+def _note_finished(live: Tensor | None, why: str, call: Call) -> None:
+    if live is not None and not live.all():
+        call.remark(Remark(Reason.FINISHED_KEPT, f"finished sequences are still computed, as {why}"))
 
 
 class _Generation:
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
         self.model, self._has_users_cache = model, _cache_in(given) is not None
-        self._is_hooked = not _are_the_librarys(
-            x for table in _compat.hook_tables(model.modules()) for x in table.values()
-        )
+        hooks = (hook for table in _compat.hook_tables(model.modules()) for hook in table.values())
+        self._is_hooked = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
         self._cache: Any = None
         self._roomy: RoomyCache | None = None
         self._hands_out = True
@@ -64,22 +78,20 @@ class _Generation:
         return None if _are_the_librarys(loop["logits_processor"]) else "a logits processor of your own sees them"
 
     def _live(self, loop: Mapping[str, Any], options: Options, call: Call) -> Tensor | None:
-        """Without an end token, a finished sequence goes on generating."""
-        live = loop.get("unfinished_sequences")
-        if live is None or not loop.get("has_eos_stopping_criteria") or options.pad_rows == "exact":
+        if (live := _live_sequences(loop, options)) is None:
             return None
         if not (why := self._why_finished_rows_count(loop)):
             return live
         if options.pad_rows == "zero":  # its last token is real, and belongs in the cache
             return live | (loop["input_ids"][:, -2:] != loop["pad_token_id"]).any(1)
-        if not live.all():
-            call.remark(Remark(Reason.FINISHED_KEPT, f"finished sequences are still computed, as {why}"))
+        _note_finished(live, why, call)
         return None
 
     def step(self, loop: Mapping[str, Any], options: Options, call: Call, kwargs: Mapping[str, Any]) -> Step | None:
         config, cache = loop["generation_config"], _cache_in(kwargs)
         if cache is None:
             return None
+        self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
         self._hands_out = self._has_users_cache or config.return_dict_in_generate
         step = Step(self._live(loop, options, call))
         if self._is_hooked:  # it may keep or change the cache's tensors
@@ -122,18 +134,28 @@ def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -
     if not (isinstance(ids, Tensor) and ids.is_cpu and ids.ndim == 2 and kwargs.get("attention_mask") is None):
         return kwargs
     is_whole = ids.shape[1] == getattr(config, "_mask_length", None) and config.cache_implementation is None
-    if not is_whole or ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
+    if not is_whole or ((cache := _cache_in(kwargs)) is not None and cache.get_seq_length()):  # as in prefix tuning
+        return kwargs
+    if is_warming_up():  # which has masked calls too, and needs this kind
+        return kwargs
+    if ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
         return kwargs
     return {**kwargs, "attention_mask": torch.ones(ids.shape, dtype=torch.int64, device=ids.device)}
 
 
 def prepare_call(call: Call, forward: Any, options: Options, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     """Before `forward` is called. Returns the keywords to call it with."""
-    if (generation := _running.get()) is None or not (frame := _calling_loop()):
+    if (generation := _running.get()) is None:
+        return kwargs
+    frame, between = _calling_loop()
+    if frame is None:
         return kwargs
     owner = getattr(forward, "__self__", None) or next(iter(getattr(forward, "args", ())), None)  # as in accelerate's
     loop = frame.f_locals
     if not (owner is generation.model is loop.get("self") and "generation_config" in loop):
+        return kwargs
+    if between:
+        _note_finished(_live_sequences(loop, options), f"{between} stands between generate and the model", call)
         return kwargs
     if frame.f_code.co_name == _PREFILL:
         return _with_the_dropped_mask(loop, kwargs)

@@ -11,6 +11,13 @@ from ragged_compile import _compat
 from ragged_compile.ops.define import define_composite
 
 
+def pitch_of(cache: Tensor) -> int:
+    """See `cache_rows`, which copies a cache that has no pitch."""
+    sequence, _, column, feature = cache.stride()
+    has_pitch = feature == 1 and column and sequence % column == 0 and sequence // column >= cache.shape[2]
+    return sequence // column if has_pitch else cache.shape[2]
+
+
 def cache_rows(cache: Tensor, row_pitch: int) -> Tensor:
     """[sequences, heads, columns, size] as [tokens, heads, size], with token (row, column) at row * row_pitch + column.
 

@@ -9,7 +9,7 @@ from ragged_compile.core import stats
 from ragged_compile.kernels.attention import cascade
 from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.ops import attention
-from ragged_compile.ops.caches import cache_rows
+from ragged_compile.ops.caches import cache_rows, pitch_of
 from ragged_compile.ops.decode_plan import DecodePlan
 from ragged_compile.ops.define import STEP_FORMS, define
 from ragged_compile.ops.rooms import active_step
@@ -28,12 +28,6 @@ live_sequences = define(
     _live_sequences,
     lambda count: torch.empty(count, dtype=torch.bool, device="cpu"),
 )
-
-
-def pitch_of(cache: Tensor) -> int:
-    """See `cache_rows`, which copies a cache that has no pitch."""
-    sequence, _, column, feature = cache.stride()
-    return sequence // column if feature == 1 and column and sequence % column == 0 else cache.shape[2]
 
 
 def run(

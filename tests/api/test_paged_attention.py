@@ -7,10 +7,17 @@ import torch
 import torch.nn.functional as F
 
 from ragged_compile import AttentionState
+from ragged_compile.ops import attention
 
 PAGE, POOL, QUERIES, KEYS = 4, 24, [5, 1, 0, 3, 0, 1], [14, 21, 0, 3, 6, 1]  # chunks, decodes and idle slots
 OFFSETS = [0, *itertools.accumulate(QUERIES)]
 SIGHTS = [{"causal": True}, {}, {"causal": True, "window": 6}, {"window": 2}, {"causal": True, "chunk": 5}]
+
+LAYOUTS = [
+    lambda pages: pages,
+    lambda pages: pages.transpose(0, 1).contiguous().unbind(1),  # each page's keys beside its values
+    lambda pages: pages.transpose(2, 3).contiguous().transpose(2, 3),  # heads before slots
+]
 
 
 def seen(queries, keys, causal=False, window=10**6, chunk=10**6):
@@ -39,7 +46,7 @@ def example(sight, dtype=torch.float32):
 def assert_attends(sight, dtype, **settings):
     (q, pages, table, packed, expected), tolerance = example(sight, dtype), 1e-5 if dtype == torch.float32 else 3e-2
     state = AttentionState(4, 16, num_kv_heads=2, **sight, **settings)
-    for keys, page_table in (pages, table), (packed, None):
+    for keys, page_table in *((layout(pages), table) for layout in LAYOUTS), (packed, None):
         state.plan(OFFSETS, kv_lens=KEYS, page_table=page_table)
         torch.testing.assert_close(state.run(q, *keys).float(), expected, atol=tolerance, rtol=tolerance)
 
@@ -56,6 +63,15 @@ def test_on_the_gpus_kernels(kernel, sight, gpu, request):
     if kernel.startswith("flashinfer"):
         request.getfixturevalue("flashinfer")
     assert_attends(sight, torch.bfloat16, kernel=kernel)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_pool_is_read_in_place(layout, monkeypatch):
+    (q, pages, table, *_), state, read = example({}), AttentionState(4, 16, num_kv_heads=2), []
+    monkeypatch.setattr(attention, "run_into", lambda q, k, v, *rest: read.extend([k.data_ptr(), v.data_ptr()]))
+    state.plan(OFFSETS, kv_lens=KEYS, page_table=table)
+    state.run(q, *(pools := layout(pages)))
+    assert read == [pool.data_ptr() for pool in pools]
 
 
 def test_a_window_without_a_cache_and_a_batch_with_no_query():

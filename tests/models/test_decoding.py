@@ -1,6 +1,8 @@
 """Decode steps under `generate`: finished sequences, caches that grow in place, shared prefixes and CUDA graphs."""
 
 import copy
+import functools
+import inspect
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import ragged_compile
 from ragged_compile import stats
 from ragged_compile.kernels.attention import cascade
 from ragged_compile.ops import decode
+from ragged_compile.ops.caches import pitch_of
 from ragged_compile.ops.shared_keys import find_shared
 from tests.support.checks import assert_same, compiled_copy, work_of
 from tests.support.marks import slow_except
@@ -140,6 +143,41 @@ def test_sequences_are_dropped_once_the_checks_are_done(steps):
     assert min(count for count, *_ in steps) == 1
 
 
+def test_accelerates_hooks_and_other_wrappers_of_forward(steps):
+    hooks, utilities = (pytest.importorskip(f"accelerate.{name}") for name in ("hooks", "utils"))
+    eager, seen = model_of(**ONE_LAYER), []
+    model = compiled_copy(eager)
+    model.forward = converting = utilities.convert_outputs_to_fp32(model.forward)
+    assert generate(model, tokens=4).equal(generate(eager, tokens=4))
+    model.forward = functools.wraps(converting)(lambda **inputs: converting(**inputs))
+    assert generate(model, tokens=4).equal(generate(eager, tokens=4))
+    model.forward = converting
+
+    class Watch(hooks.ModelHook):
+        def post_forward(self, module, output):
+            seen.append(output.logits)
+            return output
+
+    for each in model, eager:
+        generate(hooks.add_hook_to_module(each, Watch()), tokens=4)
+    assert_same(seen[:4], seen[4:])
+    assert [count for count, *_ in steps] == [4, 3, 2] + [4] * 6 and stats(model).fallbacks["finished-kept"] == 4
+
+
+def test_a_cache_that_a_subclass_keeps_is_whole():
+    class Chat(transformers.LlamaForCausalLM):
+        def generate(self, **inputs):
+            self.kept = transformers.DynamicCache(config=self.config)
+            name = "cache" if "cache" in inspect.signature(self.forward).parameters else "past_key_values"
+            return super().generate(**inputs, **{name: self.kept})
+
+    eager = Chat(model_of(**ONE_LAYER).config).eval()
+    model = compiled_copy(eager)
+    assert generate(model, tokens=5).equal(generate(eager, tokens=5)) and stats(model).packed_calls == 5
+    assert_same(model.kept, eager.kept, torch.nn.functional.pad(PROMPTS["attention_mask"], (0, 4), value=1).bool())
+    assert model.kept.layers[0].keys.is_contiguous()
+
+
 def test_with_no_end_token_a_stopped_sequence_goes_on(steps):
     eager = model_of(num_hidden_layers=1, eos_token_id=None)
     assert torch.equal(generate(compiled_copy(eager)), generate(eager)) and {count for count, *_ in steps} == {4}
@@ -171,7 +209,7 @@ def test_the_cache_grows_in_place_and_the_plain_model_goes_on_from_it(rows, step
     mask = torch.nn.functional.pad(batch["attention_mask"], (0, 70), value=1)
     assert_same(got, want, mask[:, :-1].bool(), 1e-3)
     _, keys, plan = steps[-1]
-    assert plan.of(keys, keys, decode.pitch_of(keys)).plan.k_offsets[-1] == mask[:, :-1].sum()
+    assert plan.of(keys, keys, pitch_of(keys)).plan.k_offsets[-1] == mask[:, :-1].sum()
     caches = ({name: x for name, x in out.items() if hasattr(x, "layers")} for out in (got, want))
     assert_same(*(eager(want.sequences[:, -1:], mask, **cache).logits for cache in caches), tolerance=1e-3)
 
@@ -222,6 +260,34 @@ def test_samples_of_one_prompt_compute_it_once():
     model, settings = compiled_copy(eager), dict(ends=None, tokens=2, do_sample=True, num_return_sequences=4)
     assert torch.equal(generate(model, batch, **settings), generate(eager, batch, **settings))
     assert stats(model).packed_tokens == 60
+
+
+def test_beams_stop_sharing_once_their_window_slides(steps):
+    eager, batch = model_of("window", sliding_window=54), batch_of(keep_of([50, 47], side="left"))
+    settings = dict(ends=None, tokens=16, num_beams=4, return_dict_in_generate=True, output_logits=True)
+    got, want = (generate(each, batch, **settings) for each in (compiled_copy(eager), eager))
+    assert_same((got.sequences, got.logits), (want.sequences, want.logits))
+    assert len(steps) == 15
+
+
+def test_a_prompt_after_tuned_prefixes_gets_no_mask_of_its_own_length(steps):
+    peft = pytest.importorskip("peft")
+    tuning = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=6)
+    eager, batch = peft.get_peft_model(model_of(**ONE_LAYER), tuning).eval(), batch_of(keep_of([24]))
+    settings = dict(ends=None, tokens=2, num_beams=2, return_dict_in_generate=True, output_logits=True)
+    got, want = (generate(each, batch, **settings) for each in (compiled_copy(eager), eager))
+    assert_same(got.logits, want.logits)
+    assert steps
+
+
+def test_warm_up_covers_prompts_with_and_without_a_common_start():
+    eager, settings = model_of(**ONE_LAYER), dict(max_new_tokens=3, suppress_tokens=[2])
+    model = compiled_copy(eager)
+    ragged_compile.warmup(model, **batch_of(keep_of([32, 4, 9], side="left")), generate=settings)
+    graphs, alike = stats(model).graphs, {name: x.repeat(2, 1) for name, x in batch_of(keep_of([40])).items()}
+    for batch in alike, *(batch_of(keep_of(lengths, side="left")) for lengths in ([9, 3, 5], [7], [6, 6])):
+        assert model.generate(**batch, **settings).equal(eager.generate(**batch, **settings))
+    assert stats(model).graphs == graphs
 
 
 def test_a_prefix_outlives_its_leader(steps):

@@ -18,6 +18,7 @@ from ragged_compile.kernels.attention.base import MAX_HEAD_DIM
 from ragged_compile.kernels.attention.split_keys import UNIT, Addresses
 from ragged_compile.kernels.triton_support import triton_refusal
 from ragged_compile.ops import decode
+from ragged_compile.ops.caches import pitch_of
 from ragged_compile.ops.decode_plan import DecodePlan
 from ragged_compile.program import Kind
 from ragged_compile.runtime.code import filled, op_of
@@ -72,7 +73,7 @@ def _layers_of(call: StretchCall) -> list[_Layer]:
 
 def _lies_in_rows(keys: Tensor, values: Tensor) -> bool:
     """As `cache_rows` takes them without a copy, with each row on 16 bytes."""
-    pitch = decode.pitch_of(keys)
+    pitch = pitch_of(keys)
     for cache in keys, values:
         sequence, head, column, feature = cache.stride()
         if (
