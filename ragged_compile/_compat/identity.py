@@ -66,6 +66,22 @@ class Describer:
             own = [digest_of_code(item.__code__), *map(repr, filter(_is_constant, defaults))]
         return own + self._function(vars(item).get("__wrapped__"))
 
+    def _patches_of_torch(self, kind: type) -> list[tuple[str, list[str]]]:
+        """People replace the methods of torch's layers."""
+        layers = [x for x in kind.__mro__ if x.__module__.startswith("torch.nn.") and x is not torch.nn.Module]
+        functions = [(name, x) for base in layers for name, x in vars(base).items() if inspect.isfunction(x)]
+        return [
+            (name, self._function(function))
+            for name, function in functions
+            if not function.__globals__.get("__name__", "").startswith("torch.")
+        ]
+
+    def _field_defaults(self, kind: type) -> list[tuple[str, list[str]]]:
+        """Those that can be called, which Dynamo reads with no guard."""
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        defaults = [(field.name, x) for field in fields for x in (field.default, field.default_factory) if callable(x)]
+        return [(name, [self._name(default), *self._function(default)]) for name, default in defaults]
+
     def _class(self, kind: type) -> str:
         if kind not in self._classes:
             bases = [base for base in kind.__mro__ if self._name(base).partition(".")[0] not in _VERSIONED]
@@ -77,8 +93,8 @@ class Describer:
                 (name, x) for base in bases for name, x in vars(base).items() if name[0] != "_" and _is_constant(x)
             ]
             methods += [[(name, [repr(x)]) for name, x in constants]] * bool(constants)
-            if kind.__module__.startswith("torch.nn.") and hasattr(kind, "forward"):  # which people do patch
-                methods.append([("forward", self._function(kind.forward))])
+            if others := [*self._patches_of_torch(kind), *self._field_defaults(kind)]:
+                methods.append(others)
             self._classes[kind] = self._name(kind) + f" {_digest(methods)}" * bool(methods)
         return self._classes[kind]
 

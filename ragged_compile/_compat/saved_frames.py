@@ -28,6 +28,7 @@ from torch._guards import CompileContext, Guard, GuardsSet, Source, compile_cont
 from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
 from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
+from ragged_compile._compat.unguarded_reads import Read, recording_reads
 
 _GRAPH = "__compiled_fn"
 _MODEL_CLASSES = "_CAN_RECORD_REGISTRY"
@@ -165,9 +166,12 @@ class _Guards:
     imports: dict[str, str]
     installed: dict[str, Any]  # the other globals that Dynamo added
     packages: set[str]
+    reads: dict[Read, str]
 
 
-def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequence[Source]) -> _Guards:
+def _guards_of(
+    output: Any, builder: Any, made: Sequence[Guard], assumed: Sequence[Source], reads: dict[Read, str]
+) -> _Guards:
     if output.aotautograd_guards or output.functorch_layers:
         raise Unportable("it ran under a transform")
     describer, builtins = Describer(), output.name_of_builtins_dict_key_in_fglobals
@@ -189,6 +193,7 @@ def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequen
         dict(output.import_sources),
         {name: output.global_scope[name] for name in output.installed_globals if name != builtins},
         describer.packages,
+        dict(reads),
     )
 
 
@@ -210,7 +215,9 @@ def recording_guards() -> Iterator[list["_Guards | Exception"]]:
         own = [source for source, output in unguarded.items() if output is manager.output_graph]
         try:
             found.append(
-                _guards_of(manager.output_graph, builder, made, [source for source in own if source not in roots])
+                _guards_of(
+                    manager.output_graph, builder, made, [source for source in own if source not in roots], reads
+                )
             )
         except Exception as error:  # it only matters if the frame is saved
             found.append(Unportable(str(error) if isinstance(error, Unportable) else repr(error)))
@@ -218,6 +225,7 @@ def recording_guards() -> Iterator[list["_Guards | Exception"]]:
     with (
         mock.patch.object(guards.CheckFunctionManager, "compile_check_fn", record),
         mock.patch.object(VariableBuilder, "_wrap", wrap),
+        recording_reads() as reads,
     ):
         yield found
 
@@ -271,6 +279,7 @@ class _Body(NamedTuple):
     bytecode: types.CodeType
     builtins: str
     graph_name: str
+    reads: dict[Read, str]
 
 
 class Mismatch(NamedTuple):
@@ -303,6 +312,9 @@ class SavedFrame:
         scope["G"][body.builtins] = added[body.builtins] = frame.f_builtins
         if detail := _first_difference(body.on_model, scope, describer, cache):
             return Mismatch(detail, True)
+        for read, fact in body.reads.items():
+            if read.fact() != fact:
+                return Mismatch(f"{read} was {fact}, and is {read.fact()}", True)
         frame.f_globals.update(added)
         saved = [*on_call, *body.on_model]
         sizes: Any = {guard.source: guard.sizes for guard in saved if guard.sizes}
@@ -366,6 +378,8 @@ class CompiledFrame:
         added = {renamed[name]: value for name, value in installed.items()}
         added |= {alias: importlib.import_module(name) for alias, name in own.imports.items()}
         bytecode = self._bytecode.replace(co_names=tuple(renamed.get(name, name) for name in self._bytecode.co_names))
-        body = _Body(own.on_model, own.key_order, own.shapes, bytecode, renamed[own.builtins], self._graph_name)
+        body = _Body(
+            own.on_model, own.key_order, own.shapes, bytecode, renamed[own.builtins], self._graph_name, own.reads
+        )
         parts = dumps((own.on_call, added), renamed), dumps(body, renamed)
         return SavedFrame(digest_of_code(self._code), own.ambient, *parts, frozenset(own.packages))

@@ -22,7 +22,7 @@ from ragged_compile.frontend.entry import (
     uncompiled,
 )
 from ragged_compile.frontend.saving.store import Store
-from ragged_compile.frontend.side_doors import forward_behind_doors, open_doors
+from ragged_compile.frontend.side_doors import close_door, forward_behind_doors, open_doors
 from ragged_compile.integrations.accelerate import load_weights_in_graph
 from ragged_compile.integrations.libraries import calls_the_backbone_itself, candidates_in, targets_of
 from ragged_compile.integrations.transformers import add_overrides
@@ -110,6 +110,7 @@ def restore(model: Model) -> Model:
     """Undoes `compile`, and returns the model or the original function. Anything else is returned as it is."""
     _remove_compiled_forwards(model)
     if isinstance(model, nn.Module):
+        close_door(model)
         if state := decorated_state(model.forward):
             state.restored.add(model)
     elif state := decorated_state(model):

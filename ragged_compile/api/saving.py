@@ -43,7 +43,9 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         )
     frames, causes = store.export()
     if not (frames or causes):
-        raise ValueError("this model has compiled nothing yet; call ragged_compile.warmup first")
+        raise ValueError(
+            "this model has compiled nothing yet; call ragged_compile.warmup first, or ask explain why not"
+        )
     manifest = {
         "options": dataclasses.asdict(store.options),
         "software": setting.software(package for each in frames for package in each.frame.packages),

@@ -70,6 +70,8 @@ class Options:
             raise ValueError(f"max_segments={self.max_segments!r} is not a positive integer or None")
         if type(self.check) is not int or self.check < 0:
             raise ValueError(f"check={self.check!r} is not a number of calls: 0 or a positive integer")
+        if self.check and self.background:
+            raise ValueError("check needs the traced graphs, which background=True leaves in another process")
         buckets = DEFAULT_BUCKETS if self.token_buckets is None else self.token_buckets
         if not (isinstance(buckets, list | tuple | range) and buckets and all(map(is_count, buckets))):
             raise ValueError(f"token_buckets={buckets!r} is not a non-empty list of positive integers")

@@ -20,7 +20,7 @@ from ragged_compile.frontend.positional import MasksHandedOn, any_hides_by_posit
 from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.stages import Stages
 from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
-from ragged_compile.integrations.libraries import caller_masks_outputs
+from ragged_compile.integrations.callers import caller_masks_outputs
 from ragged_compile.ops.caches import any_overlap
 from ragged_compile.ops.rooms import Step
 from ragged_compile.ops.select import Selection, Tally

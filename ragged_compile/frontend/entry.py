@@ -135,6 +135,8 @@ class Entry:
             try:
                 box.append(self._call(args, kwargs))
             except Exception:
+                if self._background and call.arguments:
+                    self._background.note_error(call.arguments)
                 if call.remarks.get(Reason.INTERNAL_ERROR) is self._why_no_graph:  # Dynamo failed as the model does
                     del call.remarks[Reason.INTERNAL_ERROR]
                     self._why_no_graph = backend.NO_ATTENTION
@@ -161,7 +163,11 @@ def _compile_alone(
     """In a process of its own, whose timings of kernels would be spoiled by the traffic."""
     entry = Entry(original, dataclasses.replace(options, background=False, strict=False), reads_pad_rows)
     registry.FIXED_ORDER = True
-    entry.run(Call(entry.ledger, entry.context), args, kwargs)
+    for buffer in (x for model in models_of(original) for x in model.buffers() if x.is_cpu and x.is_shared()):
+        buffer.data = buffer.detach().clone()  # or a write to it would be made twice
+    entry.run(call := Call(entry.ledger, entry.context), args, kwargs)
+    if any(graph.analysis and graph.analysis.has_dropout for graph in call.graphs):
+        raise _compat.Unportable("it has dropout, whose masks for one seed would change when the graph arrived")
     return entry.store
 
 

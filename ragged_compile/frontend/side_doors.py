@@ -9,10 +9,10 @@ from torch import nn
 from ragged_compile import _compat
 from ragged_compile.core import stats
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.core.stand_in import ModuleCall, StandIn, is_meant_plain
+from ragged_compile.core.stand_in import ModuleCall, StandIn, is_meant_plain, meant_plain
 from ragged_compile.frontend.entry import CompiledForward, Entry, compiled_stand_in
 from ragged_compile.integrations import trl
-from ragged_compile.integrations.libraries import is_generating
+from ragged_compile.integrations.callers import is_generating, method_around
 from ragged_compile.integrations.targets import is_a
 from ragged_compile.integrations.transformers_hooks import models_behind
 
@@ -56,6 +56,16 @@ class _Backbone(_Door):
         return entry
 
     def enter(self, args: Any, kwargs: Any) -> Any:
+        whole, options = self.forward.target.module, self.forward.entry.options
+        if options.pad_rows == "auto" and not _compat.in_backward() and (method := method_around(self.module, whole)):
+            detail = (
+                f"{method} calls a compiled model's backbone and may read its pad rows, so that ran padded."
+                ' Compile the caller, or pass pad_rows="zero"'
+            )
+            self.forward.entry.ledger.note(Remark(Reason.BYPASSED, detail))
+            self._was_entered = False
+            with meant_plain():
+                return self._plain(*args, **kwargs)
         self._context = self._entry.context
         trl.note_backbone_call()
         return self._entry.run(stats.Call(self.forward.entry.ledger, self._entry.context), args, kwargs)
@@ -95,6 +105,12 @@ def open_doors(forward: CompiledForward) -> None:
         if getattr(module, _compat.CALL) is None:
             forward.side_doors.append(kind(module, forward))
             forward.overrides += StandIn.keep_from_replicas(module)
+
+
+def close_door(module: nn.Module) -> None:
+    if isinstance(door := vars(module).get(_compat.CALL), _Backbone):
+        for each in door.forward.side_doors:
+            each.remove()
 
 
 def forward_behind_doors(model: nn.Module) -> CompiledForward | None:

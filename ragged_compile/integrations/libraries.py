@@ -1,23 +1,13 @@
 """Finds the modules that a library's `encode`, `predict` or `generate` really calls."""
 
 import functools
-import inspect
-import itertools
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ragged_compile import _compat
 from ragged_compile.integrations import colbert, sentence_transformers
 from ragged_compile.integrations.targets import Target, is_a
-
-_MASKING_PIPELINES = {
-    f"transformers.pipelines.{task}" for task in ("document_question_answering", "fill_mask", "token_classification")
-}
-_FREEING_WEIGHTS = "accelerate.hooks", "deepspeed.", "diffusers.hooks.group_offloading", "torch.distributed.fsdp."
-_FARTHEST_CALLER = 40  # frames
 
 
 def _unwrapped(model: Any) -> Any:
@@ -60,26 +50,6 @@ def usual_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ca
         method = model.predict if hasattr(model, "predict") else model.encode
         return functools.partial(method, show_progress_bar=False)
     return model
-
-
-def caller_masks_outputs(is_known_backbone: bool) -> bool:
-    """Whether the running call comes from a library that reads no padding position of its outputs."""
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), _FARTHEST_CALLER):
-        home = frame.f_globals.get("__name__", "")
-        if home in _MASKING_PIPELINES or (is_known_backbone and home.startswith("sentence_transformers.")):
-            return True
-    return False
-
-
-def weights_may_be_freed() -> bool:
-    """Whether the running call is under a library that gathers or loads each layer's weights, and then drops them."""
-    homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return _compat.is_fully_sharding() or any(home.startswith(_FREEING_WEIGHTS) for home in homes)
-
-
-def is_generating() -> bool:
-    homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(home.startswith("transformers.") and "generation" in home for home in homes)
 
 
 def calls_the_backbone_itself(module: nn.Module) -> bool:

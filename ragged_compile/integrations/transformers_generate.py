@@ -5,8 +5,6 @@ every sequence and copies the cache.
 """
 
 import contextvars
-import inspect
-import traceback
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,6 +18,7 @@ from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Call, is_warming_up
 from ragged_compile.integrations.accelerate import has_users_hook
+from ragged_compile.integrations.callers import callers
 from ragged_compile.integrations.transformers_caches import RoomyCache
 from ragged_compile.kernels import cuda
 from ragged_compile.ops.rooms import Step
@@ -42,8 +41,8 @@ def _cache_in(arguments: Mapping[str, Any]) -> Any:
 def _calling_loop() -> tuple[types.FrameType | None, str | None]:
     """Also the first function that stands between, such as a wrapper, or a logits processor that calls the model."""
     between = None
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if (home := frame.f_globals.get("__name__", "")) == _HOME and frame.f_code.co_name in _LOOPS:
+    for home, frame in callers():
+        if home == _HOME and frame.f_code.co_name in _LOOPS:
             return frame, between
         if not home.startswith(_ONLY_PASSING_ON):
             between = between or frame.f_code.co_qualname

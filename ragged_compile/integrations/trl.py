@@ -5,15 +5,14 @@ a compiled model's backbone it takes its GPU path there as well, in small tiles.
 """
 
 import contextvars
-import inspect
-import itertools
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_HOME, _FORWARD, _FARTHEST_CALLER = "trl.trainer.utils", "_fused_forward", 8
+from ragged_compile.integrations.callers import callers
+
+_HOME, _FORWARD, _FARTHEST_CALLER = "trl.trainer.utils", "_fused_forward", 9
 _IS_COMPACT, _FUNCTION, _TILE = "_use_triton", "_ChunkedLogProbFunction", "_CHUNKED_LOGPROB_CHUNK_SIZE"
 _TILE_ELEMENTS, _NARROWEST_TILE = 1 << 20, 512
 _follows_us = contextvars.ContextVar("ragged_head_follows", default=False)
@@ -35,9 +34,9 @@ class _Head:
 
 
 def note_backbone_call() -> None:
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), _FARTHEST_CALLER):
+    for home, frame in callers(_FARTHEST_CALLER):
         names, code = frame.f_globals, frame.f_code
-        if (names.get("__name__"), code.co_name) == (_HOME, _FORWARD):
+        if (home, code.co_name) == (_HOME, _FORWARD):
             if "compact" in code.co_varnames and {_IS_COMPACT, _FUNCTION, _TILE} <= set(code.co_names):
                 if not isinstance(names[_FUNCTION], _Head):
                     head = names[_FUNCTION] = _Head(names)

@@ -89,6 +89,30 @@ def test_a_graph_break_stays_eager_in_the_background_until_it_is_warmed_up():
     assert ragged_compile.stats(model).packed_calls == before + 3
 
 
+def test_a_bad_first_request_and_shared_buffers_leave_no_trace():
+    class Counting(Encoder):
+        def forward(self, input_ids, attention_mask):
+            self.calls += 1
+            return super().forward(input_ids, attention_mask)
+
+    eager, bad = Counting(layers=1), batches()[0]
+    eager.register_buffer("calls", torch.zeros(()))
+    model = compiled_copy(eager, background=True).share_memory()
+    with pytest.raises(IndexError):
+        model(**bad | {"input_ids": bad["input_ids"] + 1000})
+    assert call_until(lambda stats: stats.packed_calls, eager, model).packed_calls == 1
+    assert model.calls == eager.calls + 1
+
+
+def test_dropout_and_check_have_no_background():
+    eager = Encoder(layers=1, between=lambda x, keep: torch.nn.functional.dropout(x, 1e-9))
+    with pytest.warns(FallbackWarning, match="can't compile in the background: it has dropout"):
+        model = compiled_copy(eager, background=True)
+        assert not call_until(lambda stats: "not-saved" in stats.fallbacks, eager, model).packed_calls
+    with pytest.raises(ValueError, match="check needs the traced graphs"):
+        compiled_copy(eager, background=True, check=1)
+
+
 def test_the_bare_backend_has_no_background():
     with pytest.raises(Exception, match=r"needs ragged_compile\.compile"):
         compiled_copy(Encoder(), "backend", background=True)(**batches()[0])

@@ -141,8 +141,14 @@ def test_a_decorated_function(tmp_path):
 
 
 SOURCE = """
-import torch
+import dataclasses, os, torch
 from tests.support.models import Encoder
+from tests.support import marks
+os.environ.pop("RAGGED_TEST_GAIN", None), vars(marks).pop("gain", None)
+def maximum(a, b): return 5
+@dataclasses.dataclass
+class Parts:
+    last: object = torch.cos
 SCALE = 2
 def helper(x, power=1): return x.tanh() ** power
 class Settings:
@@ -158,6 +164,7 @@ class Model(Encoder):
     def inner(self, x): return x + 5
     def forward(self, input_ids, attention_mask):
         x = helper(self.inner(super().forward(input_ids, attention_mask)) / 9) * SCALE
+        x = Parts().last(x) * int(os.getenv("RAGGED_TEST_GAIN", "1")) * getattr(marks, "gain", 1) * max(1, 2)
         with amp:
             x = self.layers[0].mix(act(x)).float() + is_linear(self.token)
         return Settings.finish(closed(x) + Settings.shift)
@@ -173,6 +180,10 @@ EDITS = {
     "a closure": ("scaler(3)", "scaler(5)"),
     "a class in a closure": ("tester(torch.nn.Linear)", "tester(torch.nn.Embedding)"),
     "a tensor's method": ("Tensor.relu", "Tensor.sin"),
+    "an environment variable": ('pop("RAGGED_TEST_GAIN", None)', 'update(RAGGED_TEST_GAIN="3")'),
+    "a module's new name": ('pop("gain", None)', "update(gain=3)"),
+    "a shadowed builtin": ("def maximum", "def max"),
+    "a field's default": ("torch.cos", "torch.sin"),
     "an autocast": ("enabled=False", "enabled=True"),
 }
 
@@ -191,6 +202,16 @@ def test_stale_code_never_runs(tmp_path, monkeypatch):
         eager = model_from(SOURCE.replace(*edit))
         with pytest.warns(FallbackWarning, match="stale-program"):
             run_both(eager, ragged_compile.load(copy.deepcopy(eager), path), batches()[:1])
+
+
+def test_a_patch_of_torchs_layer_is_noticed(tmp_path, monkeypatch):
+    eager = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    batch = {"src": torch.randn(3, 9, 8), "src_key_padding_mask": ~(keep := keep_of([9, 2, 4]))}
+    path = saved(eager, tmp_path / "program", batch)
+    monkeypatch.setattr(type(eager), "_ff_block", lambda layer, x: x * 2)
+    with pytest.warns(FallbackWarning, match="stale-program"):
+        got = ragged_compile.load(copy.deepcopy(eager), path)(**batch)
+    torch.testing.assert_close(got[keep], eager(**batch)[keep])
 
 
 def edited(program, path, change):

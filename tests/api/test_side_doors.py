@@ -32,6 +32,40 @@ def test_the_backbone_packs_also_in_a_copy_and_not_once_restored(eager):
     assert [vars(part).keys() for part in model.modules()] == [vars(part).keys() for part in eager.modules()]
 
 
+class Tagger(torch.nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder, self.mix = encoder, torch.nn.Conv1d(32, 4, 3, padding=1)
+
+    def forward(self, **batch):
+        return self.predict(**batch)
+
+    def predict(self, **batch):
+        return self.mix(self.encoder(**batch)[0].mT).mT
+
+
+@pytest.mark.parametrize("is_another_model", [False, True])
+def test_a_models_own_code_that_we_never_saw_gets_the_backbones_pad_rows(eager, is_another_model):
+    plain = Tagger(eager.model)
+    twin, batch = copy.deepcopy(plain), batches()[0]
+    compiled = ragged_compile.compile(Tagger(twin.encoder) if is_another_model else twin, compiler="eager")
+    with pytest.warns(ragged_compile.FallbackWarning, match="Tagger.predict calls a compiled model's backbone"):
+        assert torch.equal(twin.predict(**batch), plain(**batch))
+    assert ragged_compile.stats(compiled).fallbacks == {"bypassed": 1}
+
+
+def test_a_wrapper_of_the_whole_model_packs_its_backbone_until_that_is_restored(eager):
+    class Scorer(torch.nn.Module):
+        def forward(self, **batch):
+            return self.lm.model(**batch)[0][:, 0]
+
+    scorer, batch = Scorer(), batches()[0]
+    scorer.lm = compiled_copy(eager)
+    assert_same(scorer(**batch), eager.model(**batch)[0][:, 0])
+    assert torch.equal(ragged_compile.restore(scorer.lm.model)(**batch)[0], eager.model(**batch)[0])
+    assert ragged_compile.stats(scorer.lm).packed_calls == 1
+
+
 def test_verify_compares_with_a_backbone_that_is_really_plain(eager):
     model = compiled_copy(eager)
     assert ragged_compile.verify(model, **batches()[0]).zeroed_rows

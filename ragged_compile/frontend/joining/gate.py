@@ -14,7 +14,7 @@ from ragged_compile.frontend.compiled_graph import CompiledGraph, Origin
 from ragged_compile.frontend.joining.backlog import Backlog, can_wait_here
 from ragged_compile.frontend.joining.halves import Halves, halves_of
 from ragged_compile.frontend.joining.pending import Pending, settle_all, without_husks
-from ragged_compile.integrations.libraries import weights_may_be_freed
+from ragged_compile.integrations.callers import weights_may_be_freed
 from ragged_compile.integrations.transformers import is_handed_to_caller, passes_result_through
 
 # An extension may take a tensor's address, and the others take its history, with no word to it.

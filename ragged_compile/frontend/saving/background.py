@@ -7,6 +7,7 @@ import atexit
 import collections
 import contextlib
 import copy
+import enum
 import os
 import pickle
 import signal
@@ -32,7 +33,7 @@ from ragged_compile.frontend.saving.store import Store
 Job = Callable[[Any, Any], Store]  # compiles for a call's args and kwargs
 
 _COMPILING = Remark(Reason.COMPILING, "the call ran eagerly while its graph compiles")
-_MOST_ATTEMPTS, _MOST_SECONDS = 3, 3600
+_MOST_ATTEMPTS, _MOST_UNUSED, _MOST_SECONDS = 3, 32, 3600
 _WORKER = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {} import serve; serve()"
 
 
@@ -45,7 +46,7 @@ def _work(job: Job, modes: Modes, arguments: Any, file: IO[bytes]) -> None:
             frames, causes = job(*arguments).export()
         outcome = Bundle.of(frames) if frames else next(iter(causes), "Dynamo couldn't trace it")
     except Exception as error:
-        outcome = first_line(error)
+        outcome = str(error) if isinstance(error, _compat.Unportable) else first_line(error)
     pickle.dump(outcome, file)
     file.flush()
 
@@ -124,7 +125,9 @@ def _kind_of(arguments: Any) -> str:
     """Calls of one kind are likely to share a graph."""
 
     def kind(leaf: Any) -> Any:
-        return (leaf.dtype, [min(size, 2) for size in leaf.shape]) if isinstance(leaf, Tensor) else type(leaf).__name__
+        if isinstance(leaf, Tensor):
+            return leaf.dtype, [min(size, 2) for size in leaf.shape]
+        return leaf if isinstance(leaf, str | int | enum.Enum) else type(leaf).__name__
 
     leaves, structure = _compat.tree_flatten(arguments)
     return repr((list(map(kind, leaves)), str(structure), Modes.now()))
@@ -138,9 +141,18 @@ class Background:
         self._waiter: threading.Thread | None = None
         self._attempts: collections.Counter[str] = collections.Counter()
         self._failures: dict[str, str] = {}
+        self._starter: int | None = None  # the id of the arguments that the latest compile is for, unless they are bad
 
     def note_success(self, arguments: Any) -> None:
         self._attempts.pop(_kind_of(arguments), None)
+
+    def note_error(self, arguments: Any) -> None:
+        """A compile for a call that raised says nothing about the others of its kind."""
+        with self._lock:
+            if self._starter == id(arguments):
+                self._starter = None
+                self._attempts.pop(kind := _kind_of(arguments), None)
+                self._failures.pop(kind, None)
 
     def submit(self, arguments: Any) -> Remark:
         kind = _kind_of(arguments)
@@ -160,8 +172,9 @@ class Background:
         return _COMPILING
 
     def _start(self, kind: str, arguments: Any) -> None:
-        if self._attempts[kind] > _MOST_ATTEMPTS:
+        if self._attempts[kind] > _MOST_ATTEMPTS or len(self._attempts) > _MOST_UNUSED:
             raise RuntimeError("each graph that was compiled for it missed the next call")
+        self._starter = id(arguments)
         file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         wait = (_forked if _can_fork() else _spawned)(self._job, arguments, file)
         self._waiter = threading.Thread(
@@ -179,5 +192,7 @@ class Background:
             outcome = f"its process failed ({first_line(error)})"
         if isinstance(outcome, Bundle):
             outcome.install(self._store)
-        else:
-            self._failures[kind] = outcome
+            return
+        with self._lock:
+            if self._starter:
+                self._failures[kind] = outcome
