@@ -37,10 +37,6 @@ def planner(rows: int, columns: int, device: torch.device) -> Callable[[], None]
     return plan
 
 
-def host_microseconds(rows: int, columns: int, device: torch.device) -> float:
-    return 1e6 * statistics.median(interleave({"plan": planner(rows, columns, device)}, 500)["plan"])
-
-
 def main() -> None:
     cpu = torch.device("cpu")
     sizes = {

@@ -127,7 +127,7 @@ def source_line(node: fx.Node) -> str:
 
 def attribute_path(source: str) -> str:
     """Dynamo's `L['self']._modules['head']._parameters['weight']`, as `head.weight`."""
-    path = re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
+    path = _compat.with_dots(source)
     path = path.replace(f".{_compat.CALL}.module", "")  # see `ModuleCall`
     return re.sub(r"^[LG]\.(?:(?:self|kwargs|args\.0(?=\.))(?:\.|$))?", "", path)
 

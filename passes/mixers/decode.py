@@ -129,11 +129,12 @@ class Decode(Mixer):
     def __init__(self, given: Operands, keys: Cache, values: Cache) -> None:
         self.given, self.caches = given, (keys, values)
         self.node = self.output = given.node
-        self._written: list[fx.Node] = []  # the caches that it writes to, and their slices
+        self.written: list[fx.Node] = []  # the caches that it writes to, and their slices
 
     @classmethod
     def find(cls, build: Builder) -> list[Self]:
-        raise NotImplementedError("decode steps are found among the other mixers, by `as_decode_step`")
+        """None by itself: `as_decode_step` makes them of the attentions that have been found."""
+        return []
 
     @classmethod
     def of(cls, given: Operands, writes: dict[Any, Any]) -> Self | None:
@@ -156,23 +157,23 @@ class Decode(Mixer):
         return [cache.new for cache in self.caches if cache.new]
 
     @property
-    def _read_whole(self) -> list[fx.Node]:
+    def read_whole(self) -> list[fx.Node]:
         return [*(cache.before for cache in self.caches), *filter(None, [self.given.sinks])]
 
     @property
-    def _planned_from(self) -> list[fx.Node]:
+    def planned_from(self) -> list[fx.Node]:
         return list(filter(None, (self.given.mask, self.caches[0].column)))
 
     @property
     def results(self) -> tuple[fx.Node, ...]:
-        return self.output, *self._written
+        return self.output, *self.written
 
     def ports(self) -> list[Port]:
         return [Port(node, 0) for node in (self.node, self.given.query, *self._entries)]
 
     @property
     def read_by_select(self) -> list[fx.Node]:
-        return [self.live, *self._planned_from]
+        return [self.live, *self.planned_from]
 
     def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
         is_own = inputs.axes.spaces_of(self)[0] is space
@@ -186,7 +187,7 @@ class Decode(Mixer):
         tokens = needs.axes.tokens[self.output]
         rows = need | needs.inputs.marked(self.live, tokens)
         packed = [RowRead(port.node, tokens, rows) for port in self.ports()[1:]]
-        return Packing(rows, [*packed, *map(RowRead, self._read_whole)])
+        return Packing(rows, [*packed, *map(RowRead, self.read_whole)])
 
     def plan(self, row_sets: RowSets) -> DecodePlan:
         space = row_sets.tokens(self.output).space
@@ -216,7 +217,7 @@ class Decode(Mixer):
         for node, before, new, column in self.caches:
             if new and node not in padded:
                 padded[node] = padded[before] if column else builder.call(rooms.extended, padded[before])
-        for node in (node for node in self._written if node not in padded):
+        for node in (node for node in self.written if node not in padded):
             args = fx.map_arg(node.args, lambda x: padded[x] if is_tensor(x) else builder.size(expression(value(x))))
             padded[node] = builder.call(node.target, *args)
 
@@ -227,7 +228,7 @@ class Decode(Mixer):
 def _used_nodes(graph: fx.Graph, steps: Sequence[Decode]) -> set[fx.Node]:
     """Those that something reads, once attention reads only what its mixer says."""
     sources = {
-        step.node: [*(port.node for port in step.ports()), *step._read_whole, *step._planned_from] for step in steps
+        step.node: [*(port.node for port in step.ports()), *step.read_whole, *step.planned_from] for step in steps
     }
     used, pending = set(), [node for node in graph.nodes if node.op != "placeholder" and has_effects(node)]
     while pending:
@@ -239,7 +240,7 @@ def _used_nodes(graph: fx.Graph, steps: Sequence[Decode]) -> set[fx.Node]:
 
 def _claim_caches(graph: fx.Graph, steps: Sequence[Decode]) -> bool:
     used, attentions = _used_nodes(graph, steps), {step.node for step in steps}
-    if not attentions <= used or not attentions.isdisjoint(ancestors(x for step in steps for x in step._planned_from)):
+    if not attentions <= used or not attentions.isdisjoint(ancestors(x for step in steps for x in step.planned_from)):
         return False
     for step in steps:
         for cache in (cache for cache in step.caches if cache.new):
@@ -247,8 +248,8 @@ def _claim_caches(graph: fx.Graph, steps: Sequence[Decode]) -> bool:
             is_read_before = cache.column and any(reader.target is not aten.copy_.default for reader in readers)
             if is_read_before or (slices := _slices_of(cache.node, used - attentions)) is None:
                 return False
-            step._written += slices
-        read_directly = {port.node for port in step.ports()}.union(step._read_whole, step._planned_from)
+            step.written += slices
+        read_directly = {port.node for port in step.ports()}.union(step.read_whole, step.planned_from)
         if any(cache.node in read_directly for other in steps for cache in other.caches if cache.new):
             return False
     return True
@@ -270,7 +271,7 @@ def as_decode_step(build: Builder, mixers: list[Mixer]) -> list[Mixer]:
     live = functools.cache(lambda count: build.call(decode.live_sequences, build.size(count)))
     for step in steps:
         step.live = live(shape(step.node)[0])
-        for node in step._written:
+        for node in step.written:
             node.meta.pop("contiguous_output", None)  # see `extended`
     spell_out_steps(build)
     return [*steps]

@@ -1,7 +1,7 @@
 """Judges whether compiling a CPU graph's pieces would pay.
 
-There, Inductor only fuses the small ops between matrix products. BERT has few, so its first call would wait
-for a gain too small to measure. A model that spells out its norms, activations or rotary tables has many.
+There, Inductor only fuses the small ops between matrix products. Where they are few, or our C++ kernels take them,
+a first call would wait for a gain too small to measure.
 """
 
 import math

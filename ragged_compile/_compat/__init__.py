@@ -66,6 +66,7 @@ from ragged_compile._compat.frames import (
     passes_through,
     table_of,
     tail_call,
+    with_dots,
 )
 from ragged_compile._compat.graphs import (
     Store,
@@ -112,12 +113,14 @@ from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFr
 from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, sharded_unit
 from ragged_compile._compat.substitutes import detect_causal_mask, mark_inlined_functions, settle_flag, substitute
 from ragged_compile._compat.tensors import (
+    BASE,
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
     FUSED_ATTENTION,
     FUSED_ENCODER_LAYER,
     GET_DATA,
     GROUPED_MM,
+    HOMES_OF_OPS,
     INFERENCE_MODE_SWITCHES,
     INT_MM,
     SAFE_SOFTMAX,

@@ -4,6 +4,7 @@ import dataclasses
 import dis
 import functools
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -163,6 +164,11 @@ def hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Any]]:
     names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
     return tables + [vars(module).get(name, {}) for module in modules for name in names]
+
+
+def with_dots(source: str) -> str:
+    """The name of one of Dynamo's sources, with each subscript and each table of a module's spelled as an attribute."""
+    return re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
 
 
 def table_of(module: torch.nn.Module, of_parameters: bool) -> dict[str, Any]:

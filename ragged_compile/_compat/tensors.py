@@ -167,3 +167,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: boo
 
 def is_sized_by_values(fake: Tensor) -> bool:
     return any(isinstance(size, torch.SymInt) and free_unbacked_symbols(size.node.expr) for size in fake.shape)
+
+
+HOMES_OF_OPS = "torch._tensor", "torch._C._nn", "torch._C._linalg"  # the private ones
+BASE = "_base"  # the attribute of a view

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.api.key_layout import Integers, KeyLayout, Pool, Sight
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.options import is_count, parse_options
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
@@ -115,7 +115,7 @@ class AttentionState:
             lengths, self._sight.causal, self._max_tokens or tokens, self._max_segments or 0
         )
         table, self._device = host_transfer.to_device(table, device), device
-        stats.count("plans")
+        running.count("plans")
         if self._max_tokens is None:
             self._plan = _compat.may_vary(table), _compat.may_vary(header)
         elif self._static is None:
@@ -130,7 +130,7 @@ class AttentionState:
         if keys.pages is None or pool:
             table, header = keys.planned(pool)
             plan = _compat.may_vary(host_transfer.to_device(table, device)), _compat.may_vary(header)
-            stats.count("plans")
+            running.count("plans")
         self._plan, self._keys, self._device = plan, keys, device
         self._is_paged, self._pool = keys.pages is not None, pool
 

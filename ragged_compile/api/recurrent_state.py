@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile.api.attention_state import read_offsets
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.options import is_count
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.recurrent import causal_conv, dispatch
@@ -125,7 +125,7 @@ class RecurrentState:
             self._prefills = self._work([entries[row] for row in prefills]), plan
         if self._max_segments:
             self._load_buffer([] if prefills else decodes, self._max_segments)
-        stats.count("plans")
+        running.count("plans")
         return split
 
     def _check_rows(self, slots: list[int], history: list[int], lengths: list[int]) -> None:

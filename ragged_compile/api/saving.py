@@ -14,7 +14,7 @@ from ragged_compile import _compat
 from ragged_compile.api import recipes
 from ragged_compile.api.compile import compile, store_of
 from ragged_compile.api.warmup import warmup
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import FallbackWarning, Reason, Remark, first_line
 from ragged_compile.frontend.saving import archive, setting
@@ -91,7 +91,7 @@ def _warm_again(model: Any, warmups: Any) -> None:
     for recipe in warmups:
         try:
             modes, args, kwargs = recipes.call_of(recipe)
-            with modes.entered(), stats.unrecorded():
+            with modes.entered(), running.unrecorded():
                 warmup(model, *args, **kwargs)
         except Exception as error:  # the values were our guess, and the first real call will compile
             log.info("a saved warm-up couldn't be repeated (%s)", first_line(error))

@@ -24,7 +24,7 @@ class Reason(enum.Enum):
 
     NO_ATTENTION = "no-attention", "Use F.scaled_dot_product_attention, or matmul, softmax, matmul."
     NO_PADDING_MASK = "no-padding-mask", "Pass the batch's attention mask.", True
-    ONE_COLUMN = "one-column", "None needed: a batch one token wide has nothing to drop.", True
+    ONE_COLUMN = "one-column", "None needed.", True
     ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
     SHARED_SCALE = "shared-scale", "Quantise activations for each token (PerRow), or only the weights."
     GRADIENTS = "gradients", "Move that step out of the compiled function, or use torch.no_grad()."
@@ -53,7 +53,7 @@ class Reason(enum.Enum):
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
     NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
-    NO_SEGMENT_BOUND = "no-segment-bound", "None needed: a full graph no longer needs max_segments."
+    NO_SEGMENT_BOUND = "no-segment-bound", "None needed: a full graph needs no max_segments."
     TOO_SMALL = "too-small", "None needed: counting this batch's tokens would take longer than its padding.", True
     CAPTURED = "captured", "Call the model outside your capture: it replays graphs of its own."
     ALREADY_PACKED = "already-packed", "None needed.", True

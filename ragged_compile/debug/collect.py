@@ -12,7 +12,7 @@ from torch import fx
 
 from ragged_compile.core.options import DEFAULT_BUCKETS, Options
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.core.stats import Call
+from ragged_compile.core.running import Call
 from ragged_compile.debug.flops import count_flops
 from ragged_compile.debug.pictures import pictures_of
 from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet

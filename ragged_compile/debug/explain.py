@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ragged_compile.core.stats import Call, Ledger
+from ragged_compile.core.running import Call
+from ragged_compile.core.stats import Ledger
 from ragged_compile.debug.collect import Collector
 from ragged_compile.debug.report import Report
 from ragged_compile.debug.trial_call import Subject

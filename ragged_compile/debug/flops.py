@@ -2,7 +2,7 @@
 
 import math
 
-from ragged_compile.frontend.sizes import Sizes
+from ragged_compile.frontend.checking.sizes import Sizes
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.row_expressions import NONE
 from ragged_compile.passes.graph.nodes import shape

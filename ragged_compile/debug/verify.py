@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ragged_compile.core.autocast import ambient_state
-from ragged_compile.core.stats import Call, Ledger
+from ragged_compile.core.running import Call
+from ragged_compile.core.stats import Ledger
 from ragged_compile.debug.render_text import counted, printable
 from ragged_compile.debug.trial_call import Subject, keeping_state
-from ragged_compile.frontend.compare import differs, tensors_in, tolerance_for
+from ragged_compile.frontend.checking.compare import differs, tensors_in, tolerance_for
+from ragged_compile.frontend.checking.first_mismatch import first_difference
+from ragged_compile.frontend.checking.paddings import excused, paddings_of
 from ragged_compile.frontend.entry import Entry
-from ragged_compile.frontend.first_mismatch import first_difference
-from ragged_compile.frontend.paddings import excused, paddings_of
 from ragged_compile.integrations.targets import PadRowTest
 
 

@@ -11,10 +11,11 @@ import torch
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running, stats
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark
-from ragged_compile.core.stats import Call, Ledger
+from ragged_compile.core.running import Call
+from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend.joining.gate import Gate
 from ragged_compile.frontend.value_sizes import sizes_attention_by_values
 from ragged_compile.integrations.transformers import passes_result_through
@@ -60,7 +61,7 @@ class Backend:
         gate = Gate(module, [*inputs, *expose_parts(module, inputs)], self.options, self.explained)
 
         def run_ragged_graph(*arguments: Any) -> Any:
-            caller, call = _compat.find_caller(passes_result_through), stats.active_call()
+            caller, call = _compat.find_caller(passes_result_through), running.active_call()
             if call is not None and call.context is caller.context:
                 return gate.run(arguments, caller, call)
             # Under plain torch.compile we see graphs, not calls. Each run counts as one, with all that it waits for.

@@ -10,19 +10,19 @@ import torch
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.autocast import ambient_state, autocast_state
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Refusal, Remark, UnavailableError
-from ragged_compile.core.stats import Call
-from ragged_compile.frontend.check import Check
+from ragged_compile.core.running import Call
+from ragged_compile.frontend.checking.check import Check
 from ragged_compile.frontend.positional import MasksHandedOn, any_hides_by_position, inputs_of
 from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.stages import Stages
 from ragged_compile.frontend.variant import GraphRun, Variant, build, failed
 from ragged_compile.integrations.callers import caller_masks_outputs
 from ragged_compile.ops.caches import any_overlap
-from ragged_compile.ops.rooms import Step
+from ragged_compile.ops.rooms import StepOffer
 from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.lower.mutation import written_inputs
@@ -164,7 +164,7 @@ class CompiledGraph:
         findings = tuple(f.blaming(remark) if f.all_rows_needed else f for f in variant.findings)
         return dataclasses.replace(variant, findings=findings)
 
-    def _step_for(self, caller: _compat.Caller, call: Call) -> Step | None:
+    def _step_for(self, caller: _compat.Caller, call: Call) -> StepOffer | None:
         """A decode step drops rows only by the caller's word, which covers only the results of a call's last graph."""
         step, is_last = call.offered_step, self.graph_break is None and caller.reader is None
         if not self.traits.has_mixers or call.explaining or self._checks_left > 0:
@@ -274,11 +274,11 @@ class CompiledGraph:
             raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
         if self.traits.written and any_overlap(arguments, self.traits.written, whole_storages=self.traits.trains):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
-        is_plain = not (self.traits.under_autocast or in_detail or stats.is_warming_up())
+        is_plain = not (self.traits.under_autocast or in_detail or running.is_warming_up())
         if is_plain and torch.is_grad_enabled() == self.traits.trains:
             return runner(arguments)
         with torch.set_grad_enabled(self.traits.trains), autocast_state({}):
-            if stats.is_warming_up():
+            if running.is_warming_up():
                 runner.warm_up(arguments)
             return runner.call_in_detail(arguments) if in_detail else runner(arguments)
 

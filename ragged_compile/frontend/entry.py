@@ -14,11 +14,12 @@ import torch
 from torch import nn
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running, stats
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark, first_line
+from ragged_compile.core.running import Call
 from ragged_compile.core.stand_in import StandIn
-from ragged_compile.core.stats import Call, Ledger
+from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend import backend
 from ragged_compile.frontend.hook_sets import HookSets, models_of
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
@@ -89,7 +90,7 @@ class Entry:
 
     def _on_miss(self, miss: _compat.Miss) -> Any:
         """Only the function's own frame is ever saved or loaded. Those after a graph break are left to Dynamo."""
-        call, is_own = stats.active_call(), id(miss.code) in self._own_codes
+        call, is_own = running.active_call(), id(miss.code) in self._own_codes
         arguments = call and call.arguments
         if is_own and (adopted := self.store.adopt(miss)):
             if self._background and arguments:
@@ -115,7 +116,7 @@ class Entry:
         if error:
             detail = f"Dynamo failed on a frame ({first_line(error)}), so it runs eagerly"
             self._why_no_graph = Remark(Reason.INTERNAL_ERROR, detail)
-        stats.report(self._why_no_graph)
+        running.report(self._why_no_graph)
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
         if remark := _why_plain(args, kwargs):
@@ -129,7 +130,7 @@ class Entry:
         kwargs = prepare_call(call, self.original, self.options, kwargs)
         _compat.note_calling_thread()
         args, kwargs, copies = with_plain_layouts(args, kwargs)
-        call.arguments = (args, kwargs) if self._background and not stats.is_warming_up() else None
+        call.arguments = (args, kwargs) if self._background and not running.is_warming_up() else None
         with call, traceable_hooks(self.library_models), self._distribution.traceable():
             box = []  # the one reference to the result
             try:
@@ -149,7 +150,7 @@ class Entry:
             return box[0]
 
     def _call(self, args: Any, kwargs: Any) -> Any:
-        if (lock := self._first_call) is None or stats.is_hurried():
+        if (lock := self._first_call) is None or running.is_hurried():
             return self._copies.compiled(args)(*args, **kwargs)
         with lock:  # or each waiting thread would compile a graph of its own
             result = self._copies.compiled(args)(*args, **kwargs)

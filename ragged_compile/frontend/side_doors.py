@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.core.stand_in import ModuleCall, StandIn, is_meant_plain, meant_plain
 from ragged_compile.frontend.entry import CompiledForward, Entry, compiled_stand_in
@@ -29,7 +29,7 @@ class _Door(ModuleCall):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return _compat.call_with_hooks(self.module)(*args, **kwargs)
-        call, enters = stats.active_call(), self._was_entered
+        call, enters = running.active_call(), self._was_entered
         if call or is_meant_plain() or compiled_stand_in(self.module):
             enters = False
             self._was_entered &= call is not None and call.context is self._context
@@ -68,7 +68,7 @@ class _Backbone(_Door):
                 return self._plain(*args, **kwargs)
         self._context = self._entry.context
         trl.note_backbone_call()
-        return self._entry.run(stats.Call(self.forward.entry.ledger, self._entry.context), args, kwargs)
+        return self._entry.run(running.Call(self.forward.entry.ledger, self._entry.context), args, kwargs)
 
 
 class _Layer(_Door):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile.ops.rooms import Room, Step
+from ragged_compile.ops.rooms import Room, StepOffer
 from ragged_compile.ops.shared_keys import Shared, find_shared
 
 _PLAIN = "DynamicLayer", "DynamicSlidingWindowLayer"
@@ -34,9 +34,9 @@ class RoomyCache:
         self._rooms: list[Room] = []
         self._shared: Shared | None = None
         self._beams, self._idle_steps = beams, 0
-        self._last: Step | None = None
+        self._last: StepOffer | None = None
 
-    def offer(self, step: Step, mask: Any, may_share: bool) -> None:
+    def offer(self, step: StepOffer, mask: Any, may_share: bool) -> None:
         """Gives each layer room for one more column."""
         if self._last:
             self._idle_steps = 0 if self._last.grown else self._idle_steps + 1

@@ -15,13 +15,13 @@ from torch import Tensor
 from ragged_compile import _compat
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.core.running import Call, is_warming_up
 from ragged_compile.core.stand_in import StandIn
-from ragged_compile.core.stats import Call, is_warming_up
 from ragged_compile.integrations.accelerate import has_users_hook
 from ragged_compile.integrations.callers import callers
 from ragged_compile.integrations.transformers_caches import RoomyCache
 from ragged_compile.kernels import cuda
-from ragged_compile.ops.rooms import Step
+from ragged_compile.ops.rooms import StepOffer
 
 _HOME, _PREFILL = "transformers.generation.utils", "_prefill"
 _LOOPS = _PREFILL, "_sample", "_beam_search"
@@ -86,13 +86,15 @@ class _Generation:
         _note_finished(live, why, call)
         return None
 
-    def step(self, loop: Mapping[str, Any], options: Options, call: Call, kwargs: Mapping[str, Any]) -> Step | None:
+    def step(
+        self, loop: Mapping[str, Any], options: Options, call: Call, kwargs: Mapping[str, Any]
+    ) -> StepOffer | None:
         config, cache = loop["generation_config"], _cache_in(kwargs)
         if cache is None:
             return None
         self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
         self._hands_out = self._has_users_cache or config.return_dict_in_generate
-        step = Step(self._live(loop, options, call))
+        step = StepOffer(self._live(loop, options, call))
         if self._is_hooked:  # it may keep or change the cache's tensors
             return step
         if cache is not self._cache:

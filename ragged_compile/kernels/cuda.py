@@ -1,4 +1,4 @@
-"""All that the package asks of CUDA itself. Tests put a simulator here, or a null GPU."""
+"""What the package asks of a CUDA device: captures, streams, timings and reads."""
 
 import contextlib
 import functools

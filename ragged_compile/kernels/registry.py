@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError
 from ragged_compile.kernels import cuda, disk_cache
 from ragged_compile.kernels.cpp import build
@@ -126,12 +126,12 @@ class Family(abc.ABC, Generic[KernelCall]):
                 passed = (k for k in self.candidates(call, named)[0] if (k.name, key[0]) in self._faults)
                 return Choice(next(passed, self.oracle), {})
             # No lock: one would be held across a GPU's turn. If two threads race, both take the first one's choice.
-            timing_key = None if is_fixed or stats.is_hurried() else key[:3]
+            timing_key = None if is_fixed or running.is_hurried() else key[:3]
             choice = self._choices.setdefault(
                 key, self._adopt(call, named, key) or self._settle(call, named, timing_key)
             )
         for fault in choice.faults:
-            stats.report(fault)
+            running.report(fault)
         return choice
 
     def candidates(self, call: KernelCall, named: str = "auto") -> tuple[list[Kernel[KernelCall]], dict[str, str]]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.kernels.attention import dispatch
 from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 from ragged_compile.kernels.attention.plan import Plan
@@ -27,7 +27,7 @@ def _plan(
 ) -> tuple[Tensor, Tensor]:
     causal, size, segments = settings
     table, header = attention_plan.plan_batch(facts, bool(causal), size, segments, key_rows)
-    stats.count("plans")
+    running.count("plans")
     return host_transfer.to_device(table, device), header
 
 
@@ -115,7 +115,7 @@ def _run_step(
     else:
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
         run_into(q, k, v, table, header, scale, kernel, out, **scores)
-    if (active := stats.active_call()) and active.explaining:
+    if (active := running.active_call()) and active.explaining:
         call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, **scores)
         active.attended[layer] = Attended(call.plan, call.plan.choices.get((kernel, call.config)))
     return (out,)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.kernels.attention import cascade
 from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.ops import attention
@@ -44,7 +44,7 @@ def run(
             cache.select(2, own.column).index_copy_(0, plan.sequences, new[: plan.count])
     k, v = cache_rows(keys, pitch), cache_rows(values, pitch)
     out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
-    if own.cascade and not ((call := stats.active_call()) and call.explaining):
+    if own.cascade and not ((call := running.active_call()) and call.explaining):
         cascade.attend(own.cascade, AttentionCall.of(q, k, v, own.plan, scale, out, None, **scores), kernel)
     else:
         operands = q, k, v, own.table, own.header, scale, kernel

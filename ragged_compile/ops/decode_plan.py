@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.kernels.attention.cascade import Cascade
 from ragged_compile.kernels.attention.plan import Plan
@@ -107,7 +107,7 @@ class DecodePlan:
         column = width - 1 if self.sight.column is None else self.sight.column
         if not 0 <= column < width:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"column {column} lies outside the cache", self.sight.spec.source)
-        stats.count("plans")
+        running.count("plans")
         live = self._live[:, None]
         seen = (live if self.sight.keys is None else self.sight.keys & live).expand(len(live), width)
         counts, places = seen.sum(1)[self._live].tolist(), seen.nonzero()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.kernels.recurrent import dispatch
 from ragged_compile.kernels.recurrent.delta_rule import Inputs, state_type
 from ragged_compile.kernels.recurrent.plan import Plan
@@ -17,7 +17,7 @@ from ragged_compile.ops.define import define
 
 def _plan_recurrence(tokens: Tensor, positions: Tensor) -> Tensor:
     """`tokens` is [sequences, columns], with one run in each sequence. `positions` gives their packed rows."""
-    stats.count("plans")
+    running.count("plans")
     starts = positions.gather(1, tokens.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
     return torch.stack([starts.clamp(min=0), tokens.sum(1)])
 

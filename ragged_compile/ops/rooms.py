@@ -1,7 +1,7 @@
 """Caches with room to grow, so that a decode step adds its column without copying the others.
 
 A view of one isn't contiguous, and shares its memory with the last step's. So only an integration that owns the cache
-for the time being makes rooms, and offers them to a call as a `Step`.
+for the time being makes rooms, and offers them to a call as a `StepOffer`.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.ops.shared_keys import Shared
 
 _LEAST_SPARE = 64  # columns
@@ -69,7 +69,7 @@ class Room:
 
 
 @dataclasses.dataclass
-class Step:
+class StepOffer:
     """What the caller of one decode step vouches for."""
 
     live: Tensor | None = None  # [sequences]: nothing reads the results of those that are zero here, now or later
@@ -78,8 +78,8 @@ class Step:
     grown: set[int] = dataclasses.field(default_factory=set)  # the ids of the caches that have grown in them
 
 
-def active_step() -> Step | None:
-    call = stats.active_call()
+def active_step() -> StepOffer | None:
+    call = running.active_call()
     return call.step if call else None
 
 

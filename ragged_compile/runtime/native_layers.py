@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.kernels.attention import cpp as cpp_attention
 from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.family import kind_of
@@ -51,7 +51,7 @@ def _forms_made_by(step: BoundStep, forms: dict[int, Rows]) -> list[Rows] | None
 
 
 def _is_watched() -> bool:
-    call = stats.active_call()
+    call = running.active_call()
     return bool(call and call.explaining) or _compat.in_dispatch_mode() or _compat.is_profiling()
 
 

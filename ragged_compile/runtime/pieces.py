@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError
 from ragged_compile.program import PieceStep, Spec
 from ragged_compile.runtime.code import as_module
@@ -59,7 +59,7 @@ class Piece:
         compiled = self._for_size(size, learned) if self._to_compile and self.computes and size > 1 else None
         if compiled is None:
             if self._failure:
-                stats.report(self._failure)
+                running.report(self._failure)
             return self.module.forward(size, *tensors)
         arguments = list(tensors)
         for position in self._loose:

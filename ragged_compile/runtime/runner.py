@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels import cuda
@@ -39,7 +39,7 @@ def _usable(call: StretchCall) -> Iterator[tuple[Strategy, Sequence[BoundStep]]]
     for strategy in STRATEGIES:
         if strategy.refusal(call) is None:
             if isinstance(steps := strategy.prepare(call), Remark):
-                stats.report(steps)
+                running.report(steps)
             elif steps is not None:
                 yield strategy, steps
 
@@ -118,7 +118,7 @@ class Runner:
                 self._give_up_lean(why)
         values, selection = self.select(arguments)
         if self._shortfall:
-            stats.report(self._shortfall)
+            running.report(self._shortfall)
         if selection.shares_prefixes:
             values = self._run_sharing(values, selection)
         elif self._gpu is None:
@@ -172,9 +172,11 @@ class Runner:
         selection.sizes = [self._buckets.size_for(count) for count in selection.counts]
         largest, rows = max(selection.counts), max(rows for rows, _ in selection.shapes)
         if largest > self._buckets.largest:
-            stats.report(Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran"))
+            running.report(
+                Remark(Reason.OVERSIZE_BATCH, f"{largest} tokens exceed the largest bucket, so no graph ran")
+            )
         elif self._wants_full and not self._buckets.segments_for(rows):
-            stats.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
+            running.report(Remark(Reason.OVERSIZE_BATCH, f"{rows} sequences exceed max_segments, so it ran piecewise"))
         elif self._wants_full:
             selection.segments = self._buckets.segments_for(rows)
 

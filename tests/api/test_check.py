@@ -7,7 +7,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import FallbackWarning, NotPackedError
-from ragged_compile.frontend.check import Check
+from ragged_compile.frontend.checking.check import Check
 from ragged_compile.passes import rules
 from tests.support.checks import assert_same, check_packs, compiled_copy, real_of, work_of
 from tests.support.models import DECODER, WIDTH, Encoder, batches, stock

@@ -7,7 +7,7 @@ import torch
 
 import ragged_compile
 from tests.gpu.context import REHEARSAL
-from tests.support import plans, recurrence
+from tests.support import paged, plans, recurrence
 from tests.support.checks import assert_same, compiled_copy
 from tests.support.models import DECODER, HYBRID, Encoder, batch_of, causal, keep_of, stock
 
@@ -20,6 +20,7 @@ PREFILLS = {
 }
 
 
+ENDS = [4, 1, 3]  # new tokens
 part, cases = pytest.mark.part, pytest.mark.parametrize
 
 
@@ -37,6 +38,28 @@ def test_chunked_prefill_and_decoding(context, name):
     assert_same(got, want, tolerance=TOLERANCE)
     stats = ragged_compile.stats(model)
     assert stats.replays and stats.packed_tokens < 0.6 * stats.padded_tokens, stats
+
+
+@part("caches")
+def test_decode_graphs_drop_finished_sequences(context):
+    def ends(ids, scores, **unused):
+        return ids.shape[1] - 20 >= torch.tensor(ENDS, device=ids.device)
+
+    config = PREFILLS["static cache"][1] | dict(num_hidden_layers=1, eos_token_id=2, pad_token_id=0)
+    eager = stock("llama", "AutoModelForCausalLM", **config).to(context.device)
+    model = compiled_copy(eager, compiler=context.compiler, token_buckets=[32], pad_rows="zero")
+    batch = context.on_device(batch_of(keep_of([20, 3, 7], side="left")))
+    settings = dict(max_new_tokens=4, stopping_criteria=[ends], output_logits=True, return_dict_in_generate=True)
+    settings["prefix_allowed_tokens_fn"] = lambda row, ids: [5 + len(ids) % 7]
+    got, want = (torch.stack(each.generate(**batch, **settings).logits, 1).cpu() for each in (model, eager))
+    assert_same(got, want, keep_of(ENDS).bool(), tolerance=TOLERANCE)
+    assert not got[1, 3].any() and ragged_compile.stats(model).replays >= 3
+
+
+@part("caches")
+@cases("sight", paged.SIGHTS[2:3] if REHEARSAL else paged.SIGHTS, ids=str)
+def test_paged_attention(context, sight):
+    paged.assert_attends(sight, torch.bfloat16, device=context.device)
 
 
 # In bf16 these run flash-linear-attention's kernels, if they are installed.

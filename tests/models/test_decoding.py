@@ -9,6 +9,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import stats
+from ragged_compile.core.running import warming_up
 from ragged_compile.kernels.attention import cascade
 from ragged_compile.ops import decode
 from ragged_compile.ops.caches import pitch_of
@@ -325,7 +326,7 @@ def test_one_graph_for_each_bucket_serves_every_cache(family, gpu):
 def test_warm_up_captures_every_bucket_of_sequences(gpu):
     eager = model_of(num_hidden_layers=1)
     model = compiled_copy(eager, token_buckets=[32], max_segments=4)
-    with ragged_compile.core.stats.warming_up():
+    with warming_up():
         generate(model, ends=None, tokens=2)
     before = stats(model).captures
     assert torch.equal(generate(model, tokens=6), generate(eager, tokens=6)) and stats(model).captures == before

@@ -14,7 +14,7 @@ from ragged_compile import _compat
 from ragged_compile.core.autocast import autocast_state
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.core.stats import Call
+from ragged_compile.core.running import Call
 from ragged_compile.frontend.joining import eager_ops
 from ragged_compile.frontend.joining.halves import Halves
 from ragged_compile.frontend.joining.handed_over import only_handed_over

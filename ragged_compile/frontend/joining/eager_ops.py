@@ -19,9 +19,18 @@ from ragged_compile.frontend.substitutes import SUBSTITUTES
 
 _CONSTANTS = int, float, str, slice, type(None), type(...), torch.dtype, torch.device, torch.memory_format
 _TENSORS = Tensor, torch.nn.Parameter, Pending
-_HOMES = "torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C._nn", "torch._C._linalg"
+_HOMES = "torch", "torch.functional", "torch.nn.functional", *_compat.HOMES_OF_OPS
 _TAKE_SIZES = "view", "reshape", "expand"
-_ACT_ON_THE_OBJECT = "data", "grad", "_base", "__deepcopy__", "pin_memory", "as_subclass", "requires_grad_", "detach_"
+_ACT_ON_THE_OBJECT = (
+    "data",
+    "grad",
+    _compat.BASE,
+    "__deepcopy__",
+    "pin_memory",
+    "as_subclass",
+    "requires_grad_",
+    "detach_",
+)
 _MOST_TRACES = 16  # of one function and its constants
 
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile.core.options import Options
-from ragged_compile.core.stats import Call
+from ragged_compile.core.running import Call
 from ragged_compile.frontend.compiled_graph import CompiledGraph, Origin
 from ragged_compile.frontend.joining.backlog import Backlog, can_wait_here
 from ragged_compile.frontend.joining.halves import Halves, halves_of

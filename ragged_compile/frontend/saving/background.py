@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, first_line
 from ragged_compile.frontend.saving.bundle import Bundle
 from ragged_compile.frontend.saving.modes import Modes
@@ -42,7 +42,7 @@ def _work(job: Job, modes: Modes, arguments: Any, file: IO[bytes]) -> None:
     outcome: Bundle | str
     try:
         warnings.simplefilter("ignore")  # the calls that follow will give them
-        with modes.entered(), stats.unrecorded():  # a thread that wasn't forked may hold the ledger's lock
+        with modes.entered(), running.unrecorded():  # a thread that wasn't forked may hold the ledger's lock
             frames, causes = job(*arguments).export()
         outcome = Bundle.of(frames) if frames else next(iter(causes), "Dynamo couldn't trace it")
     except Exception as error:

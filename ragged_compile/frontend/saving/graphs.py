@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.frontend.compiled_graph import CompiledGraph, Traits
@@ -87,7 +87,7 @@ class SavedGraph:
         graph = _LoadedGraph(self, options)
 
         def run_saved_graph(*arguments: Any) -> Any:
-            call = stats.active_call()
+            call = running.active_call()
             assert call
             return graph.run(arguments, _compat.Caller(call.context, None, False), call)
 

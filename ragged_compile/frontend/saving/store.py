@@ -7,7 +7,7 @@ import pickle
 from typing import Any, NamedTuple
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark, first_line
 from ragged_compile.frontend.saving.graphs import SavedGraph
@@ -68,7 +68,7 @@ class Store:
             log.info("a saved graph doesn't fit this call: %s", found.detail)
             stale = stale or (found.detail if found.in_model else None)
         if stale and self.reports_changes:
-            stats.report(
+            running.report(
                 Remark(Reason.STALE_PROGRAM, f"the model isn't as it was saved, so it compiles again: {stale}")
             )
         return None

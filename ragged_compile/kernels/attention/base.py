@@ -27,9 +27,9 @@ class AttentionKernel(Kernel[AttentionCall]):
         raise NotImplementedError(self.name)
 
 
-# For the library kernels, which take segment offsets rather than intervals.
+MAX_HEAD_DIM = 256  # of every kernel but torch's
 
-MAX_HEAD_DIM = 256
+# For the library kernels, which take segment offsets rather than intervals.
 
 
 def library_refusal(config: Config, plan: Plan) -> str | None:

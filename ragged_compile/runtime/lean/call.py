@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError, first_line
 from ragged_compile.kernels.attention.device_plan import DevicePlanner, can_plan
 from ragged_compile.kernels.attention.dispatch import require_capturable
@@ -106,7 +106,7 @@ class LeanCall:
             finish = self._finish(*sizes, key.size)
             graph.replay()
             outputs = finish([*sizes, key.size, *tensors, batch.positions, *graph.results, *batch.kept])
-        if call := stats.active_call():
+        if call := running.active_call():
             call.counts["plans"] += len(key.indexed)
             call.counts["replays"] += 1
         return tuple(outputs), Tally(self._space, *batch.shape, tokens, key.size)
@@ -127,7 +127,7 @@ class LeanCall:
             raise
         except Exception as error:  # as when Triton finds no C compiler
             cause = f"the planning kernel failed ({first_line(error)})"
-            stats.report(Remark(Reason.KERNEL_FAILED, f"{cause}, so calls are planned on the host"))
+            running.report(Remark(Reason.KERNEL_FAILED, f"{cause}, so calls are planned on the host"))
             raise Unsuited(cause) from error
         kept = self._stage(*sizes, room)([*sizes, room, *tensors, *self._views(room)])
         return _Batch((rows, columns), room, segments, positions, kept)
@@ -143,14 +143,14 @@ class LeanCall:
             self._stretch.make_room_for(key.size)
             found = recordings[key] = self._record(key, arguments)
         if isinstance(found, Remark):
-            stats.report(found)
+            running.report(found)
             return None
         return found
 
     def _record(self, key: _Key, arguments: Sequence[Any]) -> _Graph | Remark:
         """The new graph, on the device's plan, must agree with plain steps on the host's."""
         stretch, sizes = self._stretch, [key.size] * len(self._program.selector.spaces)
-        with stats.uncounted():
+        with running.uncounted():
             expected = self._plan_eagerly(arguments, key.size, key.segments)
         values, plans = list(expected), []
         for mask, indexed in enumerate(key.indexed):
@@ -180,7 +180,7 @@ class LeanCall:
             replay()
         except Exception as error:
             return Remark(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({type(error).__name__}: {error})")
-        stats.count("captures")
+        running.count("captures")
         if not all(map(agree, results, wanted)):
             return Remark(Reason.NO_CUDA_GRAPH, f"{what} disagrees with the same steps run without it")
         self._edges.result_types = [(result.shape[1:], result.dtype) for result in results]

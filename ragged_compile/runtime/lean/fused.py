@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError, first_line
 
 
@@ -55,5 +55,5 @@ class Fused:
                 cause = f"Inductor couldn't compile the steps around a graph ({first_line(error)})"
                 if self._compiler == "inductor":
                     raise UnavailableError(f"{cause}. compiler='auto' or 'eager' runs without it.") from error
-                stats.report(Remark(Reason.EAGER_PIECES, f"{cause}, so they run uncompiled"))
+                running.report(Remark(Reason.EAGER_PIECES, f"{cause}, so they run uncompiled"))
         return function, _compat.size_test(mode, sizes)

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError
 from ragged_compile.kernels.attention.dispatch import require_capturable
 from ragged_compile.kernels.attention.static_plan import StaticPlan
@@ -88,7 +88,7 @@ class Recorder:
             for choice in (choice for plan in plans for choice in plan.plan.choices.values()):
                 require_capturable(choice)
         replay, results = self._gpu.capture(compute)
-        stats.count("captures")
+        running.count("captures")
         # Held only until its last reader is captured, a result's memory then serves later layers and buckets.
         borrowed = [_compat.borrow_memory(result) for result in results]
         replayer = Replayer(replay, [values[slot] for slot in staged], plans, borrowed)
@@ -141,7 +141,7 @@ class Captured(Strategy):
 
     def run(self, call: StretchCall, steps: Sequence[BoundStep]) -> None:
         run_steps(steps, call.values, call.selection.sizes)
-        stats.count("replays", sum([step.kind is Kind.EAGER for step in steps]))  # the rest are uncaptured mixers
+        running.count("replays", sum([step.kind is Kind.EAGER for step in steps]))  # the rest are uncaptured mixers
         for slot in call.stretch.escaping:
             call.values[slot] = call.values[slot].clone()
 

@@ -22,7 +22,7 @@ class Full(Captured):
 
     def refusal(self, call: StretchCall) -> str | None:
         if not call.selection.segments:
-            return "there is no bound on this batch's segments"
+            return "full graphs are off, or the batch is over their bounds"
         if not call.stretch.fits_one_graph:
             return "a mixer reads the host, or something from an eager step"
         if any(plan.indexed for plan in _plans(call)):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels.cuda import Gpu
 from ragged_compile.program import Program, Slots
@@ -48,7 +48,7 @@ class Stretch:
 
     def recordings_for(self, values: Sequence[Any]) -> Recordings | None:
         """A graph holds its weights' addresses, so weights that move leave their graphs behind."""
-        if (call := stats.active_call()) and call.explaining:  # a replay wouldn't tell what each layer did
+        if (call := running.active_call()) and call.explaining:  # a replay wouldn't tell what each layer did
             return {}
         if (latest := self._latest) and _compat.are_at(list(values[: len(latest[0])]), latest[0], self._weights):
             return latest[1]
@@ -60,7 +60,7 @@ class Stretch:
         if not is_new or len(self._recordings) <= _WEIGHT_SETS:
             return self._latest[1]
         self._recordings.popitem(last=False)
-        stats.report(Remark(Reason.NO_CUDA_GRAPH, "the weights keep moving, so capture waits until they stay put"))
+        running.report(Remark(Reason.NO_CUDA_GRAPH, "the weights keep moving, so capture waits until they stay put"))
         return None
 
     def note_warmed(self, values: Sequence[Any]) -> None:

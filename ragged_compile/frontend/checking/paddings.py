@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile import _compat
-from ragged_compile.frontend.sizes import Sizes, rows_in
+from ragged_compile.frontend.checking.sizes import Sizes, rows_in
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.layout import tokens_first
 from ragged_compile.ops.row_expressions import ALL

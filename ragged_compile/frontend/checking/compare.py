@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ragged_compile.ops.visibility import HIDES
+
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _QUANTIZED = 2e-1  # the least difference may move a quantised activation by a whole step
 
@@ -48,6 +50,6 @@ def differs(actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
         return actual != expected
     actual, expected = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (actual, expected))
     sizes = expected.abs()
-    usual = sizes[sizes < 9000]  # neither NaN nor a mask's fill
+    usual = sizes[sizes < -HIDES]  # neither NaN nor a mask's fill
     floor = tolerance * float(usual.mean()) if usual.numel() else 0.0
     return ~torch.isclose(actual, expected, rtol=tolerance, atol=floor, equal_nan=True)

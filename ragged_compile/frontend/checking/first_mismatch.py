@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from ragged_compile._compat import aten
 from ragged_compile.core.autocast import autocast_state
-from ragged_compile.frontend.compare import differs
+from ragged_compile.frontend.checking.compare import differs
+from ragged_compile.frontend.checking.sizes import Sizes, rows_in
 from ragged_compile.frontend.random_state import RandomState
-from ragged_compile.frontend.sizes import Sizes, rows_in
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.layout import Layout, Place, tokens_first
 from ragged_compile.ops.select import Selection

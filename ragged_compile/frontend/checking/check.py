@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, fx
 
 from ragged_compile import _compat
-from ragged_compile.core import stats
+from ragged_compile.core import running, stats
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.frontend.compare import differs, tolerance_for
-from ragged_compile.frontend.first_mismatch import first_difference
-from ragged_compile.frontend.paddings import excused, paddings_of
+from ragged_compile.frontend.checking.compare import differs, tolerance_for
+from ragged_compile.frontend.checking.first_mismatch import first_difference
+from ragged_compile.frontend.checking.paddings import excused, paddings_of
 from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.variant import GraphRun, Variant
 from ragged_compile.ops.select import Selection
@@ -44,7 +44,7 @@ class Check:
         tolerance, culprit = tolerance_for(dtypes, analysis.quantizes), None
         # The extra runs count in no statistic, and a checkpoint around the model mustn't see what they save.
         with (
-            stats.Call(stats.Ledger(), None, explaining=True),
+            running.Call(stats.Ledger(), None, explaining=True),
             _compat.outside_checkpoints(),
             RandomState(self._before),
         ):
