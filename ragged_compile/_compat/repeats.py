@@ -39,7 +39,7 @@ def _remembering(stock: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymN
     def method(left: SymNode, right: SymNode) -> SymNode:
         if proxy_tensor.get_proxy_mode() or not isinstance(right, SymNode):  # a tracer must see each one
             return stock(left, right)
-        key = left._expr, right._expr, left.pytype, right.pytype, left.shape_env
+        key = left.expr, right.expr, left.pytype, right.pytype, left.shape_env  # after the latest equalities
         return known[key] if key in known else known.setdefault(key, stock(left, right))
 
     return method

@@ -109,6 +109,7 @@ def test_boolean_indexing_reads_the_marked_rows():
             "bloom",
             "siglip2_vision_model",
             "wav2vec2",
+            "detr",  # its sizes are products that torch rewrites as it learns equalities
         ],
         *("t5", "deberta-v2", "mixtral", "bloom", "wav2vec2"),
     ),
