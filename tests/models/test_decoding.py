@@ -127,7 +127,7 @@ def test_the_option(pad_rows, fewest, steps):
     assert_same(*(torch.stack(out.logits, 1) for out in (got, want)), keep_of(ENDS).bool())
 
 
-@pytest.mark.parametrize("is_compiled", [True, False])
+@pytest.mark.parametrize("is_compiled", slow_except([True, False], True))
 def test_the_tools_follow_generate_and_compare_every_sequence(is_compiled, steps):
     model = compiled_copy(model_of(**ONE_LAYER)) if is_compiled else model_of(**ONE_LAYER)
     settings = PROMPTS | dict(max_new_tokens=2, suppress_tokens=[0, 2])
@@ -281,6 +281,7 @@ def test_a_prompt_after_tuned_prefixes_gets_no_mask_of_its_own_length(steps):
     assert steps
 
 
+@pytest.mark.slow
 def test_warm_up_covers_prompts_with_and_without_a_common_start():
     eager, settings = model_of(**ONE_LAYER), dict(max_new_tokens=3, suppress_tokens=[2])
     model = compiled_copy(eager)

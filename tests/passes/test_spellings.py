@@ -102,9 +102,7 @@ def test_packs(name):
     check_packs(model, [holes, *batches("left")], strict=True, pad_rows="zero")
 
 
-@pytest.mark.parametrize(
-    "name", slow_except(["soft-cap", "sinks", "alibi", "bias-from-the-queries"], "soft-cap", "alibi")
-)
+@pytest.mark.parametrize("name", slow_except(["soft-cap", "sinks", "alibi", "bias-from-the-queries"], "alibi"))
 def test_score_changes_on_triton_and_under_graphs(gpu, name):
     model = Encoder(mask=causal, attend=SPELLINGS[name], layers=1)
     compiled = check_packs(model, batches()[:2], share=0.9, strict=True, cudagraphs="piecewise")
