@@ -93,11 +93,19 @@ class HandedOut:
         is_projected = len(shape(node)) > 3 or all(is_a(source, Op.MATMUL) for source in sources)
         return self._cached.issuperset(sources) and is_projected and not feeds_layers
 
-    @staticmethod
-    def _why_no_vectors(node: fx.Node, tokens: Tokens) -> str | None:
+    def _may_be_scrambled(self, tokens: Tokens) -> bool:
+        """In a square batch, `x.view(S, B, -1).transpose(0, 1)` looks like a plain change to time-major order."""
+        if tokens.space.rows != tokens.space.columns or not _is_time_major(tokens):
+            return False
+        given = (own for node, own in self._axes.tokens.items() if node.op == "placeholder")
+        return not any(own.space is tokens.space and _is_time_major(own) for own in given)
+
+    def _why_no_vectors(self, node: fx.Node, tokens: Tokens) -> str | None:
         space, (row, column) = tokens
         if column is None or not space.spans(tokens.layout):
             return None
+        if self._may_be_scrambled(tokens):
+            return "the batch is square, so an output's sequences can't be told from its columns"
         shares_axis = row is not None and row.dim == column.dim
         if shape(node)[column.dim] != space.columns * (space.rows if shares_axis else 1):
             return "an output has its tokens and its features in one axis"
@@ -166,6 +174,13 @@ def _moved_from(node: fx.Node) -> set[fx.Node]:
     """The node, and those whose elements it holds."""
     moves = ancestors([node], lambda part: is_a(part, Op.MOVES))
     return {node}.union(*(part.all_input_nodes for part in moves))
+
+
+def _is_time_major(tokens: Tokens) -> bool:
+    row, column = tokens.layout
+    if row is None or column is None:
+        return False
+    return row.inner == 1 if row.dim == column.dim else column.dim < row.dim
 
 
 def _has_one_number_per_token(node: fx.Node, tokens: Tokens) -> bool:

@@ -356,4 +356,5 @@ def test_a_hybrid_under_accelerates_hooks(place, steps, tmp_path):
     hooked = accelerate.dispatch_model(copy.deepcopy(eager), places, offload_dir=tmp_path, force_hooks=True)
     model = ragged_compile.compile(hooked, compiler="eager")
     assert torch.equal(generate(model), generate(eager))
-    assert stats(model).graphs == 2 and [count for count, *_ in steps] == [4, 3, 2, 2] + [1] * 7
+    assert [count for count, *_ in steps] == [4, 3, 2, 2] + [1] * 7
+    assert stats(model).graphs == (3 if torch.__version__ < (2, 12) else 2)  # there the root's hook breaks the graph

@@ -396,6 +396,7 @@ def test_dropout_before_a_custom_backward_repeats_without_gradients():
     assert ragged_compile.stats(model).packed_calls == 2 and not torch.equal(model(**batch), results[1])
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="Dynamo doesn't show a hook as one there")
 def test_dropout_before_a_hook_that_a_seed_cant_repeat_is_told():
     def between(x, keep):
         (x := F.dropout(x, 0.1)).register_hook(torch.neg)

@@ -35,7 +35,9 @@ def test_convolutions_compute_only_the_frames_that_are_read(name):
     with torch.profiler.profile(record_shapes=True) as seen:
         compiled(**given[1])
     widths = [event.input_shapes[0] for event in seen.events() if event.name == "aten::convolution"]
-    assert len(widths) == 2 and all(sizes[0] == 1 and sizes[-1] < 0.55 * 3 * 121 for sizes in widths)
+    is_packed = [sizes[0] == 1 and sizes[-1] < 0.55 * 3 * 121 for sizes in widths]
+    # Where the later one keeps the width, packing the earlier would add its neighbour rows to every layer.
+    assert is_packed == [name != "dilated", True]
 
 
 @pytest.mark.parametrize("mode", slow_except(["reflect", "replicate", "circular"], "reflect"))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import ragged_compile
 from ragged_compile import FallbackWarning
 from tests.support.checks import assert_same, check_packs, compiled_copy, real_of, run_both, work_of
-from tests.support.models import DECODER, ENCODER, WIDTH, Encoder, batches, stock
+from tests.support.models import DECODER, ENCODER, WIDTH, Encoder, batch_of, batches, keep_of, stock
 
 NO_VECTORS = {
     "one number": lambda x, keep: x[..., 0],
@@ -40,6 +40,27 @@ def check_kept(model, **options):
         run_both(model, compiled, batches(), real=None)
     assert len(caught) == 1 and ragged_compile.stats(compiled).saved_work == 0
     return compiled
+
+
+SCRAMBLED = {
+    "by a reshape": lambda x, keep: x.reshape(x.shape[1], len(x), WIDTH).transpose(0, 1),
+    "then flattened": lambda x, keep: x.reshape(x.shape[1], len(x), WIDTH).transpose(0, 1).flatten(0, 1),
+    "under another layer": lambda x, keep: x.view(x.shape[1], len(x), -1).permute(1, 0, 2).tanh(),
+}
+
+
+@pytest.mark.parametrize("name", SCRAMBLED)
+def test_a_square_batch_whose_tokens_are_scrambled(name):
+    model, batch = Encoder(head=SCRAMBLED[name], layers=1), batch_of(keep_of([1, 4, 2, 1]))
+    with pytest.warns(FallbackWarning, match="pad-rows-kept.*the batch is square"):
+        run_both(model, compiled_copy(model), [batch], real=None)
+
+
+def test_a_square_batch_of_a_time_major_model_packs():
+    model, keep = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), keep_of([1, 4, 2, 1])
+    compiled, batch = compiled_copy(model, "backend"), {"src": torch.randn(4, 4, 8), "src_key_padding_mask": ~keep}
+    assert_same(compiled(**batch), model(**batch), keep.T)
+    assert work_of(lambda: compiled(**batch)).linear <= 0.5 * work_of(lambda: model(**batch)).linear
 
 
 @pytest.mark.parametrize("name", NO_VECTORS)
