@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ragged_compile._compat import FakeTensorMode
+from ragged_compile.frontend.joining import halves
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.native import cpp
 from ragged_compile.passes import pipeline
@@ -41,6 +42,7 @@ def fresh_state():
     torch._dynamo.reset()
     torch.manual_seed(0)
     registry.forget()
+    halves._parts.clear()  # models with the same source share these, and what they have given up
     with torch.no_grad():
         yield
 
