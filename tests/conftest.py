@@ -10,11 +10,10 @@ import pytest
 import torch
 
 from ragged_compile._compat import FakeTensorMode
-from ragged_compile.frontend.joining import halves
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.native import cpp
 from ragged_compile.passes import pipeline
-from tests.support import simulator, standins
+from tests.support import checks, simulator, standins
 
 registry.FIXED_ORDER = True
 
@@ -39,10 +38,9 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    torch._dynamo.reset()
+    checks.forget_graphs()
     torch.manual_seed(0)
     registry.forget()
-    halves._parts.clear()  # models with the same source share these, and what they have given up
     with torch.no_grad():
         yield
 

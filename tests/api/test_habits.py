@@ -97,6 +97,7 @@ def test_a_second_instance_with_a_hook_gets_its_own_graph():
 
 
 @pytest.mark.filterwarnings("ignore:.*(graph-break|gradients|pad-rows-kept)")
+@pytest.mark.slow
 def test_captums_layer_attributions():
     captum = pytest.importorskip("captum.attr")
     eager = stock("bert", "AutoModelForSequenceClassification", **ENCODER)

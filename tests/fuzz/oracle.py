@@ -17,7 +17,7 @@ import ragged_compile
 from ragged_compile.kernels import registry
 from tests.fuzz import grammar
 from tests.fuzz.faults import FAULTS
-from tests.support.checks import compiled_copy
+from tests.support.checks import compiled_copy, forget_graphs
 
 _FAULTS = {"internal-error", "kernel-failed"}
 
@@ -113,7 +113,7 @@ def _difference(recipe, name, got, want, keep):
 
 
 def judge(recipe, seed):
-    torch._dynamo.reset()
+    forget_graphs()
     torch.manual_seed(seed)
     eager, batches = model_of(recipe), list(batches_of(recipe, seed))
     model = compiled_copy(eager, recipe.entry, freeze=seed % 2 == 1)  # which runs the C++ kernels, and no Inductor

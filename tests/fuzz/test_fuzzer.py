@@ -1,4 +1,4 @@
-"""A seeded minute of the fuzzer, and proof that it can fail. `make fuzz` runs it long."""
+"""A short seeded run of the fuzzer, and proof that it can fail. `make fuzz` runs it long."""
 
 import itertools
 
@@ -7,9 +7,10 @@ import pytest
 from tests.fuzz.faults import FAULTS
 from tests.fuzz.grammar import Recipe
 from tests.fuzz.oracle import failure_text, judge, shrink
+from tests.support.marks import slow_except
 
 
-@pytest.mark.parametrize("first", range(0, 75, 15))
+@pytest.mark.parametrize("first", slow_except(range(0, 75, 15), 0, 15, 30))
 def test_random_models_match_eager(first):
     verdicts = {seed: judge(Recipe.of(seed), seed).verdict for seed in range(first, first + 15)}
     failures = [failure_text(Recipe.of(seed), seed) for seed, verdict in verdicts.items() if verdict == "WRONG"]

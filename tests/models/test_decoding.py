@@ -77,7 +77,7 @@ def steps(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "hybrid", "spelled out"))
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "spelled out"))
 def test_finished_sequences_cost_nothing(family, steps):
     eager = model_of(family)
     model = compiled_copy(eager)

@@ -51,6 +51,7 @@ def test_qwen_vl_given_an_image(family, vision):
 
 
 @pytest.mark.filterwarnings("ignore:.*graph-break")
+@pytest.mark.slow
 def test_x_transformers_with_flash_attention(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")  # or the library runs a Triton kernel of its own on the CPU
     library = pytest.importorskip("x_transformers")

@@ -49,7 +49,7 @@ class WithHiddenState(Encoder):
         return pooled(self.layers[1](hidden, mask), attention_mask).square().mean(), [hidden]
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_hidden_state(compiler):
     eager, batch = WithHiddenState(), batches()[0]
     check_gradients(eager, compiled_copy(eager, compiler=compiler, strict=True), batch, lambda each: each(**batch))

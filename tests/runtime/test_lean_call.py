@@ -80,7 +80,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "window", "many outputs", "bert"))
+@pytest.mark.parametrize("name", slow_except(MODELS, "many outputs", "bert"))
 def test_changing_batches(gpu, name):
     check_lean(gpu, MODELS[name](), changing_batches())
 

@@ -42,6 +42,7 @@ def test_equal_layers_compile_once_for_every_token_count(compiles):
         model(**bad)
 
 
+@pytest.mark.slow
 def test_a_decoder_under_autocast_and_inference_mode(compiles):
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=3))
     model = compiled_copy(eager, compiler="inductor", strict=True)

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ragged_compile
+from ragged_compile.frontend.joining import halves
 from ragged_compile.frontend.backend import Backend
 
 aten = torch.ops.aten
@@ -77,6 +78,12 @@ def work_of(function):
     with Work() as work:
         function()
     return work
+
+
+def forget_graphs():
+    """Models with the same source share their joined graphs, which may outlive Dynamo's."""
+    torch._dynamo.reset()
+    halves._parts.clear()
 
 
 def compiled_copy(model, entry="compile", **options):
