@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ragged_compile
-from ragged_compile.frontend.joining import halves
 from ragged_compile.frontend.backend import Backend
+from ragged_compile.frontend.joining import halves
 
 aten = torch.ops.aten
 
