@@ -165,6 +165,7 @@ OUTPUTS = {
     "log-probabilities": ("out = self.b(x).log_softmax(-1)", ZEROS),
     "channels-first": ("out = x.mT", ZEROS),
     "sequence-first": ("out = x.transpose(0, 1)", ZEROS),
+    "scrambled": ("out = x.reshape(S, B, 16).transpose(0, 1)", EXACT),
     "flat-tokens": ("out = self.b(x).flatten(0, 1)", ZEROS),
     "flat-columns": ("out = x.flatten(1)", EXACT),
     "one-number": ("out = self.b(x)[..., 0]", EXACT),
