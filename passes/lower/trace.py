@@ -194,7 +194,8 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     graphs = dict.fromkeys(node.graph for node in _nodes(module))
     regions = {node: region for graph in graphs for region in vmap_regions(graph, mode) for node in region.nodes}
     spellings = {node: flex.spelled_out(node, mode) for node in _nodes(module) if flex.is_flex_attention(node.target)}
-    lowering = _Lowering(trains, calls, regions, spellings, None if trains else _compat.RepeatedOps(mode))
+    repeats = _compat.RepeatedOps(mode) if _compat.features.QUICK_TRACING.is_on and not trains else None
+    lowering = _Lowering(trains, calls, regions, spellings, repeats)
     _scan(module, inputs, lowering, mode)
     autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():

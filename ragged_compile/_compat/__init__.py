@@ -1,162 +1,176 @@
-"""Every private torch API that the package uses. Checked on torch 2.11 and 2.13."""
+"""Every private torch API that the package uses.
 
-from torch._dynamo.backends.registry import register_backend
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+Importing this never fails. Where a name has gone, `features` tells which feature is off, and why.
+"""
 
-from ragged_compile._compat.autograd import (
-    AUTOCAST_DEVICES,
-    StopRecomputation,
-    backward_names_its_inputs,
-    backward_reaches,
-    has_saved_tensor_hooks,
-    in_backward,
-    in_custom_forward,
-    in_dispatch_mode,
-    in_forward_mode,
-    in_transform,
-    indexing_under_vmap,
-    is_being_traced,
-    is_fully_sharding,
-    keeping_autocast,
-    outside_checkpoints,
-    starts_transform,
-    vmap_depth_change,
-)
-from ragged_compile._compat.cuda import (
-    abandon_capture,
-    are_at,
-    current_device,
-    current_stream_id,
-    holding_device_syncs,
-    sparing_the_generator,
-    spin,
-    varlen_flash_attention,
-    varlen_flash_backward,
-)
-from ragged_compile._compat.dynamo import (
-    RECOMPILE_LIMIT,
-    Miss,
-    between_compiles,
-    is_skipped,
-    keep_address,
-    may_vary,
-    note_calling_thread,
-    optimizer,
-    retrace_breaking_at_values,
-    watch_recompile_limit,
-)
-from ragged_compile._compat.frames import (
-    CALL,
-    REPLICATE,
-    Caller,
-    backend_settings,
-    before_module_compile,
-    before_torch_compile,
-    call_with_hooks,
-    catches_errors,
-    compile_context,
-    find_caller,
-    hook_tables,
-    hooks_of,
-    line_outside,
-    original_module,
-    passes_through,
-    table_of,
-    tail_call,
-    with_dots,
-)
-from ragged_compile._compat.graphs import (
-    Store,
-    break_message,
-    graph_break_of,
-    guard_hooks,
-    input_source,
-    is_fake_in,
-    is_model_state,
-    pass_attribute,
-    stores_of,
-    trace_pre_dispatch,
-    tracing_fake_mode,
-)
-from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
-from ragged_compile._compat.inductor import (
-    cache_folder,
-    compiling,
-    faking,
-    inductor_compile,
-    inductor_compile_bare,
-    probe_cpu_in_background,
-    require_cpp_compiler,
-    size_test,
-    symbolic_sizes,
-    trace_below_transforms,
-    trace_symbolically,
-    tracing_in,
-)
-from ragged_compile._compat.pending import (
-    as_plain_tensors,
-    at_end_of_call,
-    before_taking_data,
-    dispatch_state,
-    is_dynamo_at_work,
-    memoryless,
-    swap_tensors,
-    trace_as_plain_tensor,
-    without_subclass_overrides,
-    written_by,
-)
-from ragged_compile._compat.repeats import RepeatedOps
-from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
-from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, sharded_unit
-from ragged_compile._compat.substitutes import detect_causal_mask, mark_inlined_functions, settle_flag, substitute
-from ragged_compile._compat.tensors import (
-    BASE,
-    ENTER_AUTOCAST,
-    EXIT_AUTOCAST,
-    FUSED_ATTENTION,
-    FUSED_ENCODER_LAYER,
-    GET_DATA,
-    GROUPED_MM,
-    HOMES_OF_OPS,
-    INFERENCE_MODE_SWITCHES,
-    INT_MM,
-    SAFE_SOFTMAX,
-    SET_GRAD_ENABLED,
-    TO_COPY,
-    UNSAFE_VIEW,
-    HigherOrderOperator,
-    OpOverload,
-    aten,
-    borrow_memory,
-    build_expression,
-    cpu_flash_attention,
-    evaluate_size,
-    expression,
-    inner_tensors,
-    is_contiguous,
-    is_sized_by_values,
-    is_view,
-    onednn_linear,
-    overloads_of,
-    schema,
-    size_hint,
-    size_source,
-    storage_id,
-    version_of,
-    versions_of,
-    without_guards,
-    write_as,
-)
-from ragged_compile._compat.tools import (
-    code_loader,
-    is_profiling,
-    log_graph_code,
-    offer_to_depyf,
-    progress,
-    quiet_fake_errors,
-    wants_graph_code,
-)
-from ragged_compile._compat.triton import TritonLauncher
+from ragged_compile._compat import features
+
+with features.CORE.needs():
+    from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+    from ragged_compile._compat.autograd import (
+        AUTOCAST_DEVICES,
+        StopRecomputation,
+        backward_names_its_inputs,
+        backward_reaches,
+        has_saved_tensor_hooks,
+        in_backward,
+        in_custom_forward,
+        in_dispatch_mode,
+        in_forward_mode,
+        in_transform,
+        indexing_under_vmap,
+        is_being_traced,
+        is_fully_sharding,
+        keeping_autocast,
+        outside_checkpoints,
+        starts_transform,
+        vmap_depth_change,
+    )
+    from ragged_compile._compat.cuda import (
+        abandon_capture,
+        are_at,
+        current_device,
+        current_stream_id,
+        holding_device_syncs,
+        sparing_the_generator,
+        spin,
+        varlen_flash_attention,
+        varlen_flash_backward,
+    )
+    from ragged_compile._compat.dynamo import (
+        RECOMPILE_LIMIT,
+        Miss,
+        between_compiles,
+        is_skipped,
+        keep_address,
+        may_vary,
+        offer_backend,
+        optimizer,
+        retrace_breaking_at_values,
+        tracing_alone,
+        watch_recompile_limit,
+    )
+    from ragged_compile._compat.frames import (
+        CALL,
+        REPLICATE,
+        Caller,
+        backend_settings,
+        before_module_compile,
+        before_torch_compile,
+        call_with_hooks,
+        catches_errors,
+        compile_context,
+        find_caller,
+        hook_tables,
+        hooks_of,
+        line_outside,
+        original_module,
+        passes_through,
+        table_of,
+        tail_call,
+        with_dots,
+    )
+    from ragged_compile._compat.graphs import (
+        Store,
+        break_message,
+        graph_break_of,
+        guard_hooks,
+        input_source,
+        is_fake_in,
+        is_model_state,
+        pass_attribute,
+        stores_of,
+        trace_pre_dispatch,
+        tracing_fake_mode,
+    )
+    from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
+    from ragged_compile._compat.inductor import (
+        cache_folder,
+        compiling,
+        faking,
+        inductor_compile,
+        inductor_compile_bare,
+        probe_cpu_in_background,
+        require_cpp_compiler,
+        size_test,
+        symbolic_sizes,
+        trace_below_transforms,
+        trace_symbolically,
+        tracing_in,
+    )
+    from ragged_compile._compat.pending import (
+        as_plain_tensors,
+        at_end_of_call,
+        before_taking_data,
+        dispatch_state,
+        is_dynamo_at_work,
+        memoryless,
+        swap_tensors,
+        trace_as_plain_tensor,
+        without_subclass_overrides,
+        written_by,
+    )
+    from ragged_compile._compat.probes import run_probes
+    from ragged_compile._compat.recompiles import note_calling_thread
+    from ragged_compile._compat.repeats import RepeatedOps
+    from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
+    from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
+    from ragged_compile._compat.substitutes import (
+        mark_inlined_functions,
+        settle_flag,
+        substitute,
+        substitute_causal_hint,
+    )
+    from ragged_compile._compat.tensors import (
+        BASE,
+        ENTER_AUTOCAST,
+        EXIT_AUTOCAST,
+        FUSED_ATTENTION,
+        FUSED_ENCODER_LAYER,
+        GET_DATA,
+        GROUPED_MM,
+        HOMES_OF_OPS,
+        INFERENCE_MODE_SWITCHES,
+        INT_MM,
+        SAFE_SOFTMAX,
+        SET_GRAD_ENABLED,
+        TO_COPY,
+        UNSAFE_VIEW,
+        HigherOrderOperator,
+        OpOverload,
+        aten,
+        borrow_memory,
+        build_expression,
+        cpu_flash_attention,
+        evaluate_size,
+        expression,
+        inner_tensors,
+        is_contiguous,
+        is_sized_by_values,
+        is_view,
+        onednn_linear,
+        overloads_of,
+        schema,
+        size_hint,
+        size_source,
+        storage_id,
+        version_of,
+        versions_of,
+        without_guards,
+        write_as,
+    )
+    from ragged_compile._compat.tools import (
+        is_profiling,
+        let_depyf_take_new_keywords,
+        log_graph_code,
+        native_libraries,
+        offer_to_depyf,
+        progress,
+        quiet_fake_errors,
+        wants_graph_code,
+    )
+    from ragged_compile._compat.triton import TritonLauncher

@@ -8,7 +8,23 @@ from typing import Any
 import torch
 import torch.autograd.forward_ad
 import torch.utils.checkpoint
+from torch._C import (
+    _are_functorch_transforms_active,
+    _current_graph_task_id,
+    _get_dispatch_mode,
+    _is_fwd_grad_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _TorchDispatchModeKey,
+    _will_engine_execute_node,
+)
+from torch._C._autograd import (
+    _pop_saved_tensors_default_hooks,
+    _push_saved_tensors_default_hooks,
+    _top_saved_tensors_default_hooks,
+)
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.autograd import _is_checkpoint_valid
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 indexing_under_vmap = TransformGetItemToIndex  # as FlexAttention runs its functions
@@ -19,24 +35,24 @@ StopRecomputation = torch.utils.checkpoint._StopRecomputationError  # a checkpoi
 @contextlib.contextmanager
 def outside_checkpoints() -> Iterator[None]:
     """A checkpoint counts the tensors that are saved inside it, and would count those of a trace."""
-    autograd, hooks = torch._C._autograd, []
-    while top := autograd._top_saved_tensors_default_hooks(True):
+    hooks = []
+    while top := _top_saved_tensors_default_hooks(True):
         hooks.append(top)
-        autograd._pop_saved_tensors_default_hooks()
+        _pop_saved_tensors_default_hooks()
     try:
         yield
     finally:
         for pair in reversed(hooks):
-            autograd._push_saved_tensors_default_hooks(*pair)
+            _push_saved_tensors_default_hooks(*pair)
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _top_saved_tensors_default_hooks(True) is not None
 
 
 def in_custom_forward() -> bool:
     """That of an `autograd.Function`."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_fully_sharding() -> bool:
@@ -46,7 +62,7 @@ def is_fully_sharding() -> bool:
 
 def backward_names_its_inputs() -> bool:
     """Whether the running backward is `autograd.grad`, or was given `inputs`."""
-    return not torch.autograd._is_checkpoint_valid()
+    return not _is_checkpoint_valid()
 
 
 def in_forward_mode() -> bool:
@@ -54,13 +70,13 @@ def in_forward_mode() -> bool:
 
 
 def in_dispatch_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+    return _len_torch_dispatch_stack() > 0
 
 
 def in_transform() -> bool:
     """Whether this thread is inside one of `torch.func`'s transforms, or a dispatch mode that must see every op."""
-    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
-    return torch._C._are_functorch_transforms_active() or not all(mode.ignore_compile_internals() for mode in modes)
+    modes = _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else ()
+    return _are_functorch_transforms_active() or not all(mode.ignore_compile_internals() for mode in modes)
 
 
 def starts_transform(target: Any) -> bool:
@@ -74,9 +90,9 @@ def vmap_depth_change(target: Any) -> int:
 
 def is_being_traced(arguments: Iterable[Any]) -> bool:
     """By `torch.jit.trace`, `torch.export`, `make_fx` or `torch.fx`; or run on fake tensors."""
-    keys = torch._C._TorchDispatchModeKey
-    modes = torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY)
-    return bool(modes or torch._C._is_tracing() or any([isinstance(item, torch.fx.Proxy) for item in arguments]))
+    keys = _TorchDispatchModeKey
+    modes = _get_dispatch_mode(keys.FAKE) or _get_dispatch_mode(keys.PROXY)
+    return bool(modes or _is_tracing() or any([isinstance(item, torch.fx.Proxy) for item in arguments]))
 
 
 @contextlib.contextmanager
@@ -96,8 +112,8 @@ def keeping_autocast() -> Iterator[None]:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _current_graph_task_id() != -1
 
 
 def backward_reaches(node: Any) -> bool:
-    return torch._C._will_engine_execute_node(node)
+    return _will_engine_execute_node(node)

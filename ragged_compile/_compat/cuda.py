@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile._compat import patches
+
 _FLASH_INTO: Any = getattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace", None)
-_DEVICE_SYNCS = "_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"
 
 
 def varlen_flash_attention(
@@ -46,22 +47,14 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
-@contextlib.contextmanager
-def holding_device_syncs(lock: Any) -> Iterator[None]:
+def holding_device_syncs(lock: Any) -> contextlib.AbstractContextManager[None]:
     """A wait for the whole device fails during any thread's capture, and ruins it. Here those take `lock` first."""
 
     def held(original: Callable[..., Any], *arguments: Any) -> Any:
         with lock:
             return original(*arguments)
 
-    originals = {name: getattr(torch._C, name) for name in _DEVICE_SYNCS if hasattr(torch._C, name)}
-    try:
-        for name, original in originals.items():
-            setattr(torch._C, name, functools.partial(held, original))
-        yield
-    finally:
-        for name, original in originals.items():
-            setattr(torch._C, name, original)
+    return patches.DEVICE_SYNCS.applied(lambda original: functools.partial(held, original))
 
 
 @contextlib.contextmanager

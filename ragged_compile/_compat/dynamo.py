@@ -6,31 +6,29 @@ import gc
 import logging
 import os
 import sys
-import threading
-import warnings
 from collections.abc import Callable, Iterator
+from importlib.metadata import EntryPoint
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor
 from torch._dynamo import convert_frame, exc, trace_rules
-from torch._dynamo.bytecode_transformation import create_call_function
-from torch._dynamo.source import TensorPropertySource
+from torch._dynamo.backends.registry import _BACKENDS
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ragged_compile._compat import features, patches
 from ragged_compile._compat.frames import find_caller
 from ragged_compile._compat.messages import reordering_messages
+from ragged_compile._compat.quick_guards import quickening_guards
+from ragged_compile._compat.recompiles import Floats
 from ragged_compile._compat.repeats import remembering_size_arithmetic
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
 from ragged_compile._compat.tools import quiet_fake_errors
 
 RECOMPILE_LIMIT = 128
-_calling_threads: set[int] = set()
 _through_values = contextvars.ContextVar("ragged_through_values", default=False)
 
 
@@ -87,38 +85,6 @@ def retrace_breaking_at_values() -> None:
         raise _RetraceError
 
 
-@contextlib.contextmanager
-def _unguarded_marks() -> Iterator[None]:
-    """Dynamo would look for five hints about sizes on every weight in every call, though those sizes are fixed."""
-    manager = torch._C._dynamo.guards.GuardManager
-    stock = getattr(manager, "add_dimension_marking_guard", None)
-
-    def add(self: Any, *guard: Any) -> None:
-        if stock and "._parameters[" not in self.get_source():
-            stock(self, *guard)
-
-    with mock.patch.object(manager, "add_dimension_marking_guard", add, create=True):
-        yield
-
-
-@contextlib.contextmanager
-def _reading_sizes_directly() -> Iterator[None]:
-    """Each size and stride that a graph takes would be read through wrappers that only a subclass or a mode needs."""
-    stock = TensorPropertySource.reconstruct
-
-    def reconstruct(source: Any, codegen: Any) -> None:
-        output = codegen.tx.output
-        is_plain = getattr(output.input_source_to_var.get(source.base), "class_type", None) is Tensor
-        if source.idx is None or not is_plain or output.torch_function_mode_stack:
-            return stock(source, codegen)
-        method = codegen.create_load_attr(source.prop.method_name())
-        codegen.add_push_null(lambda: (codegen(source.base), codegen.append_output(method)))
-        codegen.extend_output([codegen.create_load_const(source.idx), *create_call_function(1, False)])
-
-    with mock.patch.object(TensorPropertySource, "reconstruct", reconstruct):
-        yield
-
-
 class Miss:
     """A frame that Dynamo has no compiled code for. Each method gives what the callback should return."""
 
@@ -134,7 +100,7 @@ class Miss:
         return result, CompiledFrame(self._frame, result, found[-1]) if result.guarded_code and found else None
 
     def adopt(self, saved: SavedFrame, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
-        with tracing_alone(), _unguarded_marks():
+        with tracing_alone(), features.QUICK_GUARDS.optional(quickening_guards):
             return saved.adopt(self._frame, make_graph)
 
     @staticmethod
@@ -152,25 +118,7 @@ class _ConfiguredCallback:
         self._on_miss = on_miss
         self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
         self._on_trouble = on_trouble  # takes Dynamo's own error, or None at the recompile limit
-        self._floats: dict[Any, float | None] = {}  # by frame and source; None once it has changed
-
-    @contextlib.contextmanager
-    def _varying_floats(self) -> Iterator[None]:
-        """A float is a constant until this model changes it. Dynamo's own record is shared by all of a class."""
-        stock = VariableBuilder._wrap
-
-        def wrap(builder: Any, value: Any) -> Any:
-            if type(value) is float:
-                code = builder.tx.output.root_tx.f_code
-                key = code.co_filename, code.co_firstlineno, builder.name
-                if self._floats.setdefault(key, value) != value:
-                    self._floats[key] = None
-                    with torch._dynamo.config.patch(specialize_float=False):
-                        return builder.wrap_symfloat(value)
-            return stock(builder, value)
-
-        with mock.patch.object(VariableBuilder, "_wrap", wrap):
-            yield
+        self._floats = Floats()
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         return self._on_miss(Miss(frame, lambda: self._convert(frame, *args, **kwargs)))
@@ -186,7 +134,6 @@ class _ConfiguredCallback:
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers' layers have one
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
-            "reorderable_logging_functions": {*config.reorderable_logging_functions, print, warnings.warn},
         }
         # Tracing through values avoids breaks, and dynamic sizes recompiles, but each trips Dynamo up on some models.
         through_values = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
@@ -199,11 +146,10 @@ class _ConfiguredCallback:
                     tracing_alone(),
                     distinct_sizes,
                     config.patch(settings | attempt),
-                    self._varying_floats(),
-                    reordering_messages(),
-                    remembering_size_arithmetic(),
-                    _unguarded_marks(),
-                    _reading_sizes_directly(),
+                    features.FEW_RECOMPILES.optional(self._floats.varying),
+                    features.SUBSTITUTES.optional(reordering_messages),
+                    features.QUICK_TRACING.optional(remembering_size_arithmetic),
+                    features.QUICK_GUARDS.optional(quickening_guards),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
@@ -232,16 +178,9 @@ def optimizer(
     return context
 
 
-def note_calling_thread() -> None:
-    """Fixes the order of Dynamo's cache, for the whole process, once a second thread calls.
-
-    A hit moves its graph to the front. A thread that is partway through the cache then misses that graph,
-    and compiles it again.
-    """
-    if len(_calling_threads) < 2:
-        _calling_threads.add(threading.get_ident())
-        if len(_calling_threads) > 1:
-            torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+def offer_backend(name: str, target: str) -> None:
+    """Lets `torch.compile` find a backend by name, as an entry point does. It is imported on first use."""
+    _BACKENDS.setdefault(name, EntryPoint(name, target, "torch_dynamo_backends"))
 
 
 def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
@@ -252,7 +191,7 @@ def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
             on_hit(find_caller().context)
         return True
 
-    convert_frame.log.addFilter(watch)
+    patches.LIMIT_LOG.target().addFilter(watch)
 
 
 def keep_address(tensor: Tensor) -> None:

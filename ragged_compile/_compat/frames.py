@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import eval_frame, external_utils
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies each module
 CALL = "_compiled_call_impl"  # what a module calls instead of itself, if set; Dynamo and pickles ignore it
-_RESUME = "torch_dynamo_resume_in_"
+_RESUME = f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_"
 _WRAPPER_FILE = eval_frame.__file__
 _PASS_THROUGH = {
     id(torch.nn.Module._wrapped_call_impl.__code__),

@@ -11,6 +11,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch._dynamo.variables.builder import GraphArg
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
@@ -97,13 +98,13 @@ def stores_of(graph: fx.GraphModule) -> list[Store]:
             VariableTracker.visit(functools.partial(collect, found, seen), attribute, seen)
 
     for holder in effects._get_modified_vars():
-        if not type(holder.mutation_type).__name__.endswith("Existing"):
+        if isinstance(holder.mutation_type, AttributeMutationNew | ValueMutationNew):  # This very call made it.
             continue
         source, attributes = holder.source, effects.store_attr_mutations.get(holder)
         root = _chain_of(source)[-1]
         is_argument = not _outlives_the_call(source) and not getattr(root, "is_derefed_cell_contents", False)
         # A UserDict, such as a tokenizer's batch, keeps its items in `data`.
-        in_attribute = any(type(link).__name__ == "AttrSource" and link.member != "data" for link in _chain_of(source))
+        in_attribute = any(isinstance(link, AttrSource) and link.member != "data" for link in _chain_of(source))
         if attributes or not is_argument or in_attribute:
             found, seen = set[Any](), dict[int, Any]()
             VariableTracker.visit(

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ragged_compile._compat import patches
 from ragged_compile._compat.dynamo import tracing_alone
 
 # ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
@@ -24,14 +25,14 @@ _OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "fallback_random": True}
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Tracing sets process-wide flags; other threads' compiled calls tolerate them only in this state."""
-    with tracing_alone():
-        before = torch.compiler._is_compiling_flag
-        torch.compiler._is_compiling_flag = True
-        try:
-            yield
-        finally:
-            torch.compiler._is_compiling_flag = before
+    """Holds Dynamo's lock, and tells torch that a compile is running.
+
+    Up to torch 2.15 tracing sets flags for the whole process, which other threads' compiled calls tolerate only in
+    this state. From 2.16 on each thread has its own.
+    """
+    session = getattr(torch.compiler, "_compile_session_context", None)
+    with tracing_alone(), session() if session else patches.COMPILING_FLAG.applied(lambda flag: True):
+        yield
 
 
 def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:

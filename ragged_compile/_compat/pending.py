@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import CompileContext
 
+from ragged_compile._compat import patches
 from ragged_compile._compat.frames import is_compile_wrapper
 from ragged_compile._compat.substitutes import is_our_compile
 
@@ -54,7 +54,7 @@ def trace_as_plain_tensor(kind: type, make_plain: Callable[[Any], Any]) -> None:
             return builder.wrap_tensor(tensor)
 
     for trace_numpy in (False, True):
-        VariableBuilder._type_dispatch_impl(trace_numpy)[kind] = wrap
+        patches.TENSOR_TYPES.target()(trace_numpy)[kind] = wrap
 
 
 def is_dynamo_at_work() -> bool:
@@ -99,6 +99,6 @@ def before_taking_data(prepare: Callable[[Tensor], None]) -> None:
 
     def is_compatible(target: Tensor, source: Tensor) -> bool:
         prepare(source)
-        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+        return patches.TAKING_DATA.target().default.decompose(target, source)
 
-    _library.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
+    _library.impl(patches.TAKING_DATA.names[0], is_compatible, "PythonTLSSnapshot")

@@ -1,43 +1,28 @@
 """Makes tracing quicker where layers repeat."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_impls import fast_detach
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.sym_node import SymNode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ragged_compile._compat import patches
+from ragged_compile._compat.features import QUICK_TRACING
 from ragged_compile._compat.tensors import OpOverload, storage_id
 
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "int_floordiv",
-    "mod",
-    "sym_max",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "sym_and",
-    "sym_or",
-)
+with QUICK_TRACING.needs():
+    from torch._subclasses.fake_impls import fast_detach
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.fx.experimental import proxy_tensor
+    from torch.utils._python_dispatch import _disable_current_modes
 
 
-def _remembering(stock: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
-    known: dict[Any, SymNode] = {}
+def _remembering(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    known: dict[Any, Any] = {}
 
-    def method(left: SymNode, right: SymNode) -> SymNode:
-        if proxy_tensor.get_proxy_mode() or not isinstance(right, SymNode):  # a tracer must see each one
+    def method(left: Any, right: Any) -> Any:
+        if proxy_tensor.get_proxy_mode() or type(right) is not type(left):  # a tracer must see each one
             return stock(left, right)
         key = left.expr, right.expr, left.pytype, right.pytype, left.shape_env  # after the latest equalities
         return known[key] if key in known else known.setdefault(key, stock(left, right))
@@ -45,12 +30,9 @@ def _remembering(stock: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymN
     return method
 
 
-@contextlib.contextmanager
-def remembering_size_arithmetic() -> Iterator[None]:
+def remembering_size_arithmetic() -> contextlib.AbstractContextManager[None]:
     """Each new fake tensor works its strides and contiguity out in sympy, and each layer's are the same."""
-    methods: Any = {name: _remembering(getattr(SymNode, name)) for name in _ARITHMETIC}
-    with mock.patch.multiple(SymNode, **methods):
-        yield
+    return patches.SIZE_ARITHMETIC.applied(_remembering)
 
 
 def _described(item: Any) -> Any:
@@ -72,7 +54,7 @@ class RepeatedOps:
     It is for calls without gradients: the values that it gives have no history.
     """
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    def __init__(self, mode: Any) -> None:
         self._mode, self._known = mode, dict[Any, _Lowered | None]()
 
     def run(self, node: fx.Node, given: Any, setting: Any, lower: Callable[[], Any]) -> Any:

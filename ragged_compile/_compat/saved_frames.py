@@ -4,6 +4,8 @@ Each guard is saved with a *fact*, which describes the value that it was made fr
 frame, Dynamo's own builder makes the same guards from that frame's values.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -17,18 +19,20 @@ import types
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from torch._dynamo import convert_frame, guards, output_graph, utils
-from torch._dynamo.source import ConstDictKeySource, GlobalSource, NNModuleSource
-from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._guards import CompileContext, Guard, GuardsSet, Source, compile_context
-from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
+from ragged_compile._compat import patches
+from ragged_compile._compat.features import SAVING
 from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
-from ragged_compile._compat.unguarded_reads import Read, recording_reads
+from ragged_compile._compat.unguarded_reads import Read, preceded_by, recording_reads
+
+with SAVING.needs():
+    from torch._dynamo import convert_frame, guards, output_graph, utils
+    from torch._dynamo.source import ConstDictKeySource, GlobalSource, NNModuleSource
+    from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
+    from torch._guards import CompileContext, Guard, GuardsSet, Source, compile_context
+    from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
 _GRAPH = "__compiled_fn"
 _MODEL_CLASSES = "_CAN_RECORD_REGISTRY"
@@ -74,20 +78,24 @@ def _key_of_model_class(table: Source, name: str) -> Source:
 _ON_VALUES = (
     "ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "CLOSURE_MATCH", "BUILTIN_MATCH", "NN_MODULE",
     "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "DICT_VERSION",
-    "DISPATCH_KEY_SET_MATCH",
+    "DISPATCH_KEY_SET_MATCH", "FUNCTION_CODE_MATCH", "NATIVE_METHOD_MATCH",
 )  # fmt: skip
 # These hold all that they expect in their own arguments.
-_COMPLETE = "DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS", "DUPLICATE_INPUT", "WEAKREF_ALIVE"
+_COMPLETE = (
+    "DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS", "DUPLICATE_INPUT", "WEAKREF_ALIVE",
+    "FAKE_TENSOR_MATCH", "NO_TANGENT_MATCH",
+)  # fmt: skip
+_ON_KEYS = "DICT_KEYS_MATCH", "ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"
 _AMBIENT = {
     "SHAPE_ENV", "GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "TORCH_FUNCTION_STATE",
-    "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE",
+    "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE", "FX_ANNOTATION",
 }  # fmt: skip
 _FACTS: dict[str, _Fact] = {
     **dict.fromkeys((*_ON_VALUES, _ASSUMED), lambda value, *given, **named: value),
     **dict.fromkeys(_COMPLETE, lambda value, *given, **named: None),
     "TYPE_MATCH": lambda value: type(value),
     "SEQUENCE_LENGTH": lambda value: (type(value), value is _model_classes() or len(value)),
-    "DICT_KEYS_MATCH": lambda value: (type(value), list(value.keys())),
+    **dict.fromkeys(_ON_KEYS, lambda value: (type(value), list(value.keys()))),
     "MAPPING_KEYS_CHECK": lambda value: list(value.keys()),
     "HASATTR": lambda value, attr: hasattr(value, attr),
     "NOT_PRESENT_IN_GENERIC_DICT": lambda value, attr: attr in vars(value),
@@ -174,6 +182,8 @@ def _guards_of(
 ) -> _Guards:
     if output.aotautograd_guards or output.functorch_layers:
         raise Unportable("it ran under a transform")
+    if getattr(output, "fx_annotation", None):
+        raise Unportable("it ran under an annotation of torch.fx's")
     describer, builtins = Describer(), output.name_of_builtins_dict_key_in_fglobals
     of_model = tuple(f"L[{name!r}]" for name in ("self", *builder.f_code.co_freevars))
     on_call, on_model = list[_SavedGuard](), list[_SavedGuard]()
@@ -198,19 +208,17 @@ def _guards_of(
 
 
 @contextlib.contextmanager
-def recording_guards() -> Iterator[list["_Guards | Exception"]]:
+def recording_guards() -> Iterator[list[_Guards | Exception]]:
     """While Dynamo compiles a frame, with its lock held. The last item is of the attempt that succeeded."""
     found: list[_Guards | Exception] = []
     unguarded: dict[Source, Any] = {}  # Dynamo takes these to be fixed for the life of a process; by the trace
-    stock_wrap, stock_finish = VariableBuilder._wrap, guards.CheckFunctionManager.compile_check_fn
 
-    def wrap(builder: Any, value: Any) -> Any:
+    def note_value(builder: Any, value: Any) -> None:
         if isinstance(value, _ASSUMED_FIXED):
             unguarded[builder.source] = builder.tx.output
-        return stock_wrap(builder, value)
 
-    def record(manager: Any, builder: Any, made: list[Guard], *rest: Any) -> None:
-        stock_finish(manager, builder, made, *rest)
+    def record(stock: Callable[..., None], manager: Any, builder: Any, made: list[Guard], *rest: Any) -> None:
+        stock(manager, builder, made, *rest)
         roots = {guard.originating_source for guard in made}
         own = [source for source, output in unguarded.items() if output is manager.output_graph]
         try:
@@ -223,8 +231,8 @@ def recording_guards() -> Iterator[list["_Guards | Exception"]]:
             found.append(Unportable(str(error) if isinstance(error, Unportable) else repr(error)))
 
     with (
-        mock.patch.object(guards.CheckFunctionManager, "compile_check_fn", record),
-        mock.patch.object(VariableBuilder, "_wrap", wrap),
+        patches.FINISHED_GUARDS.applied(lambda stock: lambda *given: record(stock, *given)),
+        patches.UNGUARDED_VALUES.applied(preceded_by(note_value)),
         recording_reads() as reads,
     ):
         yield found
@@ -299,6 +307,9 @@ class SavedFrame:
     body: bytes
     packages: frozenset[str]
 
+    def reads(self) -> dict[Read, str]:
+        return pickle.loads(self.body).reads
+
     def adopt(self, frame: Any, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
         state, device = convert_frame.GlobalStateGuard(), torch.utils._device.CURRENT_DEVICE
         modes, dual_level = torch.overrides._get_current_function_mode_stack(), torch.autograd.forward_ad._current_level
@@ -357,7 +368,7 @@ def _first_difference(saved: Sequence[_SavedGuard], scope: Any, describer: Descr
 class CompiledFrame:
     """A frame that Dynamo compiled in this process."""
 
-    def __init__(self, frame: Any, result: ConvertFrameReturn, recorded: "_Guards | Exception") -> None:
+    def __init__(self, frame: Any, result: ConvertFrameReturn, recorded: _Guards | Exception) -> None:
         assert result.guarded_code
         self._code, self._bytecode, self._guards = frame.f_code, result.guarded_code.code, recorded
         self._graph_name = next((name for name in self._bytecode.co_names if name.startswith(_GRAPH)), "")

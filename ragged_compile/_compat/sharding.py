@@ -1,10 +1,14 @@
 """FSDP2's state, and DTensor's shards."""
 
+import inspect
+import operator
 import sys
 from typing import Any
 
 import torch
 from torch import nn
+
+_MANAGED = "_is_fsdp_managed_module"
 
 
 class ShardedUnit:
@@ -30,10 +34,25 @@ class ShardedUnit:
 
     def show_own_weights(self) -> None:
         for weight in self._weights:
-            if weight.sharded_state.name == "SHARDED":
+            if weight.sharded_state is type(weight.sharded_state).SHARDED:
                 weight._setattr_on_modules(weight.sharded_param)
-            elif weight.sharded_state.name == "SHARDED_POST_FORWARD":
+            elif weight.sharded_state is type(weight.sharded_state).SHARDED_POST_FORWARD:
                 weight._setattr_on_modules(weight._sharded_post_forward_param)
+
+
+def probe_sharding() -> None:
+    """Only the names are tried, as running any of it would need the other ranks."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+    from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule, fully_shard
+    from torch.distributed.tensor import DTensor
+
+    operator.attrgetter("SHARDED", "SHARDED_POST_FORWARD")(ShardedState)
+    operator.itemgetter("sharded_param", "_unsharded_param", "_sharded_post_forward_param")(FSDPParam.__annotations__)
+    for owner, name in (FSDPParam, "_setattr_on_modules"), (FSDPModule, "_get_fsdp_state"), (DTensor, "_local_tensor"):
+        getattr(owner, name)
+    operator.itemgetter("_mp_policy", "_pre_forward_hook_handle")(dict.fromkeys(FSDPState.init.__code__.co_names))
+    inspect.unwrap(fully_shard).__code__.co_names.index(_MANAGED)
 
 
 def sharded_unit(module: nn.Module) -> ShardedUnit | None:
@@ -50,4 +69,4 @@ def local_shape(weight: Any) -> torch.Size | None:
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
-    return getattr(module, "_is_fsdp_managed_module", False)
+    return getattr(module, _MANAGED, False)

@@ -5,16 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, UserFunctionVariable
-from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import BaseListVariable
-from torch._dynamo.variables.misc import AutogradFunctionVariable
-from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
-from torch.nn.modules import transformer
+from torch._dynamo.variables.tensor import TensorVariable
 
-detect_causal_mask = transformer._detect_is_causal_mask
+from ragged_compile._compat import patches
+from ragged_compile._compat.features import SUBSTITUTES
+
+with SUBSTITUTES.needs():
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
+    from torch._dynamo.variables.tensor import SymNodeVariable
+    from torch.nn.modules.transformer import _detect_is_causal_mask
+
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
@@ -27,7 +30,7 @@ def is_our_compile(tx: Any) -> bool:
 
 def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Callable[[Any], bool] | None) -> None:
     """With `suits`, only where that holds of the object whose method makes the call."""
-    table = VariableBuilder._id_dispatch()
+    table = patches.FUNCTIONS.target()()
 
     class Substitute(UserFunctionVariable):
         def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -38,7 +41,7 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
             return UserFunctionVariable(original, source=source).call_function(tx, args, kwargs)  # type: ignore[arg-type]
 
     def wrap(builder: Any, function: Any) -> Any:
-        if is_our_compile(builder.tx):
+        if SUBSTITUTES.is_on and is_our_compile(builder.tx):
             builder.install_guards(GuardBuilder.CLOSURE_MATCH)
             source = AttrSource(builder.tx.import_source(ours.__module__), ours.__name__)
             return Substitute(ours, source=source)  # type: ignore[arg-type]
@@ -51,21 +54,26 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
     table.setdefault(id(original), wrap)
 
 
+def substitute_causal_hint(ours: Callable[..., Any], suits: Callable[[Any], bool]) -> None:
+    """Substitutes the function by which torch.nn's transformers tell whether a mask is causal."""
+    substitute(_detect_is_causal_mask, ours, suits)
+
+
 def settle_flag(function: Callable[..., Any], name: str) -> None:
     """Lets a function of torch's take a comparison of sizes as its keyword `name`, by guarding on the outcome."""
 
     def handler(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(flag := kwargs.get(name), SymNodeVariable) and is_our_compile(tx)):
+        if not (SUBSTITUTES.is_on and isinstance(flag := kwargs.get(name), SymNodeVariable) and is_our_compile(tx)):
             return stock and stock(variable, tx, *args, **kwargs)
         return variable.call_function(tx, args, kwargs | {name: ConstantVariable.create(flag.evaluate_expr(tx.output))})
 
-    handlers = TorchInGraphFunctionVariable._get_handlers()
+    handlers = patches.FLAGS.target()()
     stock, handlers[function] = handlers.get(function), handler
 
 
 def mark_inlined_functions(marker: Callable[..., Any]) -> None:
     """Where Dynamo inlines a model's `autograd.Function`, it then calls `marker` on each float operand and result."""
-    stock = AutogradFunctionVariable.call_apply
+    stock = patches.INLINED_FUNCTIONS.target()
 
     def call_apply(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         graph = tx.output.graph
@@ -87,4 +95,4 @@ def mark_inlined_functions(marker: Callable[..., Any]) -> None:
                     tx.output.create_proxy("call_function", marker, (item.as_proxy(),), {})
         return result
 
-    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign, assignment]
+    patches.INLINED_FUNCTIONS.install(lambda stock: call_apply)

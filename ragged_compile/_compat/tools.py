@@ -1,12 +1,15 @@
 """torch's logging, tracing and profiling tools, and the hooks that depyf patches."""
 
 import contextlib
+import ctypes
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+
+from ragged_compile._compat import patches
 
 _graph_log = torch._logging.getArtifactLogger("torch._dynamo.output_graph", "graph_code")
 
@@ -29,11 +32,25 @@ def offer_to_depyf(label: str, module: fx.GraphModule) -> None:
     torch._dynamo.utils.lazy_format_graph_code(label, module)
 
 
-def code_loader() -> Any:
-    """The class through which Inductor loads what it generates."""
-    from torch._inductor.codecache import PyCodeCache
+def let_depyf_take_new_keywords() -> None:
+    """depyf 0.20's stand-in for Inductor's loader rejects keywords that torch has since added.
 
-    return PyCodeCache
+    depyf puts the real loader back when its block ends, which removes this wrapper too.
+    """
+
+    def wrap(stand_in: Any) -> Any:
+        def load_by_key_path(key: str, path: str, linemap: Any = None, attrs: Any = None, **newer: Any) -> Any:
+            return stand_in(key, path, linemap, attrs)
+
+        return load_by_key_path
+
+    if any(loader.__module__.startswith("depyf") for loader in patches.CODE_LOADER.stock().values()):
+        patches.CODE_LOADER.install(wrap)
+
+
+def native_libraries() -> ctypes.CDLL:
+    """A handle in which a name is looked up among torch's own libraries, and those that they load."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def is_profiling() -> bool:

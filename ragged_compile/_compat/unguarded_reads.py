@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
-from torch._dynamo import symbolic_convert, variables
+from ragged_compile._compat import patches
+from ragged_compile._compat.features import SAVING
 
-_Translator, _Inliner = symbolic_convert.InstructionTranslatorBase, symbolic_convert.InliningInstructionTranslator
+with SAVING.needs():
+    from torch._dynamo.variables import PythonModuleVariable
 
 
 class Read(NamedTuple):
@@ -38,34 +39,43 @@ class Read(NamedTuple):
 def recording_reads() -> Iterator[dict[Read, str]]:
     """Each read, with its fact."""
     reads: dict[Read, str] = {}
-    stock_inline, stock_call, stock_builtin = _Inliner.__init__, _Translator.call_function, _Translator.load_builtin
 
     def note(module: str | None, name: str) -> None:
         if (read := Read(module, name)) not in reads:
             reads[read] = read.fact()
 
-    def inline(translator: Any, parent: Any, code: Any, names: Any, *args: Any, **kwargs: Any) -> None:
+    def before_inlining(translator: Any, parent: Any, code: Any, names: Any, *args: Any, **kwargs: Any) -> None:
         if code is type(os.environ).__getitem__.__code__ and names["key"].is_python_constant():
             note(None, str(names["key"].as_python_constant()))
-        stock_inline(translator, parent, code, names, *args, **kwargs)
 
-    def call(translator: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    def before_call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
         is_lookup = len(args) > 1 and _looks_a_name_up(function) and args[1].is_python_constant()
-        if is_lookup and isinstance(args[0].realize(), variables.PythonModuleVariable):
+        if is_lookup and isinstance(args[0].realize(), PythonModuleVariable):
             note(args[0].value.__name__, str(args[1].as_python_constant()))
-        return stock_call(translator, function, args, kwargs)
 
-    def builtin(translator: Any, instruction: Any) -> None:
+    def before_builtin(translator: Any, instruction: Any) -> None:
         if home := translator.f_globals.get("__name__"):
             note(home, instruction.argval)
-        stock_builtin(translator, instruction)
 
     with (
-        mock.patch.object(_Inliner, "__init__", inline),
-        mock.patch.object(_Translator, "call_function", call),
-        mock.patch.object(_Translator, "load_builtin", builtin),
+        patches.ENVIRONMENT_READS.applied(preceded_by(before_inlining)),
+        patches.MODULE_READS.applied(preceded_by(before_call)),
+        patches.BUILTIN_READS.applied(preceded_by(before_builtin)),
     ):
         yield reads
+
+
+def preceded_by(observe: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a patch that shows a method's arguments to `observe`, and changes nothing."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            observe(*args, **kwargs)
+            return stock(*args, **kwargs)
+
+        return method
+
+    return wrap
 
 
 def _looks_a_name_up(function: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from ragged_compile import _compat
+from ragged_compile.core import availability
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import PROCESS, Ledger, Stats
@@ -101,6 +102,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
     bare or with options. The options are `pad_rows`, `compiler`, `kernel`, `cudagraphs`, `token_buckets`,
     `max_segments`, `freeze`, `strict`, `check` and `background`; `mode` is accepted as in `torch.compile`.
     """
+    availability.require(_compat.features.CORE)
     mode = options.pop("mode", None)
     parsed = parse_options(options, mode, KERNEL_NAMES)
     return functools.partial(_compile, options=parsed) if model is None else _compile(model, parsed)

@@ -14,7 +14,7 @@ from ragged_compile import _compat
 from ragged_compile.api import recipes
 from ragged_compile.api.compile import compile, store_of
 from ragged_compile.api.warmup import warmup
-from ragged_compile.core import running
+from ragged_compile.core import availability, running
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import FallbackWarning, Reason, Remark, first_line
 from ragged_compile.frontend.saving import archive, setting
@@ -41,6 +41,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"save takes a model from ragged_compile.compile or load, which this {type(model).__name__} isn't"
         )
+    availability.require(_compat.features.SAVING)
     frames, causes = store.export()
     if not (frames or causes):
         raise ValueError(
@@ -66,6 +67,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 def _why_stale(manifest: dict[str, Any], model: Any, options: Options) -> str | None:
     if manifest["version"] != archive.VERSION:
         return f"its format is version {manifest['version']}, and this release reads version {archive.VERSION}"
+    if not _compat.features.SAVING.is_on:
+        return str(_compat.features.SAVING)
     if options.check:
         return "check needs the traced graphs"
     software, structure = setting.software(manifest["software"]), _structure(model)

@@ -13,7 +13,7 @@ class NotPackedError(RuntimeError):
 
 
 class UnavailableError(RuntimeError):
-    """An option names a kernel or a compiler that can't serve the call."""
+    """An option names a kernel or a compiler that can't serve the call, or this torch lacks what is needed."""
 
 
 class Reason(enum.Enum):
@@ -51,6 +51,8 @@ class Reason(enum.Enum):
     STALE_PROGRAM = "stale-program", "Save the program again."
     INTERNAL_ERROR = "internal-error", "Please report this; strict=True shows the traceback."
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
+    NO_CPP_KERNELS = "no-cpp-kernels", "Name a working GCC or clang in CXX."
+    FEATURE_OFF = "feature-off", "Install one of those versions, or a newer ragged_compile."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
     NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
     NO_SEGMENT_BOUND = "no-segment-bound", "None needed: a full graph needs no max_segments."

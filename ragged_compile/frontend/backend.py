@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from ragged_compile import _compat
@@ -102,8 +101,3 @@ def ragged(
     if (parsed := parse_options(options or {}, mode, KERNEL_NAMES)).background:
         raise ValueError("background=True needs ragged_compile.compile: torch.compile has traced before it asks us")
     return Backend(parsed)(module, inputs)
-
-
-# An installed package is found through its entry point; a bare checkout isn't.
-if "ragged" not in torch.compiler.list_backends(exclude_tags=()):
-    _compat.register_backend(ragged, "ragged")

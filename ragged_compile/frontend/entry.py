@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ragged_compile import _compat
-from ragged_compile.core import running, stats
+from ragged_compile.core import availability, running, stats
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark, first_line
 from ragged_compile.core.running import Call
@@ -23,6 +23,7 @@ from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend import backend
 from ragged_compile.frontend.hook_sets import HookSets, models_of
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
+from ragged_compile.frontend.preparation import prepare_torch
 from ragged_compile.frontend.saving.background import Background
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.distributed import Distribution
@@ -72,7 +73,8 @@ class Entry:
         self.ledger = Ledger(stats.PROCESS)
         self.store, self._own_codes = store or Store(options), set[int]()
         job = functools.partial(_compile_alone, original, options, reads_pad_rows)
-        self._background = Background(self.store, job) if options.background else None
+        in_background = options.background and availability.is_on(_compat.features.SAVING)
+        self._background = Background(self.store, job) if in_background else None
         self._why_no_graph = backend.NO_ATTENTION
         self.context = _compat.optimizer(backend.Backend(options, explained), self._on_trouble, self._on_miss)
         self._distribution = Distribution(functools.partial(models_of, original))
@@ -102,9 +104,11 @@ class Entry:
             elif not _compat.is_skipped(miss.code):
                 call.remark(_AFTER_A_BREAK)
             else:
+                prepare_torch()
                 return miss.compile()
             call.saw_attention = True
             return miss.run_eagerly()
+        prepare_torch()
         if not is_own:
             return miss.compile()
         if self.options.compiler != "eager" and not torch.cuda.is_available():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile.core.stand_in import ModuleCall
-from ragged_compile.ops import ctc, custom_backward
+from ragged_compile.ops import ctc
 
 _HARMLESS = "activation", _compat.REPLICATE
 
@@ -46,7 +46,8 @@ def _has_torchs_own_layers(stack: Any) -> bool:
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss}  # also for eager code's calls
 
-_compat.substitute(F.ctc_loss, ctc_loss, None)
-_compat.substitute(_compat.detect_causal_mask, causal_hint, _has_torchs_own_layers)
-_compat.settle_flag(F.scaled_dot_product_attention, "is_causal")
-_compat.mark_inlined_functions(custom_backward.reads_all_rows)
+
+def install() -> None:
+    _compat.substitute(F.ctc_loss, ctc_loss, None)
+    _compat.substitute_causal_hint(causal_hint, _has_torchs_own_layers)
+    _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

@@ -5,6 +5,8 @@ same collectives in the same order, whether it packs, runs padded or isn't compi
 """
 
 import contextlib
+import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ragged_compile import _compat
+from ragged_compile.core import availability
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.ops import eager_calls
 
@@ -163,6 +166,13 @@ def _parallel_layer(module: nn.Module) -> _ParallelLayer | None:
     return layer
 
 
+@functools.cache
+def _can_trace_through_sharding() -> bool:
+    with _compat.features.SHARDING.needs():
+        _compat.probe_sharding()
+    return availability.is_on(_compat.features.SHARDING)
+
+
 class Distribution:
     """Of the models that one function calls. People shard before they compile, or after, so each call looks."""
 
@@ -172,6 +182,8 @@ class Distribution:
         self._layers: Sequence[_ParallelLayer] = ()
 
     def _scan(self) -> None:
+        if "torch.distributed.tensor" not in sys.modules or not _can_trace_through_sharding():
+            return
         modules = list(dict.fromkeys(module for model in self._models() for module in model.modules()))
         units = {module: unit for module in modules if (unit := _compat.sharded_unit(module))}
         for module, unit in units.items():

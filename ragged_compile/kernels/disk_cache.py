@@ -36,7 +36,12 @@ class CachedFile:
     def __init__(self, pattern: str, key: object) -> None:
         """`pattern` is the file's name, with braces where the hash of `repr(key)` goes."""
         self._key = hashlib.sha256(repr((key, processor())).encode())
-        self.path = folder() / pattern.format(self._key.hexdigest()[:24])
+        self._name = pattern.format(self._key.hexdigest()[:24])
+
+    @property
+    def path(self) -> Path:
+        """Raises `OSError` if Inductor's folder is missing and can't be made."""
+        return folder() / self._name
 
     def _seal(self, contents: bytes) -> bytes:
         return hashlib.sha256(self._key.digest() + contents).digest()

@@ -195,7 +195,7 @@ class Family(abc.ABC, Generic[KernelCall]):
     ) -> tuple[Kernel[KernelCall] | None, dict[str, str]]:
         """None if a check failed, and the rivals are no longer these."""
         gpu, names = cuda.of(self.device(trial)), [kernel.name for kernel in rivals]
-        software = str(torch.__version__), build.sources(), gpu and gpu.name
+        software = str(torch.__version__), build.identity(), gpu and gpu.name
         cached = disk_cache.CachedFile("choice-{}.txt", (self.name, timing_key, names, software))
         winner = next((kernel for kernel in rivals if kernel.name.encode() == cached.read()), None)
         if not all(self._passes(kernel, trial, configuration) for kernel in ([winner] if winner else rivals)):

@@ -94,7 +94,10 @@ PRODUCTS = {
     scope="module",
     params=[
         "this processor",
-        *(pytest.param(name, marks=pytest.mark.slow if "vnni" not in name else ()) for name in native.BUILDS),
+        *(
+            pytest.param(name, marks=pytest.mark.thorough if "vnni" in name or name == "clang" else pytest.mark.slow)
+            for name in native.BUILDS
+        ),
     ],
 )
 def processor(request, tmp_path_factory):
@@ -102,8 +105,10 @@ def processor(request, tmp_path_factory):
         yield
     elif platform.machine() != "x86_64":
         pytest.skip("needs x86")
+    elif not shutil.which(native.BUILDS[request.param][0]):
+        pytest.skip("needs that compiler")
     else:
-        with native.built_with(native.BUILDS[request.param], tmp_path_factory.mktemp("build")):
+        with native.built_with(*native.BUILDS[request.param], tmp_path_factory.mktemp("build")):
             yield
 
 
@@ -211,19 +216,32 @@ def test_what_the_instructions_cant_say_is_refused(spelling):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("command", ["g++", "clang++"])
 @pytest.mark.parametrize("march", ["skylake-avx512", "cooperlake", "alderlake", "sapphirerapids"])
-def test_it_builds_for_other_x86(march, tmp_path):
-    done = subprocess.run([*native.compile_command("g++", [f"-march={march}"]), "-shared", "-o", tmp_path / "built"])
+def test_it_builds_for_other_x86(command, march, tmp_path):
+    if not shutil.which(command):
+        pytest.skip("needs that compiler")
+    done = subprocess.run([*native.compile_command(command, [f"-march={march}"]), "-shared", "-o", tmp_path / "built"])
     assert done.returncode == 0
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(
     not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")), reason="needs an ARM toolchain"
 )
-@pytest.mark.parametrize("march", ["armv8-a", "armv8.2-a+dotprod"])
-def test_it_runs_on_arm(march, tmp_path):
-    command = native.compile_command("aarch64-linux-gnu-g++", [f"-march={march}", "-static"])
+@pytest.mark.parametrize(
+    "command, flags",
+    [
+        # This is what GCC makes of -march=native on a core that it doesn't know, such as Apple's.
+        pytest.param("aarch64-linux-gnu-g++", ["-march=armv8-a+dotprod"], marks=pytest.mark.thorough),
+        pytest.param("aarch64-linux-gnu-g++", ["-march=armv8-a"], marks=pytest.mark.slow),
+        pytest.param("aarch64-linux-gnu-g++", ["-march=armv8.2-a+dotprod"], marks=pytest.mark.slow),
+        pytest.param("clang++", ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod"], marks=pytest.mark.slow),
+    ],
+)
+def test_it_runs_on_arm(command, flags, tmp_path):
+    if not shutil.which(command):
+        pytest.skip("needs that compiler")
+    command = native.compile_command(command, [*flags, "-static"])
     subprocess.run([*command, native.HERE / "run_piece.cpp", "-o", tmp_path / "run"], check=True, capture_output=True)
     for name in ("fp32", "bf16", "integers", "quantised"):
         function, inputs, tolerance = PRODUCTS[name]

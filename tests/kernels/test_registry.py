@@ -1,9 +1,6 @@
 """The choice among kernels, and the files that it keeps."""
 
 import logging
-import os
-import subprocess
-import sys
 import unittest.mock
 
 import pytest
@@ -204,25 +201,3 @@ def test_the_oracle_serves_where_a_recurrent_kernel_is_wrong(monkeypatch, module
     monkeypatch.setattr(module, name, lambda *call: torch.utils._pytree.tree_map(torch.neg, right(*call)))
     with pytest.warns(ragged_compile.FallbackWarning, match="torch kernel disagrees"):
         recurrence.check_mixed_batches(recurrence.Server())
-
-
-def test_a_truncated_or_foreign_library_is_built_again(tmp_path):
-    """In a process of its own, since loading one kills it. A one-line source stands in for ours, for speed."""
-    script = """
-import pathlib, sys
-from ragged_compile.kernels.cpp import build
-source = pathlib.Path(sys.argv[1], "answer.cpp")
-def built(answer):
-    source.write_text('extern "C" int answer() { return %d; }' % answer)
-    build._SOURCES[:], build.sources = [source], source.read_bytes
-    return build._cached()
-for answer, damage in enumerate([lambda whole: whole[:4096], lambda whole: b"", lambda whole: foreign]):
-    cached = built(answer)
-    cached.write(build._compile("g++"))
-    whole = cached.path.read_bytes()
-    cached.path.write_bytes(damage(whole))
-    assert build._load.__wrapped__().answer() == answer and cached.read()
-    foreign = whole
-"""
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "CXX": "g++"}
-    subprocess.run([sys.executable, "-c", script, tmp_path], env=environment, check=True)

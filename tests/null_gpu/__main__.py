@@ -12,7 +12,8 @@ HERE, PACKAGES = Path(__file__).parent, Path(sysconfig.get_path("purelib"))
 CALLERS = [PACKAGES / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")]
 HEADERS = PACKAGES / "nvidia/cu13/include", PACKAGES / "triton/backends/nvidia/include"
 # Triton looks these up by name.
-LOOKED_UP = "cuInit cuCtxGetLimit cuCtxSetLimit cuOccupancyMaxActiveClusters cuTensorMapEncodeIm2col __cudaInitModule"
+LOOKED_UP = """cuInit cuCtxGetLimit cuCtxSetLimit cuOccupancyMaxActiveClusters cuTensorMapEncodeIm2col
+cuStreamIsCapturing __cudaInitModule"""
 
 
 def idle_entry_points():

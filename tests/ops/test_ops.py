@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ragged_compile.kernels.attention.plan import Pattern, Plan
-from ragged_compile.kernels.cpp import build
 from ragged_compile.ops import attention, indices
 from ragged_compile.ops.experts import expert_matmul
 from tests.support.plans import CASES, Case, by_oracle, check_kernel, check_nan_stays_in_its_sequence, padding
@@ -63,17 +62,6 @@ def test_the_torch_kernel_takes_any_type_and_size(dtype, sizes):
 @pytest.mark.parametrize("kernel", ["torch", "cpp"])
 def test_nan_stays_in_its_sequence(kernel):
     check_nan_stays_in_its_sequence(kernel, torch.float32)
-
-
-def test_with_no_compiler_the_portable_kernel_serves(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(build, "library", build._load.__wrapped__)  # past both caches
-    case = padding([5, 3])
-    operands, plan = case.operands(), case.plan()
-    torch.testing.assert_close(attention.run(*operands, *plan, 0.2, "auto"), by_oracle(*operands, *plan, 0.2))
-    (chosen,) = Plan.of(*plan).choices.values()
-    assert chosen.kernel.name == "torch" and "needs g++" in chosen.passed_over["cpp"]
 
 
 @pytest.mark.parametrize("case", [padding([5, 0, 3], causal=True), Case(CASES["hidden-keys"].facts)])

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.cpp import build, compiler
 from ragged_compile.kernels.native import cpp
 from ragged_compile.kernels.native.call import PieceCall
 from ragged_compile.passes.native.translate import translate
@@ -19,10 +19,11 @@ HERE = Path(__file__).parent
 _ROWS = 11  # of the example; no feature has this size
 _AVX512 = ["-mavx2", "-mfma", "-D__AVX512F__", "-D__AVX512BW__", f"-I{HERE / 'avx512'}", "-Wno-psabi", "-O1"]
 BUILDS = {
-    "sse2": ["-march=x86-64"],
-    "avx2": ["-march=haswell"],
-    "avx512, emulated": ["-march=x86-64", *_AVX512],
-    "avx512 with vnni and bf16, emulated": ["-march=x86-64", *_AVX512, "-D__AVX512VNNI__", "-D__AVX512BF16__"],
+    "sse2": ("g++", ["-march=x86-64"]),
+    "avx2": ("g++", ["-march=haswell"]),
+    "clang": ("clang++", ["-march=native"]),
+    "avx512, emulated": ("g++", ["-march=x86-64", *_AVX512]),
+    "avx512 with vnni and bf16, emulated": ("g++", ["-march=x86-64", *_AVX512, "-D__AVX512VNNI__", "-D__AVX512BF16__"]),
 }
 
 
@@ -47,19 +48,14 @@ def call_of(program, rows, tensors, frozen=False):
     return PieceCall(program, rows, tensors, packed, None, None)
 
 
-def compile_command(compiler, flags):
-    return [
-        compiler,
-        *(flag for flag in build._FLAGS if flag not in ("-march=native", "-shared")),
-        *flags,
-        *build._SOURCES,
-    ]
+def compile_command(command, flags):
+    return [command, *compiler.FLAGS, *flags, *compiler.SOURCES]
 
 
 @contextlib.contextmanager
-def built_with(flags, folder):
-    subprocess.run([*compile_command("g++", flags), "-shared", "-o", folder / "kernels.so"], check=True)
-    library = ctypes.CDLL(str(folder / "kernels.so"))
+def built_with(command, flags, folder):
+    subprocess.run([*compile_command(command, flags), "-shared", "-o", folder / "kernels.so"], check=True)
+    library = build.on_torchs_threads(ctypes.CDLL(str(folder / "kernels.so")))
     cpp.functions.cache_clear()
     try:
         with mock.patch.object(build, "library", lambda: library):

@@ -6,10 +6,14 @@
 #include <cstdlib>
 #include <vector>
 
+#include "../../ragged_compile/kernels/cpp/threads.h"
+
 extern "C" int64_t workspace_bytes(const void *, int64_t, int64_t);
 extern "C" void run_piece(const void *, char *const *, int64_t, int64_t, char *);
 
 int main(int, char **arguments) {
+  // There is no torch here to lend its threads, so each team has one.
+  openmp = {[](void (*body)(void *), void *data, unsigned, unsigned) { body(data); }, [] {}, [] { return 0; }, [] { return 1; }};
   std::vector<char *> blobs;
   std::vector<int64_t> sizes;
   for (int64_t size; fread(&size, 8, 1, stdin); sizes.push_back(size))

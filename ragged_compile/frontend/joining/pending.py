@@ -173,5 +173,6 @@ def _give_up(tensor: Tensor) -> None:
         waiting.promise.owner.give_up()
 
 
-_compat.trace_as_plain_tensor(Pending, _give_up)
-_compat.before_taking_data(_lend_memory)
+def install() -> None:
+    _compat.trace_as_plain_tensor(Pending, _give_up)
+    _compat.before_taking_data(_lend_memory)

@@ -37,7 +37,7 @@ class Store:
 
     def export(self) -> tuple[list[Stored], list[str]]:
         """What can be saved, and why each other frame can't."""
-        stored, causes = list(self.loaded), []
+        stored, causes = list(self.loaded), [] if _compat.features.SAVING.is_on else [str(_compat.features.SAVING)]
         for frame in list(self._compiled):
             try:
                 stored.append(_stored(frame))
@@ -46,6 +46,8 @@ class Store:
         return stored, causes
 
     def compile(self, miss: _compat.Miss) -> Any:
+        if not _compat.features.SAVING.is_on:
+            return miss.compile()
         result, frame = miss.compile_and_record()
         self._compiled += [frame] if frame else []
         return result

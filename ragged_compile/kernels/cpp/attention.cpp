@@ -8,12 +8,13 @@
 #include <cmath>
 
 #include "multipliers.h"
+#include "threads.h"
 
 constexpr int TILE = 2 * LANES;  // queries
 constexpr int BLOCK = 96;        // keys
 constexpr int MAX_DIM = 256;
 constexpr int QUERIES_PER_TASK = 128;
-constexpr bool HAS_PAIRS = !__is_same(Bf16Multiplier, Fp32Multiplier);
+constexpr bool HAS_PAIRS = !std::is_same_v<Bf16Multiplier, Fp32Multiplier>;
 
 // result[r] = start(r) + the sum over i of word(r, i) * vectors[i], for R rows of N vectors.
 template <int R, int N, typename Multiplier, typename Start, typename Word>
@@ -263,8 +264,7 @@ static int heads_at_once(const Call &call, int64_t tasks) { return tasks >= 8 * 
 extern "C" void forward(const Call *call) {
   const int32_t *offsets = call->offsets;
   int64_t tasks = offsets[call->segments] / QUERIES_PER_TASK + call->segments;
-#pragma omp parallel for schedule(dynamic, heads_at_once(*call, tasks)) num_threads(call->threads)
-  for (int64_t index = 0; index < tasks * call->kv_heads; index++) {
+  share_tasks(call->threads, tasks * call->kv_heads, heads_at_once(*call, tasks), [&](int64_t index) {
     int64_t task = index / call->kv_heads, segment = 0;
     for (int64_t after = call->segments; after - segment > 1;) {
       int64_t middle = (segment + after) / 2;
@@ -273,14 +273,13 @@ extern "C" void forward(const Call *call) {
     int64_t first = offsets[segment] + (task - offsets[segment] / QUERIES_PER_TASK - segment) * QUERIES_PER_TASK;
     int64_t end = first + QUERIES_PER_TASK < offsets[segment + 1] ? first + QUERIES_PER_TASK : offsets[segment + 1];
     run_tiles<false>(*call, index % call->kv_heads, first, end);
-  }
+  });
 }
 
 // One task has all of a segment's keys for one head, so no two add to the same gradient.
 extern "C" void backward(const Call *call) {
-#pragma omp parallel for schedule(dynamic, heads_at_once(*call, call->segments)) num_threads(call->threads)
-  for (int64_t index = 0; index < call->segments * call->kv_heads; index++) {
+  share_tasks(call->threads, call->segments * call->kv_heads, heads_at_once(*call, call->segments), [&](int64_t index) {
     const int32_t *bounds = call->offsets + index / call->kv_heads;
     run_tiles<true>(*call, index % call->kv_heads, bounds[0], bounds[1]);
-  }
+  });
 }

@@ -1,82 +1,87 @@
-"""Builds the C++ kernels on first use, and keeps them beside Inductor's cache for later processes."""
+"""Loads the C++ kernels. They are built on first use, and kept beside Inductor's cache for later processes."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import platform
-import shutil
-import subprocess
-import tempfile
 import threading
-from pathlib import Path
+import warnings
+from typing import NamedTuple
 
 from ragged_compile import _compat
+from ragged_compile.core.remarks import FallbackWarning, Reason, Remark
 from ragged_compile.kernels import disk_cache
+from ragged_compile.kernels.cpp import compiler
 
-_HEADERS, _SOURCES = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.h", "*.cpp"))
-_FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-march=native",
-    "-ffp-contract=fast",
-    "-fno-strict-aliasing",
-    "-fno-math-errno",  # these two change no value, and let loops with sqrt and comparisons be vectorised
-    "-fno-trapping-math",
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-]
+_OPENMP = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"  # `OpenMp` in threads.h
+
+
+class _Outcome(NamedTuple):
+    library: ctypes.CDLL | None = None
+    contents: bytes | None = None
+    refusal: str | None = None
+    has_failed: bool = False  # A compiler was there, or was named, so its user expects the kernels.
+
+
 _lock = threading.Lock()
+_outcome: _Outcome | None = None
+_installed: bytes | None = None
 
 
 @functools.cache
-def sources() -> list[bytes]:
-    return [file.read_bytes() for file in (*_HEADERS, *_SOURCES)]
-
-
-def _compile(compiler: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "kernels.so")
-        done = subprocess.run(
-            [compiler, *_FLAGS, *map(str, _SOURCES), "-o", str(built)], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise OSError(done.stderr.strip().partition("\n")[0] or f"{compiler} failed")
-        return built.read_bytes()
+def identity() -> tuple[object, ...]:
+    """All that a build depends on, but for the processor."""
+    return [file.read_bytes() for file in (*compiler.HEADERS, *compiler.SOURCES)], compiler.FLAGS, compiler.setting()
 
 
 def _cached() -> disk_cache.CachedFile:
-    return disk_cache.CachedFile("kernels-{}.so", (sources(), _FLAGS))
+    return disk_cache.CachedFile("kernels-{}.so", identity())
 
 
-@functools.cache
-def _load() -> ctypes.CDLL | str:
+def _open_from_memory(contents: bytes) -> ctypes.CDLL:
+    """The descriptor stays open, since the loader would take another library under the same path for this one."""
+    with open(descriptor := os.memfd_create("ragged-kernels"), "wb", closefd=False) as file:
+        file.write(contents)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _open(contents: bytes, cached: disk_cache.CachedFile) -> ctypes.CDLL:
     try:
-        if (cached := _cached()).read() is None:  # loading a damaged library would kill the process
-            # Only GCC's OpenMP is the one that torch's Linux builds load. A second one would fight it for the cores.
-            compiler = shutil.which(os.environ.get("CXX", "g++")) if platform.system() == "Linux" else None
-            if compiler is None:
-                return "it needs g++, on Linux"
-            cached.write(_compile(compiler))
+        if cached.read() != contents:
+            cached.write(contents)
         return ctypes.CDLL(str(cached.path))
-    except OSError as error:
-        return f"it couldn't be built ({error})"
+    except OSError:  # The folder is read-only, full, or mounted so that nothing in it may run.
+        return _open_from_memory(contents)
 
 
-def built() -> bytes | None:
-    """The library, if this process has loaded it."""
-    return _cached().read() if _load.cache_info().currsize else None
+def on_torchs_threads(library: ctypes.CDLL) -> ctypes.CDLL:
+    """Gives the library the entry points of the OpenMP runtime that torch has loaded."""
+    runtime, table = _compat.native_libraries(), (ctypes.c_void_p * len(_OPENMP)).in_dll(library, "openmp")
+    table[:] = [ctypes.cast(getattr(runtime, name), ctypes.c_void_p).value for name in _OPENMP]
+    return library
 
 
-def install(contents: bytes) -> None:
-    """Takes what `built` gave, on a processor of the same kind, in place of a build."""
-    with contextlib.suppress(OSError):  # the build will say what is wrong with the cache
-        if _cached().read() is None:
-            _cached().write(contents)
-    if _load.cache_info().currsize and isinstance(_load(), str):
-        _load.cache_clear()
-        library.cache_clear()
+def _load() -> _Outcome:
+    if platform.system() != "Linux":
+        return _Outcome(refusal="it needs Linux")
+    cached = _cached()
+    try:
+        if (contents := _installed or cached.read()) is None:  # A damaged file would kill the process, so it is absent.
+            if (command := compiler.find()) is None:
+                return _Outcome(refusal="it needs g++ or clang++")
+            contents = compiler.compile_library(command)
+        return _Outcome(on_torchs_threads(_open(contents, cached)), contents)
+    except (OSError, ValueError, AttributeError) as error:
+        return _Outcome(refusal=f"it couldn't be built ({error})", has_failed=True)
+
+
+def _loaded() -> _Outcome:
+    global _outcome
+    if _outcome is None:
+        with _lock:  # Threads that come during the build wait for it.
+            _outcome = _outcome or _load()
+    return _outcome
 
 
 def _renew_lock() -> None:
@@ -84,25 +89,44 @@ def _renew_lock() -> None:
     _lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):  # the thread that holds it isn't forked
+if hasattr(os, "register_at_fork"):  # The thread that holds it isn't forked.
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-@functools.cache
-def library() -> ctypes.CDLL | str:
-    """The kernels, or why there are none."""
-    with _lock:  # threads that come during the build wait for it
-        return _load()
+def library() -> ctypes.CDLL:
+    """The kernels. Ask `refusal` first."""
+    found = _loaded().library
+    assert found
+    return found
 
 
 def refusal() -> str | None:
-    return found if isinstance(found := library(), str) else None
+    """Why there are no kernels. A failed build warns here, once, as the thread that built it has no caller to warn."""
+    global _outcome
+    if (outcome := _loaded()).has_failed:
+        _outcome = outcome._replace(has_failed=False)
+        remark = Remark(Reason.NO_CPP_KERNELS, f"torch's ops run in place of our C++ library, as {outcome.refusal}")
+        warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=2)
+    return outcome.refusal
+
+
+def built() -> bytes | None:
+    """The library's file, if this process has loaded it."""
+    return _outcome.contents if _outcome else None
+
+
+def install(contents: bytes) -> None:
+    """Takes what `built` gave, on a processor of the same kind, in place of a build."""
+    global _installed, _outcome
+    _installed = contents
+    if _outcome and _outcome.refusal:
+        _outcome = None
 
 
 @functools.cache
 def start_in_background() -> None:
-    """It builds while Dynamo traces. With an empty cache, Inductor's slow test programs do too."""
+    """Builds while Dynamo traces. With an empty cache, Inductor's slow test programs do too."""
     with contextlib.suppress(OSError):
         if not disk_cache.folder().exists():
             _compat.probe_cpu_in_background()
-    threading.Thread(target=library, name="ragged-kernel-build").start()
+    threading.Thread(target=_loaded, name="ragged-kernel-build").start()

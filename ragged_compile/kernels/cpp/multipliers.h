@@ -7,8 +7,6 @@
 
 #if defined(__AVX2__) || defined(__AVX512F__)
 #include <immintrin.h>
-#elif defined(__ARM_FEATURE_DOTPROD)
-#include <arm_neon.h>
 #endif
 
 INLINE Floats splat_word(const void *word) { return (Floats)(*(const int32_t *)word + Ints{}); }
@@ -67,7 +65,11 @@ struct Int8Multiplier {
   }
 #elif defined(__ARM_FEATURE_DOTPROD)
   static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
-  INLINE Sum add(Sum sum, Floats x, Floats w) { return (Sum)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
+  INLINE Sum add(Sum sum, Floats x, Floats w) {
+    // GCC takes a core that it doesn't know for ARMv8.0 with extras, and there it refuses its own `vdotq_s32`.
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
+    return sum;
+  }
 #else
   static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats w) {

@@ -1,9 +1,10 @@
 // Runs a piece's instructions over its rows, a block at a time, and runs pieces and attention in turn.
 
-#include <omp.h>
-
 #include "attention.h"
 #include "row_ops.h"
+#include "threads.h"
+
+OpenMp openmp;
 
 constexpr int64_t ROWS_OF_A_THREAD = 96;  // a block, which stays in the cache from the first product to the last
 constexpr int64_t ROWS_OF_ALL = 384;      // a block that the threads share
@@ -64,12 +65,12 @@ struct Workspace {
 // Within a parallel region.
 static void pack_all(const Piece &piece, Table table, char *packed, float *spare) {
   piece.each_product(table, [&](auto product) {
-#pragma omp for schedule(static) nowait
-    for (int64_t panel = 0; panel < product.panels(); panel++)
+    const Share panels = own_share(0, product.panels());
+    for (int64_t panel = panels.first; panel < panels.end; panel++)
       product.pack(panel, (Floats *)(packed + panel * product.panel_bytes()), spare);
     packed += product.panels() * product.panel_bytes();
   });
-#pragma omp barrier
+  openmp.barrier();
 }
 
 static void run_own_rows(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end) {
@@ -88,14 +89,15 @@ static void run_own_rows(const Piece &piece, Table table, const char *packed, in
 static void run_own_outputs(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end, char *own, float *spare) {
   for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
     if ((next = piece.next_product(what)) != what) {
-#pragma omp for schedule(static)
-      for (int64_t row = first; row < end; row++) run_row(what, next, table, row);
+      const Share rows = own_share(first, end);
+      for (int64_t row = rows.first; row < rows.end; row++) run_row(what, next, table, row);
+      openmp.barrier();
       continue;
     }
     with_product(*next++, table, [&](auto product) {
       const int64_t bytes = product.panel_bytes();
-#pragma omp for schedule(static) nowait
-      for (int64_t panel = 0; panel < product.panels(); panel++) {
+      const Share panels = own_share(0, product.panels());
+      for (int64_t panel = panels.first; panel < panels.end; panel++) {
         if (packed) product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end, {packed + (panel + 1) * bytes, bytes});
         else if (end - first <= product.FEW_ROWS && what->b.step == 1) product.with_dots(panel, first, end, spare);
         else product.pack(panel, (Floats *)own, spare), product.with_panel(panel, (Floats *)own, first, end, {own, 0});
@@ -103,9 +105,7 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
       if (packed) packed += product.panels() * bytes;
     });
     const bool shares_input = next < piece.end() && next->op == PRODUCT && !memcmp(&next->a, &what->a, sizeof(Operand));
-    if (!shares_input) {
-#pragma omp barrier
-    }
+    if (!shares_input) openmp.barrier();
   }
 }
 
@@ -127,9 +127,8 @@ extern "C" void run_piece(const Schedule *schedule, Table tensors, int64_t rows,
   const Piece &piece = *schedule->piece;
   const Workspace space(*schedule, rows, threads);
   int64_t taken = 0;
-#pragma omp parallel num_threads(threads)
-  {
-    const int64_t thread = omp_get_thread_num();
+  in_parallel(threads, [&] {
+    const int64_t thread = openmp.thread_number();
     char *table[TENSORS + piece.tensors], *own = memory + thread * space.own_bytes;
     char *packed = schedule->is_packed ? tensors[piece.tensors] : nullptr;
     char *block = memory + threads * space.own_bytes + (schedule->by_rows ? thread * space.block_bytes : 0);
@@ -145,7 +144,7 @@ extern "C" void run_piece(const Schedule *schedule, Table tensors, int64_t rows,
       table[BLOCK_MEMORY] = block - first * piece.block_stride, end = first + parts_of(rows - first, blocks);
       run_own_outputs(piece, table, packed, first, end, own, spare);
     }
-  }
+  });
 }
 
 // For weights that won't change. Zero where packing would widen them: their memory and bandwidth matter more.
@@ -158,10 +157,11 @@ extern "C" int64_t bytes_to_pack(const Piece *piece) {
 // `memory` is the workspace of a call with these packed weights.
 extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t threads, char *memory) {
   const Piece &piece = *schedule->piece;
-  char *table[TENSORS + piece.tensors];
-  memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
-#pragma omp parallel num_threads(threads)
-  pack_all(piece, table, tensors[piece.tensors], (float *)(memory + omp_get_thread_num() * piece.panel_bytes()));
+  in_parallel(threads, [&] {
+    char *table[TENSORS + piece.tensors];
+    memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
+    pack_all(piece, table, tensors[piece.tensors], (float *)(memory + openmp.thread_number() * piece.panel_bytes()));
+  });
 }
 
 // A piece, or else attention. `slots` number its tensors among the call's. native/stages.py fills this in.

@@ -120,8 +120,8 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
     case SUBTRACT: each_pair(out, a, operand(what.b), width, [](float x, float y) { return x - y; }); break;
     case MULTIPLY: each_pair(out, a, operand(what.b), width, [](float x, float y) { return x * y; }); break;
     case DIVIDE: each_pair(out, a, operand(what.b), width, [](float x, float y) { return x / y; }); break;
-    case MAXIMUM: each_pair(out, a, operand(what.b), width, [](float x, float y) { return (x > y) | (x != x) ? x : y; }); break;
-    case MINIMUM: each_pair(out, a, operand(what.b), width, [](float x, float y) { return (x < y) | (x != x) ? x : y; }); break;
+    case MAXIMUM: each_pair(out, a, operand(what.b), width, [](float x, float y) { return ((x > y) | (x != x)) ? x : y; }); break;
+    case MINIMUM: each_pair(out, a, operand(what.b), width, [](float x, float y) { return ((x < y) | (x != x)) ? x : y; }); break;
     case MULTIPLY_ADD: {
       const float *b = operand(what.b).values, *c = operand(what.c).values;
       SIMD for (int64_t i = 0; i < width; i++) out[i] = a.values[i] * b[i] + c[i];

@@ -22,7 +22,11 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLLED _Pragma("unroll")
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define SIMD _Pragma("omp simd")
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -51,11 +55,18 @@ INLINE void prefetch(const void *start, int64_t bytes) {
 // Swaps the blocks of `step` lanes that lie off the diagonal.
 template <typename Vector>
 INLINE void swap_blocks(Vector &upper, Vector &lower, int step) {
+  const Vector a = upper, b = lower;
+#if defined(__clang__)  // It lacks GCC's builtin, but turns this loop into the same shuffles.
+  UNROLLED for (int i = 0; i < LANES; i++) {
+    upper[i] = i & step ? b[i ^ step] : a[i];
+    lower[i] = i & step ? b[i] : a[i ^ step];
+  }
+#else
   Ints lane;
   UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
-  const Vector a = upper, b = lower;
   upper = __builtin_shuffle(a, b, (lane & step) != 0 ? lane - step + LANES : lane);
   lower = __builtin_shuffle(a, b, (lane & step) != 0 ? lane + LANES : lane + step);
+#endif
 }
 
 INLINE void transpose(Floats (&square)[LANES]) {

@@ -1,0 +1,55 @@
+"""The parts of this package that lean on torch's private names, and whether each works on the installed torch.
+
+A feature is on if its names are there, and if its probe in `probes.py` sees torch behave as it expects. Without `CORE`
+nothing can be compiled. Any other feature that fails is switched off alone. This file uses no private name itself.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import torch
+
+TESTED_VERSIONS = "2.11", "2.13", "2.14", "2.15", "2.16"  # A test keeps these equal to those in requirements/.
+
+_Context = contextlib.AbstractContextManager[object]
+
+
+@dataclasses.dataclass(eq=False)
+class Feature:
+    name: str
+    loss: str  # What happens while it is off.
+    failure: Exception | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.failure is None
+
+    @contextlib.contextmanager
+    def needs(self) -> Iterator[None]:
+        """An error in this block switches the feature off, and goes no further. Its imports stand in such a block."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = self.failure or error
+
+    def optional(self, make: Callable[[], _Context]) -> _Context:
+        """The context that `make` gives, or an empty one while the feature is off."""
+        return make() if self.is_on else contextlib.nullcontext()
+
+    def __str__(self) -> str:
+        return (
+            f"the feature {self.name!r} doesn't work on torch {torch.__version__}, so {self.loss} "
+            f"({type(self.failure).__name__}: {str(self.failure).strip()[:300]}). "
+            f"It is tested on torch {', '.join(TESTED_VERSIONS)}"
+        )
+
+
+CORE = Feature("core", "nothing can be compiled")
+SAVING = Feature("saving", "programs can't be saved, loaded or compiled in the background")
+SUBSTITUTES = Feature("substitutes", "ctc_loss, causal hints and log messages break the graph")
+SHARDING = Feature("sharding", "the hooks of FSDP2 and of tensor parallelism break the graph")
+FEW_RECOMPILES = Feature("few_recompiles", "a float that changes, or a second thread, may cause more compiles")
+QUICK_TRACING = Feature("quick_tracing", "a first call takes longer")
+QUICK_GUARDS = Feature("quick_guards", "each call spends longer in Dynamo's guards")
+FEATURES = CORE, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING, QUICK_GUARDS

@@ -1,0 +1,131 @@
+"""Every change that this package makes to torch, in one table. Importing the package makes none of them."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+from ragged_compile._compat import features
+from ragged_compile._compat.features import Feature
+
+
+class Lifetime(enum.Enum):
+    TRACE = "While `compile` traces a frame"
+    PROCESS = "From the first compile on, for our backend alone"
+    THREADED = "From the call of a second thread on"
+    CAPTURE = "During a CUDA graph capture"
+    DEPYF = "Until depyf's block ends"
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    owner: str  # As `pkgutil.resolve_name` takes it.
+    names: tuple[str, ...]
+    purpose: str
+    lifetime: Lifetime
+    feature: Feature
+    may_be_absent: bool = False  # Some releases or builds lack these names, and so need no patch.
+
+    def stock(self) -> dict[str, Any]:
+        """The attributes as they are now. It raises if one has gone."""
+        owner = pkgutil.resolve_name(self.owner)
+        return {name: getattr(owner, name) for name in self.names if not self.may_be_absent or hasattr(owner, name)}
+
+    def target(self) -> Any:
+        """The one attribute, for a patch that calls it or adds to it."""
+        (found,) = self.stock().values()
+        return found
+
+    def install(self, wrap: Callable[[Any], Any]) -> None:
+        """Replaces each attribute with what `wrap` makes of it."""
+        for name, stock in self.stock().items():
+            setattr(pkgutil.resolve_name(self.owner), name, wrap(stock))
+
+    @contextlib.contextmanager
+    def applied(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        """As `install`, until the block ends."""
+        with contextlib.ExitStack() as stack:
+            for name, stock in self.stock().items():
+                stack.enter_context(mock.patch.object(pkgutil.resolve_name(self.owner), name, wrap(stock)))
+            yield
+
+
+PATCHES: list[Patch] = []
+
+
+def _patch(
+    feature: Feature, lifetime: Lifetime, owner: str, names: str, purpose: str, may_be_absent: bool = False
+) -> Patch:
+    PATCHES.append(Patch(f"torch.{owner}", tuple(names.split()), purpose, lifetime, feature, may_be_absent))
+    return PATCHES[-1]
+
+
+_core = functools.partial(_patch, features.CORE)
+_saving = functools.partial(_patch, features.SAVING, Lifetime.TRACE)
+_substitutes = functools.partial(_patch, features.SUBSTITUTES)
+_few_recompiles = functools.partial(_patch, features.FEW_RECOMPILES)
+_BUILDER = "_dynamo.variables.builder:VariableBuilder"
+_TRANSLATOR = "_dynamo.symbolic_convert:InstructionTranslatorBase"
+
+INLINED_FUNCTIONS = _core(
+    Lifetime.PROCESS, "_dynamo.variables.misc:AutogradFunctionVariable", "call_apply",
+    "Marks where a model's own `autograd.Function` was inlined",
+)  # fmt: skip
+TENSOR_TYPES = _core(Lifetime.PROCESS, _BUILDER, "_type_dispatch_impl", "Lets our tensors into a graph")
+TAKING_DATA = _core(
+    Lifetime.PROCESS, "_ops:ops.aten", "_has_compatible_shallow_copy_type", "Gives `x.data = ours` the values"
+)
+LIMIT_LOG = _core(Lifetime.PROCESS, "_dynamo.convert_frame", "log", "Hears that the recompile limit was hit")
+COMPILING_FLAG = _core(
+    Lifetime.TRACE, "compiler", "_is_compiling_flag", "Tells other threads of a trace, on torch 2.11", True
+)
+DEVICE_SYNCS = _core(
+    Lifetime.CAPTURE, "_C", "_cuda_synchronize _accelerator_synchronizeDevice _cuda_emptyCache _accelerator_emptyCache",
+    "Holds other threads' waits for the device, which would ruin the capture", True,
+)  # fmt: skip
+CODE_LOADER = _core(
+    Lifetime.DEPYF, "_inductor.codecache:PyCodeCache", "load_by_key_path",
+    "Lets depyf's stand-in for it take newer keywords", True,
+)  # fmt: skip
+
+FINISHED_GUARDS = _saving("_dynamo.guards:CheckFunctionManager", "compile_check_fn", "Records a frame's guards")
+UNGUARDED_VALUES = _saving(_BUILDER, "_wrap", "Records the classes and functions that get no guard")
+ENVIRONMENT_READS = _saving(
+    "_dynamo.symbolic_convert:InliningInstructionTranslator", "__init__", "Records reads of environment variables"
+)
+MODULE_READS = _saving(_TRANSLATOR, "call_function", "Records tests of whether a module has a name")
+BUILTIN_READS = _saving(_TRANSLATOR, "load_builtin", "Records the builtins that a global could hide")
+
+FUNCTIONS = _substitutes(Lifetime.PROCESS, _BUILDER, "_id_dispatch", "Traces our `ctc_loss` and causal hint")
+FLAGS = _substitutes(
+    Lifetime.PROCESS, "_dynamo.variables:TorchInGraphFunctionVariable", "_get_handlers",
+    "Lets a comparison of sizes be attention's `is_causal`",
+)  # fmt: skip
+PRINTS = _substitutes(
+    Lifetime.TRACE, "_dynamo.variables.misc:DebuggingVariable", "call_function", "Traces through prints and warnings"
+)
+LOGS = _substitutes(
+    Lifetime.TRACE, "_dynamo.variables.misc:LoggingLoggerVariable", "call_method", "Traces through log messages"
+)
+
+FLOATS = _few_recompiles(Lifetime.TRACE, _BUILDER, "_wrap", "Keeps a float constant until this model changes it")
+CACHE_ORDER = _few_recompiles(
+    Lifetime.THREADED, "_C:_dynamo.eval_frame", "_set_lru_cache", "Stops Dynamo from reordering its cache"
+)
+
+SIZE_ARITHMETIC = _patch(
+    features.QUICK_TRACING, Lifetime.TRACE, "fx.experimental.sym_node:SymNode",
+    "add sub mul int_floordiv mod sym_max eq ne lt le gt ge sym_and sym_or", "Remembers arithmetic on sizes",
+)  # fmt: skip
+WEIGHT_MARKS = _patch(
+    features.QUICK_GUARDS, Lifetime.TRACE, "_C:_dynamo.guards.GuardManager", "add_dimension_marking_guard",
+    "Leaves out the guards for hints about a weight's sizes", True,
+)  # fmt: skip
+SIZE_READS = _patch(
+    features.QUICK_GUARDS, Lifetime.TRACE, "_dynamo.source:TensorPropertySource", "reconstruct",
+    "Reads a plain tensor's sizes without Dynamo's wrappers",
+)  # fmt: skip

@@ -1,0 +1,288 @@
+"""Tries each feature on a tiny function, to see that torch's private parts still behave as we expect.
+
+A name that has gone raises by itself. These probes are for the changes that raise nothing, such as a renamed class
+after which a stored tensor is no longer noticed. They run once, before the first trace.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import math
+import os
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._dynamo import utils
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ragged_compile._compat import (
+    autograd,
+    dynamo,
+    features,
+    frames,
+    graphs,
+    identity,
+    inductor,
+    messages,
+    patches,
+    quick_guards,
+    recompiles,
+    repeats,
+    saved_frames,
+    substitutes,
+    tensors,
+)
+from ragged_compile._compat.unguarded_reads import Read
+
+_log = logging.Logger("ragged_compile.probe", logging.CRITICAL)  # It lies outside the tree that users configure.
+
+
+class ProbeError(RuntimeError):
+    """torch did something other than what a feature relies on."""
+
+
+def _expect(holds: object, what: str) -> None:
+    if not holds:
+        raise ProbeError(f"a probe expected that {what}")
+
+
+def _ones(*sizes: int) -> Tensor:
+    return torch.ones(sizes, dtype=torch.float32, device="cpu")
+
+
+@dataclasses.dataclass(eq=False)
+class _Backend:
+    """Keeps what `look` says of each graph, and who called each. Its name switches our patches on."""
+
+    look: Callable[[fx.GraphModule, Sequence[Any]], Any] = lambda module, inputs: module
+    seen: list[Any] = dataclasses.field(default_factory=list)
+    callers: list[frames.Caller] = dataclasses.field(default_factory=list)
+    __name__ = "ragged"
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.seen.append(self.look(module, inputs))
+
+        def run(*arguments: Any) -> Any:
+            self.callers.append(frames.find_caller())
+            return module(*arguments)
+
+        return run
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch._dynamo.optimize(self, dynamic=True)(_uncached(function))
+
+    def configured(self, function: Callable[..., Any], on_miss: Callable[[dynamo.Miss], Any]) -> Callable[..., Any]:
+        return dynamo.optimizer(self, lambda error: None, on_miss)(_uncached(function))
+
+
+def _uncached(function: Any) -> Callable[..., Any]:
+    return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+
+
+class _Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x * 2
+
+
+class _Keeper(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner, self.mask, self.kept = nn.Identity(), _ones(2), list[Tensor]()
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.last = x.cos()
+        self.kept.append(x.sin())
+        return self.inner(_Doubling.apply(torch.vmap(torch.neg)(x * self.mask)))
+
+
+def _look_at_keeper(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
+    results: Any = module.graph.output_node().args[0]
+    nodes, given = module.graph.nodes, zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    return {
+        "stored": {results[at].target for store in graphs.stores_of(module) for at in store.outputs},
+        "state": sorted(bool(graphs.is_model_state(node, x)) for node, x in given if isinstance(x, Tensor)),
+        "vmap": [change for node in nodes if (change := autograd.vmap_depth_change(node.target))],
+        "transforms": sum(autograd.starts_transform(node.target) for node in nodes),
+        "marks": sum(not node.users and node.op == "call_function" and "ragged" in str(node.target) for node in nodes),
+        "break": _look_for_a_break(module, inputs),
+    }
+
+
+def _look_for_a_break(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[str, str] | None:
+    graphs.guard_hooks(module)
+    return graphs.graph_break_of(module)
+
+
+def _breaking_hook(module: nn.Module, given: Any, result: Tensor) -> Tensor:
+    result = result + 1
+    torch._dynamo.graph_break()
+    return result
+
+
+def _core() -> None:
+    backend, model = _Backend(_look_at_keeper), _Keeper()
+    compiled = backend.configured(_Keeper.forward, dynamo.Miss.compile)
+    compiled(model, _ones(2))
+    _expect(len(backend.seen) == 1 and backend.seen[0]["break"] is None, "a plain function makes one unbroken graph")
+    seen, caller = backend.seen[0], backend.callers[0]
+    _expect(seen["stored"] == {"cos", "sin"}, "what a model stores is noticed")
+    _expect(seen["state"] == [False, True], "a module's attribute can be told from an argument")
+    _expect((seen["vmap"], seen["transforms"]) == ([1, -1], 1), "a vmap's start and end are noticed")
+    _expect(seen["marks"] == 2, "an inlined autograd.Function is marked")
+    _expect(caller.context is frames.compile_context(compiled) and not caller.reader, "a graph's caller is found")
+
+    backend, inner = _Backend(_look_for_a_break), model.inner
+    compiled = backend.configured(lambda x: inner(x + 1) * 1, dynamo.Miss.compile)
+    compiled(_ones(2))
+    inner.register_forward_hook(_breaking_hook)
+    _expect(compiled(_ones(2)).tolist() == [3, 3], "a hook that is added later runs")
+    _expect(backend.seen[1] and any(caller.reader for caller in backend.callers), "a graph break is noticed")
+
+    with torch.inference_mode(False):
+        x = _ones(2)
+        _expect(tensors.version_of(x) < tensors.version_of(x.add_(1)), "a write raises a tensor's version")
+    with inductor.compiling():
+        _expect(torch.compiler.is_compiling(), "torch knows when we compile")
+
+
+def _original() -> int:
+    return 1
+
+
+def _replacement() -> int:
+    return 2
+
+
+def _substitutes() -> None:
+    def function(x: Tensor) -> Tensor:
+        x = x * _original()
+        _log.debug("a message")
+        return x
+
+    substitutes.substitute(_original, _replacement, None)
+    backend = _Backend(_look_for_a_break)
+    with messages.reordering_messages():
+        result = backend.compiled(function)(_ones(2, 2))
+    _expect(backend.seen == [None], "a log message doesn't break the graph")
+    _expect(result[0, 0] == 2, "a substitute is traced")
+
+
+def _few_recompiles() -> None:
+    backend = _Backend()
+    compiled = backend.compiled(lambda x, scale: x * scale)
+    with torch._dynamo.config.patch(specialize_float=True), recompiles.Floats().varying():
+        results = [compiled(_ones(1), scale).item() for scale in (2.0, 3.0, 4.0)]
+    _expect(results == [2, 3, 4] and len(backend.seen) == 2, "a float that has changed needs no further graph")
+
+
+def _quick_guards() -> None:
+    with quick_guards.quickening_guards():
+        compiled = _Backend().compiled(lambda x: x.new_ones(x.shape[1], x.shape[0]))
+        _expect([compiled(_ones(*sizes)).shape for sizes in ((2, 3), (4, 5))] == [(3, 2), (5, 4)], "sizes are read")
+
+
+def _quick_tracing() -> None:
+    mode, (first, second) = inductor.symbolic_sizes([3, 5])
+    with repeats.remembering_size_arithmetic():
+        sizes = [first * second, first * second, first * first, second - first]
+    _expect(list(map(tensors.size_hint, sizes)) == [15, 15, 9, 2], "arithmetic on sizes is remembered rightly")
+
+    module, repeated = fx.symbolic_trace(lambda x: x.sin().sin().sin()), repeats.RepeatedOps(mode)
+    example = mode.from_tensor(_ones(2), static_shapes=True)
+
+    def lower(x: Tensor) -> Tensor:
+        for node in module.graph.find_nodes(op="call_method"):
+            node.meta["example_value"] = example
+            x = repeated.run(node, ((x,), {}), None, x.sin)
+        return x
+
+    lowered, x = graphs.trace_pre_dispatch(lower, [example], mode), _ones(2)
+    _expect(torch.equal(lowered(x), module(x)), "a repeated op is lowered as its first was")
+
+
+@torch.compiler.assume_constant_result
+def _folded() -> int:
+    return 1
+
+
+def _saving() -> None:
+    def function(x: Tensor, scale: str) -> Tensor:
+        return abs(x) * (len(scale) + len(os.environ.get("RAGGED_PROBE", "")) + hasattr(math, "probe"))
+
+    backend, recorded, outcomes = _Backend(), list[Any](), list[Any]()
+
+    def record(miss: dynamo.Miss) -> Any:
+        result, frame = miss.compile_and_record()
+        recorded.append(frame)
+        return result
+
+    def adopt(miss: dynamo.Miss) -> Any:
+        if miss.code.co_name != function.__name__:
+            return miss.run_eagerly()
+        outcomes.append(miss.adopt(saved, lambda: backend.seen[0]))
+        return miss.run_eagerly() if isinstance(outcomes[-1], saved_frames.Mismatch) else outcomes[-1]
+
+    expected = backend.configured(function, record)(_ones(2), "ab")
+    saved, reads = recorded[0].saved(), {Read(None, "RAGGED_PROBE"), Read("math", "probe"), Read(__name__, "abs")}
+    _expect(reads <= saved.reads().keys(), "what Dynamo reads with no guard is recorded")
+    loaded = backend.configured(function, adopt)
+    _expect(torch.equal(loaded(_ones(3), "ab")[1:], expected), "a saved frame gives the same values")
+    loaded(_ones(2), "abc")
+    fits = [not isinstance(outcome, saved_frames.Mismatch) for outcome in outcomes]
+    _expect(fits == [True, False], "a saved frame serves the calls that it was made for, and no others")
+    with contextlib.suppress(identity.Unportable):
+        identity.Describer().describe(_folded)
+        _expect(False, "a function whose result is folded into the graph is noticed")
+
+
+# The core's probe traces with the features before it, where those are on. Saving needs the core.
+_PROBES = {
+    features.SUBSTITUTES: _substitutes,
+    features.FEW_RECOMPILES: _few_recompiles,
+    features.QUICK_GUARDS: _quick_guards,
+    features.QUICK_TRACING: _quick_tracing,
+    features.CORE: _core,
+    features.SAVING: _saving,
+}
+
+
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """The user's settings don't apply to the probes, and the probes count in none of Dynamo's figures."""
+    counters = copy.deepcopy(utils.counters)
+    usual = {"disable": False, "suppress_errors": False, "error_on_recompile": False, "recompile_limit": 8}
+    try:
+        with (
+            torch.compiler.set_stance("default"),
+            torch._dynamo.config.patch(usual),
+            _disable_current_modes(),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            yield
+    finally:
+        utils.counters.clear()
+        utils.counters.update(counters)
+
+
+def _run() -> None:
+    for patch in patches.PATCHES:
+        if patch.lifetime is not patches.Lifetime.DEPYF:  # Its owner takes a second to import.
+            with patch.feature.needs():
+                patch.stock()
+    with features.CORE.needs(), dynamo.tracing_alone(), _unnoticed():
+        for feature, probe in _PROBES.items():
+            if feature.is_on:
+                with feature.needs():
+                    probe()
+
+
+def run_probes() -> None:
+    """Switches off each feature that fails."""
+    if os.environ.get("TORCHDYNAMO_DISABLE") != "1":
+        torch.compiler.disable(_run)()
