@@ -1,30 +1,29 @@
 PYTHON ?= python3
 # Byte-compiling every module of these libraries would take longer than installing them.
 INSTALL = pip install -q --no-compile
-# The versions that CI tests. `make test-compat` tests the oldest that we support.
-TORCH ?= torch==2.13.0
-LIBRARIES = transformers==5.27.1 triton==3.7.1 sentence-transformers==6.3.0 peft==0.22.0 torchao==0.18.0 trl==1.20.0
-OLDEST = torch==2.11.0 transformers==5.17.0 triton==3.6.0 'numpy<2.4'
-CUDA_TORCH ?= torch==2.14.1
-# Enough of FlashInfer to import it and drive its wrapper, without its CUDA toolchain.
-FLASHINFER = flashinfer-python==0.7.0.post1 apache-tvm-ffi==0.1.16
-FLASHINFER_NEEDS = requests ninja nvidia-ml-py
+# Each file in requirements/ pins one torch that we test. The newest is pinned nowhere, so that CI meets each release.
+USUAL = requirements/torch-2.13.txt
+NEWEST_PYTHON ?= 3.13
+UV = .venv/bin/uv
+LIBRARIES = torchao trl requests ninja nvidia-ml-py # the last three are for FlashInfer
+PYTEST = -m pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
+PINS = pyproject.toml Makefile $(wildcard requirements/*)
 OUTSIDE = benchmarks/coverage/outside
-CORE_TESTS = tests/api/test_api.py tests/api/test_serving.py tests/api/test_saving.py tests/api/test_attention_state.py tests/debug/test_reports.py \
-	tests/debug/test_verify.py tests/kernels/test_triton.py tests/ops/test_ops.py tests/ops/test_backward.py \
-	tests/passes/test_caches.py tests/passes/test_row_sets.py tests/runtime/test_pieces.py tests/runtime/test_lean_call.py tests/runtime/test_simulator.py \
-	$(addprefix tests/models/test_,$(addsuffix .py,stock_models generate decoding hybrids training saliency))
 
-.PHONY: coverage coverage-outside demo fuzz test lint test-compat test-cuda test-slow test-install bench bench-host gpu-check
+.PHONY: coverage coverage-outside demo fuzz lint bench bench-host gpu-check newest
+.PHONY: test test-thorough test-slow test-compat test-newest test-smoke test-cuda test-install
 
 demo: .venv/.demo
 	.venv/bin/python -m examples.demo
 
 test: .venv/.dev
-	.venv/bin/python -m pytest -q -n 2 --dist worksteal
+	.venv/bin/python $(PYTEST)
+
+test-thorough: .venv/.dev
+	.venv/bin/python $(PYTEST) -m 'thorough and not slow'
 
 test-slow: .venv/.dev
-	.venv/bin/python -m pytest -q -n 2 --dist worksteal -m slow
+	.venv/bin/python $(PYTEST) -m slow
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -32,12 +31,21 @@ lint: .venv/.dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 
-test-compat: .venv-compat/.dev
-	.venv-compat/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
+# The quick tests on another torch of requirements/.
+TORCH ?= 2.11
+test-compat: .venv-$(TORCH)/.pinned
+	.venv-$(TORCH)/bin/python $(PYTEST)
+
+test-newest: newest
+	.venv-newest/bin/python $(PYTEST) -m 'not slow'
+	$(MAKE) test-cuda MARKS='not slow'
+
+test-smoke: newest
+	.venv-newest/bin/python $(PYTEST) -m smoke
 
 # torch's CUDA build on the null GPU. MARKS='not slow' is the part that CI runs.
-test-cuda: .venv-cuda/.dev
-	.venv-cuda/bin/python -m tests.null_gpu -m pytest -q -m '$(MARKS)' tests/cuda
+test-cuda: newest
+	.venv-newest/bin/python -m tests.null_gpu -m pytest -q -m '$(MARKS)' tests/cuda
 
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check
@@ -55,9 +63,9 @@ bench: .venv/.bench
 	for name in padding_curve libraries speech cases generation decoding training trainers sharding balance long_windows startup deployment load_test planning; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done
 
-bench-host: .venv-cuda/.dev
-	.venv-cuda/bin/python -m tests.null_gpu -m benchmarks.gpu.host_time
-	.venv-cuda/bin/python -m tests.null_gpu -m benchmarks.gpu.decode_host_time
+bench-host: newest
+	.venv-newest/bin/python -m tests.null_gpu -m benchmarks.gpu.host_time
+	.venv-newest/bin/python -m tests.null_gpu -m benchmarks.gpu.decode_host_time
 
 coverage: .venv/.demo
 	.venv/bin/python -m benchmarks.coverage transformers $(FAMILIES)
@@ -69,33 +77,34 @@ coverage-outside: .venv-outside/.dev
 gpu-check:
 	$(PYTHON) -m gpu_check $(PARTS)
 
-.venv/.demo: pyproject.toml Makefile
+.venv/.demo: $(PINS)
 	test -d .venv || $(PYTHON) -m venv .venv
-	.venv/bin/$(INSTALL) $(TORCH) $(firstword $(LIBRARIES)) -e .
+	.venv/bin/$(INSTALL) -c $(USUAL) -e '.[transformers]'
 	touch $@
 
 .venv/.dev: .venv/.demo
-	.venv/bin/$(INSTALL) $(TORCH) $(LIBRARIES) $(FLASHINFER_NEEDS) -e '.[dev]'
-	.venv/bin/$(INSTALL) --no-deps $(FLASHINFER)
+	.venv/bin/$(INSTALL) -c $(USUAL) $(LIBRARIES) -e '.[dev]'
+	.venv/bin/$(INSTALL) --no-deps -r requirements/flashinfer.txt
 	touch $@
 
 .venv/.bench: .venv/.demo
-	.venv/bin/$(INSTALL) $(TORCH) sentence-transformers torchao trl onnxruntime onnx openvino nncf ctranslate2 matplotlib
+	.venv/bin/$(INSTALL) -c $(USUAL) sentence-transformers torchao trl onnxruntime onnx openvino nncf ctranslate2 matplotlib
 	touch $@
 
-.venv-cuda/.dev: pyproject.toml Makefile
-	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/$(INSTALL) $(CUDA_TORCH) $(firstword $(LIBRARIES)) fla-core==0.6.2 pytest -e .
+# The other environments hold CUDA builds of several gigabytes, which uv downloads once and links into each.
+newest: .venv/.dev
+	test -d .venv-newest || $(UV) venv -q --python $(NEWEST_PYTHON) .venv-newest
+	$(UV) pip install -q -p .venv-newest --upgrade $(LIBRARIES) fla-core -e '.[dev]'
+	$(UV) pip install -q -p .venv-newest --upgrade --no-deps flashinfer-python apache-tvm-ffi
+
+.venv-%/.pinned: .venv/.dev
+	test -d .venv-$* || $(UV) venv -q --python .venv/bin/python .venv-$*
+	$(UV) pip install -q -p .venv-$* -c requirements/torch-$*.txt requests ninja nvidia-ml-py -e '.[dev]'
+	$(UV) pip install -q -p .venv-$* --no-deps -r requirements/flashinfer.txt
 	touch $@
 
-.venv-outside/.dev: pyproject.toml Makefile $(OUTSIDE)/packages.txt $(OUTSIDE)/bare-packages.txt
+.venv-outside/.dev: .venv/.dev $(OUTSIDE)/packages.txt $(OUTSIDE)/bare-packages.txt
 	test -d .venv-outside || $(PYTHON) -m venv .venv-outside
-	.venv-outside/bin/$(INSTALL) $(CUDA_TORCH) $(firstword $(LIBRARIES)) -r $(OUTSIDE)/packages.txt -e .
+	.venv-outside/bin/$(INSTALL) -c requirements/torch-2.14.txt -r $(OUTSIDE)/packages.txt -e '.[transformers]'
 	.venv-outside/bin/$(INSTALL) --no-deps -r $(OUTSIDE)/bare-packages.txt
-	touch $@
-
-.venv-compat/.dev: pyproject.toml Makefile
-	test -d .venv-compat || $(PYTHON) -m venv .venv-compat
-	.venv-compat/bin/$(INSTALL) $(OLDEST) $(FLASHINFER_NEEDS) -e '.[dev]'
-	.venv-compat/bin/$(INSTALL) --no-deps $(FLASHINFER)
 	touch $@

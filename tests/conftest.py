@@ -34,15 +34,23 @@ def pytest_collection_finish():
 def pytest_configure(config):
     # A fallback that a test doesn't expect fails it. In pyproject.toml this would import Triton too early.
     config.addinivalue_line("filterwarnings", "error::ragged_compile.FallbackWarning")
+    config.addinivalue_line("filterwarnings", "ignore:Guards may run slower")  # torch says it thousands of times.
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
-    checks.forget_graphs()
+def fresh_state(request):
+    if not request.node.get_closest_marker("shares_compiles"):
+        checks.forget_graphs()
     torch.manual_seed(0)
     registry.forget()
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def without_dynamo(monkeypatch):
+    """Has `compiled_copy` give the passes a graph from `make_fx`, in half the time."""
+    monkeypatch.setattr(checks, "DEFAULT_ENTRY", "fx")
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ Where the call has gradients, an op under `no_grad` gets detached operands.
 """
 
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -60,7 +59,6 @@ class _Lowering:
     calls: custom_backward.OpaqueCalls
     regions: dict[fx.Node, Region]  # by each of their nodes
     spellings: dict[fx.Node, Callable[..., Any]]
-    repeats: _compat.RepeatedOps | None
 
 
 class _Interpreter(fx.Interpreter):
@@ -71,11 +69,7 @@ class _Interpreter(fx.Interpreter):
 
     def _run_one(self, node: fx.Node) -> Any:
         if not (region := self._lowering.regions.get(node)):
-            lower, repeats = functools.partial(super().run_node, node), self._lowering.repeats
-            if repeats is None or node.op == "output" or node in self._lowering.spellings:
-                return lower()
-            with self._set_current_node(node):
-                return repeats.run(node, self.fetch_args_kwargs_from_env(node), repr(ambient_state()), lower)
+            return super().run_node(node)
         if node is region.nodes[0]:
             given = [self.env[source] for source in region.inputs]
             with self._set_current_node(node):
@@ -194,8 +188,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     graphs = dict.fromkeys(node.graph for node in _nodes(module))
     regions = {node: region for graph in graphs for region in vmap_regions(graph, mode) for node in region.nodes}
     spellings = {node: flex.spelled_out(node, mode) for node in _nodes(module) if flex.is_flex_attention(node.target)}
-    repeats = _compat.RepeatedOps(mode) if _compat.features.QUICK_TRACING.is_on and not trains else None
-    lowering = _Lowering(trains, calls, regions, spellings, repeats)
+    lowering = _Lowering(trains, calls, regions, spellings)
     _scan(module, inputs, lowering, mode)
     autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():

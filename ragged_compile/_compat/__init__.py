@@ -116,7 +116,6 @@ with features.CORE.needs():
     )
     from ragged_compile._compat.probes import run_probes
     from ragged_compile._compat.recompiles import note_calling_thread
-    from ragged_compile._compat.repeats import RepeatedOps
     from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (

@@ -22,10 +22,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ragged_compile._compat import features, patches
 from ragged_compile._compat.frames import find_caller
 from ragged_compile._compat.messages import reordering_messages
-from ragged_compile._compat.quick_guards import quickening_guards
 from ragged_compile._compat.recompiles import Floats
-from ragged_compile._compat.repeats import remembering_size_arithmetic
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
+from ragged_compile._compat.size_arithmetic import remembering_size_arithmetic
 from ragged_compile._compat.tools import quiet_fake_errors
 
 RECOMPILE_LIMIT = 128
@@ -100,7 +99,7 @@ class Miss:
         return result, CompiledFrame(self._frame, result, found[-1]) if result.guarded_code and found else None
 
     def adopt(self, saved: SavedFrame, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
-        with tracing_alone(), features.QUICK_GUARDS.optional(quickening_guards):
+        with tracing_alone():
             return saved.adopt(self._frame, make_graph)
 
     @staticmethod
@@ -149,7 +148,6 @@ class _ConfiguredCallback:
                     features.FEW_RECOMPILES.optional(self._floats.varying),
                     features.SUBSTITUTES.optional(reordering_messages),
                     features.QUICK_TRACING.optional(remembering_size_arithmetic),
-                    features.QUICK_GUARDS.optional(quickening_guards),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)

@@ -51,5 +51,4 @@ SUBSTITUTES = Feature("substitutes", "ctc_loss, causal hints and log messages br
 SHARDING = Feature("sharding", "the hooks of FSDP2 and of tensor parallelism break the graph")
 FEW_RECOMPILES = Feature("few_recompiles", "a float that changes, or a second thread, may cause more compiles")
 QUICK_TRACING = Feature("quick_tracing", "a first call takes longer")
-QUICK_GUARDS = Feature("quick_guards", "each call spends longer in Dynamo's guards")
-FEATURES = CORE, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING, QUICK_GUARDS
+FEATURES = CORE, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING

@@ -121,11 +121,3 @@ SIZE_ARITHMETIC = _patch(
     features.QUICK_TRACING, Lifetime.TRACE, "fx.experimental.sym_node:SymNode",
     "add sub mul int_floordiv mod sym_max eq ne lt le gt ge sym_and sym_or", "Remembers arithmetic on sizes",
 )  # fmt: skip
-WEIGHT_MARKS = _patch(
-    features.QUICK_GUARDS, Lifetime.TRACE, "_C:_dynamo.guards.GuardManager", "add_dimension_marking_guard",
-    "Leaves out the guards for hints about a weight's sizes", True,
-)  # fmt: skip
-SIZE_READS = _patch(
-    features.QUICK_GUARDS, Lifetime.TRACE, "_dynamo.source:TensorPropertySource", "reconstruct",
-    "Reads a plain tensor's sizes without Dynamo's wrappers",
-)  # fmt: skip

@@ -29,10 +29,9 @@ from ragged_compile._compat import (
     inductor,
     messages,
     patches,
-    quick_guards,
     recompiles,
-    repeats,
     saved_frames,
+    size_arithmetic,
     substitutes,
     tensors,
 )
@@ -180,29 +179,11 @@ def _few_recompiles() -> None:
     _expect(results == [2, 3, 4] and len(backend.seen) == 2, "a float that has changed needs no further graph")
 
 
-def _quick_guards() -> None:
-    with quick_guards.quickening_guards():
-        compiled = _Backend().compiled(lambda x: x.new_ones(x.shape[1], x.shape[0]))
-        _expect([compiled(_ones(*sizes)).shape for sizes in ((2, 3), (4, 5))] == [(3, 2), (5, 4)], "sizes are read")
-
-
 def _quick_tracing() -> None:
-    mode, (first, second) = inductor.symbolic_sizes([3, 5])
-    with repeats.remembering_size_arithmetic():
+    _, (first, second) = inductor.symbolic_sizes([3, 5])
+    with size_arithmetic.remembering_size_arithmetic():
         sizes = [first * second, first * second, first * first, second - first]
     _expect(list(map(tensors.size_hint, sizes)) == [15, 15, 9, 2], "arithmetic on sizes is remembered rightly")
-
-    module, repeated = fx.symbolic_trace(lambda x: x.sin().sin().sin()), repeats.RepeatedOps(mode)
-    example = mode.from_tensor(_ones(2), static_shapes=True)
-
-    def lower(x: Tensor) -> Tensor:
-        for node in module.graph.find_nodes(op="call_method"):
-            node.meta["example_value"] = example
-            x = repeated.run(node, ((x,), {}), None, x.sin)
-        return x
-
-    lowered, x = graphs.trace_pre_dispatch(lower, [example], mode), _ones(2)
-    _expect(torch.equal(lowered(x), module(x)), "a repeated op is lowered as its first was")
 
 
 @torch.compiler.assume_constant_result
@@ -244,7 +225,6 @@ def _saving() -> None:
 _PROBES = {
     features.SUBSTITUTES: _substitutes,
     features.FEW_RECOMPILES: _few_recompiles,
-    features.QUICK_GUARDS: _quick_guards,
     features.QUICK_TRACING: _quick_tracing,
     features.CORE: _core,
     features.SAVING: _saving,

@@ -59,6 +59,8 @@ def _why_plain(args: Any, kwargs: Any) -> Remark | None:
         return Remark(Reason.TRACED, "the call is being traced")
     if _compat.in_transform():
         return Remark(Reason.TRANSFORMED, "the call is inside a torch.func transform or a dispatch mode")
+    if _compat.in_forward_mode():
+        return Remark(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
     return None
 
 

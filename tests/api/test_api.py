@@ -92,6 +92,7 @@ def test_a_compiled_module_inside_another_compile_keeps_its_pad_rows():
     assert_same(outer(**batch), eager(**batch).mean(1))
 
 
+@pytest.mark.thorough
 def test_the_backend_needs_no_import_and_importing_changes_no_setting():
     script = """
 import sys, torch, torch._dynamo, torch._inductor.config, torch.fx.experimental._config as shapes

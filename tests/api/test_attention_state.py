@@ -72,6 +72,7 @@ def captured(gpu, state, tensors, first):
 
 @pytest.mark.parametrize("kernel", CAPTURABLE, indirect=True)
 @pytest.mark.parametrize("first", [[128] * 4, [3], []], ids=["largest", "small", "empty"])
+@pytest.mark.thorough
 def test_one_capture_serves_every_layout_within_the_bounds(gpu, kernel, first):
     state = AttentionState(1, 72, kernel=kernel, max_tokens=512, max_segments=4)
     tensors = operands(512, torch.bfloat16, heads=1)

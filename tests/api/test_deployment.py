@@ -14,6 +14,8 @@ from ragged_compile.frontend.saving import background
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both, traced_graphs
 from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, stock
 
+pytestmark = pytest.mark.thorough
+
 
 def test_one_warm_up_serves_slices_and_whole_tensors_of_any_shape():
     eager, large, chance = Encoder(layers=1), batch_of(keep_of([30, 3, 17, 8, 30])), random.Random(0)

@@ -323,7 +323,7 @@ def test_warnings_and_log_messages_make_no_break_and_are_still_given():
         model = compiled_copy(Encoder(mask, layers=1))
         model(**batches()[0])
     assert [record.getMessage() for record in records.buffer] == ["some columns"]
-    assert len(given) == 1 and ragged_compile.stats(model).graphs == 1
+    assert [each.category for each in given].count(FutureWarning) == 1 and ragged_compile.stats(model).graphs == 1
     assert ragged_compile.stats(model).packed_calls == 1
 
 

@@ -158,6 +158,8 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", TRACERS)
 def test_a_tracer_records_the_plain_model(name):
+    if name == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch no longer has it")
     compiled, eager = pair()
     traced = TRACERS[name](compiled, *BATCH.values())
     assert_same(traced(*OTHER.values()), eager(**OTHER))

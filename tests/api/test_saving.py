@@ -81,6 +81,7 @@ assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
 """
 
 
+@pytest.mark.thorough
 def test_a_new_process_needs_no_tracing_and_no_compiler(tmp_path):
     stock("electra", **ENCODER)  # which the new process lacks
     path = saved(stock("bert", **ENCODER), tmp_path / "program", compiler="auto")

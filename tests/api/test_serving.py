@@ -81,11 +81,13 @@ def test_a_model_is_served_while_another_is_lowered(monkeypatch):
     assert ragged_compile.stats(warmed).packed_calls == 2
 
 
+@pytest.mark.thorough
 def test_twelve_models_of_one_class_all_pack():
     for index in range(12):
         check_packs(Encoder(width=8 + 4 * index, layers=1), batches()[:1])
 
 
+@pytest.mark.thorough
 def test_twelve_models_with_one_decorated_forward_all_pack():
     class Model(Encoder):
         forward = ragged_compile.compile(Encoder.forward, compiler="eager")

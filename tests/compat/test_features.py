@@ -14,7 +14,7 @@ from torch._dynamo.variables import base
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile._compat import autograd, features, frames, graphs, patches, probes, repeats, tensors
+from ragged_compile._compat import autograd, features, frames, graphs, patches, probes, size_arithmetic, tensors
 from ragged_compile.core import availability
 from ragged_compile.frontend.preparation import prepare_torch
 from tests.support.checks import check_packs, compiled_copy
@@ -89,8 +89,7 @@ QUIET_CHANGES = {
     "a folded function's mark": ("saving", "folded", replacing(probes._folded, "_dynamo_marked_constant", None)),
     "a logger's methods": ("substitutes", "message", ignoring(patches.LOGS)),
     "the wrapping of floats": ("few_recompiles", "float", ignoring(patches.FLOATS)),
-    "the names of sizes": ("quick_guards", "", replacing("torch._dynamo.source.TensorProperty.method_name", lambda _: "gone")),
-    "a size's expression": ("quick_tracing", "sizes", replacing(repeats, "_remembering", lambda stock: lambda a, b: a)),
+    "a size": ("quick_tracing", "sizes", replacing(size_arithmetic, "_remembering", lambda _: lambda a, b: a)),
 }  # fmt: skip
 
 
@@ -128,9 +127,10 @@ def test_sharding_is_off_if_its_states_are_renamed(monkeypatch):
         assert not _can_trace_through_sharding.__wrapped__()
 
 
-def test_a_store_is_noticed_whatever_its_class_is_called(monkeypatch):
+def test_a_store_is_noticed_whatever_its_class_is_called(request):
     for kind in base.AttributeMutationExisting, base.ValueMutationExisting:
-        monkeypatch.setattr(kind, "__name__", "Renamed")
+        request.addfinalizer(lambda kind=kind, name=kind.__name__: setattr(kind, "__name__", name))
+        kind.__name__ = "Renamed"
     model = Encoder(head=lambda x, keep: kept.append(x) or x[:, 0])
     kept, batch = [], batches()[0]
     with warnings.catch_warnings(action="ignore"):
@@ -156,7 +156,7 @@ def test_with_saving_off_the_model_compiles_in_its_own_process(tmp_path):
     compiled = check_packs(model, batches(), background=True)
     with pytest.raises(ragged_compile.UnavailableError, match="'saving'"):
         ragged_compile.save(compiled, tmp_path / "other")
-    with pytest.warns(ragged_compile.FallbackWarning, match="stale-program.*'saving'"):
+    with pytest.warns(ragged_compile.FallbackWarning, match=r"stale-program.*'saving'"):
         ragged_compile.load(model, path)(**batches()[0])
     assert ragged_compile.stats(model).packed_calls == 1
 
@@ -165,7 +165,7 @@ def test_with_the_core_off_compile_raises():
     model = compiled_copy(Encoder(layers=1))
     features.CORE.failure = probes.ProbeError("it misbehaves")
     for attempt in lambda: ragged_compile.compile(Encoder()), lambda: model(**batches()[0]):
-        with pytest.raises(ragged_compile.UnavailableError, match="'core'.*it misbehaves.*tested on torch 2.11"):
+        with pytest.raises(ragged_compile.UnavailableError, match=r"'core'.*it misbehaves.*tested on torch 2.11"):
             attempt()
 
 
@@ -246,7 +246,6 @@ print(json.dumps(outcomes))
         ("core", "torch._dynamo.variables.base", "ValueMutationNew"),
         ("saving", "torch.fx.experimental.symbolic_shapes", "_ShapeGuardsHelper"),
         ("substitutes", "torch.nn.modules.transformer", "_detect_is_causal_mask"),
-        ("quick_tracing", "torch._subclasses.fake_impls", "fast_detach"),
     ],
 )
 def test_the_import_survives_a_name_that_has_gone(feature, module, name):

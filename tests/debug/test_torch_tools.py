@@ -13,9 +13,12 @@ from ragged_compile.frontend.stages import NAMES
 from tests.support.checks import assert_same, compiled_copy, real_of
 from tests.support.models import Encoder, batches
 
+pytestmark = pytest.mark.thorough
+
 LABELS = [f"ragged_{number}_{name.replace('-', '_')}" for number, name in enumerate(NAMES, 1)]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="depyf 0.20 can't read the bytecode of Python 3.13")
 @pytest.mark.filterwarnings("ignore:.*trying to debug")
 @pytest.mark.parametrize("compiler, width", [("eager", 24), ("inductor", 8)])
 def test_depyf_dumps_every_stage_and_piece_as_steppable_source(tmp_path, compiler, width):

@@ -9,6 +9,8 @@ from tests.fuzz.grammar import Recipe
 from tests.fuzz.oracle import failure_text, judge, shrink
 from tests.support.marks import slow_except
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("first", slow_except(range(0, 75, 15), 0, 15, 30))
 def test_random_models_match_eager(first):

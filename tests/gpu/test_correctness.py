@@ -15,6 +15,8 @@ from tests.support import plans
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
 from tests.support.models import DECODER, ENCODER, Encoder, batch_of, keep_of, stock, with_holes
 
+pytestmark = pytest.mark.thorough
+
 BUCKETS = [16, 32, 64]
 LAYOUTS = [9, 8], [1, 31], [4, 4, 3, 4, 4], [20, 30, 7], [2, 3], [40, 39]
 MODES = {

@@ -11,6 +11,8 @@ from tests.support import paged, plans, recurrence
 from tests.support.checks import assert_same, compiled_copy
 from tests.support.models import DECODER, HYBRID, Encoder, batch_of, causal, keep_of, stock
 
+pytestmark = pytest.mark.thorough
+
 TOLERANCE = 5e-2  # half-precision models
 PREFILLS = {
     "dynamic cache": ("llama", DECODER, {"prefill_chunk_size": 24}),

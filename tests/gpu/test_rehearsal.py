@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from gpu_check.report import read_results
+
+pytestmark = pytest.mark.thorough
 
 
 def python(*arguments):

@@ -7,6 +7,8 @@ from benchmarks.gpu import speed, workloads
 from ragged_compile.kernels import registry
 from tests.gpu.context import REHEARSAL
 
+pytestmark = pytest.mark.thorough
+
 part, cases = pytest.mark.part, pytest.mark.parametrize
 _contenders = {}  # of the latest model, so that its batch sizes share their compiles
 

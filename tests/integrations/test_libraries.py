@@ -78,6 +78,7 @@ def test_an_unknown_module_that_reads_real_rows_packs():
     assert_packed(model, 1)
 
 
+@pytest.mark.thorough
 def test_cross_encoder_and_the_tools_take_texts():
     eager, pairs = st.CrossEncoder(RERANKER, config_kwargs=ONE_LAYER), [("Who visited?", text) for text in TEXTS]
     model = compiled_copy(eager)
@@ -140,6 +141,7 @@ def _close(got, want):
         ("zero-shot-classification", RERANKER, {"candidate_labels": ["films", "politics"]}),
     ],
 )
+@pytest.mark.thorough
 def test_pipelines(task, name, settings):
     transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.from_pretrained(name, **ONE_LAYER)
@@ -188,6 +190,7 @@ def test_peft_generate_reaches_the_compiled_model():
     assert_packed(model, 1)
 
 
+@pytest.mark.thorough
 def test_a_saved_model_loads_without_this_package(tmp_path):
     model = compiled_copy(embedder())
     torch.save(model.encode(TEXTS, convert_to_tensor=True), tmp_path / "expected.pt")

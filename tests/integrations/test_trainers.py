@@ -13,6 +13,8 @@ import ragged_compile
 from benchmarks import workload
 from tests.support.checks import assert_same, compiled_copy
 
+pytestmark = pytest.mark.thorough
+
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 

@@ -11,6 +11,8 @@ from tests.support.checks import compiled_copy, work_of
 from tests.support.marks import slow_except
 from tests.support.models import DECODER, stock
 
+pytestmark = pytest.mark.thorough
+
 trl, peft, datasets, transformers = map(pytest.importorskip, ("trl", "peft", "datasets", "transformers"))
 
 WORDS = [f"w{number}" for number in range(90)]

@@ -20,6 +20,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thorough
 def test_every_layout(name):
     check_kernel("triton", CASES[name], torch.float16, heads=2, kv_heads=1)
 
@@ -39,6 +40,7 @@ def test_biases_and_soft_caps(seed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("sizes", [dict(head_dim=32), dict(head_dim=72), dict(head_dim=24, value_dim=40)])
+@pytest.mark.thorough
 def test_types_and_head_sizes(dtype, sizes):
     check_kernel("triton", padding([37, 2], causal=True, filler=1), dtype, **sizes)
 
@@ -70,6 +72,7 @@ def test_a_model_runs_on_it():
 
 
 @pytest.mark.parametrize("architecture", [80, pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_it_compiles_for_real_gpus(architecture):
     configurations = [("bf16", 64, False), ("fp16", 72, True), ("fp32", 32, False), ("bf16", 256, False)]
     configurations += [("bf16", 64, True, "queries"), ("bf16", 128, True, "keys")]  # the backward

@@ -114,6 +114,7 @@ def test_boolean_indexing_reads_the_marked_rows():
         *("t5", "deberta-v2", "mixtral", "bloom", "wav2vec2"),
     ),
 )
+@pytest.mark.thorough
 def test_a_sample_of_the_coverage_sweep(family):
     result = measure(family)
     assert result.verdict == ("if asked" if family in ("gemma2", "bloom") else "packs"), result

@@ -14,11 +14,12 @@ from ragged_compile.kernels.attention import cascade
 from ragged_compile.ops import decode
 from ragged_compile.ops.caches import pitch_of
 from ragged_compile.ops.shared_keys import find_shared
-from tests.support.checks import assert_same, compiled_copy, work_of
+from tests.support.checks import assert_same, compiled_copy, shared_pair, work_of
 from tests.support.marks import slow_except
 from tests.support.models import DECODER, batch_of, keep_of, stock
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.shares_compiles
 
 ENDS = [12, 2, 5, 3]  # new tokens
 PROMPTS = batch_of(keep_of([3, 6, 1, 5], side="left"))
@@ -46,6 +47,10 @@ def model_of(family="llama", **changes):
     return stock(
         model_type, "AutoModelForSeq2SeqLM" if family == "t5" else "AutoModelForCausalLM", **settings | changes
     )
+
+
+def one_layer():
+    return model_of(num_hidden_layers=1)
 
 
 class Ends(transformers.StoppingCriteria):
@@ -98,8 +103,8 @@ def test_on_a_static_cache_and_on_the_cpp_kernels(settings, options, steps):
 
 
 def test_whoever_sees_a_finished_sequence_gets_eagers_values(steps):
-    eager, seen = model_of(num_hidden_layers=1), []
-    model, asked = compiled_copy(eager), dict(return_dict_in_generate=True, output_scores=True, output_logits=True)
+    (eager, model), seen = shared_pair(one_layer), []
+    asked = dict(return_dict_in_generate=True, output_scores=True, output_logits=True)
     real = torch.nn.functional.pad(PROMPTS["attention_mask"], (0, 11), value=1).bool()
     assert_same(generate(model, **asked), generate(eager, **asked), real)
 
@@ -116,6 +121,7 @@ def test_whoever_sees_a_finished_sequence_gets_eagers_values(steps):
 
 
 @pytest.mark.parametrize("pad_rows, fewest", [("zero", 1), ("exact", 4)])
+@pytest.mark.thorough
 def test_the_option(pad_rows, fewest, steps):
     eager, asked = model_of(num_hidden_layers=1), dict(return_dict_in_generate=True, output_logits=True)
     got, want = generate(compiled_copy(eager, pad_rows=pad_rows), **asked), generate(eager, **asked)
@@ -128,6 +134,7 @@ def test_the_option(pad_rows, fewest, steps):
 
 
 @pytest.mark.parametrize("is_compiled", slow_except([True, False], True))
+@pytest.mark.thorough
 def test_the_tools_follow_generate_and_compare_every_sequence(is_compiled, steps):
     model = compiled_copy(model_of(**ONE_LAYER)) if is_compiled else model_of(**ONE_LAYER)
     settings = PROMPTS | dict(max_new_tokens=2, suppress_tokens=[0, 2])
@@ -137,6 +144,7 @@ def test_the_tools_follow_generate_and_compare_every_sequence(is_compiled, steps
     assert "2 of 2 attentions packed, in 2 graphs. 19 of 28 tokens" in str(report)
 
 
+@pytest.mark.thorough
 def test_sequences_are_dropped_once_the_checks_are_done(steps):
     eager = model_of(**ONE_LAYER)
     model = compiled_copy(eager, check=2)
@@ -203,8 +211,7 @@ def test_a_model_that_mixes_its_sequences_computes_them_all(steps):
 
 @pytest.mark.parametrize("rows", [slice(None), slice(1, 2)], ids=["batch", "one sequence"])
 def test_the_cache_grows_in_place_and_the_plain_model_goes_on_from_it(rows, steps):
-    eager, batch = model_of(num_hidden_layers=1), {name: x[rows] for name, x in PROMPTS.items()}
-    model = compiled_copy(eager)
+    (eager, model), batch = shared_pair(one_layer), {name: x[rows] for name, x in PROMPTS.items()}
     got, want = (generate(each, batch, None, 70, return_dict_in_generate=True) for each in (model, eager))
     assert len(steps) == 69 and len({keys.data_ptr() for _, keys, _ in steps}) == 2 and stats(model).graphs == 2
     mask = torch.nn.functional.pad(batch["attention_mask"], (0, 70), value=1)
@@ -245,24 +252,25 @@ def behind_a_system_prompt():
     ids=["samples", "beams"],
 )
 def test_a_shared_prefix_is_attended_once(settings, shared, steps, monkeypatch):
-    eager, batch, cascades = model_of(), behind_a_system_prompt(), []
+    (eager, model), batch, cascades = shared_pair(model_of), behind_a_system_prompt(), []
     monkeypatch.setattr(
         cascade._Cascaded, "run", lambda *x, own=cascade._Cascaded.run: cascades.append(x[1]) or own(*x)
     )
     settings |= dict(ends=None, tokens=6, return_dict_in_generate=True, output_logits=True)
-    got, want = (generate(each, batch, **settings) for each in (compiled_copy(eager), eager))
+    got, want = (generate(each, batch, **settings) for each in (model, eager))
     assert_same((got.sequences, got.logits), (want.sequences, want.logits), tolerance=1e-3)
     assert len(cascades) >= len(steps) == 10 and len({keys.data_ptr() for _, keys, _ in steps}) == 2
     assert cascades[-1].cascade.together.k_offsets[-1] in (40, shared) and "reorder_cache" not in vars(cache_of(got))
 
 
 def test_samples_of_one_prompt_compute_it_once():
-    eager, batch = model_of(num_hidden_layers=1), batch_of(keep_of([60]))
-    model, settings = compiled_copy(eager), dict(ends=None, tokens=2, do_sample=True, num_return_sequences=4)
+    (eager, model), batch = shared_pair(one_layer), batch_of(keep_of([60]))
+    settings = dict(ends=None, tokens=2, do_sample=True, num_return_sequences=4)
     assert torch.equal(generate(model, batch, **settings), generate(eager, batch, **settings))
     assert stats(model).packed_tokens == 60
 
 
+@pytest.mark.thorough
 def test_beams_stop_sharing_once_their_window_slides(steps):
     eager, batch = model_of("window", sliding_window=54), batch_of(keep_of([50, 47], side="left"))
     settings = dict(ends=None, tokens=16, num_beams=4, return_dict_in_generate=True, output_logits=True)
@@ -271,6 +279,7 @@ def test_beams_stop_sharing_once_their_window_slides(steps):
     assert len(steps) == 15
 
 
+@pytest.mark.thorough
 def test_a_prompt_after_tuned_prefixes_gets_no_mask_of_its_own_length(steps):
     peft = pytest.importorskip("peft")
     tuning = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=6)
@@ -293,13 +302,8 @@ def test_warm_up_covers_prompts_with_and_without_a_common_start():
 
 
 def test_a_prefix_outlives_its_leader(steps):
-    eager, settings = (
-        model_of(num_hidden_layers=1),
-        dict(do_sample=True, num_return_sequences=2, ends=[2, 3, 9, 9, 5, 2, 9, 1]),
-    )
-    assert torch.equal(
-        *(generate(each, behind_a_system_prompt(), **settings) for each in (compiled_copy(eager), eager))
-    )
+    settings = dict(do_sample=True, num_return_sequences=2, ends=[2, 3, 9, 9, 5, 2, 9, 1])
+    assert torch.equal(*(generate(each, behind_a_system_prompt(), **settings) for each in shared_pair(one_layer)))
     plan = steps[-1][2]
     assert plan.count == 3 and any(own.cascade for own in plan._plans.values())
 
@@ -312,6 +316,7 @@ def test_sharing_is_proved_in_every_layer():
 
 
 @pytest.mark.parametrize("family", slow_except(["llama", "hybrid", "window", "soft cap"], "llama"))
+@pytest.mark.thorough
 def test_one_graph_for_each_bucket_serves_every_cache(family, gpu):
     eager, settings = model_of(family), dict(ends=[5, 2, 4, 3], tokens=5)
     model = compiled_copy(eager, token_buckets=[32], max_segments=4)
@@ -333,6 +338,7 @@ def test_warm_up_captures_every_bucket_of_sequences(gpu):
     assert torch.equal(generate(model, tokens=6), generate(eager, tokens=6)) and stats(model).captures == before
 
 
+@pytest.mark.thorough
 def test_flashinfers_decode_wrapper_reads_the_cache_in_place(flashinfer):
     eager = model_of(num_hidden_layers=1, head_dim=64, initializer_range=0.02).half()
     model, asked = (
@@ -344,6 +350,7 @@ def test_flashinfers_decode_wrapper_reads_the_cache_in_place(flashinfer):
 
 
 @pytest.mark.parametrize("place", slow_except(["cpu", "disk"], "cpu"))
+@pytest.mark.thorough
 def test_a_hybrid_under_accelerates_hooks(place, steps, tmp_path):
     accelerate, eager = pytest.importorskip("accelerate"), model_of("hybrid")
     places = {

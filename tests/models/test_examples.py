@@ -14,6 +14,8 @@ import transformers
 from benchmarks import workload
 from tests.support.marks import slow_except
 
+pytestmark = pytest.mark.thorough
+
 EXPECTED = {
     "attention_state": ["matches: True"],
     "continuous_batching": ["each alone: True"],

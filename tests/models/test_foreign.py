@@ -7,6 +7,8 @@ import ragged_compile
 from tests.support.checks import assert_same, compiled_copy
 from tests.support.models import DECODER, batches, keep_of, stock
 
+pytestmark = pytest.mark.thorough
+
 IMAGE, VISION_START = 95, 96
 
 

@@ -51,6 +51,7 @@ def going_on(model, ids, mask, earlier):
     ],
     ids=["dynamic", "static", "window", "static-window", "chunks"],
 )
+@pytest.mark.thorough
 def test_chunked_prefill_packs_and_its_graphs_dont_grow(model_type, config, settings):
     eager = language_model(model_type, config)
     model = compiled_copy(eager, strict=True)
@@ -71,6 +72,7 @@ def test_beam_search_and_sampling_equal_eagers():
     assert stats(model).packed_calls == 2 * 5
 
 
+@pytest.mark.thorough
 def test_a_real_checkpoints_greedy_output_equals_eagers():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
@@ -105,6 +107,7 @@ def test_logits_to_keep_is_honoured():
     assert stats(model).packed_calls == 2
 
 
+@pytest.mark.thorough
 def test_generates_own_compile_gets_the_decode_steps_and_we_get_the_prefill():
     eager, widths = language_model(settings=ONE_LAYER), []
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import pytest
 import torch
 
 import ragged_compile
@@ -81,6 +82,7 @@ def test_a_biased_convolution_fills_the_state_from_the_first_pad():
     assert stats(model).packed_tokens == 24
 
 
+@pytest.mark.thorough
 def test_generate_in_few_graphs_and_for_the_compiled_model_alone():
     eager = hybrid()
     model = compiled_copy(eager, strict=True)

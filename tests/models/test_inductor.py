@@ -9,6 +9,8 @@ from ragged_compile.ops.experts import expert_matmul
 from tests.support.checks import assert_same, compiled_copy, run_both
 from tests.support.models import DECODER, ENCODER, HYBRID, batches, stock
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def ran(monkeypatch):

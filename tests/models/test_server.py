@@ -6,6 +6,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
@@ -14,6 +15,8 @@ from examples.server import NAME, Batcher, Server
 from ragged_compile.cli.main import main
 from tests.support.checks import traced_graphs
 from tests.support.models import ENCODER, stock
+
+pytestmark = pytest.mark.thorough
 
 
 def test_it_answers_from_a_built_program(tmp_path, capsys):

@@ -71,6 +71,7 @@ def test_generate_reaches_the_compiled_forward_and_goes_on_from_its_cache():
 
 
 @pytest.mark.parametrize("name", slow_except(["bert", "llama"], "bert"))
+@pytest.mark.thorough
 def test_at_most_four_graphs_over_500_shapes(name):
     model_type, auto, settings, _ = CASES[name]
     model = stock(model_type, auto, **settings | dict(num_hidden_layers=1, max_position_embeddings=40))

@@ -134,6 +134,7 @@ def test_ignored_rows_need_no_logits(settings):
     check_trains(Labeller(**settings), few_labels, share=0.13, tolerance=3e-4)
 
 
+@pytest.mark.thorough
 def test_pieces_and_the_loss_are_compiled_for_training():
     eager = Labeller()
     model, batch = compiled_copy(eager, compiler="inductor", strict=True), batches()[2]

@@ -7,6 +7,8 @@ MEASURE = """
 import resource, torch, ragged_compile
 from tests.support.models import Layer, keep_of
 
+pytestmark = pytest.mark.thorough
+
 torch.set_grad_enabled(False)
 layer = ragged_compile.compile(Layer(8, heads=1), compiler="eager")
 

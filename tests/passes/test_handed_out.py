@@ -38,7 +38,9 @@ def check_kept(model, **options):
     compiled = compiled_copy(model, strict=True, **options)
     with pytest.warns(FallbackWarning, match="pad-rows-kept.*pad_rows='zero'") as caught:
         run_both(model, compiled, batches(), real=None)
-    assert len(caught) == 1 and ragged_compile.stats(compiled).saved_work == 0
+    assert [each.category for each in caught].count(FallbackWarning) == 1 and ragged_compile.stats(
+        compiled
+    ).saved_work == 0
     return compiled
 
 

@@ -84,6 +84,7 @@ def layouts():
 
 
 @pytest.mark.parametrize("name", [*SYMBOLIC, *BY_VALUE])
+@pytest.mark.usefixtures("without_dynamo")
 def test_packs(name, rewrites):
     additive_and_causal = name in ("causal-added", "causal-by-where")
     given = batches() if name == "from-lengths" or additive_and_causal else layouts()
@@ -93,6 +94,7 @@ def test_packs(name, rewrites):
 
 
 @pytest.mark.parametrize("name", SYMBOLIC)
+@pytest.mark.usefixtures("without_dynamo")
 def test_reader_agrees_with_the_dense_mask(name, monkeypatch):
     seen, plan_inputs = [], Selection.plan_inputs
 
@@ -141,6 +143,7 @@ def test_one_plan_serves_all_layers():
     ],
     ids=["strictly-causal", "even-keys", "either", "product"],
 )
+@pytest.mark.usefixtures("without_dynamo")
 def test_keys_hidden_by_position_alone_are_not_padding(mask):
     check_packs(Encoder(mask=mask), batches())
 
@@ -244,6 +247,8 @@ def random_term(rng):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.thorough
+@pytest.mark.usefixtures("without_dynamo")
 def test_the_symbolic_reader_agrees_with_the_by_value_one_on_random_masks(seed):
     rng = random.Random(seed)
     first, second, third = (random_term(rng) for _ in range(3))

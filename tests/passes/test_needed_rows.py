@@ -61,11 +61,13 @@ READ_EVERY_ROW = {
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", READ_SOME_ROWS)
+@pytest.mark.usefixtures("without_dynamo")
 def test_heads_that_read_some_rows_pack(name, side):
     check_packs(Encoder(head=READ_SOME_ROWS[name], layers=1), batches(side), real=None, strict=True)
 
 
 @pytest.mark.parametrize("name", READ_EVERY_ROW)
+@pytest.mark.usefixtures("without_dynamo")
 def test_heads_that_read_every_row_run_padded(name):
     check_padded(Encoder(head=READ_EVERY_ROW[name], layers=1), batches(), "all-rows-needed", strict=True)
 

@@ -31,12 +31,14 @@ def chain(ops):
 
 
 @pytest.mark.parametrize("name", PER_TOKEN)
+@pytest.mark.usefixtures("without_dynamo")
 def test_a_per_token_op_runs_packed(name, rewrites):
     check_packs(Encoder(head=PER_TOKEN[name], layers=1), batches(), strict=True)
     targets = [node.target for part in rewrites[0][1].children() for node in part.graph.nodes]
     assert targets.count(unpack.unpack) == 1
 
 
+@pytest.mark.usefixtures("without_dynamo")
 def test_every_rule_has_a_case(rewrites):
     def head(x, keep):
         return [op(x, keep) for op in PER_TOKEN.values()]
@@ -52,6 +54,7 @@ def test_every_rule_has_a_case(rewrites):
     }  # see test_architectures, test_training, test_torchao, test_trainers
 
 
+@pytest.mark.thorough
 def test_every_rule_holds_on_torchs_own_samples():
     done = subprocess.run([sys.executable, "-m", "tests.support.rule_samples", "16"], stdout=subprocess.PIPE)
     result = json.loads(done.stdout)
@@ -59,6 +62,7 @@ def test_every_rule_holds_on_torchs_own_samples():
 
 
 @pytest.mark.parametrize("name", ACROSS_TOKENS)
+@pytest.mark.usefixtures("without_dynamo")
 def test_an_op_across_tokens_keeps_eagers_values(name):
     # Every size is 4 or a multiple of it, so an axis that was matched by size would be mistaken.
     keep = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 0], [0, 1, 0, 1], [0, 0, 1, 1]]).bool()
@@ -76,6 +80,8 @@ def random_keep(rng):
 @pytest.mark.filterwarnings("ignore:.*no-rule")  # reinterpreting can put tokens into a linear layer's features
 @pytest.mark.filterwarnings("ignore:.*pad-rows-kept")
 @pytest.mark.parametrize("seed", slow_except(range(24), *range(6)))
+@pytest.mark.thorough
+@pytest.mark.usefixtures("without_dynamo")
 def test_random_graphs_match_eager(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

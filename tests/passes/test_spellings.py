@@ -103,6 +103,7 @@ def test_packs(name):
 
 
 @pytest.mark.parametrize("name", slow_except(["soft-cap", "sinks", "alibi", "bias-from-the-queries"], "alibi"))
+@pytest.mark.thorough
 def test_score_changes_on_triton_and_under_graphs(gpu, name):
     model = Encoder(mask=causal, attend=SPELLINGS[name], layers=1)
     compiled = check_packs(model, batches()[:2], share=0.9, strict=True, cudagraphs="piecewise")

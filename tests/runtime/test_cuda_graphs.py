@@ -54,6 +54,7 @@ def of_lengths(*layouts):
     ],
     ids=["plain", "bert", "llama", "scalars-from-the-padded-size"],
 )
+@pytest.mark.thorough
 def test_piecewise_serves_a_kernel_that_cannot_be_captured(gpu, build):
     eager = build()
     model = compiled_copy(eager, **PIECEWISE)
@@ -87,6 +88,7 @@ def test_one_full_graph_serves_every_layout_of_its_bucket(gpu, kernel, mask, req
     assert graphs_of(model) == (1, 5)
 
 
+@pytest.mark.thorough
 def test_a_windowed_full_graph_captured_on_short_rows_serves_long_ones(gpu):
     eager = Encoder(mask=lambda keep: causal(keep) & (torch.sub(*positions(keep)) < 6), heads=1).half()
     model = compiled_copy(eager, **FULL)
@@ -94,6 +96,7 @@ def test_a_windowed_full_graph_captured_on_short_rows_serves_long_ones(gpu):
     assert graphs_of(model) == (1, 2)
 
 
+@pytest.mark.thorough
 def test_the_dispatcher_steps_down_by_bound(gpu):
     eager = Encoder(heads=1)
     model = compiled_copy(eager, **FULL)
@@ -183,6 +186,7 @@ def test_weights_that_never_stay_put_stop_being_captured(gpu, monkeypatch):
     assert graphs_of(model)[0] == 3 * 3
 
 
+@pytest.mark.thorough
 def test_threads_and_models_take_turns_at_the_pool(gpu):
     for eager in (Encoder(), Encoder(width=16)):
         model = compiled_copy(eager, **PIECEWISE)
@@ -240,6 +244,7 @@ def test_a_graph_that_replays_wrongly_is_dropped_at_first_use(gpu, monkeypatch):
     assert graphs_of(model)[1] == 0
 
 
+@pytest.mark.thorough
 def test_captures_and_memory_level_off_over_2000_shapes(gpu, monkeypatch):
     leased, take = {}, buffers.Lease.take
 
@@ -272,6 +277,7 @@ def test_layers_and_smaller_buckets_reuse_the_pool(gpu):
 
 
 @pytest.mark.parametrize("options", [PIECEWISE, FULL])
+@pytest.mark.thorough
 def test_after_warmup_no_call_compiles_or_captures(gpu, options, monkeypatch, capsys):
     order = []
     monkeypatch.setattr(stretch.Stretch, "make_room_for", lambda self, size: order.append(size))

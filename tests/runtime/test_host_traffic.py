@@ -117,6 +117,7 @@ def cuda(monkeypatch):
     cuda.device.side_effect = cuda.stream.side_effect = lambda _: contextlib.nullcontext()
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(_compat, "current_device", lambda: 0)
+    monkeypatch.setattr(_compat, "abandon_capture", cuda.abandon_capture)  # A CUDA build's own refuses a mock.
     monkeypatch.setattr(_compat, "current_stream_id", lambda device: id(cuda.current_stream.return_value))
     return cuda
 

@@ -81,11 +81,13 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", slow_except(MODELS, "many outputs", "bert"))
+@pytest.mark.thorough
 def test_changing_batches(gpu, name):
     check_lean(gpu, MODELS[name](), changing_batches())
 
 
 @pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1)])
+@pytest.mark.thorough
 def test_outputs_keep_their_axes_and_strides(gpu, order):
     eager, batch = Encoder(head=lambda x, keep: x.permute(order), heads=1, layers=1), batches()[0]
     got, want = lean_copy(eager)(**batch), eager(**batch)
@@ -107,11 +109,13 @@ def compiled(monkeypatch):
     return compiled
 
 
+@pytest.mark.thorough
 def test_the_steps_around_the_graph_are_compiled_once_for_all_shapes(gpu, compiled):
     check_lean(gpu, MODELS["llama with its cache"](), changing_batches())
     assert len(compiled) == 3
 
 
+@pytest.mark.thorough
 def test_graphs_depend_on_the_bucket_and_not_on_the_shape(gpu):
     given = [
         batch_of(keep_of(lengths, 17 + extra)) for extra, lengths in enumerate([[9, 8], [4] * 8, [17, 1, 1], [6] * 5])
@@ -126,6 +130,7 @@ def test_more_sequences_get_a_graph_of_their_own(gpu):
 
 
 @pytest.mark.parametrize("name", slow_except(["key padding", "bert"], "bert"))
+@pytest.mark.thorough
 def test_a_small_call_reads_nothing_and_says_so(gpu, name):
     gpu.work_of_a_read, eager = 64 * 20_000, MODELS[name]()
     model = lean_copy(eager)
@@ -155,6 +160,7 @@ def test_a_buffer_is_written_once_on_each_call(gpu):
     assert check_lean(gpu, eager, batches()).seen == eager.seen > 0
 
 
+@pytest.mark.thorough
 def test_a_buffer_is_written_from_a_view_of_itself(gpu, compiled):
     class Averaging(Encoder):
         def forward(self, input_ids, attention_mask):
@@ -168,6 +174,7 @@ def test_a_buffer_is_written_from_a_view_of_itself(gpu, compiled):
     assert_same(check_lean(gpu, eager, batches()[:2], real=None).history, eager.history)
 
 
+@pytest.mark.thorough
 def test_a_planning_kernel_that_fails_leaves_planning_to_the_host(gpu, monkeypatch):
     monkeypatch.setattr(DevicePlanner, "plan", unittest.mock.Mock(side_effect=RuntimeError("no C compiler")))
     eager = MODELS["causal"]()
@@ -177,6 +184,7 @@ def test_a_planning_kernel_that_fails_leaves_planning_to_the_host(gpu, monkeypat
     assert ragged_compile.stats(model).replays == 2
 
 
+@pytest.mark.thorough
 def test_a_batch_too_large_for_the_planning_kernel_still_gets_a_full_graph(gpu, monkeypatch):
     monkeypatch.setattr(device_plan, "_MOST_SCANNED", 100)
     eager = MODELS["causal"]()
@@ -185,6 +193,7 @@ def test_a_batch_too_large_for_the_planning_kernel_still_gets_a_full_graph(gpu, 
     assert (ragged_compile.stats(model).replays, gpu.reads) == (2, 0)
 
 
+@pytest.mark.thorough
 def test_a_wrong_plan_is_caught_at_capture(gpu, monkeypatch):
     plan = DevicePlanner.plan
 
@@ -198,6 +207,7 @@ def test_a_wrong_plan_is_caught_at_capture(gpu, monkeypatch):
         run_both(eager, lean_copy(eager), batches()[:2])
 
 
+@pytest.mark.thorough
 def test_eager_steps_that_cannot_be_traced_are_planned_on_the_host(gpu):
     eager = Encoder(head=lambda x, keep: x[:, 0, : keep.sum().item() % 7 + 1], heads=1, layers=1)
     model = lean_copy(eager, strict=False)
@@ -224,6 +234,7 @@ def test_after_warmup_any_side_of_padding_replays(gpu):
     assert (stats.captures, stats.replays) == (warmed.captures, warmed.replays + 6)
 
 
+@pytest.mark.thorough
 def test_the_tools_see_a_lean_call(gpu):
     model, batch = lean_copy(MODELS["key padding"](), check=1), batches()[0]
     model(**batch)

@@ -25,6 +25,7 @@ def compiles(monkeypatch):
     return seen
 
 
+@pytest.mark.thorough
 def test_equal_layers_compile_once_for_every_token_count(compiles):
     eager = Encoder(layers=5)
     model = compiled_copy(eager, compiler="inductor", strict=True)
@@ -54,6 +55,7 @@ def test_a_decoder_under_autocast_and_inference_mode(compiles):
 @pytest.mark.parametrize(
     "model_type, compiler, compiled", [("bert", "auto", False), ("bert", "inductor", True), ("llama", "auto", True)]
 )
+@pytest.mark.thorough
 def test_without_our_kernels_auto_compiles_only_where_there_is_much_to_fuse(
     model_type, compiler, compiled, monkeypatch
 ):

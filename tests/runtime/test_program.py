@@ -78,6 +78,7 @@ def test_a_hybrid_is_one_stretch_whose_recurrences_run_between_its_graphs(reload
     assert [len(reloaded[0].plans[step.plan]) for step in runs] == [1, 1, 2]
 
 
+@pytest.mark.thorough
 def test_a_program_runs_in_a_process_that_never_saw_the_model(tmp_path, monkeypatch):
     calls, call = [], Runner.__call__
     monkeypatch.setattr(Runner, "__call__", lambda *given: calls.append(given) or call(*given))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Mapping
 from unittest import mock
 
@@ -9,10 +10,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ragged_compile
+from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend.backend import Backend
+from ragged_compile.frontend.entry import compiled_forward
 from ragged_compile.frontend.joining import halves
+from tests.support.without_dynamo import compiled_without_dynamo
 
 aten = torch.ops.aten
+DEFAULT_ENTRY = "compile"
 
 
 def leaves(value, path="out"):
@@ -86,13 +91,27 @@ def forget_graphs():
     halves._parts.clear()
 
 
-def compiled_copy(model, entry="compile", **options):
-    options = {"compiler": "eager"} | options
+def compiled_copy(model, entry=None, **options):
+    options, entry = {"compiler": "eager"} | options, entry or DEFAULT_ENTRY
     model = copy.deepcopy(model)
+    if entry == "fx":
+        return compiled_without_dynamo(model, **options)
     if entry == "compile":
         return ragged_compile.compile(model, **options)
     model.forward = torch.compile(model.forward, backend="ragged", options=options, dynamic=entry == "dynamic" or None)
     return model
+
+
+@functools.cache
+def _pair(build):
+    return (eager := build()), compiled_copy(eager)
+
+
+def shared_pair(build):
+    """A model and its compiled copy, with its counters at zero. Tests marked `shares_compiles` compile it once."""
+    eager, compiled = _pair(build)
+    compiled_forward(compiled.forward).entry.ledger = Ledger()
+    return eager, compiled
 
 
 def run_both(model, compiled, batches, real=real_of, tolerance=1e-4):

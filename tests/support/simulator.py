@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_compile._compat import borrow_memory
 from ragged_compile.kernels import cuda, registry
+from ragged_compile.kernels.recurrent import fla
 from ragged_compile.ops import attention, experts
 
 aten = torch.ops.aten
@@ -226,6 +227,7 @@ class SimulatedGpu(cuda.Gpu):
 def installed():
     simulated = SimulatedGpu()
     registry.forget()
-    with mock.patch.object(cuda, "of", lambda device: simulated):
+    # The real flash-linear-attention can't run on a CPU, even where it is installed.
+    with mock.patch.object(cuda, "of", lambda device: simulated), mock.patch.object(fla, "_installed", lambda: False):
         yield simulated
     registry.forget()

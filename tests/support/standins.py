@@ -186,7 +186,22 @@ def flashinfer(gpu):
             pinned.append(tensor)  # kept, so that no later buffer takes its address
         return tensor
 
-    torch_without_pinning = types.SimpleNamespace(**vars(torch) | {"empty": unpinned})
+    class Event:
+        """From 0.7.8 on, the wrapper fences its own staging buffers."""
+
+        def __init__(self, **settings):
+            pass
+
+        def record(self, stream=None):
+            pass
+
+        def synchronize(self):
+            gpu.in_flight.clear()
+
+    no_device = {"device": lambda device: contextlib.nullcontext(), "Event": Event, "current_stream": lambda *_: None}
+    no_device |= {"is_current_stream_capturing": gpu.is_capturing}
+    cuda = types.SimpleNamespace(**vars(torch.cuda) | no_device)
+    torch_without_pinning = types.SimpleNamespace(**vars(torch) | {"empty": unpinned, "cuda": cuda})
     with (
         mock.patch.object(flashinfer.prefill, "get_batch_prefill_module", get_module),
         mock.patch.object(flashinfer.prefill, "torch", torch_without_pinning),

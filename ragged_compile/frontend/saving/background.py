@@ -73,8 +73,6 @@ def _let_go_of_connections() -> None:
 
 def _forked(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
     """Returns what waits for it."""
-    # In a new thread, as the forking thread's OpenMP workers aren't forked, and its first parallel op would hang.
-    worker = threading.Thread(target=_work, args=(job, Modes.now(), arguments, file))
     with _compat.between_compiles() as is_free, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if not is_free:
             raise BlockingIOError
@@ -87,6 +85,9 @@ def _forked(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
             signal.signal(number, signal.SIG_DFL)
         signal.alarm(_MOST_SECONDS)
         os.nice(5)
+        # In a new thread, as the forking thread's OpenMP workers aren't forked, and its first parallel op would hang.
+        # It is made here, since Python 3.13 can't start a thread that was made before the fork.
+        worker = threading.Thread(target=_work, args=(job, Modes.now(), arguments, file))
         worker.start()
         worker.join()
     finally:

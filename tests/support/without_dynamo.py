@@ -1,0 +1,60 @@
+"""Gives a model straight to the passes, whose lowering traces it with `make_fx`. No guard is made or checked.
+
+So it serves tests of the passes alone, on a model that branches on nothing, and whose batches differ only in size.
+"""
+
+import itertools
+
+import torch
+from torch import fx
+
+import ragged_compile
+from ragged_compile import _compat
+from ragged_compile.core import running
+from ragged_compile.frontend.compiled_graph import CompiledGraph, Origin
+from ragged_compile.frontend.entry import compiled_forward
+
+
+class _Traced:
+    """Stands where Dynamo's compiled function would. Axes that are equal in the first call share a size."""
+
+    def __init__(self, model, forward, options):
+        self._model, self._forward, self._options, self._graph = model, forward, options, None
+
+    def _state(self):
+        return dict(itertools.chain(self._model.named_parameters(), self._model.named_buffers()))
+
+    def _trace(self, given):
+        state, hints = self._state(), sorted({size for x in given.values() for size in x.shape})
+        self._size_places = [next((name, x.shape.index(n)) for name, x in given.items() if n in x.shape) for n in hints]
+        mode, sizes = _compat.symbolic_sizes(hints)
+
+        def run(*values):
+            with torch.nn.utils.stateless._reparametrize_module(self._model, dict(zip(state, values, strict=False))):
+                result = self._forward(**dict(zip(given, values[len(state) :], strict=True)))
+            leaves, self._structure = _compat.tree_flatten(result)
+            return tuple(leaves)
+
+        with _compat.tracing_in(mode):
+            with mode:
+                fakes = [torch.empty([sizes[hints.index(n)] for n in x.shape], dtype=x.dtype) for x in given.values()]
+            examples, graph = [*sizes, *state.values(), *fakes], fx.Graph()
+            inputs = [graph.placeholder(f"input_{at}") for at in range(len(examples))]
+            for node in inputs[len(sizes) :][: len(state)]:
+                node.meta["is_state"] = True
+            graph.output(graph.call_function(run, tuple(inputs[len(sizes) :])))
+            return CompiledGraph(fx.GraphModule({}, graph), examples, self._options, False, Origin(None, set(), True))
+
+    def __call__(self, **given):
+        self._graph, call = self._graph or self._trace(given), running.active_call()
+        sizes = [given[name].shape[dim] for name, dim in self._size_places]
+        arguments = [*sizes, *self._state().values(), *given.values()]
+        results = self._graph.run(arguments, _compat.Caller(call.context, None, False), call)
+        return _compat.tree_unflatten(list(results), self._structure)
+
+
+def compiled_without_dynamo(model, **options):
+    entry = compiled_forward(ragged_compile.compile(model, **options).forward).entry
+    traced = _Traced(model, entry.original, entry.options)
+    entry._call = lambda args, kwargs: traced(*args, **kwargs)
+    return model
