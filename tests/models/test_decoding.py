@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -72,14 +73,24 @@ def cache_of(output):
     return next(item for item in output.values() if hasattr(item, "layers"))
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The rows, the keys and the plan of each attention in a decode step."""
+@pytest.fixture(scope="module")
+def recorded_steps():
+    """One spy serves the whole module, as a shared model keeps the one that it was compiled with."""
     seen, own = [], decode.STEP_FORMS[decode.run]
-    monkeypatch.setitem(
-        decode.STEP_FORMS, decode.run, lambda *x, **rest: seen.append((x[5].count, x[3], x[5])) or own(*x, **rest)
-    )
-    return seen
+
+    def spy(*x, **rest):
+        seen.append((x[5].count, x[3], x[5]))
+        return own(*x, **rest)
+
+    with mock.patch.dict(decode.STEP_FORMS, {decode.run: spy}):
+        yield seen
+
+
+@pytest.fixture(autouse=True)
+def steps(recorded_steps):
+    """The rows, the keys and the plan of each attention in a decode step."""
+    recorded_steps.clear()
+    return recorded_steps
 
 
 @pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "spelled out"))

@@ -3,11 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 MEASURE = """
 import resource, torch, ragged_compile
 from tests.support.models import Layer, keep_of
-
-pytestmark = pytest.mark.thorough
 
 torch.set_grad_enabled(False)
 layer = ragged_compile.compile(Layer(8, heads=1), compiler="eager")
@@ -25,5 +25,6 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / mas
 """
 
 
+@pytest.mark.thorough
 def test_a_ready_made_mask():
     assert float(subprocess.run([sys.executable, "-c", MEASURE], stdout=subprocess.PIPE, check=True).stdout) <= 2

@@ -38,7 +38,6 @@ def test_a_per_token_op_runs_packed(name, rewrites):
     assert targets.count(unpack.unpack) == 1
 
 
-@pytest.mark.usefixtures("without_dynamo")
 def test_every_rule_has_a_case(rewrites):
     def head(x, keep):
         return [op(x, keep) for op in PER_TOKEN.values()]
@@ -81,7 +80,6 @@ def random_keep(rng):
 @pytest.mark.filterwarnings("ignore:.*pad-rows-kept")
 @pytest.mark.parametrize("seed", slow_except(range(24), *range(6)))
 @pytest.mark.thorough
-@pytest.mark.usefixtures("without_dynamo")
 def test_random_graphs_match_eager(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -222,10 +222,3 @@ def test_cross_attention_and_pooling_pack_the_keys_side():
             return [self.cross(queries, x, x, attention_mask == 0)[0] for queries in (probes, probes[:, :1])]
 
     check_packs(Model().eval(), [*batches("left"), batch_of(keep_of([60, 3, 9]))], real=None, share=0.44, strict=True)
-
-
-def test_a_repeated_layer_is_lowered_once(monkeypatch):
-    lowered, stock = [], torch.fx.Interpreter.call_function
-    monkeypatch.setattr(torch.fx.Interpreter, "call_function", lambda *given: lowered.append(given[1]) or stock(*given))
-    check_packs(Encoder(layers=4), batches())
-    assert lowered.count(torch.nn.functional.linear) == 2

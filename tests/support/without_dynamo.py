@@ -18,8 +18,9 @@ from ragged_compile.frontend.entry import compiled_forward
 class _Traced:
     """Stands where Dynamo's compiled function would. Axes that are equal in the first call share a size."""
 
-    def __init__(self, model, forward, options):
-        self._model, self._forward, self._options, self._graph = model, forward, options, None
+    def __init__(self, model, entry):
+        self._model, self._forward, self._options, self._by_dynamo = model, entry.original, entry.options, entry._call
+        self._graph = None
 
     def _state(self):
         return dict(itertools.chain(self._model.named_parameters(), self._model.named_buffers()))
@@ -28,6 +29,7 @@ class _Traced:
         state, hints = self._state(), sorted({size for x in given.values() for size in x.shape})
         self._size_places = [next((name, x.shape.index(n)) for name, x in given.items() if n in x.shape) for n in hints]
         mode, sizes = _compat.symbolic_sizes(hints)
+        mode.static_shapes = mode.allow_non_fake_inputs = True  # These are for the weights and the constants.
 
         def run(*values):
             with torch.nn.utils.stateless._reparametrize_module(self._model, dict(zip(state, values, strict=False))):
@@ -43,10 +45,14 @@ class _Traced:
             for node in inputs[len(sizes) :][: len(state)]:
                 node.meta["is_state"] = True
             graph.output(graph.call_function(run, tuple(inputs[len(sizes) :])))
-            return CompiledGraph(fx.GraphModule({}, graph), examples, self._options, False, Origin(None, set(), True))
+            traced = CompiledGraph(fx.GraphModule({}, graph), examples, self._options, False, Origin(None, set(), True))
+        self._is_general = not any(isinstance(_compat.expression(size), int) for size in sizes)
+        return traced
 
-    def __call__(self, **given):
+    def __call__(self, args, given):
         self._graph, call = self._graph or self._trace(given), running.active_call()
+        if not self._is_general:  # Plain Python fixes a size that is used as an index, where Dynamo keeps it symbolic.
+            return self._by_dynamo(args, given)
         sizes = [given[name].shape[dim] for name, dim in self._size_places]
         arguments = [*sizes, *self._state().values(), *given.values()]
         results = self._graph.run(arguments, _compat.Caller(call.context, None, False), call)
@@ -55,6 +61,5 @@ class _Traced:
 
 def compiled_without_dynamo(model, **options):
     entry = compiled_forward(ragged_compile.compile(model, **options).forward).entry
-    traced = _Traced(model, entry.original, entry.options)
-    entry._call = lambda args, kwargs: traced(*args, **kwargs)
+    entry._call = _Traced(model, entry)
     return model
