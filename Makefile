@@ -52,6 +52,7 @@ test-install: .venv/.dev
 
 fuzz: .venv/.dev
 	.venv/bin/python -m tests.support.rule_samples
+	.venv/bin/python -m tests.support.partial_samples
 	.venv/bin/python -m tests.fuzz --planted
 	.venv/bin/python -m tests.fuzz
 

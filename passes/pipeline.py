@@ -18,7 +18,6 @@ from ragged_compile.passes.graph.mixer import Mixer
 from ragged_compile.passes.graph.nodes import Builder, is_tensor, outputs, value
 from ragged_compile.passes.lower.autocast import make_casts_explicit
 from ragged_compile.passes.lower.canonicalize import canonicalize
-from ragged_compile.passes.lower.custom_backward import drop_idle_marks
 from ragged_compile.passes.lower.equal_sizes import equate_sizes
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
@@ -34,7 +33,8 @@ from ragged_compile.passes.mixers.causal_conv import CausalConv, separate_histor
 from ragged_compile.passes.mixers.decode import as_decode_step
 from ragged_compile.passes.mixers.gated_delta import GatedDelta
 from ragged_compile.passes.mixers.padded_scores import PaddedScores
-from ragged_compile.passes.needs.analysis import Analysis, activations, input_values
+from ragged_compile.passes.needs.analysis import Analysis, Surroundings, activations, input_values
+from ragged_compile.passes.needs.handed_out import Policy, is_cache_entry
 from ragged_compile.passes.needs.labelled import labelled_rows
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
@@ -66,13 +66,15 @@ def _stage(name: str) -> Iterator[None]:
         raise PassError(f"the {name} pass failed ({type(error).__name__}: {error})") from error
 
 
-def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int], observe: Observer) -> Analysis:
-    """`stored` numbers the outputs that the model keeps for a later call."""
+def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], around: Surroundings, observe: Observer) -> Analysis:
     mode = _compat.tracing_fake_mode()
     with _stage("lower"):
         module = lower(dynamo_graph, inputs, mode)
         graph, build = module.graph, Builder(module.graph, mode)
         contiguous = [is_tensor(node) and _compat.is_contiguous(value(node)) for node in outputs(graph)]
+        for at, node in enumerate(graph.find_nodes(op="placeholder")):
+            if at in around.partial_inputs and at not in around.plain_inputs:
+                node.meta.update(is_partial=True, is_state=False)
         equate_sizes(graph)
         make_casts_explicit(build)
         checks.lowered(module)
@@ -80,7 +82,6 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
     with autocast_state({}):
         with _stage("simplify"):
             canonicalize(build)
-            drop_idle_marks(graph)
             make_mutation_explicit(build, trains=bool(learned_values(graph)))
             canonicalize(build)
             simplify(build, trains=bool(learned_values(graph)))
@@ -93,7 +94,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
             for at, node in enumerate(outputs(graph)):
                 if contiguous[at]:
                     node.meta["contiguous_output"] = True
-                if at in stored and is_tensor(node):
+                if at in around.stored and is_tensor(node):
                     node.meta["is_stored"] = True
             checks.pure(module)
         observe("simplify", module)
@@ -114,14 +115,20 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], stored: set[int
             axes = Axes(build, mixers, data)
             checks.axes(axes)
     by_node = {node: mixer for mixer in mixers for node in (mixer.node, *mixer.results)}
-    return Analysis(module, by_node, axes, data, activations(graph, data), learned_values(graph))
+    analysis = Analysis(module, by_node, axes, data, activations(graph, data), learned_values(graph))
+    for at, node in enumerate(
+        outputs(graph)
+    ):  # State outlives the weights, but a KV cache is only read under its mask.
+        if is_tensor(node) and (at in around.untraced or (at in around.stored and not is_cache_entry(node, analysis))):
+            node.meta["is_plain"] = True
+    return analysis
 
 
-def find_needs(analysis: Analysis, pad_rows: str, ends_in_padding: bool = False) -> Needs:
+def find_needs(analysis: Analysis, policy: Policy, ends_in_padding: bool = False) -> Needs:
     with _stage("find needs"):
         inputs = SelectInputs(analysis)
-        labelled = {} if pad_rows == "exact" else labelled_rows(analysis, inputs)
-        needs = Needs(analysis, inputs, pad_rows, labelled, ends_in_padding)
+        labelled = {} if policy in (Policy.EXACT, Policy.QUERIES) else labelled_rows(analysis, inputs)
+        needs = Needs(analysis, inputs, policy, labelled, ends_in_padding)
         checks.needs(needs)
     return needs
 

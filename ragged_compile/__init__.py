@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from ragged_compile import _compat
 from ragged_compile.core import availability as _availability
-from ragged_compile.core.remarks import FallbackWarning, NotPackedError, UnavailableError
+from ragged_compile.core.remarks import FallbackWarning, LateReadError, NotPackedError, UnavailableError
 from ragged_compile.core.stats import Stats
 
 # On a torch that lacks what we need, the import still succeeds, and the first use tells why nothing works.
@@ -27,6 +27,7 @@ __all__ = [
     "AttentionState",
     "BatchSplit",
     "FallbackWarning",
+    "LateReadError",
     "MismatchError",
     "NotPackedError",
     "RecurrentState",

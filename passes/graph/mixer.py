@@ -80,6 +80,7 @@ class PlanSpec:
 class Mixer(abc.ABC):
     kind: ClassVar[str]  # its name in reports
     has_masks: ClassVar[bool] = False  # only such a mixer starts a space of tokens, and can make padding in it
+    takes_narrow_keys: ClassVar[bool] = False  # Its keys may lie in a smaller row set than its queries.
 
     node: fx.Node  # the op
     output: fx.Node  # its result with a row per token: `node`, or an item of it
@@ -111,11 +112,6 @@ class Mixer(abc.ABC):
     @property
     def read_by_select(self) -> list[fx.Node]:
         """The values that its plan is made from, on each call."""
-        return []
-
-    @property
-    def padding_terms(self) -> list[fx.Node]:
-        """Those of them that can make padding."""
         return []
 
     def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
@@ -159,6 +155,11 @@ class Mixer(abc.ABC):
         return None
 
     # Packing
+
+    @property
+    def caches_read_by_mask(self) -> dict[fx.Node, list[fx.Node]]:
+        """In a decode step, the arguments of which only its visible keys are read, each with what that grows into."""
+        return {}
 
     @abc.abstractmethod
     def plan(self, row_sets: RowSets) -> PlanSpec: ...

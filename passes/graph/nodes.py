@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten, expression
+from ragged_compile.ops.dropout import attend_and_drop
 
 _NOT_THE_USERS = tuple(
     os.path.dirname(inspect.getfile(sys.modules[name])) + os.sep for name in ("torch", "ragged_compile")
@@ -76,6 +77,11 @@ def outputs(graph: fx.Graph) -> list[Any]:
     return list(arguments(graph.output_node())[0])
 
 
+def is_sdpa(node: fx.Node) -> bool:
+    """torch's fused attention, or our form of it with dropout. Their operands and settings have the same names."""
+    return node.target in (aten.scaled_dot_product_attention.default, attend_and_drop)
+
+
 def is_random(node: fx.Node) -> bool:
     if node.target is aten.scaled_dot_product_attention.default:
         return argument(node, "dropout_p") != 0
@@ -88,9 +94,7 @@ def is_foreign(node: fx.Node) -> bool:
 
 
 def has_effects(node: fx.Node) -> bool:
-    """Dropout has none: it may be packed or dropped, as a packed model has a random stream of its own."""
-    if packet(node) in (aten.dropout, aten.scaled_dot_product_attention):
-        return False
+    """A random op has one: it runs padded and in order, so that it draws the same in every form of the graph."""
     if node.op != "call_function":
         return node.op != "get_attr"
     if isinstance(node.target, OpOverload):

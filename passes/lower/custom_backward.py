@@ -13,9 +13,9 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile.core.autocast import ambient_state
-from ragged_compile.ops.custom_backward import OpaqueCall, reads_all_rows
+from ragged_compile.ops.custom_backward import OpaqueCall
 from ragged_compile.ops.define import define
-from ragged_compile.passes.graph.nodes import arguments, descendants, is_random
+from ragged_compile.passes.graph.nodes import arguments
 
 NAMES = ("autograd_function_apply", "register_hook")
 _examples: contextvars.ContextVar[Sequence[Tensor]] = contextvars.ContextVar("ragged_opaque")
@@ -58,11 +58,3 @@ class OpaqueCalls:
             call.meta = dict(node.meta)
             node.replace_all_uses_with(call)
             graph.erase_node(node)
-
-
-def drop_idle_marks(graph: fx.Graph) -> None:
-    """With gradients, a custom backward needs all rows. After dropout it must without them too, for equal masks."""
-    marks = graph.find_nodes(op="call_function", target=reads_all_rows)
-    drawn = descendants(graph, is_random) if marks else set()
-    for node in (node for node in marks if node not in drawn):
-        graph.erase_node(node)

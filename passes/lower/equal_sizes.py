@@ -15,7 +15,7 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression, size_hint
 from ragged_compile.passes import rules
-from ragged_compile.passes.graph.nodes import argument, is_tensor, operand, packet, value
+from ragged_compile.passes.graph.nodes import argument, is_sdpa, is_tensor, operand, packet, value
 
 Pairs = Iterator[tuple[Any, Any]]
 
@@ -74,7 +74,7 @@ def equate_sizes(graph: fx.Graph) -> None:
             _simplify_features(node)
         if rules.rule_of(node) is rules.pointwise:
             _simplify_broadcast(node)
-        if node.target is aten.scaled_dot_product_attention.default:
+        if is_sdpa(node):
             pairs = _of_attention(node)
         elif packet(node) in (aten.view, aten.reshape) and isinstance(node.args[1], list):
             pairs = _unshared(value(operand(node)).shape, _compat.tree_leaves(fx.map_arg(node.args[1:], value)), inputs)

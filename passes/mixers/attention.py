@@ -16,9 +16,9 @@ from torch import fx
 
 from ragged_compile._compat import aten, expression
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.kernels.attention.dropout import new_seed
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.caches import cache_rows
+from ragged_compile.ops.dropout import packed_seeds
 from ragged_compile.ops.layout import Layout, Place, places_of
 from ragged_compile.ops.row_expressions import ALL, NONE, LooksAhead, Need, reads_of, up_to
 from ragged_compile.ops.select import Selection
@@ -29,6 +29,7 @@ from ragged_compile.passes.graph.mixer import Mixer, Packing, PairRead, PlanSpec
 from ragged_compile.passes.graph.nodes import (
     Builder,
     ancestors,
+    argument,
     descendants,
     operand,
     packet,
@@ -87,7 +88,7 @@ class AttentionPlan(PlanSpec):
 
 
 class Attention(Mixer):
-    kind, has_masks = "attention", True
+    kind, has_masks, takes_narrow_keys = "attention", True, True
 
     def __init__(self, given: Operands) -> None:
         self.given, self.problem = given, given.problem
@@ -140,10 +141,6 @@ class Attention(Mixer):
     @property
     def read_by_select(self) -> list[fx.Node]:
         return [*self.mask.read_on_each_call, *filter(None, [self.given.has_low_sink])]
-
-    @property
-    def padding_terms(self) -> list[fx.Node]:
-        return [term.node for term in self.mask.terms if term.makes_padding]
 
     def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
         if self.problem:
@@ -248,6 +245,7 @@ class Attention(Mixer):
 
     def plan(self, row_sets: RowSets) -> AttentionPlan:
         mask, keys = dataclasses.replace(self.mask, biases=()), row_sets.needs.axes.spaces_of(self)[1]
+        keys = row_sets.set_of_keys(keys, (self.given.key, self.given.value))
         return AttentionPlan(mask, row_sets.tokens(self.node).space, keys, self._row_pitch(row_sets.needs))
 
     def _row_pitch(self, needs: Needs) -> Any:
@@ -288,7 +286,13 @@ class Attention(Mixer):
             scores["q_places"] = builder.once(places_of, builder.ask(Selection.rows, plan.queries))
             scores["k_places"] = builder.once(Selection.key_places, builder.selection, index)
         if given.dropout:
-            scores["dropout"], scores["seed"] = given.dropout, builder.call(new_seed, plan.queries.device)
+            seeds = (builder.padded[argument(given.dropout, name)] for name in ("row_seeds", "column_seeds"))
+            places = (
+                builder.ask(Selection.rows, plan.queries),
+                builder.once(Selection.key_places, builder.selection, index),
+            )
+            scores["dropout"] = argument(given.dropout, "dropout_p" if given.dropout is self.node else "p")
+            scores["seed"] = builder.call(packed_seeds, *seeds, *places)
         run = builder.call(attention_ops.run, q, k, v, *planned, given.scale, builder.kernel, **scores)
         builder.mark_run(run, self, plan, planned, is_capturable=True)
         return builder.as_output(builder.call(operator.getitem, run, 0), self)

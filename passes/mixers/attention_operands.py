@@ -8,8 +8,20 @@ from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.ops.dropout import attend_and_drop
 from ragged_compile.passes.graph.gradients import learned_values
-from ragged_compile.passes.graph.nodes import Builder, ancestors, argument, operand, packet, shape, source_line, value
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    ancestors,
+    argument,
+    is_random,
+    is_sdpa,
+    operand,
+    packet,
+    shape,
+    source_line,
+    value,
+)
 from ragged_compile.passes.mixers.attention_patterns import Spelled, spelled_attention
 
 _LOWEST_SINK = -1000
@@ -28,7 +40,7 @@ class Operands:
     is_causal: bool = False
     softcap: float = 0.0
     sinks: fx.Node | None = None
-    dropout: float = 0.0
+    dropout: fx.Node | None = None  # see Spelled
     fill: float = float("-inf")  # see Mask
     softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
     zeroed: tuple[fx.Node, ...] = ()  # see Spelled
@@ -57,6 +69,11 @@ def _problem(attention: Operands, build: Builder) -> tuple[Reason, str] | None:
     query, key, values = shapes = [shape(node) for node in (attention.query, attention.key, attention.value)]
     if any(len(sizes) != 4 for sizes in shapes):
         return Reason.UNSUPPORTED_ATTENTION, "an operand doesn't have 3 or 4 axes"
+    if is_random(attention.node):
+        return (
+            Reason.UNSUPPORTED_ATTENTION,
+            "it has torch's own dropout, whose mask would change with the rows that run",
+        )
     if key[2] == 1 or 0 in query + key + values:
         return Reason.ONE_COLUMN, "there is at most one key in a sequence"
     if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
@@ -78,7 +95,7 @@ def _from_sdpa(node: fx.Node) -> Operands:
     scale = argument(node, "scale")
     scale = int(value(query).shape[-1]) ** -0.5 if scale is None else _constant(scale, float)
     is_causal = _constant(argument(node, "is_causal"), bool)
-    dropout = _constant(argument(node, "dropout_p"), float)
+    dropout = node if node.target is attend_and_drop else None
     return Operands(node, query, key, values, argument(node, "attn_mask"), scale, is_causal, dropout=dropout)
 
 
@@ -119,7 +136,7 @@ def find_attention(build: Builder) -> list[Operands]:
     found = []
     learned = learned_values(build.graph)
     for node in list(build.graph.nodes):
-        if node.target is aten.scaled_dot_product_attention.default:
+        if is_sdpa(node):
             attention = _from_sdpa(node)
         elif spelled := spelled_attention(node, build):
             attention = _from_spelled(node, spelled, build)

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import SAFE_SOFTMAX, aten, size_hint
+from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import (
@@ -45,7 +46,7 @@ class Spelled:
     scale: float = 1.0
     softcap: float = 0.0
     sinks: fx.Node | None = None
-    dropout: float = 0.0
+    dropout: fx.Node | None = None  # the op that holds its rate and its seeds
     fill: float = float("-inf")  # the highest fill or floor: it must still hide its keys after any later step
     zeroed: tuple[fx.Node, ...] = ()  # boolean masks of the weights that are set to zero after the softmax
 
@@ -205,17 +206,17 @@ class Replay:
 class _Weights(NamedTuple):
     softmax: fx.Node
     drops_a_column: bool
-    dropout: float
+    dropout: fx.Node | None
     zeroings: list[fx.Node]  # the `masked_fill`s with zero that follow the softmax
 
 
 def _weights(product: fx.Node) -> _Weights | None:
     """What `product` multiplies the values by."""
-    node, dropped, rate, unshared, zeroings = operand(product), False, 0.0, True, []
+    node, dropped, dropout, unshared, zeroings = operand(product), False, None, True, []
     while packet(node) not in (aten.softmax, SAFE_SOFTMAX):
-        unshared &= len(node.users) == 1  # another reader would see a different dropout mask
-        if packet(node) is aten.dropout and unshared and not rate and _constant(argument(node, "p")):
-            rate = _constant(argument(node, "p")) or 0.0
+        unshared &= len(node.users) == 1
+        if node.target is drop and unshared and not dropout:
+            dropout = node
         elif packet(node) is aten.slice and not dropped and on_last_axis(node) and not argument(node, "start"):
             if shape(operand(node))[-1] != shape(node)[-1] + 1:
                 return None
@@ -225,7 +226,7 @@ def _weights(product: fx.Node) -> _Weights | None:
         elif not _keeps_pairs(node):
             return None
         node = operand(node)
-    return _Weights(node, dropped, rate, zeroings) if on_last_axis(node) and not (dropped and zeroings) else None
+    return _Weights(node, dropped, dropout, zeroings) if on_last_axis(node) and not (dropped and zeroings) else None
 
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:

@@ -130,6 +130,7 @@ class Decode(Mixer):
         self.given, self.caches = given, (keys, values)
         self.node = self.output = given.node
         self.written: list[fx.Node] = []  # the caches that it writes to, and their slices
+        self.own_caches: list[Cache] = []  # Nothing but attention reads these, or what they are made from.
 
     @classmethod
     def find(cls, build: Builder) -> list[Self]:
@@ -188,6 +189,13 @@ class Decode(Mixer):
         rows = need | needs.inputs.marked(self.live, tokens)
         packed = [RowRead(port.node, tokens, rows) for port in self.ports()[1:]]
         return Packing(rows, [*packed, *map(RowRead, self.read_whole)])
+
+    @property
+    def caches_read_by_mask(self) -> dict[fx.Node, list[fx.Node]]:
+        def grown(cache: Cache) -> list[fx.Node]:
+            return [node for node in self.written if cache.node in ancestors([node], self.written.__contains__)]
+
+        return {cache.before: grown(cache) for cache in self.own_caches}
 
     def plan(self, row_sets: RowSets) -> DecodePlan:
         space = row_sets.tokens(self.output).space
@@ -252,6 +260,14 @@ def _claim_caches(graph: fx.Graph, steps: Sequence[Decode]) -> bool:
         read_directly = {port.node for port in step.ports()}.union(step.read_whole, step.planned_from)
         if any(cache.node in read_directly for other in steps for cache in other.caches if cache.new):
             return False
+    read_otherwise = {
+        x for step in steps for x in (*(port.node for port in step.ports()), *step.planned_from, step.given.sinks)
+    }
+    for step in steps:
+        for cache in step.caches:
+            readers = used.intersection(cache.before.users) - attentions - {cache.node}
+            if cache.before.op == "placeholder" and not (cache.column or readers or cache.before in read_otherwise):
+                step.own_caches.append(cache)
     return True
 
 

@@ -12,6 +12,7 @@ from torch import fx
 
 from ragged_compile._compat import SAFE_SOFTMAX, aten
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.layout import Place
 from ragged_compile.ops.padded_scores import require_hidden
 from ragged_compile.ops.row_expressions import ALL, Need
@@ -56,7 +57,7 @@ _TOKENS = 2  # their axis, in the result and the values
 def _keeps_zeros(node: fx.Node, source: fx.Node) -> bool:
     if packet(node) is aten.masked_fill:
         return number(node.args[2]) == 0
-    if packet(node) in (aten.dropout, aten.div):
+    if node.target is drop or packet(node) is aten.div:
         return source is node.args[0]
     is_product = is_a(node, Op.CONVOLUTION) or packet(node) in (aten.einsum, aten.matmul)
     return (is_product or is_a(node, Op.KEEPS_ZEROS)) and not is_a(node, Op.JOIN) and argument(node, "bias") is None
@@ -152,10 +153,6 @@ class PaddedScores(Mixer):
         self.mask = reader.read(
             self.given_mask, Mask(), (shape(self.scores)[QUERY], shape(self.scores)[KEY]), self.node
         )
-
-    @property
-    def padding_terms(self) -> list[fx.Node]:
-        return [term.node for term in self.mask.terms if term.makes_padding]
 
     def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
         return inputs.real_keys(self.mask, space) if inputs.axes.spaces_of(self)[1] is space else None

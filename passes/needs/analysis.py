@@ -2,14 +2,27 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 from torch import fx
 
 from ragged_compile import _compat
+from ragged_compile.ops.dropout import attend_and_drop, drop
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import descendants, has_effects, is_random, is_tensor
+from ragged_compile.passes.graph.nodes import ancestors, descendants, is_random, is_tensor
+from ragged_compile.passes.needs.aliases import Aliases
 from ragged_compile.passes.rules import Op, is_a
+
+
+class Surroundings(NamedTuple):
+    """What Dynamo tells of the code around a graph. Each number is the position of an output or of an argument."""
+
+    graph_break: tuple[str, str] | None = None  # The cause and the line of the break that ended the graph.
+    stored: frozenset[int] = frozenset()  # The outputs that the model keeps for a later call.
+    untraced: frozenset[int] = frozenset()  # The outputs that a disabled function or a C extension is given.
+    partial_inputs: tuple[int, ...] = ()
+    plain_inputs: tuple[int, ...] = ()  # Those of them that are stored, or given to such a function.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +40,32 @@ class Analysis:
 
     @functools.cached_property
     def has_dropout(self) -> bool:
-        """Other random ops run padded and in order, so they draw what the model's own do."""
-        return any(is_random(node) and not has_effects(node) for node in self.module.graph.nodes)
+        """Other random ops draw just what the uncompiled model's do."""
+        return any(node.target in (drop, attend_and_drop) for node in self.module.graph.nodes)
 
     @functools.cached_property
     def is_random(self) -> bool:
         return any(map(is_random, self.module.graph.nodes))
 
+    @functools.cached_property
+    def attended_entries(self) -> set[fx.Node]:
+        """The activations whose elements some mixer takes as keys or values."""
+        keys = (port.node for mixer in self.each_mixer for port in mixer.ports() if port.is_key)
+        return self.computed.intersection(x for node in keys for x in moved_from(node))
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.module.graph, self.computed, self.learned)
+
     @property
     def quantizes(self) -> bool:
         return bool(self.module.graph.find_nodes(op="call_function", target=_compat.INT_MM))
+
+
+def moved_from(node: fx.Node) -> set[fx.Node]:
+    """The node, and those whose elements it holds."""
+    moves = ancestors([node], lambda part: is_a(part, Op.MOVES))
+    return {node}.union(*(part.all_input_nodes for part in moves))
 
 
 def input_values(graph: fx.Graph) -> set[fx.Node]:
@@ -45,5 +74,7 @@ def input_values(graph: fx.Graph) -> set[fx.Node]:
 
 
 def activations(graph: fx.Graph, data: set[fx.Node]) -> set[fx.Node]:
-    """The nodes that come from passing input values through a layer: the ones worth packing."""
-    return descendants(graph, lambda node: node in data and is_a(node, Op.MATMUL | Op.LAYER))
+    """The nodes that come from passing input values through a layer, here or in an earlier graph. They are worth packing."""
+    return descendants(
+        graph, lambda node: bool(node.meta.get("is_partial")) or (node in data and is_a(node, Op.MATMUL | Op.LAYER))
+    )

@@ -6,8 +6,7 @@ from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.ops.row_expressions import NONE
-from ragged_compile.passes.graph.nodes import ancestors, is_random, module_path, operand, packet, shape, source_line
-from ragged_compile.passes.lower.custom_backward import is_opaque_call
+from ragged_compile.passes.graph.nodes import ancestors, module_path, operand, packet, shape, source_line
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.rules import Op, is_a
 
@@ -24,13 +23,6 @@ class Finding:
     remark: Remark | None  # why it stays padded; None if it is packed
     wasteful: bool  # it stays padded though only some of its rows are needed
 
-    @property
-    def all_rows_needed(self) -> bool:
-        return self.remark is not None and self.remark.reason is Reason.ALL_ROWS_NEEDED
-
-    def blaming(self, remark: Remark) -> "Finding":
-        return dataclasses.replace(self, remark=remark)
-
 
 def findings_of(needs: Needs) -> tuple[Finding, ...]:
     analysis, findings = needs.analysis, []
@@ -43,15 +35,6 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
             continue
         findings.append(Finding(node.name, *what, module_path(node), source_line(node), remark, node in needs.refused))
     return tuple(findings)
-
-
-def unrepeatable_dropout(needs: Needs) -> Remark | None:
-    """Without gradients there is no hook to keep it padded, so it packs, and draws other numbers."""
-    calls = [node for node in needs.analysis.learned if is_opaque_call(node) and node.target.op == "register_hook"]  # type: ignore[union-attr]
-    if not any(map(is_random, ancestors(calls))):
-        return None
-    detail = "dropout before a tensor's hook runs padded, so a seed gives other masks here than without gradients"
-    return Remark(Reason.DROPOUT_DIFFERS, detail, source_line(min(calls)))
 
 
 def shared_scale(needs: Needs) -> Remark | None:

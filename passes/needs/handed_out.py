@@ -1,9 +1,6 @@
-"""Decides which rows of a tensor that leaves the graph must hold the padded model's values.
+"""Decides which rows of a tensor that leaves the graph are computed in the call."""
 
-Under `pad_rows="zero"` those are the real rows. Under `"auto"` they are also the padding positions that an
-output's usual use reads, so that zeros never change its answer.
-"""
-
+import enum
 import functools
 import math
 import operator
@@ -18,7 +15,9 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import ancestors, is_tensor, packet, shape, value
+from ragged_compile.passes.graph.nodes import ancestors, descendants, is_tensor, packet, shape, value
+from ragged_compile.passes.lower.custom_backward import is_opaque_call
+from ragged_compile.passes.needs.analysis import Analysis, moved_from
 from ragged_compile.passes.needs.carried_state import is_read_unmasked_later
 from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.partial_reads import Reader
@@ -28,53 +27,78 @@ _DEEPEST = 12  # ops between a write to the pad rows and the output
 _SWAMPS = 1e30  # an added term this large leaves nothing of an activation, whatever is done with the sum
 
 
+class Policy(enum.StrEnum):
+    """Each gives a variant of the graph. The first three are the values of `pad_rows`."""
+
+    ZERO = "zero"  # The real rows, and the caller vouches that nothing reads the others.
+    EXACT = "exact"  # Every row.
+    AUTO = (
+        "auto"  # The real rows, and those that a usual caller reads. The others are computed if something reads them.
+    )
+    BARE = "bare"  # As AUTO, for a graph on which that guess has cost the packing.
+    MASKED = "masked"  # As AUTO, and the caller vouches for the caches that are written in place.
+    QUERIES = "queries"  # As EXACT, but packed, so that pad rows get no keys or values.
+
+    @property
+    def is_partial(self) -> bool:
+        return self in (Policy.AUTO, Policy.BARE, Policy.MASKED)
+
+
 class HandedOut:
-    def __init__(self, zeros: Zeros, pad_rows: str, labelled: dict[Space, Need]) -> None:
+    def __init__(self, zeros: Zeros, policy: Policy, labelled: dict[Space, Need]) -> None:
         """`labelled` is from `labelled_rows`."""
-        self._zeros, self._analysis, self._inputs, self._pad_rows = zeros, zeros.analysis, zeros.inputs, pad_rows
+        self._zeros, self._analysis, self._inputs, self.policy = zeros, zeros.analysis, zeros.inputs, policy
         self._axes, self._labelled = zeros.analysis.axes, labelled
         self.rows: dict[fx.Node, Need] = {}
-        self.kept: dict[fx.Node, str] = {}  # the tensors of which "auto" keeps more than "zero" would, and why
+        self.guesses = False  # Whether it has added rows that only a usual caller reads.
+        self.pad_queries: dict[Space, Need] = {}  # Under `Policy.QUERIES`, the rows that are computed as queries alone.
         # The ops from a write to the pad rows on. They run padded, and read these rows of each activation.
         self.writers: dict[fx.Node, dict[fx.Node, Need]] = {}
-        keys = (port.node for mixer in self._analysis.each_mixer for port in mixer.ports() if port.is_key)
-        self._cached = {x for node in keys for x in _moved_from(node) if x in self._analysis.computed}
+        # A gradient that comes late would run a custom backward a second time, and that needn't be linear.
+        learned = self._analysis.learned
+        self._after_custom = descendants(self._analysis.module.graph, lambda n: is_opaque_call(n) and n in learned)
 
-    def add(self, node: fx.Node, is_stored: bool) -> Need:
-        """`is_stored`: the model keeps it, in a buffer or an attribute."""
-        rows = self._rows_of(node, is_stored)
+    def add(self, node: fx.Node, written: fx.Node | None = None) -> Need:
+        """For an output, or for the new contents of the argument that is `written`."""
+        rows = self._rows_of(node, written)
         self.rows[node] = self.rows.get(node, NONE) | rows
         return rows
 
-    def _rows_of(self, node: fx.Node, is_stored: bool) -> Need:
-        """Integers are left exact: a zero there would pass for a real id. So is state that a later call reads."""
-        analysis, tokens = self._analysis, self._axes.tokens.get(node)
-        is_float = node in analysis.computed and is_tensor(node) and value(node).is_floating_point()
-        if self._pad_rows == "exact" or not (tokens and is_float):
+    def _rows_of(self, node: fx.Node, written: fx.Node | None) -> Need:
+        analysis, tokens, policy = self._analysis, self._axes.tokens.get(node), self.policy
+        if policy is Policy.EXACT or not (tokens and node in analysis.computed and is_tensor(node)):
             return ALL
-        if self._axes.is_step:  # only a caller that reads nothing of them says that sequences have finished
-            is_own = tokens.space.is_step and not (is_stored and self._pad_rows != "zero")
+        is_stored = bool(written.meta["is_state"] if written else node.meta.get("is_stored"))
+        if self._axes.is_step:  # Only a caller that reads nothing of them says that sequences have finished.
+            is_own = tokens.space.is_step and value(node).is_floating_point() and not (is_stored and policy.is_partial)
             return self._inputs.real_rows(tokens.space) if is_own else ALL
         if is_read_unmasked_later(node, analysis, self._inputs.attended):
             return ALL
-        if tokens.space in self._labelled:
-            if self._pad_rows == "zero":
-                return self._labelled[tokens.space]
-            self.kept[node] = "an output has rows after the last label, which no mask hides"
-        real = self._inputs.real_rows(tokens.space)
-        if self._pad_rows == "zero" or real == ALL or self._is_cache_entry(node):
-            return real
-        if why := "the model stores a tensor for a later call" if is_stored else self._why_no_vectors(node, tokens):
-            self.kept[node] = why
+        real = self._labelled.get(tokens.space, self._inputs.real_rows(tokens.space))
+        if policy is Policy.ZERO:  # A zero among integers would pass for a real id.
+            return real if value(node).is_floating_point() else ALL
+        if written:
+            return real if policy is Policy.MASKED and not is_stored and is_cache_entry(node, analysis) else ALL
+        if real == ALL or not tokens.space.spans(tokens.layout) or node in analysis.aliases.tangled:
             return ALL
-        if (written := self._written_rows(node, tokens)) != NONE:
-            self.kept[node] = "the model writes an output's padding positions"
-        if any(
-            mixer.may_be_causal and self._axes.spaces_of(mixer)[0].columns != 1 for mixer in self._mixers_before(node)
-        ):
-            self.kept.setdefault(node, "the pad row before a real token predicts that token")
-            real |= self._inputs.moved(real, tokens.space, tokens.space, Shift(-1))
-        return real | written
+        if policy is Policy.QUERIES:
+            return real | self.pad_queries.setdefault(tokens.space, self._inputs.outside(real, tokens.space))
+        if node.meta.get("is_plain") or node in self._after_custom:
+            return ALL
+        return (
+            real
+            if is_cache_entry(node, analysis)
+            else self._with_predictors(node, real) | self._written_rows(node, tokens)
+        )
+
+    def _with_predictors(self, node: fx.Node, real: Need) -> Need:
+        """Under a causal mask, the pad row before a real token predicts that token, so a shifted loss reads it."""
+        space, before = self._axes.tokens[node].space, self._mixers_before(node)
+        is_causal = any(mixer.may_be_causal and self._axes.spaces_of(mixer)[0].columns != 1 for mixer in before)
+        if self.policy is Policy.BARE or space in self._labelled or not is_causal:
+            return real
+        self.guesses = True
+        return real | self._inputs.moved(real, space, space, Shift(-1))
 
     def _mixers_before(self, node: fx.Node) -> list[Mixer]:
         """Those over sequences like the node's."""
@@ -82,34 +106,6 @@ class HandedOut:
         return [
             m for m in self._analysis.each_mixer if m.output in before and not m.problem and shape(m.output)[0] == rows
         ]
-
-    def _is_cache_entry(self, node: fx.Node) -> bool:
-        """Keys or values as attention took them. The next call's mask hides their pad rows again."""
-        sources = [
-            source for source in _moved_from(node) if not is_a(source, Op.MOVES) and source in self._analysis.computed
-        ]
-        feeds_layers = any(is_a(user, Op.MATMUL) and not is_a(user, Op.PAIRWISE) for user in node.users)
-        # Hidden states that serve as keys, as in pooling, have no heads and come from no projection.
-        is_projected = len(shape(node)) > 3 or all(is_a(source, Op.MATMUL) for source in sources)
-        return self._cached.issuperset(sources) and is_projected and not feeds_layers
-
-    def _may_be_scrambled(self, tokens: Tokens) -> bool:
-        """In a square batch, `x.view(S, B, -1).transpose(0, 1)` looks like a plain change to time-major order."""
-        if tokens.space.rows != tokens.space.columns or not _is_time_major(tokens):
-            return False
-        given = (own for node, own in self._axes.tokens.items() if node.op == "placeholder")
-        return not any(own.space is tokens.space and _is_time_major(own) for own in given)
-
-    def _why_no_vectors(self, node: fx.Node, tokens: Tokens) -> str | None:
-        space, (row, column) = tokens
-        if column is None or not space.spans(tokens.layout):
-            return None
-        if self._may_be_scrambled(tokens):
-            return "the batch is square, so an output's sequences can't be told from its columns"
-        shares_axis = row is not None and row.dim == column.dim
-        if shape(node)[column.dim] != space.columns * (space.rows if shares_axis else 1):
-            return "an output has its tokens and its features in one axis"
-        return "an output has one number per token" if _has_one_number_per_token(node, tokens) else None
 
     # Values that the model writes at pad positions
 
@@ -170,17 +166,13 @@ class HandedOut:
         return ALL, NONE
 
 
-def _moved_from(node: fx.Node) -> set[fx.Node]:
-    """The node, and those whose elements it holds."""
-    moves = ancestors([node], lambda part: is_a(part, Op.MOVES))
-    return {node}.union(*(part.all_input_nodes for part in moves))
-
-
-def _is_time_major(tokens: Tokens) -> bool:
-    row, column = tokens.layout
-    if row is None or column is None:
-        return False
-    return row.inner == 1 if row.dim == column.dim else column.dim < row.dim
+def is_cache_entry(node: fx.Node, analysis: Analysis) -> bool:
+    """Whether it holds keys or values with heads, as attention took them. A later call's mask hides their padding."""
+    sources = (
+        x for x in moved_from(node) if not is_a(x, Op.MOVES) and x in analysis.computed and x.op != "placeholder"
+    )
+    feeds_layers = any(is_a(user, Op.MATMUL) and not is_a(user, Op.PAIRWISE) for user in node.users)
+    return len(shape(node)) > 3 and not feeds_layers and analysis.attended_entries.issuperset(sources)
 
 
 def _has_one_number_per_token(node: fx.Node, tokens: Tokens) -> bool:

@@ -6,19 +6,20 @@ import operator
 from ragged_compile.ops.row_expressions import ALL, NONE, Need, reads_of, up_to
 from ragged_compile.passes.axes.track import Space
 from ragged_compile.passes.needs.analysis import Analysis
+from ragged_compile.passes.needs.handed_out import Policy
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.rules import Op, is_a
 
 
 def labelled_rows(analysis: Analysis, inputs: SelectInputs) -> dict[Space, Need]:
-    """The rows up to the last label. `pad_rows="zero"` lets an output's other rows go."""
+    """The rows up to the last label. An output's other rows count as padding."""
     axes = analysis.axes
     mixers = {mixer: axes.spaces_of(mixer)[0] for mixer in analysis.each_mixer if mixer.may_narrow(axes)}
     spaces = {space for space in mixers.values() if inputs.real_rows(space) == ALL}
     if not (spaces and any(is_a(node, Op.LOSS) for node in analysis.computed)):
         return {}
-    without_outputs, found = Needs(analysis, inputs, "zero", dict.fromkeys(spaces, NONE)), {}
+    without_outputs, found = Needs(analysis, inputs, Policy.ZERO, dict.fromkeys(spaces, NONE)), {}
     for space in spaces:
         needs = (without_outputs.of[mixer.output] for mixer, own in mixers.items() if own is space)
         if reads_of([need := functools.reduce(operator.or_, needs)]):

@@ -33,7 +33,7 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.lower.mutation import whole_of
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.handed_out import HandedOut
+from ragged_compile.passes.needs.handed_out import HandedOut, Policy
 from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.partial_reads import Reader
 from ragged_compile.passes.needs.row_expressions import SelectInputs
@@ -44,10 +44,9 @@ _SUMS_AND_CHOICES = (aten.add, aten.sub, aten.where, aten.masked_fill)
 
 class Needs:
     def __init__(
-        self, analysis: Analysis, inputs: SelectInputs, pad_rows: str, labelled: dict[Space, Need],
+        self, analysis: Analysis, inputs: SelectInputs, policy: Policy, labelled: dict[Space, Need],
         ends_in_padding: bool = False,
     ) -> None:  # fmt: skip
-        """`pad_rows` is as the option, with `"auto"` only for a call's last graph."""
         self.runs_to_the_end = False  # a packed mixer does, for the sake of its final state
         self.analysis, self.axes = analysis, analysis.axes
         self.inputs = inputs
@@ -60,7 +59,7 @@ class Needs:
         self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)  # the queries that something reads
         self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
         self.zeros, self._rows_run = Zeros(analysis, inputs, ends_in_padding), dict[fx.Node, Need]()
-        self.handed_out = HandedOut(self.zeros, pad_rows, labelled)
+        self.handed_out = HandedOut(self.zeros, policy, labelled)
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
@@ -72,12 +71,14 @@ class Needs:
         for node in reversed(analysis.module.graph.nodes):
             if node.op == "output":
                 for result in node.all_input_nodes:
-                    self._read(node, result, self.handed_out.add(result, is_stored=bool(result.meta.get("is_stored"))))
+                    self._read(node, result, self.handed_out.add(result))
             elif node.target is aten.copy_.default:  # a write to an input, such as a cache
                 self.of[node] = ALL
                 self._read(node, operand(node), ALL)
-                new, is_state = operand(node, 1), whole_of(operand(node)).meta["is_state"]
-                self._read(node, new, self.handed_out.add(new, is_stored=is_state))
+                new = operand(node, 1)
+                self._read(node, new, self.handed_out.add(new, written=whole_of(operand(node))))
+            elif node.meta.get("is_partial") and node not in self.inputs.pinned and node not in self._pairs:
+                continue  # Its need is checked on each call, against the rows that the argument has.
             elif node in self.inputs.pinned or has_effects(node) or (node in self._pairs and self.of[node] != NONE):
                 self.of[node] = ALL
                 self._read_whole(node)
@@ -92,11 +93,22 @@ class Needs:
     def _is_activation(self, node: fx.Node) -> bool:
         return node in self.axes.tokens and node in self.analysis.computed
 
-    def zeroed_in(self, output: fx.Node) -> tuple[Need, Need] | None:
-        """The rows of an output that hold their values, and those that may be non-zero. Others of these are zeroed."""
-        kept = (self.unpacked if output in self.packed else self.of)[output]
-        may_differ = kept != ALL and self.handed_out.rows[output] != ALL
-        return (kept, self.zeros.nonzero_rows(output)) if may_differ else None
+    def _right_rows(self, node: fx.Node) -> Need:
+        """The rows in which its padded form is right. A join or a window of whole tensors is whole, whatever is needed."""
+        if node in self.packed:
+            return self.unpacked[node]
+        only_moves = (node in self.axes.windows or is_a(node, Op.JOIN)) and node not in self.cleared
+        sources = filter(is_tensor, node.all_input_nodes)
+        is_whole = only_moves and all(not self.is_over_pairs(x) and self._right_rows(x) == ALL for x in sources)
+        return ALL if is_whole else self.of[node]
+
+    def missing_from(self, output: fx.Node) -> Need:
+        """The rows of an output that are left to be computed later. Those known to be zero are there already."""
+        handed_out = self.handed_out
+        if not handed_out.policy.is_partial or self.axes.is_step or handed_out.rows.get(output, ALL) == ALL:
+            return NONE
+        space = self.axes.tokens[output].space
+        return self.inputs.outside(self._right_rows(output), space) & self.zeros.nonzero_rows(output)
 
     def rows_run(self, node: fx.Node) -> Need:
         """The rows that a packed node computes."""
@@ -145,7 +157,7 @@ class Needs:
             self._read(reader, source, own[0] if own else ALL)
 
     def _mark_inexact(self, node: fx.Node) -> None:
-        if node in self._wants_zeros:
+        if node in self._wants_zeros and node not in self.analysis.aliases.views:
             self.cleared.add(node)
 
     # Nodes
@@ -267,7 +279,7 @@ class Needs:
 
     def can_pack(self, node: fx.Node) -> bool:
         """Ids and masks are gathered, not computed packed."""
-        if node not in self.axes.operand_layouts:
+        if node not in self.axes.operand_layouts or node in self.analysis.aliases.views:
             return False
         if node.target is operator.getitem:
             return self.can_pack(operand(node))
@@ -326,6 +338,12 @@ class Needs:
         if node in self.analysis.mixers and (refusal := self.analysis.mixers[node].refusal(self)):
             return refusal
         reader = self._blamed.get(node, node)
-        if reader.op == "output" or reader.target is aten.copy_.default:
+        if reader.target is aten.copy_.default:
+            detail = "a tensor that is written in place gets every row, unless pad_rows='zero'"
+            return Remark(Reason.ALL_ROWS_NEEDED, detail, source_line(reader) or source_line(node))
+        if reader.op == "output" and (plain := [x for x in reader.all_input_nodes if x.meta.get("is_plain")]):
+            detail = "a tensor that is stored, or given to untraced code, gets every row, unless pad_rows='zero'"
+            return Remark(Reason.ALL_ROWS_NEEDED, detail, source_line(plain[-1]))
+        if reader.op == "output":
             return Remark(Reason.ALL_ROWS_NEEDED, "every row of an output is needed", source_line(node))
         return Remark(Reason.ALL_ROWS_NEEDED, f"{packet(reader)} reads every row, padding too", source_line(reader))

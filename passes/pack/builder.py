@@ -148,7 +148,8 @@ class PackedBuilder:
         dropped = self.ask(Selection.dropped, space, need)
         self.padded[node] = self.call(layout_ops.clear_rows, self.padded[node], dropped, self.places(layout))
 
-    def unpack(self, node: fx.Node, need: Need, rejoins: bool) -> None:
+    def unpack(self, node: fx.Node, need: Need) -> tuple[fx.Node, Sequence[Any]]:
+        """Returns what `rejoin` takes."""
         tokens, tensor = self.row_sets.tokens(node), value(node)
         whole_set = need == self.row_sets.members[tokens.space]
         unneeded = None if whole_set else self.ask(Selection.unneeded, tokens.space, need)
@@ -158,9 +159,11 @@ class PackedBuilder:
         sizes, rows = [self.size(size) for size in shape(node)], self.to_rows(node, tokens)
         where = self.ask(Selection.rows, tokens.space), unneeded, self.places(tokens.layout), sizes, order
         self.padded[node] = self.call(unpack.unpack, rows, *where)
-        if rejoins:
-            rejoined = self.call(unpack.rejoin, rows, self.padded[node], *where)
-            self.packed[node, tokens] = self.from_rows(rejoined, tokens.space, self.form(node, tokens))
+        return rows, where
+
+    def rejoin(self, node: fx.Node, rows: fx.Node, where: Sequence[Any]) -> None:
+        tokens, rejoined = self.row_sets.tokens(node), self.call(unpack.rejoin, rows, self.padded[node], *where)
+        self.packed[node, tokens] = self.from_rows(rejoined, tokens.space, self.form(node, tokens))
 
     # For mixers
 

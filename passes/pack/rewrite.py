@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten, expression, is_contiguous
-from ragged_compile.ops import unpack
+from ragged_compile.ops import late_gradients
 from ragged_compile.ops.layout import Layout
 from ragged_compile.ops.relative_positions import multiply_rows
 from ragged_compile.ops.row_expressions import NONE, Ref
@@ -35,6 +35,7 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
+from ragged_compile.passes.pack.boundary import boundary_of, first_positions
 from ragged_compile.passes.pack.builder import PackedBuilder
 from ragged_compile.passes.pack.convolutions import packed_convolution
 from ragged_compile.passes.pack.row_sets import RowSets
@@ -47,6 +48,11 @@ class _Packer:
         self.row_sets, self.needs = row_sets, row_sets.needs
         self.analysis, self.new = row_sets.needs.analysis, PackedBuilder(row_sets, kernel)
         self._made: dict[Any, fx.Node] = {}
+        graph = self.analysis.module.graph
+        self._returned = first_positions(graph)
+        # What a late gradient may reach, numbered as `late_gradients.guard` takes them.
+        self._sources = {node: ~at for node, at in self._returned.items() if node not in self.analysis.aliases.views}
+        self._sources |= {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
 
     def build(self) -> fx.GraphModule:
         needs, new = self.needs, self.new
@@ -63,6 +69,7 @@ class _Packer:
                 places = new.ask(Selection.places_in, self.analysis.axes.tokens[node].space, needs.of[node])
                 new.padded[node] = new.call(multiply_rows, *fx.map_arg(node.args, new.padded.__getitem__), places)
                 new.padded[node].meta["origin"] = node
+                self._hand_out(node)
             elif node in needs.packed:
                 self._keep(node, self._per_token(node))
             elif node not in new.padded and (
@@ -71,6 +78,7 @@ class _Packer:
                 new.copy(node)
                 if node in needs.cleared:
                     new.clear(node, needs.of[node])
+                self._hand_out(node)
         self._select()
         remove_dead_nodes(new.graph)
         return fx.GraphModule(self.analysis.module, new.graph)
@@ -79,19 +87,40 @@ class _Packer:
         self.new.packed[node, self.row_sets.tokens(node)] = result
         result.meta.setdefault("origin", node)
         if self.needs.unpacked[node] != NONE:
-            handed_out = any(user.op == "output" for user in node.users) and is_tensor(node)
-            self.new.unpack(node, self.needs.unpacked[node], rejoins=handed_out and node in self.analysis.learned)
+            rows, where = self.new.unpack(node, self.needs.unpacked[node])
+            self._hand_out(node)
+            if node in self._returned and is_tensor(node) and node in self.analysis.learned:
+                self.new.rejoin(node, rows, where)
+
+    def _hand_out(self, node: fx.Node) -> None:
+        """Guards the rows that an output lacks. Later nodes read the guard's result, just as the caller will."""
+        new, analysis = self.new, self.analysis
+        if (
+            node not in self._sources
+            or node not in analysis.learned
+            or (missing := self.needs.missing_from(node)) == NONE
+        ):
+            return
+        space, layout = analysis.axes.tokens[node]
+        before = ancestors(node.all_input_nodes) & analysis.learned
+        sources = [
+            x for x in self._sources if x in before and x in new.padded and not analysis.module.meta["eager_calls"]
+        ]
+        new.padded[node] = new.call(
+            late_gradients.guard,
+            self._output(node),
+            new.ask(Selection.marked, space, missing),
+            new.places(layout),
+            new.once(Selection.padded_backward, new.selection),
+            self._returned[node],
+            [self._sources[x] for x in sources],
+            *(new.padded[x] for x in sources),
+        )
 
     def _output(self, node: fx.Node) -> fx.Node:
         new, result = self.new, self.new.padded[node]
         promised = is_tensor(node) and node.meta.get("contiguous_output") and node not in self.needs.packed
-        result = new.once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
-        if node not in self.analysis.learned or not (zeroed := self.needs.zeroed_in(node)):
-            return result
-        space, layout = self.analysis.axes.tokens[node]
-        return new.once(
-            unpack.guard_zeroed_rows, result, new.ask(Selection.dropped, space, *zeroed), new.places(layout)
-        )
+        return new.once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
 
     # What `select` reads
 
@@ -102,7 +131,7 @@ class _Packer:
             space: [(node, inputs.by_ref(layout)) for node, layout in self._prefix_inputs(space)]
             for space in self.analysis.axes.spaces
         }
-        selector = self.row_sets.selector()
+        selector = self.row_sets.selector(boundary_of(self.row_sets))
         with new.graph.inserting_before(new.graph.output_node()):
             values = [new.padded.get(item) or new.size(item) for item in inputs.values]
         spaces = list(selector.spaces)

@@ -2,13 +2,16 @@
 
 A space's nodes share one row set, the union of their needs, so that its layers make equal pieces. The exception
 is a model's last nodes, where they need only a row per sequence or the labelled rows. Those get a narrow set.
+Where a caller reads every row, the narrow set holds the real tokens instead, since only those need keys and values.
 """
 
 import functools
 import operator
+from collections.abc import Iterable
 
 from torch import fx
 
+from ragged_compile.ops.boundary import Boundary
 from ragged_compile.ops.row_expressions import ALL, NONE, Atom, Embedded, Gathered, Marked, Need, Picked
 from ragged_compile.ops.select import Selector, SpaceSpec
 from ragged_compile.passes.axes.track import Space, Tokens
@@ -33,11 +36,14 @@ class RowSets:
         self.members = dict.fromkeys(self._axes.spaces, NONE)
         self.wide: dict[Space, Space] = {}  # of each narrow set
         self._narrowed: dict[fx.Node, Space] = {}
+        self._for_keys: dict[Space, Space] = {}  # The narrow set of each space in which pad rows are only queries.
         packed = sorted(needs.packed)
         for space in self._axes.spaces:
             own = [node for node in packed if self._axes.tokens[node].space is space]
             self.members[space] = functools.reduce(operator.or_, map(needs.rows_run, own), NONE)
-            if specialises:
+            if space in needs.handed_out.pad_queries:
+                self._add_set_of_keys(space, own)
+            elif specialises:
                 self._add_narrow_set(space, own)
         self.plans: dict[PlanSpec, list[Mixer]] = {}
         for mixer in (self._analysis.mixers[node] for node in packed if node in self._analysis.mixers):
@@ -52,11 +58,28 @@ class RowSets:
     def _add_narrow_set(self, space: Space, nodes: list[fx.Node]) -> None:
         """A node's operands are needed wherever it is, so no wide node reads a narrow one."""
         sparse = [n for n in nodes if all(any(map(_is_sparse, term)) for term in self.needs.rows_run(n).terms)]
-        if len(sparse) < len(nodes) and any(is_a(node, Op.MATMUL) for node in sparse):
-            narrow = Space(space.rows, space.columns, space.device)
-            self.members[narrow] = functools.reduce(operator.or_, map(self.needs.rows_run, sparse))
-            self.wide[narrow] = space
-            self._narrowed |= dict.fromkeys(sparse, narrow)
+        self._narrow(space, sparse, nodes)
+
+    def _add_set_of_keys(self, space: Space, nodes: list[fx.Node]) -> None:
+        padding, mixers = self.needs.handed_out.pad_queries[space], self._analysis.mixers
+        real = [node for node in nodes if not padding.terms <= self.needs.rows_run(node).terms]
+        allows = all(mixers[node].takes_narrow_keys and node not in real for node in self.needs.packed & mixers.keys())
+        if allows and (narrow := self._narrow(space, real, nodes)):
+            self._for_keys[space] = narrow
+
+    def _narrow(self, space: Space, chosen: list[fx.Node], nodes: list[fx.Node]) -> Space | None:
+        if len(chosen) == len(nodes) or not any(is_a(node, Op.MATMUL) for node in chosen):
+            return None
+        narrow = Space(space.rows, space.columns, space.device)
+        self.members[narrow] = functools.reduce(operator.or_, map(self.needs.rows_run, chosen))
+        self.wide[narrow] = space
+        self._narrowed |= dict.fromkeys(chosen, narrow)
+        return narrow
+
+    def set_of_keys(self, space: Space, sources: Iterable[fx.Node]) -> Space:
+        """The row set from which attention takes these keys and values, which lie in `space`."""
+        narrow = self._for_keys.get(space)
+        return narrow if narrow and any(self._narrowed.get(source) is narrow for source in sources) else space
 
     def tokens(self, node: fx.Node) -> Tokens:
         space, layout = self._axes.tokens[node]
@@ -67,7 +90,8 @@ class RowSets:
 
     def is_tiny(self, space: Space) -> bool:
         """About a row per sequence, which isn't worth compiling for."""
-        return space in self.wide and not any(_is_labels(atom) for term in self.members[space].terms for atom in term)
+        has_labels = any(_is_labels(atom) for term in self.members[space].terms for atom in term)
+        return space in self.wide and not has_labels and space not in self._for_keys.values()
 
     def kept(self, need: Need) -> int:
         """The number by which the graph names `need` to its `Selection`."""
@@ -79,10 +103,10 @@ class RowSets:
         mixers = [mixer for mixers in self.plans.values() for mixer in mixers if space in spaces_of(mixer)]
         if not (self.specialises and mixers and space.device.type == "cpu" and space.rows != 1) or self.needs.convolved:
             return False
-        repeatable = not (analysis.is_random or analysis.learned)
+        repeatable = not (analysis.is_random or analysis.learned or self._for_keys)
         return repeatable and all(mixer.shares_prefixes and spaces_of(mixer) == (space, space) for mixer in mixers)
 
-    def selector(self) -> Selector:
+    def selector(self, boundary: Boundary) -> Selector:
         ref = self.needs.inputs.ref
         masks = tuple(plan.mask_spec(self, self.plans[plan]) for plan in self.masks)
         spaces = tuple(
@@ -90,4 +114,5 @@ class RowSets:
             for space, need in self.members.items()
         )
         decodes = all(space.columns == 1 for space, need in self.members.items() if need != NONE)
-        return Selector(spaces, masks, tuple(self._kept), decodes and not self.steps, tuple(self.steps.values()))
+        steps = tuple(self.steps.values())
+        return Selector(spaces, masks, tuple(self._kept), decodes and not steps, steps, boundary)

@@ -1,13 +1,15 @@
 """All that the passes know about an op: its rule, and its properties."""
 
 from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Link, broadcast, quotient
-from ragged_compile.passes.rules.properties import Op, is_a, summed_length
+from ragged_compile.passes.rules.properties import PROPERTIES, Op, is_a, summed_length
 from ragged_compile.passes.rules.table import (
     RULES,
+    along,
     declared,
     links_of,
     one_of_several,
     pointwise,
+    reduction,
     reshape,
     rule_of,
     varies_along,
@@ -16,10 +18,12 @@ from ragged_compile.passes.rules.table import (
 __all__ = [
     "BROADCAST",
     "MIXED",
+    "PROPERTIES",
     "RULES",
     "Aligned",
     "Link",
     "Op",
+    "along",
     "broadcast",
     "declared",
     "is_a",
@@ -27,6 +31,7 @@ __all__ = [
     "one_of_several",
     "pointwise",
     "quotient",
+    "reduction",
     "reshape",
     "rule_of",
     "summed_length",

@@ -12,6 +12,7 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.ops.caches import write_columns
+from ragged_compile.ops.dropout import attend_and_drop
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes.graph.nodes import arguments, operand, packet, shape
@@ -55,6 +56,7 @@ PROPERTIES: dict[Any, Op] = {
     eagerly.overloadpacket: Op.LAYER,
     aten.embedding: Op.LAYER | Op.INDEXES,
     aten.scaled_dot_product_attention: Op.LAYER,
+    attend_and_drop.overloadpacket: Op.LAYER,
     aten.cross_entropy_loss: Op.LOSS | Op.INDEXES,
     aten.nll_loss_nd: Op.LOSS | Op.INDEXES,
     aten.reshape: _VIEW | Op.WHOLE_VIEW | Op.KEEPS_ORDER,

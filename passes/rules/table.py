@@ -4,6 +4,7 @@ A rule says which axis of each operand lines up with each axis of the result. Th
 if the sequence and the column both lie in such axes. An op with no rule runs padded and needs all its rows.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
+from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.layout import Place
@@ -56,11 +58,6 @@ def pointwise(node: fx.Node) -> Links:
     return [(source, Aligned(broadcast(shape(source), shape(node)))) for source in _tensors(node)]
 
 
-def noise(node: fx.Node) -> Links:
-    """Pointwise, but not to be evaluated ahead or twice."""
-    return pointwise(node)
-
-
 def loss(node: fx.Node) -> Links | None:
     """An unreduced loss, with the classes in axis 1."""
     scores, target, weight = operand(node), operand(node, 1), argument(node, "weight")
@@ -78,6 +75,7 @@ def permute(node: fx.Node) -> Links:
     return [(operand(node), Aligned(tuple(dim % _rank(node) for dim in argument(node, "dims"))))]
 
 
+@functools.cache
 def along(name: str) -> Rule:
     """Ops that keep their rank, and work along the axes that argument `name` gives."""
     return lambda node: [(source, _except(node, _dims(node, name))) for source in _tensors(node)]
@@ -257,7 +255,7 @@ _UNTAGGED = (
 )
 _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (pointwise, _UNTAGGED),
-    (noise, (aten.dropout,)),
+    (pointwise, (drop,)),
     (loss, (aten.cross_entropy_loss, aten.nll_loss_nd)),
     (reshape, (aten.reshape,)),
     (permute, (aten.permute,)),

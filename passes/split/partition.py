@@ -21,7 +21,6 @@ from ragged_compile.passes.graph.nodes import (
     ancestors,
     checkpoint_of,
     descendants,
-    has_effects,
     is_random,
     operand,
     source_line,
@@ -37,8 +36,8 @@ def _is_packed(node: fx.Node) -> bool:
 
 
 def _draws(node: fx.Node) -> bool:
-    """A random op of the model's that isn't dropout. In the same order, these draw the same numbers as in eager."""
-    return "origin" in node.meta and is_random(node) and has_effects(node)
+    """In the same order, the model's random ops draw the same numbers as in the padded graph."""
+    return "origin" in node.meta and is_random(node)
 
 
 def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:

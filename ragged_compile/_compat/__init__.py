@@ -3,7 +3,8 @@
 Importing this never fails. Where a name has gone, `features` tells which feature is off, and why.
 """
 
-from ragged_compile._compat import features
+from ragged_compile._compat import features, patches
+from ragged_compile._compat.features import expect
 
 with features.CORE.needs():
     from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
@@ -14,11 +15,11 @@ with features.CORE.needs():
     from ragged_compile._compat.autograd import (
         AUTOCAST_DEVICES,
         StopRecomputation,
+        backward_keeps_its_graph,
         backward_names_its_inputs,
-        backward_reaches,
+        ends_transform,
         has_saved_tensor_hooks,
         in_backward,
-        in_custom_forward,
         in_dispatch_mode,
         in_forward_mode,
         in_transform,
@@ -62,7 +63,6 @@ with features.CORE.needs():
         before_module_compile,
         before_torch_compile,
         call_with_hooks,
-        catches_errors,
         compile_context,
         find_caller,
         hook_tables,
@@ -77,6 +77,7 @@ with features.CORE.needs():
     from ragged_compile._compat.graphs import (
         Store,
         break_message,
+        given_to_untraced_code,
         graph_break_of,
         guard_hooks,
         input_source,
@@ -102,29 +103,18 @@ with features.CORE.needs():
         trace_symbolically,
         tracing_in,
     )
-    from ragged_compile._compat.pending import (
-        as_plain_tensors,
-        at_end_of_call,
-        before_taking_data,
-        dispatch_state,
-        is_dynamo_at_work,
-        memoryless,
-        swap_tensors,
-        trace_as_plain_tensor,
-        without_subclass_overrides,
-        written_by,
-    )
     from ragged_compile._compat.probes import run_probes
     from ragged_compile._compat.recompiles import note_calling_thread
     from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (
-        mark_inlined_functions,
         settle_flag,
         substitute,
         substitute_causal_hint,
+        substitute_method,
     )
     from ragged_compile._compat.tensors import (
+        ALIGNMENT_TEST,
         BASE,
         ENTER_AUTOCAST,
         EXIT_AUTOCAST,
@@ -173,3 +163,17 @@ with features.CORE.needs():
         wants_graph_code,
     )
     from ragged_compile._compat.triton import TritonLauncher
+    from ragged_compile._compat.wrappers import (
+        as_plain_tensors,
+        before_taking_data,
+        decomposed,
+        give_memory,
+        is_dynamo_at_work,
+        is_weight,
+        memoryless,
+        ordinary_dispatch,
+        swap_tensors,
+        takes_input,
+        trace_as_plain_tensor,
+        without_subclass_overrides,
+    )

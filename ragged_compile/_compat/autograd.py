@@ -12,13 +12,12 @@ from torch._C import (
     _are_functorch_transforms_active,
     _current_graph_task_id,
     _get_dispatch_mode,
-    _is_fwd_grad_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
     _TorchDispatchModeKey,
-    _will_engine_execute_node,
 )
 from torch._C._autograd import (
+    _get_current_graph_task_keep_graph,
     _pop_saved_tensors_default_hooks,
     _push_saved_tensors_default_hooks,
     _top_saved_tensors_default_hooks,
@@ -50,11 +49,6 @@ def has_saved_tensor_hooks() -> bool:
     return _top_saved_tensors_default_hooks(True) is not None
 
 
-def in_custom_forward() -> bool:
-    """That of an `autograd.Function`."""
-    return not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def is_fully_sharding() -> bool:
     """Whether FSDP2 manages a module of this process."""
     return bool(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None))
@@ -82,6 +76,11 @@ def in_transform() -> bool:
 def starts_transform(target: Any) -> bool:
     name = getattr(target, "__name__", "")
     return name.endswith("_increment_nesting") and "autocast" not in name
+
+
+def ends_transform(target: Any) -> bool:
+    name = getattr(target, "__name__", "")
+    return name.endswith("_decrement_nesting") and "autocast" not in name
 
 
 def vmap_depth_change(target: Any) -> int:
@@ -115,5 +114,5 @@ def in_backward() -> bool:
     return _current_graph_task_id() != -1
 
 
-def backward_reaches(node: Any) -> bool:
-    return _will_engine_execute_node(node)
+def backward_keeps_its_graph() -> bool:
+    return _get_current_graph_task_keep_graph()

@@ -15,6 +15,15 @@ TESTED_VERSIONS = "2.11", "2.13", "2.14", "2.15", "2.16"  # A test keeps these e
 _Context = contextlib.AbstractContextManager[object]
 
 
+class ProbeError(RuntimeError):
+    """torch did something other than what a feature relies on."""
+
+
+def expect(holds: object, what: str) -> None:
+    if not holds:
+        raise ProbeError(f"a probe expected that {what}")
+
+
 @dataclasses.dataclass(eq=False)
 class Feature:
     name: str
@@ -46,9 +55,13 @@ class Feature:
 
 
 CORE = Feature("core", "nothing can be compiled")
+PARTIAL = Feature("partial", "every output is computed whole, as under pad_rows='exact'")
 SAVING = Feature("saving", "programs can't be saved, loaded or compiled in the background")
-SUBSTITUTES = Feature("substitutes", "ctc_loss, causal hints and log messages break the graph")
+SUBSTITUTES = Feature(
+    "substitutes",
+    "ctc_loss, causal hints and log messages break the graph, and nn.TransformerEncoder doesn't zero its pad rows",
+)
 SHARDING = Feature("sharding", "the hooks of FSDP2 and of tensor parallelism break the graph")
 FEW_RECOMPILES = Feature("few_recompiles", "a float that changes, or a second thread, may cause more compiles")
 QUICK_TRACING = Feature("quick_tracing", "a first call takes longer")
-FEATURES = CORE, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING
+FEATURES = CORE, PARTIAL, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING

@@ -1,8 +1,6 @@
 """Dynamo's frames and wrappers: who called a graph, and through which torch.compile."""
 
 import dataclasses
-import dis
-import functools
 import inspect
 import re
 import sys
@@ -68,9 +66,9 @@ def is_compile_wrapper(frame: types.FrameType) -> bool:
 
 
 def line_outside(*packages: str) -> str:
-    """The innermost running line that is in none of these."""
+    """The innermost running line that is in none of these. A graph's generated code has no home, and is passed over."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in packages:
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("", *packages):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -95,33 +93,6 @@ def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: F
         waiting.append(frames[resumes])
     reader = f"{waiting[0].f_code.co_filename}:{waiting[0].f_lineno}" if waiting else None
     return Caller(frame.f_locals.get("self"), reader, resumes > 0)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_in_try(text: bytes, table: bytes, offset: int) -> bool:
-    """With an `except` clause: a `with` block or a `finally` lets an error go on."""
-    entries = dis._parse_exception_table(types.SimpleNamespace(co_exceptiontable=table))  # type: ignore[attr-defined]
-    for _ in entries:
-        if not (entry := next((each for each in entries if each.start <= offset < each.end), None)):
-            break
-        offset = entry.target
-        names = [name for code in text[offset::2][:64] if (name := dis.opname[code]) != "CACHE"]
-        clause = [name for name in names[1:] if not name.startswith("LOAD_") and name != "BUILD_TUPLE"]
-        if names[0] == "PUSH_EXC_INFO" and clause[0] in ("POP_TOP", "CHECK_EXC_MATCH"):
-            return True
-    return False
-
-
-def catches_errors(is_harmless: Callable[[types.FrameType], bool]) -> bool:
-    """Whether code between here and torch.compile's wrapper, other than torch's and ours, would catch an error."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame and not is_compile_wrapper(frame):
-        code, home = frame.f_code, frame.f_globals.get("__name__", "").partition(".")[0]
-        is_users = code.co_exceptiontable and home not in ("torch", "ragged_compile") and not is_harmless(frame)
-        if is_users and _is_in_try(code.co_code, code.co_exceptiontable, frame.f_lasti):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def compile_context(compiled: Any) -> Any:

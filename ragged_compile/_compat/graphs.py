@@ -1,6 +1,6 @@
 """Dynamo's graphs, and their lowering."""
 
-import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
+
+_UNTRACED_CALL = re.compile(r"\A[^\n]*(disable\(\)`d function|function marked as skipped)")
 
 
 def tracing_fake_mode() -> FakeTensorMode:
@@ -80,23 +82,30 @@ def _name_of(source: Any) -> str:
 
 
 class Store(NamedTuple):
-    """Outputs of a graph that Dynamo will put into an object which was there before the call."""
+    """Values of a graph that Dynamo will put into an object which was there before the call."""
 
-    outputs: set[int]
+    nodes: set[fx.Node]
     holder: type
     source: str  # the expression by which Dynamo reaches the object
+
+
+def _nodes_within(variables: Any) -> set[fx.Node]:
+    """The nodes of the tensors that these variables of Dynamo's hold, however deep."""
+    effects, found, seen = InstructionTranslator.current_tx().output.side_effects, set(), dict[int, Any]()
+
+    def collect(variable: Any) -> None:
+        if isinstance(node := getattr(vars(variable).get("proxy"), "node", None), fx.Node):
+            found.add(node)
+        for attribute in effects.store_attr_mutations.get(variable, {}).values():
+            VariableTracker.visit(collect, attribute, seen)
+
+    VariableTracker.visit(collect, variables, seen)
+    return found
 
 
 def stores_of(graph: fx.GraphModule) -> list[Store]:
     """While the graph is being compiled. A list or a dict that the caller passed in doesn't count."""
     effects, stores = InstructionTranslator.current_tx().output.side_effects, []
-    results: Any = graph.graph.output_node().args[0]
-
-    def collect(found: set[Any], seen: dict[int, Any], variable: Any) -> None:
-        found.add(getattr(vars(variable).get("proxy"), "node", None))
-        for attribute in effects.store_attr_mutations.get(variable, {}).values():
-            VariableTracker.visit(functools.partial(collect, found, seen), attribute, seen)
-
     for holder in effects._get_modified_vars():
         if isinstance(holder.mutation_type, AttributeMutationNew | ValueMutationNew):  # This very call made it.
             continue
@@ -106,13 +115,20 @@ def stores_of(graph: fx.GraphModule) -> list[Store]:
         # A UserDict, such as a tokenizer's batch, keeps its items in `data`.
         in_attribute = any(isinstance(link, AttrSource) and link.member != "data" for link in _chain_of(source))
         if attributes or not is_argument or in_attribute:
-            found, seen = set[Any](), dict[int, Any]()
-            VariableTracker.visit(
-                functools.partial(collect, found, seen), [*attributes.values()] if attributes else holder, seen
-            )
-            outputs = {at for at, node in enumerate(results) if node in found}
-            stores.append(Store(outputs, type(vars(holder).get("value")), _name_of(source)))
+            nodes = _nodes_within([*attributes.values()] if attributes else holder)
+            stores.append(Store(nodes, type(vars(holder).get("value")), _name_of(source)))
     return stores
+
+
+def given_to_untraced_code(graph: fx.GraphModule) -> set[fx.Node]:
+    """While the graph is being compiled: the arguments of the disabled function or C extension at whose call it ends.
+
+    If that call lies deeper, Dynamo goes on with the function that makes it, whose own graph then ends there.
+    """
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if not (reason and reason.graph_break and len(reason.user_stack) == 1 and _UNTRACED_CALL.search(reason.reason)):
+        return set()
+    return _nodes_within(list(InstructionTranslator.current_tx().stack))
 
 
 def _chain_of(source: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from ragged_compile._compat.features import Feature
 class Lifetime(enum.Enum):
     TRACE = "While `compile` traces a frame"
     PROCESS = "From the first compile on, for our backend alone"
+    PARTIAL = "From the first compile on, for partial tensors alone"
     THREADED = "From the call of a second thread on"
     CAPTURE = "During a CUDA graph capture"
     DEPYF = "Until depyf's block ends"
@@ -65,20 +66,13 @@ def _patch(
 
 
 _core = functools.partial(_patch, features.CORE)
+_partial = functools.partial(_patch, features.PARTIAL, Lifetime.PARTIAL)
 _saving = functools.partial(_patch, features.SAVING, Lifetime.TRACE)
 _substitutes = functools.partial(_patch, features.SUBSTITUTES)
 _few_recompiles = functools.partial(_patch, features.FEW_RECOMPILES)
 _BUILDER = "_dynamo.variables.builder:VariableBuilder"
 _TRANSLATOR = "_dynamo.symbolic_convert:InstructionTranslatorBase"
 
-INLINED_FUNCTIONS = _core(
-    Lifetime.PROCESS, "_dynamo.variables.misc:AutogradFunctionVariable", "call_apply",
-    "Marks where a model's own `autograd.Function` was inlined",
-)  # fmt: skip
-TENSOR_TYPES = _core(Lifetime.PROCESS, _BUILDER, "_type_dispatch_impl", "Lets our tensors into a graph")
-TAKING_DATA = _core(
-    Lifetime.PROCESS, "_ops:ops.aten", "_has_compatible_shallow_copy_type", "Gives `x.data = ours` the values"
-)
 LIMIT_LOG = _core(Lifetime.PROCESS, "_dynamo.convert_frame", "log", "Hears that the recompile limit was hit")
 COMPILING_FLAG = _core(
     Lifetime.TRACE, "compiler", "_is_compiling_flag", "Tells other threads of a trace, on torch 2.11", True
@@ -92,6 +86,12 @@ CODE_LOADER = _core(
     "Lets depyf's stand-in for it take newer keywords", True,
 )  # fmt: skip
 
+TENSOR_TYPES = _partial(_BUILDER, "_type_dispatch_impl", "Lets a partial tensor into a graph")
+TAKING_DATA = _partial("_ops:ops.aten", "_has_compatible_shallow_copy_type", "Finishes `y` for `x.data = y`")
+EXPORTING = _partial("utils.dlpack", "to_dlpack", "Finishes a partial tensor, whose memory it takes from C++")
+CONVERTING = _partial("nn:Module", "_apply", "Finishes outputs before `.to()` moves their weights")
+LOADING = _partial("nn:Module", "load_state_dict", "Finishes outputs before their weights are overwritten")
+
 FINISHED_GUARDS = _saving("_dynamo.guards:CheckFunctionManager", "compile_check_fn", "Records a frame's guards")
 UNGUARDED_VALUES = _saving(_BUILDER, "_wrap", "Records the classes and functions that get no guard")
 ENVIRONMENT_READS = _saving(
@@ -101,6 +101,9 @@ MODULE_READS = _saving(_TRANSLATOR, "call_function", "Records tests of whether a
 BUILTIN_READS = _saving(_TRANSLATOR, "load_builtin", "Records the builtins that a global could hide")
 
 FUNCTIONS = _substitutes(Lifetime.PROCESS, _BUILDER, "_id_dispatch", "Traces our `ctc_loss` and causal hint")
+METHODS = _substitutes(
+    Lifetime.PROCESS, _TRANSLATOR, "inline_user_function_return", "Traces our `nn.TransformerEncoder`"
+)
 FLAGS = _substitutes(
     Lifetime.PROCESS, "_dynamo.variables:TorchInGraphFunctionVariable", "_get_handlers",
     "Lets a comparison of sizes be attention's `is_causal`",

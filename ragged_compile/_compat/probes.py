@@ -35,18 +35,10 @@ from ragged_compile._compat import (
     substitutes,
     tensors,
 )
+from ragged_compile._compat.features import expect
 from ragged_compile._compat.unguarded_reads import Read
 
 _log = logging.Logger("ragged_compile.probe", logging.CRITICAL)  # It lies outside the tree that users configure.
-
-
-class ProbeError(RuntimeError):
-    """torch did something other than what a feature relies on."""
-
-
-def _expect(holds: object, what: str) -> None:
-    if not holds:
-        raise ProbeError(f"a probe expected that {what}")
 
 
 def _ones(*sizes: int) -> Tensor:
@@ -82,12 +74,6 @@ def _uncached(function: Any) -> Callable[..., Any]:
     return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
 
 
-class _Doubling(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x * 2
-
-
 class _Keeper(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -96,18 +82,18 @@ class _Keeper(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self.last = x.cos()
         self.kept.append(x.sin())
-        return self.inner(_Doubling.apply(torch.vmap(torch.neg)(x * self.mask)))
+        return self.inner(torch.vmap(torch.neg)(x * self.mask))
 
 
 def _look_at_keeper(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
-    results: Any = module.graph.output_node().args[0]
     nodes, given = module.graph.nodes, zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     return {
-        "stored": {results[at].target for store in graphs.stores_of(module) for at in store.outputs},
+        "stored": {node.target for store in graphs.stores_of(module) for node in store.nodes},
         "state": sorted(bool(graphs.is_model_state(node, x)) for node, x in given if isinstance(x, Tensor)),
         "vmap": [change for node in nodes if (change := autograd.vmap_depth_change(node.target))],
-        "transforms": sum(autograd.starts_transform(node.target) for node in nodes),
-        "marks": sum(not node.users and node.op == "call_function" and "ragged" in str(node.target) for node in nodes),
+        "transforms": [
+            sum(test(node.target) for node in nodes) for test in (autograd.starts_transform, autograd.ends_transform)
+        ],
         "break": _look_for_a_break(module, inputs),
     }
 
@@ -127,26 +113,42 @@ def _core() -> None:
     backend, model = _Backend(_look_at_keeper), _Keeper()
     compiled = backend.configured(_Keeper.forward, dynamo.Miss.compile)
     compiled(model, _ones(2))
-    _expect(len(backend.seen) == 1 and backend.seen[0]["break"] is None, "a plain function makes one unbroken graph")
+    expect(len(backend.seen) == 1 and backend.seen[0]["break"] is None, "a plain function makes one unbroken graph")
     seen, caller = backend.seen[0], backend.callers[0]
-    _expect(seen["stored"] == {"cos", "sin"}, "what a model stores is noticed")
-    _expect(seen["state"] == [False, True], "a module's attribute can be told from an argument")
-    _expect((seen["vmap"], seen["transforms"]) == ([1, -1], 1), "a vmap's start and end are noticed")
-    _expect(seen["marks"] == 2, "an inlined autograd.Function is marked")
-    _expect(caller.context is frames.compile_context(compiled) and not caller.reader, "a graph's caller is found")
+    expect(seen["stored"] == {"cos", "sin"}, "what a model stores is noticed")
+    expect(seen["state"] == [False, True], "a module's attribute can be told from an argument")
+    expect((seen["vmap"], seen["transforms"]) == ([1, -1], [1, 1]), "a vmap's start and end are noticed")
+    expect(caller.context is frames.compile_context(compiled) and not caller.reader, "a graph's caller is found")
 
     backend, inner = _Backend(_look_for_a_break), model.inner
     compiled = backend.configured(lambda x: inner(x + 1) * 1, dynamo.Miss.compile)
     compiled(_ones(2))
     inner.register_forward_hook(_breaking_hook)
-    _expect(compiled(_ones(2)).tolist() == [3, 3], "a hook that is added later runs")
-    _expect(backend.seen[1] and any(caller.reader for caller in backend.callers), "a graph break is noticed")
+    expect(compiled(_ones(2)).tolist() == [3, 3], "a hook that is added later runs")
+    expect(backend.seen[1] and any(caller.reader for caller in backend.callers), "a graph break is noticed")
 
     with torch.inference_mode(False):
         x = _ones(2)
-        _expect(tensors.version_of(x) < tensors.version_of(x.add_(1)), "a write raises a tensor's version")
+        expect(tensors.version_of(x) < tensors.version_of(x.add_(1)), "a write raises a tensor's version")
     with inductor.compiling():
-        _expect(torch.compiler.is_compiling(), "torch knows when we compile")
+        expect(torch.compiler.is_compiling(), "torch knows when we compile")
+
+
+@torch.compiler.disable
+def _untraced(x: Tensor) -> Tensor:
+    return x
+
+
+def _partial() -> None:
+    """The tensors themselves have a probe of their own, which a loaded program runs too."""
+
+    def function(x: Tensor) -> Any:
+        kept = x.cos()
+        return _untraced(x.sin()), kept
+
+    backend = _Backend(lambda module, inputs: {node.target for node in graphs.given_to_untraced_code(module)})
+    backend.compiled(function)(_ones(2))
+    expect(backend.seen[0] == {"sin"}, "the arguments of a function that isn't traced are noticed")
 
 
 def _original() -> int:
@@ -157,18 +159,28 @@ def _replacement() -> int:
     return 2
 
 
+class _Substituted:
+    def original(self) -> int:
+        return 1
+
+
+def _replacing_method(self: _Substituted) -> int:
+    return 2 + self.original()
+
+
 def _substitutes() -> None:
     def function(x: Tensor) -> Tensor:
-        x = x * _original()
+        x = x * _original() * holder.original()
         _log.debug("a message")
         return x
 
     substitutes.substitute(_original, _replacement, None)
-    backend = _Backend(_look_for_a_break)
+    substitutes.substitute_method(_Substituted.original, _replacing_method)
+    backend, holder = _Backend(_look_for_a_break), _Substituted()
     with messages.reordering_messages():
         result = backend.compiled(function)(_ones(2, 2))
-    _expect(backend.seen == [None], "a log message doesn't break the graph")
-    _expect(result[0, 0] == 2, "a substitute is traced")
+    expect(backend.seen == [None], "a log message doesn't break the graph")
+    expect(result[0, 0] == 6, "a substitute is traced")
 
 
 def _few_recompiles() -> None:
@@ -176,14 +188,14 @@ def _few_recompiles() -> None:
     compiled = backend.compiled(lambda x, scale: x * scale)
     with torch._dynamo.config.patch(specialize_float=True), recompiles.Floats().varying():
         results = [compiled(_ones(1), scale).item() for scale in (2.0, 3.0, 4.0)]
-    _expect(results == [2, 3, 4] and len(backend.seen) == 2, "a float that has changed needs no further graph")
+    expect(results == [2, 3, 4] and len(backend.seen) == 2, "a float that has changed needs no further graph")
 
 
 def _quick_tracing() -> None:
     _, (first, second) = inductor.symbolic_sizes([3, 5])
     with size_arithmetic.remembering_size_arithmetic():
         sizes = [first * second, first * second, first * first, second - first]
-    _expect(list(map(tensors.size_hint, sizes)) == [15, 15, 9, 2], "arithmetic on sizes is remembered rightly")
+    expect(list(map(tensors.size_hint, sizes)) == [15, 15, 9, 2], "arithmetic on sizes is remembered rightly")
 
 
 @torch.compiler.assume_constant_result
@@ -210,15 +222,15 @@ def _saving() -> None:
 
     expected = backend.configured(function, record)(_ones(2), "ab")
     saved, reads = recorded[0].saved(), {Read(None, "RAGGED_PROBE"), Read("math", "probe"), Read(__name__, "abs")}
-    _expect(reads <= saved.reads().keys(), "what Dynamo reads with no guard is recorded")
+    expect(reads <= saved.reads().keys(), "what Dynamo reads with no guard is recorded")
     loaded = backend.configured(function, adopt)
-    _expect(torch.equal(loaded(_ones(3), "ab")[1:], expected), "a saved frame gives the same values")
+    expect(torch.equal(loaded(_ones(3), "ab")[1:], expected), "a saved frame gives the same values")
     loaded(_ones(2), "abc")
     fits = [not isinstance(outcome, saved_frames.Mismatch) for outcome in outcomes]
-    _expect(fits == [True, False], "a saved frame serves the calls that it was made for, and no others")
+    expect(fits == [True, False], "a saved frame serves the calls that it was made for, and no others")
     with contextlib.suppress(identity.Unportable):
         identity.Describer().describe(_folded)
-        _expect(False, "a function whose result is folded into the graph is noticed")
+        expect(False, "a function whose result is folded into the graph is noticed")
 
 
 # The core's probe traces with the features before it, where those are on. Saving needs the core.
@@ -227,6 +239,7 @@ _PROBES = {
     features.FEW_RECOMPILES: _few_recompiles,
     features.QUICK_TRACING: _quick_tracing,
     features.CORE: _core,
+    features.PARTIAL: _partial,
     features.SAVING: _saving,
 }
 

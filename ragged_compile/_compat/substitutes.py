@@ -1,12 +1,7 @@
 """Gets Dynamo through calls that would break the graph, for our backend alone."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch._dynamo.variables.lists import BaseListVariable
-from torch._dynamo.variables.tensor import TensorVariable
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
@@ -17,8 +12,6 @@ with SUBSTITUTES.needs():
     from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
     from torch._dynamo.variables.tensor import SymNodeVariable
     from torch.nn.modules.transformer import _detect_is_causal_mask
-
-_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def is_our_compile(tx: Any) -> bool:
@@ -54,6 +47,22 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
     table.setdefault(id(original), wrap)
 
 
+def substitute_method(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """For a method, which Dynamo reaches without looking it up in its table. `ours` may call the original."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def inline(tx: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+            is_original = isinstance(function, UserFunctionVariable) and function.fn is original
+            if is_original and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
+                source = AttrSource(tx.import_source(ours.__module__), ours.__name__)
+                function = UserFunctionVariable(ours, source=source)  # type: ignore[arg-type]
+            return stock(tx, function, *args, **kwargs)
+
+        return inline
+
+    patches.METHODS.install(wrap)
+
+
 def substitute_causal_hint(ours: Callable[..., Any], suits: Callable[[Any], bool]) -> None:
     """Substitutes the function by which torch.nn's transformers tell whether a mask is causal."""
     substitute(_detect_is_causal_mask, ours, suits)
@@ -69,30 +78,3 @@ def settle_flag(function: Callable[..., Any], name: str) -> None:
 
     handlers = patches.FLAGS.target()()
     stock, handlers[function] = handlers.get(function), handler
-
-
-def mark_inlined_functions(marker: Callable[..., Any]) -> None:
-    """Where Dynamo inlines a model's `autograd.Function`, it then calls `marker` on each float operand and result."""
-    stock = patches.INLINED_FUNCTIONS.target()
-
-    def call_apply(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        graph = tx.output.graph
-        last, result = next(iter(reversed(graph.nodes)), None), stock(variable, tx, args, kwargs)
-        if (
-            not is_our_compile(tx)
-            or variable.fn_cls.__module__.startswith("torch.")
-            or torch._C._are_functorch_transforms_active()
-        ):
-            return result
-        added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
-        if not any("autograd_function_apply" in str(node.target) for node in added):
-            for item in (
-                *args,
-                *kwargs.values(),
-                *(result.items if isinstance(result, BaseListVariable) else [result]),
-            ):
-                if isinstance(item, TensorVariable) and item.class_type in _PLAIN and item.dtype.is_floating_point:
-                    tx.output.create_proxy("call_function", marker, (item.as_proxy(),), {})
-        return result
-
-    patches.INLINED_FUNCTIONS.install(lambda stock: call_apply)

@@ -37,6 +37,7 @@ INT_MM = aten._int_mm.default
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+ALIGNMENT_TEST = torch._nested_tensor_from_mask_left_aligned
 _TRACEABLE = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")  # functions of sizes that take no branch
 _VERSION = operator.attrgetter("_version")
 _ALIASES = "ragged_aliases"

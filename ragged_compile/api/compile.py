@@ -42,16 +42,16 @@ def _compile(model: Any, options: Options) -> Any:
     _remove_compiled_forwards(model)
     store, ledger = Store(options), Ledger(PROCESS)
     for target in targets:
-        forward = CompiledForward(target, target.module.forward, store, ledger)
-        if not calls_the_backbone_itself(target.module):
-            StandIn.install(target.module, "forward", forward)
+        forward = CompiledForward(target, target.forward, store, ledger)
+        if not calls_the_backbone_itself(target):
+            StandIn.install(target, "forward", forward)
         integrate(forward)
     return model
 
 
 def integrate(forward: CompiledForward) -> None:
     """Replaces the other methods that a library's model needs replaced."""
-    module = forward.target.module
+    module = forward.module
     compiled = functools.partial(CompiledForward, store=forward.entry.store, ledger=forward.entry.ledger)
     forward.overrides = add_overrides(module) + pack_encoder_in_generate(module, compiled)
     forward.overrides += load_weights_in_graph(module)

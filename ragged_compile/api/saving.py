@@ -28,7 +28,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 def _structure(model: Any) -> dict[str, str]:
-    return setting.structure([target.module for target in targets_of(_compat.original_module(model))])
+    return setting.structure(targets_of(_compat.original_module(model)))
 
 
 def _warn(reason: Reason, detail: str) -> None:

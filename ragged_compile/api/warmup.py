@@ -11,8 +11,8 @@ from torch import Tensor
 from ragged_compile import _compat
 from ragged_compile.api.compile import stats, store_of
 from ragged_compile.api.recipes import recipe_of
+from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.running import unrecorded, warming_up
-from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.integrations.libraries import usual_call
 
 log = logging.getLogger("ragged_compile")

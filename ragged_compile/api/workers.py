@@ -7,6 +7,8 @@ import threading
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from torch import nn
+
 from ragged_compile.api.compile import integrate
 from ragged_compile.core.options import Options
 from ragged_compile.core.stand_in import Method, StandIn
@@ -14,7 +16,6 @@ from ragged_compile.core.stats import PROCESS, Ledger
 from ragged_compile.frontend.entry import CompiledForward, compiled_forward
 from ragged_compile.frontend.saving.bundle import Bundle
 from ragged_compile.frontend.saving.store import Store
-from ragged_compile.integrations.targets import Target
 
 
 class _Arrived(CompiledForward):
@@ -31,8 +32,8 @@ class _Arrived(CompiledForward):
         return super().__call__(*args, **kwargs)
 
 
-def _stand_in(target: Target, original: Method, parts: tuple[Store, Ledger], shadows: bool) -> StandIn:
-    return StandIn(target.module, "forward", original, _Arrived(target, original, *parts), shadows)
+def _stand_in(target: nn.Module, original: Method, parts: tuple[Store, Ledger], shadows: bool) -> StandIn:
+    return StandIn(target, "forward", original, _Arrived(target, original, *parts), shadows)
 
 
 def _store(options: Options, bundle: Bundle) -> Store:
@@ -47,7 +48,7 @@ def _reduce_store(store: Store) -> Any:
 def _reduce_stand_in(stand_in: StandIn) -> Any:
     if not (stand_in.enabled and (forward := compiled_forward(stand_in))):
         return stand_in.__reduce__()
-    return _stand_in, (forward.target, stand_in.original, (forward.entry.store, forward.entry.ledger), stand_in.shadows)
+    return _stand_in, (forward.module, stand_in.original, (forward.entry.store, forward.entry.ledger), stand_in.shadows)
 
 
 def _ledger() -> Ledger:

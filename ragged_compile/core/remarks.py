@@ -12,6 +12,10 @@ class NotPackedError(RuntimeError):
     """Under `strict=True`, work that could be skipped would have run padded."""
 
 
+class LateReadError(RuntimeError):
+    """Something read an output's padding positions when they could no longer be computed."""
+
+
 class UnavailableError(RuntimeError):
     """An option names a kernel or a compiler that can't serve the call, or this torch lacks what is needed."""
 
@@ -28,14 +32,9 @@ class Reason(enum.Enum):
     ALL_ROWS_NEEDED = "all-rows-needed", "Mask the pad rows before reading them.", True
     SHARED_SCALE = "shared-scale", "Quantise activations for each token (PerRow), or only the weights."
     GRADIENTS = "gradients", "Move that step out of the compiled function, or use torch.no_grad()."
-    DROPOUT_DIFFERS = (
-        "dropout-differs",
-        "Turn dropout off for a cached loss or a reentrant checkpoint around the model.",
-    )
     BYPASSED = "bypassed", "Call the model or its backbone, or compile the module or function that you do call."
     DATA_PARALLEL = "data-parallel", "Use DistributedDataParallel."
-    GRAPH_BREAK = "graph-break", "Remove the break, or pass pad_rows='zero' if nothing reads pad rows."
-    PAD_ROWS_KEPT = "pad-rows-kept", "Pass pad_rows='zero' if nothing reads that tensor's padding positions."
+    PAD_ROWS_READ = "pad-rows-read", "Mask them first, or pass pad_rows='zero' if zeros would do there."
     FINISHED_KEPT = "finished-kept", "If nothing reads their results, pad_rows='zero' may drop them.", True
     NOTHING_TO_SKIP = "nothing-to-skip", "None needed: the batch has no padding, or the model reads all of it.", True
     TRANSFORMED = "transformed", "None needed: calls outside it still pack."

@@ -23,11 +23,9 @@ class Call:
         self.graphs: list[Any] = []
         self.runs: list[Any] = []  # for `explain`: what each graph did, in order
         self.attended: dict[str, Any] = {}  # and, of the current one, what each attention did
-        self.pad_rows_read = False  # a library is known to read them from this call's outputs
-        self.is_known_backbone = False  # or is known not to, if the call comes from it
-        self.last_break: tuple[str, str] | None = None
         self.arguments: Any = None  # given if it mustn't wait for a compile
-        self.backlog: Any = None  # the work that waits, once some does
+        self.masks_its_caches = False  # `generate` vouches that nothing reads the padding of a cache that it writes
+        self.has_partial_outputs = self.has_new_labels = False
         self.offered_step: Any = None  # the `StepOffer` that `generate` vouches for
         self.step: Any = None  # the same, while a graph that may take it runs
         self.packed = False
@@ -52,6 +50,7 @@ is_warming_up = _WARMING.get
 
 
 _UNRECORDED = contextvars.ContextVar("ragged_unrecorded", default=False)
+is_unrecorded = _UNRECORDED.get
 
 
 @contextlib.contextmanager
@@ -68,7 +67,7 @@ def warming_up() -> contextlib.AbstractContextManager[None]:
 
 
 def unrecorded() -> contextlib.AbstractContextManager[None]:
-    """For calls on made-up inputs that the user didn't ask for."""
+    """For calls on made-up inputs, and reads of outputs, that the user didn't ask for."""
     return _setting(_UNRECORDED)
 
 

@@ -27,6 +27,7 @@ class Stats:
     replays: int = 0
     fallbacks: dict[str, int] = dataclasses.field(default_factory=dict)
     saved_work: float = 0.0  # the share of the padded model's linear work that didn't run
+    finished: dict[str, int] = dataclasses.field(default_factory=dict)  # by output, and the line that read it
 
 
 class Ledger:
@@ -37,6 +38,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._counts: dict[str, int] = collections.defaultdict(int)
         self._fallbacks: collections.Counter[str] = collections.Counter()
+        self._finished: collections.Counter[str] = collections.Counter()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def add(self, call: "Call", warn: bool = True) -> None:
@@ -68,13 +70,25 @@ class Ledger:
             self._parent.note(remark, warn=False)
         self._count(remark, warn)
 
+    def note_finished(self, output: str) -> None:
+        if self._parent:
+            self._parent.note_finished(output)
+        with self._lock:
+            self._finished[output] += 1
+
+    def take_back(self, skipped_work: int) -> None:
+        """For work that a call skipped, and that had to be done later."""
+        if self._parent:
+            self._parent.take_back(skipped_work)
+        with self._lock:
+            self._counts["skipped_work"] -= skipped_work
+
     def snapshot(self) -> Stats:
         with self._lock:
             counts = dict(self._counts)
             work, skipped = counts.pop("linear_work", 0), counts.pop("skipped_work", 0)
-            return Stats(
-                **counts, fallbacks=dict(self._fallbacks), saved_work=max(0.0, skipped / work) if work else 0.0
-            )
+            saved = max(0.0, skipped / work) if work else 0.0
+            return Stats(**counts, fallbacks=dict(self._fallbacks), saved_work=saved, finished=dict(self._finished))
 
 
 PROCESS = Ledger()

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import linecache
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
@@ -23,6 +24,12 @@ from ragged_compile.program import Kind
 
 def _note(remark: Remark) -> Note:
     return Note(remark.reason.code, remark.detail, remark.source, remark.reason.remedy)
+
+
+def _finishing_note(finished: str) -> Note:
+    output, was_read, line = finished.rpartition(" when read at ")
+    detail = f"{output} was finished when it was read" if was_read else f"finished: {finished}"
+    return _note(Remark(Reason.PAD_ROWS_READ, detail, line if was_read else ""))
 
 
 def _layers(run: GraphRun) -> list[Layer]:
@@ -127,11 +134,13 @@ class Collector:
             stages=list(run.variant.stages),
         )
 
-    def record(self) -> Record:
+    def record(self, finished: Iterable[str]) -> Record:
+        """`finished` holds keys of `Stats.finished`."""
         graphs = list(self._graphs.values())
         layers = [layer for graph in graphs for layer in graph.layers]
         told = [layer.note for layer in layers if layer.note]
         notes = [_note(r) for r in self._remarks.values() if r.reason.code not in {note.reason for note in told}]
+        notes += map(_finishing_note, dict.fromkeys(finished))
         lines = [line for graph in graphs for stage in graph.stages for line in stage.lines]
         named = {item.source for items in (layers, told, notes, lines) for item in items}
         named |= {graph.break_source for graph in graphs}

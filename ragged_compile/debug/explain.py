@@ -10,26 +10,26 @@ from ragged_compile.debug.collect import Collector
 from ragged_compile.debug.report import Report
 from ragged_compile.debug.trial_call import Subject
 from ragged_compile.frontend.entry import Entry
-from ragged_compile.integrations.targets import PadRowTest
 
 
 def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Calls `model` once, as `compile` would run it, and reports on what packed.
 
     `model` may also be a method such as `lm.generate`, or a pipeline or `SentenceTransformer` given texts.
-    It needn't be compiled. If it is, its options are used; neither it nor its `stats` change.
+    It needn't be compiled. If it is, its options are used, and the report tells which outputs its
+    earlier calls had to finish. Neither it nor its `stats` change.
     """
     subject = Subject(model, "explain")
     options = dataclasses.replace(subject.options, compiler="eager", strict=False, check=0, background=False)
     if not options.allows_full_graphs:  # only a full graph can change which kernel runs, so no batch is captured
         options = dataclasses.replace(options, token_buckets=(1,))
-    collector = Collector(subject.name, subject.options)
+    collector, ledger = Collector(subject.name, subject.options), Ledger()
 
-    def substitute(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
-        entry = Entry(forward, options, reads_pad_rows, explained=True)
+    def substitute(forward: Callable[..., Any]) -> Callable[..., Any]:
+        entry = Entry(forward, options, explained=True)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            call = Call(Ledger(), entry.context, explaining=True)
+            call = Call(ledger, entry.context, explaining=True)
             result = entry.run(call, args, kwargs)
             collector.add(call)
             return result
@@ -37,4 +37,4 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
         return run
 
     subject.call(substitute, args, kwargs)
-    return Report(collector.record())
+    return Report(collector.record([*subject.finished, *ledger.snapshot().finished]))

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ragged_compile import _compat
-from ragged_compile.api.compile import options_of, require_function
+from ragged_compile.api.compile import options_of, require_function, stats
 from ragged_compile.core.stand_in import StandIn, meant_plain
 from ragged_compile.frontend.entry import compiled_stand_in, uncompiled
 from ragged_compile.integrations.libraries import targets_of, usual_call
-from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers import add_overrides
 
-Substitute = Callable[[Callable[..., Any], PadRowTest | None], Callable[..., Any]]  # made from an uncompiled forward
+Substitute = Callable[[Callable[..., Any]], Callable[..., Any]]  # made from an uncompiled forward
 _one_at_a_time = threading.RLock()
 
 
@@ -52,16 +51,16 @@ def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _substituted(target: Target, make: Substitute) -> Iterator[None]:
+def _substituted(module: nn.Module, make: Substitute) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        module, stand_in = target.module, compiled_stand_in(target.module)
+        stand_in = compiled_stand_in(module)
         if stand_in and _compat.compile_context(module.forward) is None:
             forward = uncompiled(stand_in)
         else:
             forward, stand_in = uncompiled(module.forward), StandIn.install(module, "forward", module.forward)
             for added in (stand_in, *add_overrides(module)):
                 stack.callback(added.remove)
-        with stand_in.substituted(make(forward, target.reads_pad_rows)):
+        with stand_in.substituted(make(forward)):
             yield
 
 
@@ -79,28 +78,28 @@ class Subject:
         is_method = inspect.ismethod(model) and model.__name__ != "forward" and targets_of(model.__self__)
         is_method = is_method and uncompiled(model) == model  # a decorated method is compiled itself
         owner = model.__self__ if is_method else model
-        self.options = options_of(owner)
+        self.options, self.finished = options_of(owner), list[str]()
+        with contextlib.suppress(ValueError):  # It needn't be compiled.
+            self.finished = list(stats(owner).finished)
         self._owner, self._method = _compat.original_module(owner), model if is_method else None
         self._targets = targets_of(self._owner)
         if not self._targets:
             require_function(model, verb)
         holder = model.module if isinstance(model, StandIn) else getattr(model, "__self__", None)
-        self.modules = [target.module for target in self._targets] or (
-            [holder] if isinstance(holder, nn.Module) else []
-        )
+        self.modules = self._targets or ([holder] if isinstance(holder, nn.Module) else [])
         self.name = getattr(model, "__qualname__", None) or type(self._owner).__name__
 
     def call(self, make: Substitute, args: Any, kwargs: Any) -> None:
         with _one_at_a_time, keeping_state(self.modules), meant_plain():
             if not (self._targets and self._reaches_a_forward(make, args, kwargs)):
-                make(uncompiled(self._method or self._owner), None)(*args, **kwargs)
+                make(uncompiled(self._method or self._owner))(*args, **kwargs)
 
     def _reaches_a_forward(self, make: Substitute, args: Any, kwargs: Any) -> bool:
         """False for a method that goes round `forward`, which is then traced itself."""
         reached = []
 
-        def make_watched(forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
-            substitute = make(forward, reads_pad_rows)
+        def make_watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+            substitute = make(forward)
 
             def watched(*args: Any, **kwargs: Any) -> Any:
                 reached.append(forward)

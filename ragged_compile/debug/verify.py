@@ -3,22 +3,26 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ragged_compile.core import running
 from ragged_compile.core.autocast import ambient_state
+from ragged_compile.core.rounding import tolerance_for
 from ragged_compile.core.running import Call
 from ragged_compile.core.stats import Ledger
 from ragged_compile.debug.render_text import counted, printable
 from ragged_compile.debug.trial_call import Subject, keeping_state
-from ragged_compile.frontend.checking.compare import differs, tensors_in, tolerance_for
+from ragged_compile.frontend.checking.compare import differs, tensors_in
 from ragged_compile.frontend.checking.first_mismatch import first_difference
 from ragged_compile.frontend.checking.paddings import excused, paddings_of
 from ragged_compile.frontend.entry import Entry
-from ragged_compile.integrations.targets import PadRowTest
+from ragged_compile.partial.memory import Draft
+from ragged_compile.partial.tensor import Partial, whole
+from ragged_compile.passes.needs.handed_out import Policy
 
 
 class MismatchError(AssertionError):
@@ -35,7 +39,7 @@ class Verification:
 
     tensors: int = 0
     largest_difference: float = 0.0
-    zeroed_rows: int = 0  # padding positions of the outputs that hold zeros, where the uncompiled model's don't
+    zeroed_rows: int = 0  # Under `pad_rows="zero"`, the padding positions that hold zeros in place of their values.
     packed: bool = False
 
     def __add__(self, other: "Verification") -> "Verification":
@@ -47,21 +51,20 @@ class Verification:
         text = f"It matches in {counted(self.tensors, 'tensor')}, to within {self.largest_difference:.1e}."
         if not self.packed:
             return f"{text} Nothing ran packed; explain says why."
-        advice = " If you read them, pass pad_rows='exact'." if self.zeroed_rows else ""
-        return f"{text} {counted(self.zeroed_rows, 'non-zero pad row')} zeroed.{advice}"
+        if not self.zeroed_rows:
+            return f"{text} That includes the pad rows."
+        return f"{text} {counted(self.zeroed_rows, 'non-zero pad row')} zeroed. If you read them, drop pad_rows='zero'."
 
 
 class _Verifier:
     def __init__(self, subject: Subject) -> None:
         self._subject, self.result = subject, Verification()
 
-    def substitute(self, forward: Callable[..., Any], reads_pad_rows: PadRowTest | None) -> Callable[..., Any]:
-        entry = Entry(
-            forward, dataclasses.replace(self._subject.options, strict=False, check=0, background=False), reads_pad_rows
-        )
+    def substitute(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False, check=0, background=False))
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            copies = {id(tensor): tensor.detach().clone() for _, tensor in tensors_in((args, kwargs), "")}
+            copies = {id(tensor): whole(tensor).detach().clone() for _, tensor in tensors_in((args, kwargs), "")}
             own_args, own_kwargs = copy.deepcopy((args, kwargs), copies | {id(m): m for m in self._subject.modules})
             seed = torch.get_rng_state()
             with keeping_state(self._subject.modules):
@@ -81,16 +84,16 @@ class _Verifier:
         given = [argument for run in call.runs for argument in run.arguments if isinstance(argument, Tensor)]
         dtypes = {tensor.dtype for tensor in (*given, *expected.values())} | set(ambient_state().values())
         tolerance = tolerance_for(dtypes, any(run.graph.analysis and run.graph.analysis.quantizes for run in call.runs))
-        paddings = [padding for run in call.runs for padding in paddings_of(run)]
+        vouched = (run for run in call.runs if run.variant.policy in (Policy.ZERO, Policy.MASKED))
+        paddings = [padding for run in vouched for padding in paddings_of(run)]
         largest, zeroed = 0.0, 0
-        for path, wanted in expected.items():
-            got = actual[path]
+        for path, got, wanted in _comparisons(actual, expected):
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 found, due = (f"{x.dtype} {tuple(x.shape)}" for x in (got, wanted))
                 raise MismatchError(printable(f"{path} is {found}, but the uncompiled model's is {due}"))
             for padding, zeros in excused(got, wanted, paddings):
                 wanted = wanted.masked_fill(zeros, 0)
-                if got.shape == padding.tensor.shape:
+                if got.shape == padding.tensor.shape and self._subject.options.pad_rows == "zero":
                     zeroed = max(zeroed, int(padding.by_token(zeros).unsqueeze(-1).flatten(2).any(2).sum()))
             wrong = differs(got, wanted, tolerance)
             gap = (got - wanted).abs().nan_to_num(0, 0) if got.is_floating_point() else torch.zeros(())
@@ -114,6 +117,15 @@ class _Verifier:
         return "Run op by op, every node agrees. Try compiler='eager', and check that the model is deterministic."
 
 
+def _comparisons(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The rows that the call computed come first, since finishing would take a fault in them for a changed weight."""
+    for path, got in actual.items():
+        if type(got) is Partial and type(draft := got.as_operand()) is Draft and got.shape == expected[path].shape:
+            yield path, draft.tensor.where(~draft.missing.to(got.device), whole(expected[path])), whole(expected[path])
+    for path, wanted in expected.items():
+        yield path, whole(actual[path]), whole(wanted)
+
+
 def _named(result: Any, args: Any, kwargs: Any) -> dict[str, Tensor]:
     """The arguments are compared too, as a model may write to them."""
     return dict(
@@ -131,7 +143,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """
     subject = Subject(model, "verify")
     verifier = _Verifier(subject)
-    with torch.no_grad():
+    with torch.no_grad(), running.unrecorded():
         subject.call(verifier.substitute, args, kwargs)
     if not verifier.result.tensors:
         raise NothingToCompare(f"{subject.name} returned no tensor, array or number, so there was nothing to compare")

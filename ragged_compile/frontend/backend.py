@@ -1,6 +1,5 @@
 """The Dynamo backend."""
 
-import contextlib
 import dataclasses
 import functools
 import weakref
@@ -15,11 +14,14 @@ from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark
 from ragged_compile.core.running import Call
 from ragged_compile.core.stats import Ledger
-from ragged_compile.frontend.joining.gate import Gate
+from ragged_compile.frontend.compiled_graph import CompiledGraph
 from ragged_compile.frontend.value_sizes import sizes_attention_by_values
-from ragged_compile.integrations.transformers import passes_result_through
+from ragged_compile.integrations.transformers import is_handed_to_caller, passes_result_through
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
+from ragged_compile.partial.tensor import Partial
+from ragged_compile.passes.graph.nodes import outputs
 from ragged_compile.passes.lower.quantized import expose_parts
+from ragged_compile.passes.needs.analysis import Surroundings
 
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
 RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
@@ -40,9 +42,25 @@ def note_missing_attention(call: Call, options: Options, remark: Remark = NO_ATT
         call.remark(remark)
 
 
-def _finish(call: Call, stack: contextlib.ExitStack, *outcome: Any) -> None:
-    with stack:
-        call.backlog.finish(*outcome)
+def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings:
+    """While Dynamo is still at the end of the graph."""
+    for node in module.graph.find_nodes(op="call_function", target=_compat.takes_input):
+        module.graph.erase_node(node)
+    module.recompile()
+    stored = set[fx.Node]().union(
+        *(store.nodes for store in _compat.stores_of(module) if not is_handed_to_caller(store))
+    )
+    untraced = _compat.given_to_untraced_code(module) if _compat.features.PARTIAL.is_on else set()
+    results, given = outputs(module.graph), module.graph.find_nodes(op="placeholder")
+    partial = tuple(at for at, x in enumerate(inputs) if type(x) is Partial)
+    return Surroundings(
+        _compat.graph_break_of(module),
+        frozenset(at for at, node in enumerate(results) if node in stored),
+        frozenset(at for at, node in enumerate(results) if node in untraced),
+        partial,
+        # A cache's list is stored whole, with the layers that this graph doesn't touch.
+        tuple(at for at in partial if given[at] in untraced or (given[at] in stored and inputs[at].ndim < 4)),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,25 +75,23 @@ class Backend:
         if sizes_attention_by_values(module):
             _compat.retrace_breaking_at_values()
         _compat.guard_hooks(module)
-        gate = Gate(module, [*inputs, *expose_parts(module, inputs)], self.options, self.explained)
+        around = _surroundings(module, inputs)
+        with _compat.as_plain_tensors([inputs[at] for at in around.partial_inputs]):
+            examples = [*inputs, *expose_parts(module, inputs)]
+            graph = CompiledGraph(module, examples, self.options, self.explained, around)
 
         def run_ragged_graph(*arguments: Any) -> Any:
             caller, call = _compat.find_caller(passes_result_through), running.active_call()
             if call is not None and call.context is caller.context:
-                return gate.run(arguments, caller, call)
-            # Under plain torch.compile we see graphs, not calls. Each run counts as one, with all that it waits for.
-            with contextlib.ExitStack() as stack:
-                call = stack.enter_context(Call(ledger_of(caller.context), caller.context))
-                try:
-                    result = gate.run(arguments, caller, call)
-                finally:
-                    if call.backlog:
-                        _compat.at_end_of_call(functools.partial(_finish, call, stack.pop_all()))
-                if not (gate.graph.graph_break or caller.reader or caller.resumed):
+                return graph.run(arguments, caller, call)
+            # Under plain torch.compile we see graphs, not calls, so each run counts as one.
+            with Call(ledger_of(caller.context), caller.context) as call:
+                result = graph.run(arguments, caller, call)
+                if not (graph.graph_break or caller.reader or caller.resumed):
                     note_missing_attention(call, self.options)
                 return result
 
-        run_ragged_graph.compiled = gate.graph  # type: ignore[attr-defined]
+        run_ragged_graph.compiled = graph  # type: ignore[attr-defined]
         return run_ragged_graph
 
 

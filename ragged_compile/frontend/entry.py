@@ -21,17 +21,19 @@ from ragged_compile.core.running import Call
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend import backend
+from ragged_compile.frontend.handover import name_outputs
 from ragged_compile.frontend.hook_sets import HookSets, models_of
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
 from ragged_compile.frontend.preparation import prepare_torch
 from ragged_compile.frontend.saving.background import Background
 from ragged_compile.frontend.saving.store import Store
+from ragged_compile.integrations.callers import caller_masks_in_numpy
 from ragged_compile.integrations.distributed import Distribution
-from ragged_compile.integrations.targets import PadRowTest, Target
 from ragged_compile.integrations.transformers_generate import prepare_call
 from ragged_compile.integrations.transformers_hooks import models_behind, traceable_hooks
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpp import build
+from ragged_compile.partial.tensor import Partial
 
 _REPLICAS = Remark(Reason.DATA_PARALLEL, "nn.DataParallel's replicas run uncompiled")
 _AFTER_A_BREAK = Remark(Reason.NOT_SAVED, "code after a graph break can't compile in the background")
@@ -68,13 +70,12 @@ class Entry:
     """Runs `original` under Dynamo with our backend, and keeps the books of each call."""
 
     def __init__(
-        self, original: Callable[..., Any], options: Options, reads_pad_rows: PadRowTest | None = None,
-        explained: bool = False, store: Store | None = None,
-    ) -> None:  # fmt: skip
-        self.original, self.options, self.reads_pad_rows = original, options, reads_pad_rows
+        self, original: Callable[..., Any], options: Options, explained: bool = False, store: Store | None = None
+    ) -> None:
+        self.original, self.options = original, options
         self.ledger = Ledger(stats.PROCESS)
         self.store, self._own_codes = store or Store(options), set[int]()
-        job = functools.partial(_compile_alone, original, options, reads_pad_rows)
+        job = functools.partial(_compile_alone, original, options)
         in_background = options.background and availability.is_on(_compat.features.SAVING)
         self._background = Background(self.store, job) if in_background else None
         self._why_no_graph = backend.NO_ATTENTION
@@ -131,16 +132,13 @@ class Entry:
                     raise NotPackedError(str(remark))
                 call.remark(remark)
                 return self.original(*args, **kwargs)
-        call.is_known_backbone = self.reads_pad_rows is not None
-        call.pad_rows_read = self.reads_pad_rows is not None and self.reads_pad_rows(args, kwargs)
         kwargs = prepare_call(call, self.original, self.options, kwargs)
         _compat.note_calling_thread()
         args, kwargs, copies = with_plain_layouts(args, kwargs)
         call.arguments = (args, kwargs) if self._background and not running.is_warming_up() else None
         with call, traceable_hooks(self.library_models), self._distribution.traceable():
-            box = []  # the one reference to the result
             try:
-                box.append(self._call(args, kwargs))
+                result = self._call(args, kwargs)
             except Exception:
                 if self._background and call.arguments:
                     self._background.note_error(call.arguments)
@@ -149,11 +147,16 @@ class Entry:
                     self._why_no_graph = backend.NO_ATTENTION
                 raise
             finally:
-                if call.backlog:
-                    call.backlog.finish(box, (args, kwargs))
                 write_back(copies)
             backend.note_missing_attention(call, self.options, self._why_no_graph)
-            return box[0]
+        return self._handed_over(result, call) if call.has_partial_outputs else result
+
+    def _handed_over(self, result: Any, call: Call) -> Any:
+        if call.has_new_labels:
+            name_outputs(result)
+        if caller_masks_in_numpy() and not any(_compat.hook_tables(self.library_models[:1])):
+            return _compat.tree_map_only(Partial, lambda x: x.unchecked, result)
+        return result
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if (lock := self._first_call) is None or running.is_hurried():
@@ -164,11 +167,9 @@ class Entry:
         return result
 
 
-def _compile_alone(
-    original: Callable[..., Any], options: Options, reads_pad_rows: PadRowTest | None, args: Any, kwargs: Any
-) -> Store:
+def _compile_alone(original: Callable[..., Any], options: Options, args: Any, kwargs: Any) -> Store:
     """In a process of its own, whose timings of kernels would be spoiled by the traffic."""
-    entry = Entry(original, dataclasses.replace(options, background=False, strict=False), reads_pad_rows)
+    entry = Entry(original, dataclasses.replace(options, background=False, strict=False))
     registry.FIXED_ORDER = True
     for buffer in (x for model in models_of(original) for x in model.buffers() if x.is_cpu and x.is_shared()):
         buffer.data = buffer.detach().clone()  # or a write to it would be made twice
@@ -183,9 +184,9 @@ class CompiledForward:
 
     is_removed = False  # though another library's wrapper may still call it
 
-    def __init__(self, target: Target, original: Callable[..., Any], store: Store, ledger: Ledger) -> None:
-        self.target, self.original = target, original
-        self.entry = Entry(uncompiled(original), store.options, target.reads_pad_rows, store=store)
+    def __init__(self, module: nn.Module, original: Callable[..., Any], store: Store, ledger: Ledger) -> None:
+        self.module, self.original = module, original
+        self.entry = Entry(uncompiled(original), store.options, store=store)
         self.entry.ledger = ledger
         self.overrides: list[StandIn] = []  # of other methods, for an integration's sake
         self.side_doors: list[Any] = []
@@ -196,11 +197,11 @@ class CompiledForward:
         return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
-        target, original, overrides = copy.deepcopy((self.target, self.original, self.overrides), memo)
+        module, original, overrides = copy.deepcopy((self.module, self.original, self.overrides), memo)
         ledger = memo.setdefault(id(self.entry.ledger), Ledger(stats.PROCESS))  # one model's parts share it
         store = memo.setdefault(id(self.entry.store), Store(self.entry.options))
         store.loaded = list(self.entry.store.loaded)
-        clone = CompiledForward(target, original, store, ledger)
+        clone = CompiledForward(module, original, store, ledger)
         clone.overrides = overrides
         clone.side_doors = [type(door)(copy.deepcopy(door.module, memo), clone) for door in self.side_doors]
         return clone

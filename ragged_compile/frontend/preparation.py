@@ -6,15 +6,13 @@ from ragged_compile import _compat
 from ragged_compile._compat import features
 from ragged_compile.core import availability
 from ragged_compile.frontend import substitutes
-from ragged_compile.frontend.joining import pending
-from ragged_compile.ops import custom_backward
+from ragged_compile.partial.probe import prepare_partials
 
 
 @functools.cache
 def _prepare_once() -> None:
     with features.CORE.needs():
-        _compat.mark_inlined_functions(custom_backward.reads_all_rows)
-        pending.install()
+        prepare_partials()
         with features.SUBSTITUTES.needs():
             substitutes.install()
         _compat.run_probes()

@@ -9,10 +9,10 @@ from torch import nn
 from ragged_compile import _compat
 from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.core.stand_in import ModuleCall, StandIn, is_meant_plain, meant_plain
+from ragged_compile.core.stand_in import ModuleCall, StandIn, is_meant_plain
 from ragged_compile.frontend.entry import CompiledForward, Entry, compiled_stand_in
 from ragged_compile.integrations import trl
-from ragged_compile.integrations.callers import is_generating, method_around
+from ragged_compile.integrations.callers import is_generating
 from ragged_compile.integrations.targets import is_a
 from ragged_compile.integrations.transformers_hooks import models_behind
 
@@ -52,20 +52,10 @@ class _Backbone(_Door):
     def _entry(self) -> Entry:
         outer = self.forward.entry
         entry = Entry(self.module, outer.options, store=outer.store)
-        entry.library_models = models_behind(self.forward.target.module)  # the whole holds the handles of its hooks
+        entry.library_models = models_behind(self.forward.module)  # the whole holds the handles of its hooks
         return entry
 
     def enter(self, args: Any, kwargs: Any) -> Any:
-        whole, options = self.forward.target.module, self.forward.entry.options
-        if options.pad_rows == "auto" and not _compat.in_backward() and (method := method_around(self.module, whole)):
-            detail = (
-                f"{method} calls a compiled model's backbone and may read its pad rows, so that ran padded."
-                ' Compile the caller, or pass pad_rows="zero"'
-            )
-            self.forward.entry.ledger.note(Remark(Reason.BYPASSED, detail))
-            self._was_entered = False
-            with meant_plain():
-                return self._plain(*args, **kwargs)
         self._context = self._entry.context
         trl.note_backbone_call()
         return self._entry.run(running.Call(self.forward.entry.ledger, self._entry.context), args, kwargs)
@@ -97,7 +87,7 @@ def _stacks(model: nn.Module) -> list[nn.ModuleList]:
 
 def open_doors(forward: CompiledForward) -> None:
     """The backbone is the one child that holds all the layers."""
-    model, stacks = forward.target.module, _stacks(forward.target.module)
+    model, stacks = forward.module, _stacks(forward.module)
     holders = [child for child in model.children() if stacks and set(stacks) <= set(child.modules())]
     doors: list[tuple[type[_Door], nn.Module]] = [(_Backbone, child) for child in holders[:1] if child not in stacks]
     doors += [(_Layer, max(stacks, key=len)[0])] if stacks else []
@@ -116,6 +106,4 @@ def close_door(module: nn.Module) -> None:
 def forward_behind_doors(model: nn.Module) -> CompiledForward | None:
     """It is found here when a library has put its own `forward` over ours."""
     doors = (vars(child).get(_compat.CALL) for child in model.children())
-    return next(
-        (door.forward for door in doors if isinstance(door, _Door) and door.forward.target.module is model), None
-    )
+    return next((door.forward for door in doors if isinstance(door, _Door) and door.forward.module is model), None)

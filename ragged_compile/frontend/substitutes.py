@@ -1,6 +1,5 @@
-"""What is traced in place of those functions of torch's that would break the graph."""
+"""What is traced in place of those functions of torch's that would break the graph, or that act otherwise under a compiler."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,10 +43,49 @@ def _has_torchs_own_layers(stack: Any) -> bool:
     return not is_replaced and all(type(x) is nn.MultiheadAttention and "forward" not in vars(x) for x in attentions)
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.ctc_loss: ctc_loss}  # also for eager code's calls
+_torchs_encoder = nn.TransformerEncoder.forward
+
+
+def _may_skip_padding(stack: Any, src: Tensor) -> bool:
+    """The conditions of `nn.TransformerEncoder`'s path for nested tensors, but for those on the masks."""
+    layer = stack.layers[0]
+    if layer.training or not (getattr(stack, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()):
+        return False
+    if src.ndim != 3 or src.is_nested or src.device.type not in ("cpu", "cuda", "xpu") or torch.is_autocast_enabled():
+        return False
+    attention = layer.self_attn
+    parts = attention.out_proj, layer.norm1, layer.norm2, layer.linear1, layer.linear2
+    operands = [
+        src,
+        attention.in_proj_weight,
+        attention.in_proj_bias,
+        *(x for part in parts for x in (part.weight, part.bias)),
+    ]
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    return not (needs_gradients or torch.overrides.has_torch_function(operands))
+
+
+def transformer_encoder(
+    self: Any, src: Tensor, mask: Tensor | None = None, src_key_padding_mask: Tensor | None = None,
+    is_causal: bool | None = None,
+) -> Tensor:  # fmt: skip
+    """In eager inference, a batch that is padded on the right gets zeros in its pad rows. Under a compiler it wouldn't."""
+    if mask is not None or src_key_padding_mask is None or not _may_skip_padding(self, src):
+        return _torchs_encoder(self, src, mask, src_key_padding_mask, is_causal)
+    is_padding = is_skipped = src_key_padding_mask != 0
+    if getattr(self, "mask_check", True):
+        is_skipped = is_padding & (is_padding[:, :-1] <= is_padding[:, 1:]).all()
+    else:  # It then takes each sequence's tokens to be its first.
+        columns = torch.arange(src.shape[1], device=src.device)
+        src_key_padding_mask = is_skipped = columns >= (~is_padding).sum(1, keepdim=True)
+    for layer in self.layers:
+        src = layer(src, src_mask=None, is_causal=is_causal is True, src_key_padding_mask=src_key_padding_mask)
+    src = src.masked_fill(is_skipped[..., None], 0)
+    return src if self.norm is None else self.norm(src)
 
 
 def install() -> None:
+    _compat.substitute_method(_torchs_encoder, transformer_encoder)
     _compat.substitute(F.ctc_loss, ctc_loss, None)
     _compat.substitute_causal_hint(causal_hint, _has_torchs_own_layers)
     _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

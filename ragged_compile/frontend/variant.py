@@ -1,4 +1,4 @@
-"""A graph's rewrite for one `pad_rows`, and the record of one run of it."""
+"""A graph's rewrite for one `Policy`, and the record of one run of it."""
 
 import dataclasses
 import functools
@@ -15,9 +15,9 @@ from ragged_compile.kernels import cuda
 from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
-from ragged_compile.passes.graph.nodes import source_line
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.findings import Finding, findings_of, shared_scale, unrepeatable_dropout
+from ragged_compile.passes.needs.findings import Finding, findings_of, shared_scale
+from ragged_compile.passes.needs.handed_out import Policy
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.pack.work import work_per_token
@@ -35,8 +35,8 @@ class Variant:
     parts: fx.GraphModule | None = None  # the split graph that the runner's program was made from
     work_per_token: Sequence[int] = ()  # by row set
     caution: Remark | None = None  # told on each call; `strict` doesn't object to it
-    kept: Remark | None = None  # why it computes pad rows that `pad_rows="zero"` wouldn't
-    packs_less_than_zero: bool = False
+    policy: Policy = Policy.EXACT
+    guesses: bool = False  # see `HandedOut`
     runs_to_the_end: bool = False  # see `Needs`
     stages: tuple[Stage, ...] = ()  # kept only for `explain`
 
@@ -81,34 +81,24 @@ def _packs(findings: Sequence[Finding]) -> int:
     return sum(finding.remark is None for finding in findings)
 
 
-def _judged(analysis: Analysis, pad_rows: str, ends_in_padding: bool) -> Variant:
-    """Where the outputs keep pad rows, it also finds what they cost."""
-    needs = pipeline.find_needs(analysis, pad_rows, ends_in_padding)
-    findings, kept, packs_less = findings_of(needs), None, False
-    for node, why in needs.handed_out.kept.items():
-        kept = Remark(Reason.PAD_ROWS_KEPT, f"{why}, so pad rows keep their values", source_line(node))
-    if kept or pad_rows == "exact":
-        lenient = findings_of(pipeline.find_needs(analysis, "zero", ends_in_padding))
-        packs_less = _packs(lenient) > _packs(findings)
-        if kept:  # `strict` objects only to what stays padded either way
-            wasteful = {finding.name for finding in lenient if finding.wasteful}
-            packed = {finding.name for finding in lenient if not finding.remark}
-            findings = tuple(
-                dataclasses.replace(
-                    f,
-                    remark=kept if f.remark and f.remark.reason.quiet and f.name in packed else f.remark,
-                    wasteful=f.wasteful and f.name in wasteful,
-                )
-                for f in findings
-            )
-    caution = unrepeatable_dropout(needs) or shared_scale(needs)
-    ends = bool(needs.runs_to_the_end)
-    return Variant(needs, findings, caution=caution, kept=kept, packs_less_than_zero=packs_less, runs_to_the_end=ends)
+def _judged(analysis: Analysis, policy: Policy, ends_in_padding: bool) -> Variant:
+    """Leaving out the pad rows' keys pays only in inference on a CPU, and only if all the layers then pack."""
+    if (
+        policy is Policy.EXACT
+        and not analysis.learned
+        and all(x.device.type == "cpu" and not cuda.of(x.device) for x in analysis.axes.spaces)
+    ):
+        variant = _judged(analysis, Policy.QUERIES, ends_in_padding)
+        if variant.needs and variant.needs.handed_out.pad_queries and not any(each.remark for each in variant.findings):
+            return variant
+    needs = pipeline.find_needs(analysis, policy, ends_in_padding)
+    settings = {"guesses": needs.handed_out.guesses, "runs_to_the_end": bool(needs.runs_to_the_end)}
+    return Variant(needs, findings_of(needs), caution=shared_scale(needs), policy=policy, **settings)  # type: ignore[arg-type]
 
 
-def build(analysis: Analysis, pad_rows: str, ends_in_padding: bool, options: Options, stages: Stages) -> Variant:
+def build(analysis: Analysis, policy: Policy, ends_in_padding: bool, options: Options, stages: Stages) -> Variant:
     try:
-        variant = _judged(analysis, pad_rows, ends_in_padding)
+        variant = _judged(analysis, policy, ends_in_padding)
         if variant.needs and _packs(variant.findings):
             no_capture = _why_no_capture(analysis)
             row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")

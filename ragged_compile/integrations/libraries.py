@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ragged_compile.integrations import colbert, sentence_transformers
-from ragged_compile.integrations.targets import Target, is_a
+from ragged_compile.integrations import sentence_transformers
+from ragged_compile.integrations.targets import is_a
 
 
 def _unwrapped(model: Any) -> Any:
@@ -23,16 +23,16 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
-def targets_of(model: Any) -> list[Target]:
-    """Empty for a function, and for an object that we don't know."""
+def targets_of(model: Any) -> list[nn.Module]:
+    """The modules whose `forward` gets compiled. Empty for a function, and for an object that we don't know."""
     model = _unwrapped(model)
     if not isinstance(model, nn.Module):
         return []
-    if sentence_transformers.is_model(model):
-        targets = sentence_transformers.targets(model)
-    else:
-        targets = colbert.targets(model) if colbert.is_model(model) else [Target(model)]
-    return [target._replace(module=_unwrapped(target.module)) for target in targets]
+    return (
+        list(map(_unwrapped, sentence_transformers.targets(model)))
+        if sentence_transformers.is_model(model)
+        else [model]
+    )
 
 
 def candidates_in(model: Any) -> list[nn.Module]:
@@ -40,7 +40,7 @@ def candidates_in(model: Any) -> list[nn.Module]:
     inner = _unwrapped(model)
     if not isinstance(inner, nn.Module):
         return []
-    return list(inner.modules()) if sentence_transformers.is_model(inner) or colbert.is_model(inner) else [inner]
+    return list(inner.modules()) if sentence_transformers.is_model(inner) else [inner]
 
 
 def usual_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:

@@ -28,7 +28,8 @@ def passes_result_through(frame: types.FrameType) -> bool:
 
 def is_handed_to_caller(store: _compat.Store) -> bool:
     """Its caches and its collected hidden states are outputs, though they leave the graph by a write to an object."""
-    return store.holder.__module__.startswith("transformers.") or "output_capturing" in store.source
+    is_cache = store.holder.__module__.startswith("transformers.") and not issubclass(store.holder, nn.Module)
+    return is_cache or "output_capturing" in store.source
 
 
 def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:

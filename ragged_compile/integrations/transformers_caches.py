@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile.integrations.targets import is_a
 from ragged_compile.ops.rooms import Room, StepOffer
 from ragged_compile.ops.shared_keys import Shared, find_shared
+from ragged_compile.partial.memory import Draft
+from ragged_compile.partial.tensor import Partial
 
 _PLAIN = "DynamicLayer", "DynamicSlidingWindowLayer"
 _GROWING = *_PLAIN, "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"
@@ -21,11 +24,32 @@ def _is_one_of(item: Any, *names: str) -> bool:
 
 def _grows(layer: Any) -> bool:
     parts = (getattr(layer, name) for name in _PARTS)
-    return _is_one_of(layer, *_GROWING) and all(type(x) is Tensor and x.ndim == 4 and x.numel() for x in parts)
+    return _is_one_of(layer, *_GROWING) and all(
+        type(x) in (Tensor, Partial) and x.ndim == 4 and x.numel() for x in parts
+    )
+
+
+def _hides(mask: Any, cache: Partial) -> bool:
+    """Whether a decode step's mask, whose last column is the new token's, hides every column that the cache lacks."""
+    if type(draft := cache.as_operand()) is not Draft:
+        return True
+    rows, _, columns, _ = cache.shape
+    if not (type(mask) is Tensor and mask.ndim == 2 and len(mask) == rows and mask.shape[1] > columns):
+        return False
+    return not (draft.missing.any(3).any(1) & (mask[:, -columns - 1 : -1] != 0).cpu()).any()
+
+
+def take_static_drafts(cache: Any) -> None:
+    """A static cache is partial if the prefill itself made it. Only masked steps may read it after this."""
+    for part in getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None):
+        for layer in getattr(part, "layers", ()):
+            for name in _PARTS if is_a(layer, "transformers", "StaticLayer") else ():
+                if type(x := getattr(layer, name)) is Partial:
+                    setattr(layer, name, x.unchecked)
 
 
 class RoomyCache:
-    def __init__(self, cache: Any, beams: int) -> None:
+    def __init__(self, cache: Any, beams: int, is_handed_out: bool) -> None:
         self._own = getattr(cache, "self_attention_cache", cache)
         is_known = _is_one_of(self._own, "DynamicCache", "Cache") and not getattr(self._own, "offloading", False)
         self._parts = (
@@ -35,6 +59,27 @@ class RoomyCache:
         self._shared: Shared | None = None
         self._beams, self._idle_steps = beams, 0
         self._last: StepOffer | None = None
+        self._is_handed_out = is_handed_out
+        self._prefilled: dict[int, tuple[Partial, int]] = {}  # By each part's number, with the layer's length then.
+
+    def take_drafts(self, mask: Any) -> None:
+        """Puts each partial tensor's draft in its place, if the mask hides all that they lack. Later masks extend it."""
+        partial = {at: x for at, (layer, name) in enumerate(self._parts) if type(x := getattr(layer, name)) is Partial}
+        if not all(
+            _hides(mask, x)
+            for x in {x.memory.pattern_of(x.draft): x for x in partial.values() if not x.memory.is_whole}.values()
+        ):
+            return
+        for at, x in partial.items():
+            layer, name = self._parts[at]
+            if self._is_handed_out:
+                self._prefilled[at] = x, layer.get_seq_length()
+            x.memory.clean()
+            setattr(layer, name, x.unchecked)
+
+    @property
+    def is_partial(self) -> bool:
+        return any(type(getattr(layer, name)) is Partial for layer, name in self._parts)
 
     def offer(self, step: StepOffer, mask: Any, may_share: bool) -> None:
         """Gives each layer room for one more column."""
@@ -97,10 +142,15 @@ class RoomyCache:
             for room in held:
                 room.reorder(sources)
 
-    def move_out(self, is_handed_out: bool) -> None:
+    def move_out(self) -> None:
         if vars(self._own).get("reorder_cache") == self._reorder:
             del self._own.reorder_cache
         self._last = None
-        for layer, name in self._parts if is_handed_out else ():
-            if self._rooms and self._rooms.pop(0).takes_back(cache := getattr(layer, name)):
+        for at, (layer, name) in enumerate(self._parts if self._is_handed_out else ()):
+            cache = getattr(layer, name)
+            is_in_room = bool(self._rooms) and self._rooms.pop(0).takes_back(cache)
+            prefilled, length = self._prefilled.pop(at, (None, 0))
+            if prefilled is not None and (left := cache.shape[2] - (layer.get_seq_length() - length)) > 0:
+                setattr(layer, name, torch.cat([prefilled[:, :, -left:], cache[:, :, left:]], 2))
+            elif is_in_room:
                 setattr(layer, name, cache.clone(memory_format=torch.contiguous_format))

@@ -1,6 +1,7 @@
-"""What `generate` vouches for at each decode step: which sequences live, and that it alone holds the cache.
+"""What `generate` vouches for at each decode step: which sequences live, that it alone holds the cache, and that its mask
+hides the padding in that cache.
 
-Both are read from the variables of its own loop. With any other loop, or one whose names have changed, a step runs
+These are read from the variables of its own loop. With any other loop, or one whose names have changed, a step runs
 every sequence and copies the cache.
 """
 
@@ -19,7 +20,7 @@ from ragged_compile.core.running import Call, is_warming_up
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations.accelerate import has_users_hook
 from ragged_compile.integrations.callers import callers
-from ragged_compile.integrations.transformers_caches import RoomyCache
+from ragged_compile.integrations.transformers_caches import RoomyCache, take_static_drafts
 from ragged_compile.kernels import cuda
 from ragged_compile.ops.rooms import StepOffer
 
@@ -68,6 +69,16 @@ class _Generation:
         self._cache: Any = None
         self._roomy: RoomyCache | None = None
         self._hands_out = True
+        self._obeys_its_mask = _are_the_librarys([type(getattr(model, "base_model", model))])
+
+    def _note_owner(self, cache: Any, config: Any) -> None:
+        self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
+        self._hands_out = self._has_users_cache or config.return_dict_in_generate
+
+    def masks_its_cache(self, loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether only decode steps, under their masks, will read the cache that a prefill writes."""
+        self._note_owner(_cache_in(kwargs), loop["generation_config"])
+        return self._obeys_its_mask and not (self._hands_out or self._is_hooked)
 
     def _why_finished_rows_count(self, loop: Mapping[str, Any]) -> str | None:
         if self._is_hooked:
@@ -92,25 +103,30 @@ class _Generation:
         config, cache = loop["generation_config"], _cache_in(kwargs)
         if cache is None:
             return None
-        self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
-        self._hands_out = self._has_users_cache or config.return_dict_in_generate
+        self._note_owner(cache, config)
         step = StepOffer(self._live(loop, options, call))
         if self._is_hooked:  # it may keep or change the cache's tensors
             return step
+        if self._has_users_cache and not _are_the_librarys([*loop["logits_processor"], *loop["stopping_criteria"]]):
+            return step  # Those may read or change the cache between two steps.
         if cache is not self._cache:
             self.end()
-            self._cache, self._roomy = cache, RoomyCache(cache, config.num_beams or 1)
-        assert self._roomy
-        is_alone = not self._has_users_cache or _are_the_librarys(
-            [*loop["logits_processor"], *loop["stopping_criteria"]]
-        )
+            if self.masks_its_cache(loop, kwargs):
+                take_static_drafts(cache)
+            self._cache, self._roomy = cache, RoomyCache(cache, config.num_beams or 1, self._hands_out)
+            # The beams of a caller's cache may differ in their padding, and are then reordered.
+            if self._obeys_its_mask and not (self._has_users_cache and (config.num_beams or 1) > 1):
+                self._roomy.take_drafts(kwargs.get("attention_mask"))
+            self._roomy = None if self._roomy.is_partial else self._roomy
+        if self._roomy is None:
+            return step
         is_one_graph = cuda.of(loop["input_ids"].device) and options.captures_whole_steps
-        self._roomy.offer(step, kwargs.get("attention_mask"), is_alone and not is_one_graph)
+        self._roomy.offer(step, kwargs.get("attention_mask"), not is_one_graph)
         return step
 
     def end(self) -> None:
         if self._roomy:
-            self._roomy.move_out(self._hands_out)
+            self._roomy.move_out()
 
 
 _running: contextvars.ContextVar[_Generation | None] = contextvars.ContextVar("ragged_generation", default=None)
@@ -159,6 +175,7 @@ def prepare_call(call: Call, forward: Any, options: Options, kwargs: Mapping[str
         _note_finished(_live_sequences(loop, options), f"{between} stands between generate and the model", call)
         return kwargs
     if frame.f_code.co_name == _PREFILL:
+        call.masks_its_caches = generation.masks_its_cache(loop, kwargs)
         return _with_the_dropped_mask(loop, kwargs)
     if all(name in loop for name in ("logits_processor", "stopping_criteria", "input_ids")):
         call.offered_step = generation.step(loop, options, call, kwargs)

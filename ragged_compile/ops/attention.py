@@ -1,12 +1,15 @@
 """`ragged::plan` and `ragged::run`: attention over packed tokens, with its backward."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ragged_compile import _compat
 from ragged_compile.core import running
-from ragged_compile.kernels.attention import dispatch
+from ragged_compile.kernels.attention import dispatch, oracle
 from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.registry import Choice
@@ -83,11 +86,34 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.save_for_backward(*output, *(given if isinstance(given, Tensor) else None for given in inputs))
 
 
+def _differentiable_backward(
+    wanted: Sequence[bool], inputs: list[Any], d_out: Tensor, d_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Under `create_graph`, autograd differentiates attention's definition, since no kernel has a second derivative."""
+    inputs = [
+        x.view_as(x) if is_wanted else x for x, is_wanted in zip(inputs, [*wanted, *[False] * _ARGUMENTS], strict=False)
+    ]
+    q, k, v, table, header, scale, _, *scores = inputs
+    with torch.autocast(q.device.type, enabled=False):
+        out, lse = oracle.attend_differentiably(
+            AttentionCall.of(q, k, v, Plan.of(table, header), scale, q, None, *scores)
+        )
+    if not out.requires_grad:  # No query sees a key.
+        return (None,) * len(wanted)
+    results, gradients = ([out], [d_out]) if d_lse is None else ([out, lse], [d_out, d_lse])
+    operands = list(itertools.compress(inputs, wanted))
+    found = iter(torch.autograd.grad(results, operands, gradients, create_graph=True, allow_unused=True))
+    return tuple(next(found) if is_wanted else None for is_wanted in wanted)
+
+
 def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     inputs = [other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)]
     wanted = [*ctx.needs_input_grad, *[False] * _ARGUMENTS]
-    found = run_backward(torch.zeros_like(out) if d_out is None else d_out, d_lse, out, lse, wanted[_BIAS], *inputs)
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    if torch.is_grad_enabled() and not (_compat.is_fake(out) or _compat.in_transform()):
+        return _differentiable_backward(ctx.needs_input_grad, inputs, d_out, d_lse)
+    found = run_backward(d_out, d_lse, out, lse, wanted[_BIAS], *inputs)
     gradients = dict(zip((0, 1, 2, _SINKS, _BIAS), found, strict=True))
     return tuple(gradients[at] if wanted[at] else None for at in range(len(ctx.needs_input_grad)))
 

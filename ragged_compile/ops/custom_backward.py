@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core.autocast import State, autocast_state
-from ragged_compile.ops.define import define
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +25,3 @@ class OpaqueCall:
         with autocast_state(self.autocast):
             results = op(*(next(given[slot]) if isinstance(slot, type) else slot for slot in self.slots), **self.kwargs)
         return [result for result in _compat.tree_leaves(results) if isinstance(result, Tensor)]
-
-
-# Marks the operands and results of a custom backward that Dynamo has inlined, as it does without gradients.
-reads_all_rows = define("reads_all_rows(Tensor x) -> ()", lambda x: None, lambda x: None)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer, prefixes
+from ragged_compile.ops.boundary import Boundary, TokenRows
 from ragged_compile.ops.decode_plan import DecodePlan, Sight, StepSpec
+from ragged_compile.ops.late_gradients import PaddedBackward
 from ragged_compile.ops.layout import Layout, Rows, tokens_first
 from ragged_compile.ops.row_expressions import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
 from ragged_compile.ops.visibility import MaskSpec, Visibility
@@ -39,11 +41,13 @@ class Selector:
     kept: tuple[Need, ...]  # the other sets of rows that the graph names, such as those that a padded reader gets
     decodes: bool = False  # all that packs is one query a sequence, over a cache
     steps: tuple[StepSpec, ...] = ()  # the masks of a decode step whose sequences are what is packed
+    boundary: Boundary = dataclasses.field(default_factory=Boundary)
 
     @functools.cached_property
     def reads(self) -> tuple[Read, ...]:
         of_masks = (need for mask in self.masks for need in (mask.keys, mask.queries, mask.must_see_a_key))
-        return reads_of([*(space.packed for space in self.spaces), *self.kept, *of_masks])
+        at_boundary = (each.rows for each in (*self.boundary.omitted, *self.boundary.needed))
+        return reads_of([*(space.packed for space in self.spaces), *self.kept, *of_masks, *at_boundary])
 
     def select(self, *values: Any) -> "Selection":
         return Selection(self, values)
@@ -89,6 +93,7 @@ class Selection:
                 self._share_prefixes(index)
         self._count()
         self.segments = 0  # if set, every plan has this many, so that it fits a static one
+        self._backward = PaddedBackward()
 
     def _count(self) -> None:
         self._places = [each.nonzero() for each in self.computed]
@@ -117,6 +122,11 @@ class Selection:
         return sum(before for before, _ in counts), sum(after for _, after in counts)
 
     @property
+    def runs_every_token(self) -> bool:
+        spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
+        return all(count == rows * columns for space, (rows, columns), count in spaces if space.packed.terms)
+
+    @property
     def shares_prefixes(self) -> bool:
         return any(map(self._shares, range(len(self.shapes))))
 
@@ -127,10 +137,7 @@ class Selection:
     @property
     def skips_nothing(self) -> bool:
         """Every row is computed, and every key of a cache is read. Other keys alone are too little to count."""
-        spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
-        if any(space.packed.terms and count < rows * columns for space, (rows, columns), count in spaces):
-            return False
-        if any(sight.hides_a_key for sight in self._sights):
+        if not self.runs_every_token or any(sight.hides_a_key for sight in self._sights):
             return False
         masks = enumerate(self.selector.masks)
         return all(self._keys_read(at).all() for at, mask in masks if self._is_over_a_cache(mask))
@@ -180,6 +187,17 @@ class Selection:
     def kept(self, space: int, need: int) -> Tensor:
         return self.evaluate(self.selector.kept[need], space)
 
+    def tokens_at(self, tokens: TokenRows) -> tuple[Tensor, Layout]:
+        """Their [sequences, columns] marks, and where their tensor keeps its tokens on this call."""
+        return self.evaluate(tokens.rows, tokens.space), concrete(tokens.layout, self.values)
+
+    def keys_in_sight(self, step: int) -> Tensor | None:
+        """Those that a decode step's mask shows. None if it has no mask."""
+        return self._sights[step].keys
+
+    def padded_backward(self) -> PaddedBackward:
+        return self._backward
+
     def narrowing(self, wide: int, narrow: int) -> Tensor:
         """Where the narrow set's tokens lie among the wide set's."""
         return self._to_device(self.positions(wide)[self.members[narrow]], wide)
@@ -192,9 +210,11 @@ class Selection:
     def places_in(self, space: int, need: int) -> Tensor:
         return self._to_device(self.kept(space, need).nonzero(), space)
 
-    def dropped(self, space: int, need: int, within: int | None = None) -> Tensor:
-        dropped = ~self.kept(space, need)
-        return self._to_device(dropped if within is None else dropped & self.kept(space, within), space)
+    def dropped(self, space: int, need: int) -> Tensor:
+        return self._to_device(~self.kept(space, need), space)
+
+    def marked(self, space: int, need: int) -> Tensor:
+        return self._to_device(self.kept(space, need).contiguous(), space)
 
     def recurrence_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
         """The arguments of `ragged::plan_recurrence`."""

@@ -1,6 +1,5 @@
 """Unpack, and the gradients of what it hands to the caller."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.ops.define import define
 from ragged_compile.ops.layout import Places, Rows, layout_of, pack, sizes_if_whole, tokens_first
 
 
@@ -81,8 +79,7 @@ class _Rejoin(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         padded, others = ctx.padded(), [None] * (1 + len(ctx.where))
-        hooked = any(getattr(hook, "func", None) is not _refuse_read for hook in ctx.hooks.values())
-        if hooked or (padded is not None and padded.retains_grad) or _compat.backward_names_its_inputs():
+        if ctx.hooks or (padded is not None and padded.retains_grad) or _compat.backward_names_its_inputs():
             direct = gradient.masked_fill(~_left_out(gradient, *ctx.where[:2]), 0)
             return direct, _scatter(gradient, *ctx.where), *others
         return gradient, None, *others
@@ -98,33 +95,3 @@ def rejoin(packed: Tensor, padded: Tensor, *where: Any) -> Tensor:
     with padded.register_hook(lambda gradient: None) as handle:
         hooks = handle.hooks_dict_ref()  # the caller's will be added here, and may outlive the tensor
     return _Rejoin.apply(packed, padded, hooks, *where)
-
-
-def _check_unread(found: Tensor, zeroed: Tensor) -> Tensor:
-    largest = found.abs().flatten(2).amax(2) if found.ndim > 2 else found.abs()
-    # An overflow under GradScaler makes NaN of 0 * inf in rows that were rightly masked.
-    if (read := zeroed & (largest > 0) & largest.isfinite()).any():
-        row, column = read.nonzero()[0].tolist()
-        raise RuntimeError(
-            f"the loss reads a padding position of the model's output (row {row}, column {column}), which "
-            "ragged_compile zeroed, so its value and gradients are wrong. Mask it, compute the loss inside the "
-            "model, or pass pad_rows='exact'."
-        )
-    return read
-
-
-# An op, so that vmap can loop over it.
-_checked = define("check_unread(Tensor gradient, Tensor zeroed) -> Tensor", _check_unread, lambda _, rows: rows.clone())
-
-
-def _refuse_read(zeroed: Tensor, places: Places, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        with torch.no_grad():
-            _checked(tokens_first(gradient, layout_of(places), *zeroed.shape), zeroed)
-
-
-def guard_zeroed_rows(output: Tensor, zeroed: Tensor, places: Places) -> Tensor:
-    """A gradient in a row that we zeroed proves that the caller read it."""
-    if output.requires_grad and output.numel():
-        output.register_hook(functools.partial(_refuse_read, zeroed, places))
-    return output

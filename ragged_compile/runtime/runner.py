@@ -108,15 +108,19 @@ class Runner:
         log.info("a graph is planned on the host, as %s", why)
         self._lean = None
 
-    def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection | Tally]:
-        """The graph's outputs, and the row sets that they were computed on."""
-        if lean := self._lean:
+    def __call__(
+        self, arguments: Sequence[Any], admit: Callable[[Selection], None] | None = None
+    ) -> tuple[tuple[Any, ...], Selection | Tally]:
+        """The graph's outputs, and the row sets that they were computed on. `admit` is shown those before any work."""
+        if (lean := self._lean) and not admit:
             try:
                 if done := lean(arguments):
                     return done
             except Unsuited as why:
                 self._give_up_lean(why)
         values, selection = self.select(arguments)
+        if admit:
+            admit(selection)
         if self._shortfall:
             running.report(self._shortfall)
         if selection.shares_prefixes:
@@ -139,10 +143,12 @@ class Runner:
         may_capture_a_step = bool(self.program.selector.steps) and self._options.captures_whole_steps
         return StretchCall(stretch, values, selection, self._asked_for_full, may_capture_a_step)
 
-    def call_in_detail(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Selection]:
+    def call_in_detail(
+        self, arguments: Sequence[Any], admit: Callable[[Selection], None] | None = None
+    ) -> tuple[tuple[Any, ...], Selection]:
         """For tools. A lean call's rows are found again on the host."""
         spare = self.select(arguments)[1] if self._lean else None
-        outputs, selection = self(arguments)
+        outputs, selection = self(arguments, admit)
         if isinstance(selection, Selection):
             return outputs, selection
         assert spare

@@ -201,7 +201,7 @@ def test_explain_blames_the_line_that_reads_pad_rows():
 @pytest.mark.parametrize("entry", ["compile", "backend"])
 def test_explain_uses_a_compiled_models_options(entry):
     model = compiled_copy(Encoder(), entry, pad_rows="exact", strict=True)
-    assert "every row of an output is needed" in str(ragged_compile.explain(model, **batches()[0]))
+    assert "every row of this batch is needed" in str(ragged_compile.explain(model, **batches()[0]))
     assert ragged_compile.stats(model).calls == 0
 
 

@@ -1,4 +1,4 @@
-"""Needs cross a graph break, and whatever the model does in the break, it sees eager's values."""
+"""Partial tensors carry the packing across a graph break, and whatever the model does in the break, it sees eager's values."""
 
 import concurrent.futures
 import copy
@@ -25,7 +25,7 @@ from tests.support.models import (
     with_forward,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*graph-break:ragged_compile.FallbackWarning")
+MAY_READ = pytest.mark.filterwarnings("ignore:.*pad-rows-read:ragged_compile.FallbackWarning")
 ENTRIES = pytest.mark.parametrize("entry", ["compile", "backend"])
 graph_break = torch._dynamo.graph_break
 
@@ -59,19 +59,19 @@ def breaks_between_layers(self, input_ids, attention_mask, labels):
     return token_loss(self.head(x), labels)
 
 
-@torch.compiler.disable
-def _untraced_loss(logits, labels):
+def _skipped_loss(logits, labels):
+    for _ in range(1):  # Dynamo gives up on a frame with a break in a loop.
+        graph_break()
     return F.cross_entropy(logits.view(-1, VOCABULARY).float(), labels.view(-1))
 
 
-def has_an_untraced_loss(self, input_ids, attention_mask, labels):
-    return _untraced_loss(self.head(hidden(self, input_ids, attention_mask)), labels)
+def has_an_uncompiled_loss(self, input_ids, attention_mask, labels):
+    return _skipped_loss(self.head(hidden(self, input_ids, attention_mask)), labels)
 
 
-@torch.compiler.disable
 def _logged_loss(logits, labels):
     loss = token_loss(logits, labels)
-    assert loss.item() > 0
+    assert loss.tolist() > 0
     return loss
 
 
@@ -79,7 +79,7 @@ def reads_its_loss(self, input_ids, attention_mask, labels):
     return _logged_loss(self.head(hidden(self, input_ids, attention_mask)), labels)
 
 
-HARMLESS = [reads_its_loss, checks_its_labels, branches_in_a_helper, breaks_between_layers, has_an_untraced_loss]
+HARMLESS = [reads_its_loss, checks_its_labels, branches_in_a_helper, breaks_between_layers, has_an_uncompiled_loss]
 
 
 @ENTRIES
@@ -90,9 +90,6 @@ def test_a_training_step_packs_across_a_break(forward, entry):
 
 @pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "backend"))
 def test_rows_that_are_handed_out_after_a_break_pack(entry):
-    if entry == "backend" and torch.__version__ < (2, 12):
-        pytest.skip("torch.compile's wrapper doesn't show its result there, so the rows are kept")
-
     def forward(self, input_ids, attention_mask):
         return {"logits": self.head(_encode(self, input_ids, attention_mask.bool()))}
 
@@ -198,12 +195,25 @@ IN_A_BREAK = {
 _QUICK = "tolist", "custom-function", "input-written", "data-set", "result-read-first", "column-written"
 
 
-@pytest.mark.filterwarnings("ignore:.*the model stores a tensor")
+def uncompiled(function):
+    function = torch.compiler.disable(function)
+
+    def skipped(*given):
+        for _ in range(1):
+            graph_break()
+        return function(*given)
+
+    return skipped
+
+
+@MAY_READ
+@pytest.mark.parametrize("is_disabled", slow_except([False, True], False))
 @pytest.mark.parametrize("entry", slow_except(["compile", "backend"], "compile"))
 @pytest.mark.parametrize("trains", slow_except([False, True], False))
 @pytest.mark.parametrize("name", slow_except(IN_A_BREAK, *_QUICK))
-def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry):
-    eager_code = torch.compiler.disable(IN_A_BREAK[name])
+def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry, is_disabled):
+    """A disabled function is given plain tensors. Behind a function that Dynamo merely skips, it gets partial ones."""
+    eager_code = torch.compiler.disable(IN_A_BREAK[name]) if is_disabled else uncompiled(IN_A_BREAK[name])
 
     def forward(self, input_ids, attention_mask):
         ids = input_ids.clone() if trains else input_ids
@@ -221,7 +231,6 @@ def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
         else:
             got, want = (each(**copy.deepcopy(batch)) for each in (model, eager))
-            assert type(got) is torch.Tensor
             assert_same(got, want, real)
 
 
@@ -229,9 +238,10 @@ def with_dropout(q, k, v, mask):
     return F.dropout(F.scaled_dot_product_attention(q, k, v, mask), 0.3)
 
 
+@MAY_READ
 @pytest.mark.parametrize("where", slow_except(["inside", "around"], "inside"))
 @pytest.mark.parametrize("use_reentrant", slow_except([False, True], False))
-def test_a_checkpoint_repeats_the_dropout_of_work_that_waited(where, use_reentrant):
+def test_a_checkpoint_repeats_its_dropout_across_a_break(where, use_reentrant):
     def block(self, x, mask):
         y = self.second(x, mask)
         graph_break()
@@ -250,7 +260,6 @@ def test_a_checkpoint_repeats_the_dropout_of_work_that_waited(where, use_reentra
         given = model.token(batch["input_ids"]), key_mask(real_of(batch)), batch["labels"]
         return model(*given) if where == "inside" else checkpoint(model, *given, use_reentrant=use_reentrant)
 
-    loss()  # the first call may learn that it mustn't wait, and then later ones draw other masks
     loss().backward()
     weight, values = model.second.mix.weight, []
     for step in 1e-5, -2e-5:
@@ -292,7 +301,7 @@ def test_the_models_own_handler_sees_its_layers_error():
     assert_same(model(**batch), eager(**batch), real_of(batch))
 
 
-def test_explain_and_verify_see_the_joined_graph():
+def test_explain_and_verify_see_across_a_break():
     model, batch = compiled_copy(with_forward(checks_its_labels)), labelled(batches()[0])
     assert ragged_compile.verify(model, **batch).packed
     assert "2 of 2" in str(ragged_compile.explain(model, **batch))

@@ -187,7 +187,7 @@ def test_a_model_under_another_librarys_wrapper_is_still_reached():
     model = compiled_copy(eager)
     model.forward = torch.autocast("cpu", enabled=False)(model.forward)  # as accelerate does for mixed precision
     run_both(eager, model, [batch])
-    assert ragged_compile.verify(model, **batch).zeroed_rows == 18
+    assert ragged_compile.verify(model, **batch).packed
     assert ragged_compile.stats(model).packed_calls == 1
     run_both(eager, ragged_compile.restore(model), [batch], real=None)
     with pytest.raises(ValueError, match="isn't compiled"):

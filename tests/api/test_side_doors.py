@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ragged_compile
-from tests.support.checks import assert_same, compiled_copy, real_of, run_both, work_of
+from tests.support.checks import assert_same, compiled_copy, reading_pad_rows, real_of, run_both, work_of
 from tests.support.models import DECODER, batches, stock
 
 
@@ -49,9 +49,9 @@ def test_a_models_own_code_that_we_never_saw_gets_the_backbones_pad_rows(eager, 
     plain = Tagger(eager.model)
     twin, batch = copy.deepcopy(plain), batches()[0]
     compiled = ragged_compile.compile(Tagger(twin.encoder) if is_another_model else twin, compiler="eager")
-    with pytest.warns(ragged_compile.FallbackWarning, match="Tagger.predict calls a compiled model's backbone"):
-        assert torch.equal(twin.predict(**batch), plain(**batch))
-    assert ragged_compile.stats(compiled).fallbacks == {"bypassed": 1}
+    with reading_pad_rows():
+        assert_same(twin.predict(**batch), plain(**batch))
+    assert ragged_compile.stats(compiled).fallbacks == {"pad-rows-read": 1}
 
 
 def test_a_wrapper_of_the_whole_model_packs_its_backbone_until_that_is_restored(eager):
@@ -67,7 +67,7 @@ def test_a_wrapper_of_the_whole_model_packs_its_backbone_until_that_is_restored(
 
 
 def test_verify_compares_with_a_backbone_that_is_really_plain(eager):
-    model = compiled_copy(eager)
+    model = compiled_copy(eager, pad_rows="zero")
     assert ragged_compile.verify(model, **batches()[0]).zeroed_rows
     assert not ragged_compile.stats(model).calls
 

@@ -69,7 +69,8 @@ def test_explain_and_diff_with_saved_reports(run, tmp_path):
 
 
 def test_verify(run, monkeypatch):
-    code, out, err = run("verify mine.py:packs --json")
+    assert "That includes the pad rows" in run("verify mine.py:packs")[1]
+    code, out, err = run("verify mine.py:packs --json --pad-rows zero")
     assert code == 0 and json.loads(out)["zeroed_rows"] == 18 + 20 and "verifying" in err
     assert run("verify mine.py:compiled")[0] == 3  # its own pad_rows holds
     monkeypatch.setitem(rules.RULES, torch.ops.aten.cumsum, rules.pointwise)

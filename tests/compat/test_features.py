@@ -1,5 +1,6 @@
 """On a torch that we haven't seen, each feature either works or is switched off, and no value changes."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -15,9 +16,10 @@ from torch._dynamo.variables import base
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile._compat import autograd, features, frames, graphs, patches, probes, size_arithmetic, tensors
-from ragged_compile.core import availability
+from ragged_compile.core import availability, running
 from ragged_compile.frontend.preparation import prepare_torch
-from tests.support.checks import check_packs, compiled_copy
+from ragged_compile.partial import probe
+from tests.support.checks import check_packs, compiled_copy, run_both
 from tests.support.models import Encoder, batches
 
 ROOT = Path(__file__).parents[2]
@@ -83,6 +85,7 @@ QUIET_CHANGES = {
     "the wrapper's file": ("core", "caller", replacing(frames, "_WRAPPER_FILE", "moved.py")),
     "the version counter": ("core", "version", replacing(tensors, "version_of", lambda tensor: 0)),
     "the compiling flag": ("core", "compile", replacing(torch.compiler, "is_compiling", lambda: False)),
+    "a break's message": ("partial", "isn't traced", replacing(graphs, "_UNTRACED_CALL", re.compile("gone"))),
     "reads of the environment": ("saving", "no guard", ignoring(patches.ENVIRONMENT_READS)),
     "reads of a module": ("saving", "no guard", ignoring(patches.MODULE_READS)),
     "reads of a builtin": ("saving", "no guard", ignoring(patches.BUILTIN_READS)),
@@ -117,6 +120,21 @@ def test_a_patch_whose_target_has_gone_switches_its_feature_off(patch, monkeypat
     assert switched_off() == [patch.feature.name]
 
 
+@pytest.mark.parametrize(
+    "name, change, expectation",
+    [
+        ("memoryless", lambda kind, like, refusal: like.as_subclass(kind), "C\\+\\+ can't reach"),
+        ("give_memory", lambda wrapper, source: None, "data pointer|memory|allocated"),
+        ("swap_tensors", lambda first, second: None, "become plain|draft"),
+        ("ordinary_dispatch", lambda with_overrides=False: contextlib.nullcontext(), "autograd can be reached"),
+    ],
+)
+def test_the_probe_of_partial_tensors_notices_each_change(name, change, expectation, monkeypatch):
+    monkeypatch.setattr(_compat, name, change)
+    with pytest.raises((RuntimeError, AttributeError), match=expectation), running.unrecorded():
+        probe.probe()
+
+
 def test_sharding_is_off_if_its_states_are_renamed(monkeypatch):
     from torch.distributed.fsdp._fully_shard import _fsdp_param
 
@@ -142,8 +160,8 @@ def test_a_store_is_noticed_whatever_its_class_is_called(request):
 def test_with_a_feature_off_it_warns_once_and_still_packs(feature):
     feature.failure = AttributeError("a name has gone")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        check_packs(Encoder(layers=1), batches())
-        check_packs(Encoder(layers=1), batches())
+        check_packs(Encoder(layers=1, head=lambda x, keep: x * keep[..., None]), batches())
+        run_both(model := Encoder(layers=1), compiled_copy(model), batches())
     (message,) = (str(each.message) for each in caught if each.category is ragged_compile.FallbackWarning)
     assert all(text in message for text in (repr(feature.name), torch.__version__, "a name has gone", "2.11", "2.16"))
 
@@ -163,7 +181,7 @@ def test_with_saving_off_the_model_compiles_in_its_own_process(tmp_path):
 
 def test_with_the_core_off_compile_raises():
     model = compiled_copy(Encoder(layers=1))
-    features.CORE.failure = probes.ProbeError("it misbehaves")
+    features.CORE.failure = features.ProbeError("it misbehaves")
     for attempt in lambda: ragged_compile.compile(Encoder()), lambda: model(**batches()[0]):
         with pytest.raises(ragged_compile.UnavailableError, match=r"'core'.*it misbehaves.*tested on torch 2.11"):
             attempt()

@@ -60,7 +60,7 @@ def test_every_tiling_and_the_backward_are_pipelined_on_tensor_cores_with_no_spi
 def test_a_learned_bias_and_dropout_spill_nothing(compiled, head_dim):
     places = {name: x.to(device.DEVICE) for name, x in CASE.score_changes().items() if name.endswith("places")}
     bias = torch.zeros(1, 9, 130, 130, dtype=torch.bfloat16, device=device.DEVICE, requires_grad=True)
-    attend(torch.bfloat16, head_dim, True, bias=bias, dropout=0.1, seed=torch.tensor([1, 2]).cuda(), **places)
+    attend(torch.bfloat16, head_dim, True, bias=bias, dropout=0.1, seed=plans.seeds().cuda(), **places)
     assert [spilled_bytes(kernel) for kernel in compiled.values()] == [0] * 3
 
 

@@ -51,7 +51,8 @@ def test_it_shows_the_line_at_fault_and_graph_breaks():
     text = str(explain(Encoder(head=unmasked_mean), **BATCH))
     assert "[all-rows-needed] aten.mean reads every row" in text and "return x.mean(1)" in text
     reads_in_a_break = Encoder(between=torch.compiler.disable(lambda x, keep: torch.tensor(x.tolist())))
-    assert re.search(r"graph break \(.*disable.* at .*models\.py:\d+", str(explain(reads_in_a_break, **BATCH)))
+    text = str(explain(reads_in_a_break, **BATCH))
+    assert re.search(r"break: .*disable.* at .*models\.py:\d+", text) and "given to untraced code" in text
 
 
 def test_it_leaves_the_model_as_it_was():

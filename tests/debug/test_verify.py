@@ -6,8 +6,9 @@ import torch
 import ragged_compile
 from ragged_compile import MismatchError, verify
 from ragged_compile.kernels.attention import dispatch
+from ragged_compile.partial import memory
 from ragged_compile.passes import rules
-from tests.support.checks import compiled_copy
+from tests.support.checks import compiled_copy, lacks_rows
 from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, stock
 
 BATCH = batch_of(keep_of([13, 2, 6]))
@@ -23,13 +24,22 @@ def reads_after_a_break(x, keep):
 
 
 def test_it_counts_the_pad_rows_that_were_zeroed():
-    model = compiled_copy(Encoder())
+    model = compiled_copy(Encoder(), pad_rows="zero")
     result = verify(model, **BATCH)
     assert (result.packed, result.zeroed_rows, result.tensors) == (True, 39 - 21, 1)
     assert result.largest_difference < 1e-5 and "18 non-zero pad rows zeroed" in str(result)
     assert ragged_compile.stats(model).calls == 0
     exact = verify(compiled_copy(Encoder(), pad_rows="exact"), **BATCH)
     assert exact.zeroed_rows == 0 and "Nothing ran packed" in str(exact)
+
+
+def test_by_default_it_compares_the_pad_rows_too_and_that_counts_as_no_read(monkeypatch):
+    model, fill = compiled_copy(Encoder()), memory._fill
+    assert "That includes the pad rows" in str(verify(model, **BATCH))
+    assert lacks_rows(model(**BATCH)) and not ragged_compile.stats(model).finished
+    monkeypatch.setattr(memory, "_fill", lambda *given: fill(*given[:-1], given[-1] + 1))
+    with pytest.raises(MismatchError, match=f"in {18 * 32} of"):
+        verify(model, **BATCH)
 
 
 def test_it_names_the_node_line_and_rows_of_a_wrong_rule(monkeypatch):
@@ -59,4 +69,4 @@ def test_it_catches_a_false_promise_about_pad_rows():
 def test_every_forward_of_generate_is_compared_with_its_cache():
     model = compiled_copy(stock("llama", "AutoModelForCausalLM", **DECODER))
     result = verify(model.generate, **batches("left")[0], min_new_tokens=2, max_new_tokens=2, do_sample=False)
-    assert result.packed and result.zeroed_rows == 18 and result.tensors >= 10
+    assert result.packed and not result.zeroed_rows and result.tensors >= 10

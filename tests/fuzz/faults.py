@@ -1,4 +1,4 @@
-"""Faults that the compiler once had, to put back one at a time. A fuzzer that misses them proves nothing."""
+"""Faults to plant, one at a time. A fuzzer that misses them proves nothing."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,14 +6,17 @@ from unittest import mock
 
 import torch
 
-from ragged_compile.ops.row_expressions import NONE
+from ragged_compile.ops import late_gradients
+from ragged_compile.partial import rules, source
+from ragged_compile.partial.arguments import Arguments
+from ragged_compile.partial.memory import Memory
+from ragged_compile.partial.recipe import Recipe
 from ragged_compile.passes.graph.nodes import packet
 from ragged_compile.passes.lower import trace
-from ragged_compile.passes.masks import terms
 from ragged_compile.passes.mixers.attention_patterns import Replay
-from ragged_compile.passes.needs.handed_out import HandedOut
+from tests.fuzz.grammar import AS_ROWS
 
-_step, _add = Replay.step, HandedOut.add
+_step = Replay.step
 
 
 class Fault(NamedTuple):
@@ -30,13 +33,13 @@ def _forgets_the_floor(replay, found, node, scores):
     return packet(node) in (torch.ops.aten.clamp, torch.ops.aten.clamp_min) or _step(replay, found, node, scores)
 
 
+def _calls_for(*steps):
+    return lambda recipe: recipe.output in AS_ROWS and any(step in chain for step in steps for chain in recipe.chains)
+
+
 FAULTS = {
     "autocast-region-ignored": Fault(
         lambda: mock.patch.object(trace, "ambient_state", dict), lambda recipe: recipe.autocast in ("layers", "head")
-    ),
-    "written-key-is-padding": Fault(
-        lambda: mock.patch.object(terms, "probes_of", lambda *_: ()),
-        lambda recipe: recipe.keep.startswith("column") and recipe.output == "hidden",
     ),
     "maximum-before-sink": Fault(
         lambda: mock.patch.object(Replay, "step", _forgets_the_maximum),
@@ -46,12 +49,26 @@ FAULTS = {
         lambda: mock.patch.object(Replay, "step", _forgets_the_floor),
         lambda recipe: recipe.attention == "floor-then-scale",
     ),
-    "stored-state-zeroed": Fault(
-        lambda: mock.patch.object(HandedOut, "add", lambda self, node, is_stored: _add(self, node, False)),
-        lambda recipe: recipe.state in ("attribute", "list", "buffer"),
+    "product-always-hides": Fault(
+        lambda: mock.patch.object(rules, "_all_equal", lambda x, number, flags: torch.tensor(type(x) is torch.Tensor)),
+        _calls_for("one-column-more", "half-zeroed", "scaled-by-token"),
     ),
-    "written-fill-zeroed": Fault(
-        lambda: mock.patch.object(HandedOut, "_written_rows", lambda *_: NONE),
-        lambda recipe: recipe.output in ("filled", "assigned"),
+    "inputs-not-copied": Fault(
+        lambda: mock.patch.object(source, "copy_of", lambda x: x), _calls_for("inputs-refilled")
+    ),
+    "write-not-in-the-recipe": Fault(
+        lambda: mock.patch.object(Memory, "after_write", lambda *_: None),
+        _calls_for("scaled-in-place", "features-assigned"),
+    ),
+    "plain-view-forgotten": Fault(
+        lambda: mock.patch.object(Memory, "lend", Memory.seal), _calls_for("through-a-real-row")
+    ),
+    "late-gradient-dropped": Fault(
+        lambda: mock.patch.object(late_gradients, "_reaches", lambda *_: False),
+        lambda recipe: recipe.trains and _calls_for("mean", "hook", "convolution")(recipe),
+    ),
+    "step-unnoticed": Fault(lambda: mock.patch.object(Recipe, "keep", lambda *_: None), _calls_for("optimiser-step")),
+    "argument-unchecked": Fault(
+        lambda: mock.patch.object(Arguments, "lacking", lambda *_: []), _calls_for("second-model-with-a-wider-mask")
     ),
 }

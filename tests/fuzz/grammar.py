@@ -7,6 +7,8 @@ keys, and `q`, `k` and `v` are [B, 2, S, 8]. The first snippet of each table is 
 import dataclasses
 import random
 
+from tests.fuzz.callers import draw_chain
+
 KEEPS = {  # rebinds `seen`, the keys that the mask shows. `keep` still tells which tokens are padding.
     "as-given": "",
     "from-ids": "seen = ids != 0",
@@ -43,8 +45,6 @@ PATTERNS = {  # of the pairs that may attend, beside `seen`
     "table-alone": "allowed = self.pattern[None, None, :S, :S]",
     "dense-copy": "allowed = allowed.expand(B, 1, S, S).contiguous()",
 }
-CAUSAL = {"causal", "tril", "causal-product", "causal-window", "by-vmap"}
-NO_PADDING_MASK = {"causal-alone", "looks-ahead-alone", "table-alone"}
 ADDITIVES = {  # makes `added` from `allowed`
     "minus-inf": "added = torch.zeros(()).masked_fill(~allowed, -math.inf)",
     "lowest": "added = (1.0 - allowed.float()) * -3e38",
@@ -157,57 +157,60 @@ STATES = {
     "masked-statistic": f"x = x + self.memory[0, 0].clone(); self.memory[0, 0] = (x.detach() * {_REAL}).mean((0, 1))",
     "counter": "self.memory.add_(1); x = x + self.memory[0, 0]",
 }
-# Each gives `out`, and what "auto" promises of it: ZEROS at padding positions, in this order of axes; or EXACT values.
-ZEROS, EXACT = "zeros", "exact"
-OUTPUTS = {
-    "hidden": ("out = x", ZEROS),
-    "logits": ("out = self.b(x).float()", ZEROS),
-    "log-probabilities": ("out = self.b(x).log_softmax(-1)", ZEROS),
-    "channels-first": ("out = x.mT", ZEROS),
-    "sequence-first": ("out = x.transpose(0, 1)", ZEROS),
-    "scrambled": ("out = x.reshape(S, B, 16).transpose(0, 1)", EXACT),
-    "flat-tokens": ("out = self.b(x).flatten(0, 1)", ZEROS),
-    "flat-columns": ("out = x.flatten(1)", EXACT),
-    "one-number": ("out = self.b(x)[..., 0]", EXACT),
-    "one-number-kept": ("out = self.b(x).sum(-1, keepdim=True)", EXACT),
-    "one-number-filled": ("out = self.b(x)[..., 0].masked_fill(~keep, -1e4)", EXACT),
-    "filled": (f"out = self.b(x).masked_fill(~{_REAL}, -math.inf)", EXACT),
-    "filled-then-scaled": (f"out = torch.where({_REAL}, self.b(x), -100.0).float() / 2", EXACT),
-    "assigned": ("out = self.b(x); out[~keep] = -1.0", EXACT),
-    "added-mask": (f"out = self.b(x) + (~{_REAL}) * -1e9", EXACT),
-    "added-soft-mask": (f"out = self.b(x) - (~{_REAL}) * 1e4", EXACT),
-    "blended": (f"out = self.b(x) * {_REAL} + 5 * ~{_REAL}", EXACT),
-    "first": ("out = self.b(x[:, 0])", EXACT),
-    "last": ("out = self.b(x[:, -1])", EXACT),
-    "last-real": ("out = self.b(x[torch.arange(B), (mask * j).argmax(1)])", EXACT),
-    "masked-mean": (f"out = (x * {_REAL}).sum(1) / (mask.sum(1, keepdim=True) + 1)", EXACT),
-    "masked-maximum": (f"out = x.masked_fill(~{_REAL}, -9.0).amax(1)", EXACT),
-    "mean": ("out = x.mean(1)", EXACT),
-    "pooled-by-a-query": (
-        "out = (self.a.bias[None, None] @ x.mT).masked_fill(~keep[:, None], -1e9).softmax(-1) @ x",
-        EXACT,
-    ),
-    "loss": ("out = F.cross_entropy(self.b(x).float().mT, (ids % 16).masked_fill(~keep, -100))", EXACT),
+OUTPUTS = {  # Each gives `out`.
+    "hidden": "out = x",
+    "logits": "out = self.b(x).float()",
+    "log-probabilities": "out = self.b(x).log_softmax(-1)",
+    "channels-first": "out = x.mT",
+    "sequence-first": "out = x.transpose(0, 1)",
+    "scrambled": "out = x.reshape(S, B, 16).transpose(0, 1)",
+    "flat-tokens": "out = self.b(x).flatten(0, 1)",
+    "flat-columns": "out = x.flatten(1)",
+    "one-number": "out = self.b(x)[..., 0]",
+    "one-number-kept": "out = self.b(x).sum(-1, keepdim=True)",
+    "one-number-filled": "out = self.b(x)[..., 0].masked_fill(~keep, -1e4)",
+    "filled": f"out = self.b(x).masked_fill(~{_REAL}, -math.inf)",
+    "filled-then-scaled": f"out = torch.where({_REAL}, self.b(x), -100.0).float() / 2",
+    "assigned": "out = self.b(x); out[~keep] = -1.0",
+    "added-mask": f"out = self.b(x) + (~{_REAL}) * -1e9",
+    "added-soft-mask": f"out = self.b(x) - (~{_REAL}) * 1e4",
+    "blended": f"out = self.b(x) * {_REAL} + 5 * ~{_REAL}",
+    "with-a-view": "out = self.b(x); out = out, out[:, 1:], out[:, 0]",
+    "with-an-earlier-one": "out = x, self.b(self.norm(x))",
+    "ids": "out = (self.b(x) > -1e4).sum(-1)",
+    "first": "out = self.b(x[:, 0])",
+    "last": "out = self.b(x[:, -1])",
+    "last-real": "out = self.b(x[torch.arange(B), (mask * j).argmax(1)])",
+    "masked-mean": f"out = (x * {_REAL}).sum(1) / (mask.sum(1, keepdim=True) + 1)",
+    "masked-maximum": f"out = x.masked_fill(~{_REAL}, -9.0).amax(1)",
+    "mean": "out = x.mean(1)",
+    "pooled-by-a-query": ("out = (self.a.bias[None, None] @ x.mT).masked_fill(~keep[:, None], -1e9).softmax(-1) @ x"),
+    "loss": "out = F.cross_entropy(self.b(x).float().mT, (ids % 16).masked_fill(~keep, -100))",
     "chunked-loss": (
         "t, u = self.b(x).flatten(0, 1).float(), (ids % 16).masked_fill(~keep, -100).flatten(); "
-        "out = torch.cat([F.cross_entropy(*c, reduction='none') for c in zip(t.split(10), u.split(10))]).sum()",
-        EXACT,
+        "out = torch.cat([F.cross_entropy(*c, reduction='none') for c in zip(t.split(10), u.split(10))]).sum()"
     ),
     "ctc-loss": (
         "t = self.b(x).float().log_softmax(-1).transpose(0, 1); "
-        "out = F.ctc_loss(t, ids[:, :1] % 15 + 1, mask.sum(1), torch.ones_like(ids[:, 0]))",
-        EXACT,
+        "out = F.ctc_loss(t, ids[:, :1] % 15 + 1, mask.sum(1), torch.ones_like(ids[:, 0]))"
     ),
     "shifted-loss": (
         "out = F.cross_entropy(self.b(x)[:, :-1].flatten(0, 1).float(), "
-        "(ids % 16).masked_fill(~keep, -100)[:, 1:].flatten(), reduction='sum')",
-        EXACT,
+        "(ids % 16).masked_fill(~keep, -100)[:, 1:].flatten(), reduction='sum')"
     ),
 }
-AS_BATCH_FIRST = {
-    "channels-first": lambda out, shape: out.mT,
-    "sequence-first": lambda out, shape: out.transpose(0, 1),
-    "flat-tokens": lambda out, shape: out.unflatten(0, shape),
+# For each output with tokens, how a caller makes it [B, S, 16]. A mask's fill is clamped, or it would drown the rest.
+AS_ROWS = {
+    **dict.fromkeys(("hidden", "logits", "log-probabilities", "scrambled", "assigned", "blended"), "out"),
+    **dict.fromkeys(("filled", "filled-then-scaled", "added-mask", "added-soft-mask"), "out.clamp(min=-9)"),
+    "channels-first": "out.mT",
+    "sequence-first": "out.transpose(0, 1)",
+    "flat-tokens": "out.unflatten(0, (B, S))",
+    "flat-columns": "out.unflatten(1, (S, 16))",
+    "one-number": "out[..., None] * torch.linspace(-1, 1, 16)",
+    "one-number-kept": "out.expand(B, S, 16)",
+    "with-a-view": "out[0]",
+    "with-an-earlier-one": "out[1] + out[0]",
 }
 # These rightly keep most models padded. They are drawn less often, so that the other choices get to run packed.
 NEAR_MISSES = {
@@ -220,9 +223,8 @@ NEAR_MISSES = {
         "attribute",
         "list",
         "buffer",
-        "flat-columns",
     ),
-    *("one-number", "one-number-kept", "added-soft-mask", "mean"),
+    "mean",
 }
 AUTOCASTS = ("none", "caller", "layers", "attention", "head", "all-but-attention")
 _BF16, _FP32 = 'with torch.autocast("cpu", torch.bfloat16):', 'with torch.autocast("cpu", enabled=False):'
@@ -246,6 +248,9 @@ class Recipe:
     trains: bool = False
     entry: str = "compile"
     side: str = "right"
+    chains: tuple = ()  # There is one for each call of the model.
+    learns: bool = False  # Whether a read makes later calls whole.
+    overwrites: bool = False  # Whether the weights are changed behind our back before the last reads.
 
     @staticmethod
     def of(seed):
@@ -260,8 +265,9 @@ class Recipe:
 
         return Recipe(
             *(pick(KEEPS, 0.3), pick(PATTERNS, 0.6), pick(ADDITIVES), pick(ATTENTIONS, 0.7), pick((1, 2), 0.3)),
-            *(layer(0.4), layer(0.7), layer(0.3), pick(STATES, 0.15), pick(OUTPUTS, 0.9), pick(AUTOCASTS, 0.2)),
+            *(layer(0.4), layer(0.7), layer(0.3), pick(STATES, 0.15), pick(OUTPUTS, 0.8), pick(AUTOCASTS, 0.2)),
             *(rng.random() < 0.3, pick(("compile", "backend")), pick(("right", "left", "holes"), 0.8)),
+            *(tuple(draw_chain(rng) for _ in range(6)), rng.random() < 0.4, rng.random() < 0.1),
         )
 
     def simpler(self):
@@ -269,6 +275,9 @@ class Recipe:
         for field in dataclasses.fields(self):
             if getattr(self, field.name) != field.default:
                 yield dataclasses.replace(self, **{field.name: field.default})
+        for at, chain in enumerate(self.chains):
+            for shorter in ((), *(chain[:step] + chain[step + 1 :] for step in range(len(chain)))) if chain else ():
+                yield dataclasses.replace(self, chains=(*self.chains[:at], shorter, *self.chains[at + 1 :]))
 
     def source(self):
         def lines(*snippets):
@@ -301,5 +310,5 @@ class Recipe:
             *region("all-but-attention", region("layers", middle)),
             *lines(layers[self.last], STATES[self.state]),
         ]
-        body += [*region("head", lines(OUTPUTS[self.output][0])), "return out"]
+        body += [*region("head", lines(OUTPUTS[self.output])), "return out"]
         return "def forward(self, ids, mask):\n" + "".join(f"    {line}\n" for line in body)

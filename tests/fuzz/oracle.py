@@ -1,21 +1,28 @@
-"""Runs one recipe compiled and eager, and judges it by the contract. It uses nothing of the compiler's own analysis."""
+"""Runs one recipe compiled and eager, and asks that all which its caller sees is equal. It uses nothing of the compiler's own analysis."""
 
 import contextlib
+import copy
+import functools
 import gc
+import itertools
 import linecache
 import math
 import random
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._pytree import tree_leaves
 
 import ragged_compile
 from ragged_compile.kernels import registry
+from ragged_compile.partial.habit import Habit
 from tests.fuzz import grammar
+from tests.fuzz.callers import LATER, Caller
 from tests.fuzz.faults import FAULTS
 from tests.support.checks import compiled_copy, forget_graphs
 
@@ -70,71 +77,95 @@ def batches_of(recipe, seed):
         yield torch.randint(1, 50, keep.shape) * keep, keep.long()
 
 
-def may_be_zero(recipe, keep):
-    """[B, S]: the padding positions, less those that predict a real token."""
-    if grammar.OUTPUTS[recipe.output][1] == grammar.EXACT or recipe.pattern in grammar.NO_PADDING_MASK:
-        return None
-    return ~(keep | F.pad(keep[:, 1:], (0, 1))) if recipe.pattern in grammar.CAUSAL else ~keep
-
-
-def _run(recipe, model, ids, mask):
-    """The output as [B, S, ...] if it has rows, and the gradients of a loss that reads all that is promised."""
+def _run(recipe, model, ids, mask, chain, compiled):
+    """What the caller sees during one call and its backward, and the tensors that it keeps for later."""
     torch.manual_seed(1)
+    ids, mask = ids.clone(), mask.clone()
     casts = torch.autocast("cpu", torch.bfloat16) if recipe.autocast == "caller" else contextlib.nullcontext()
     with torch.set_grad_enabled(recipe.trains):
         with casts:
             out = model(ids, mask)
-        out = grammar.AS_BATCH_FIRST.get(recipe.output, lambda out, shape: out)(out, ids.shape)
-        results = {"output": out.detach(), "memory": model.memory.clone()}
+        outputs = list(out) if isinstance(out, tuple) else [out]
+        names = {"out": out, "torch": torch} | dict(zip("BS", ids.shape, strict=True))
+        rows = eval(grammar.AS_ROWS[recipe.output], names).float() if recipe.output in grammar.AS_ROWS else None
+        caller = Caller(rows, mask.bool(), recipe.trains, model=model, ids=ids, mask=mask, compiled=compiled)
+        caller.run([name for name in chain if name not in LATER and rows is not None])
+        seen = [*(caller.seen or outputs), model.memory.clone()]
         if recipe.trains:
-            read, free = out.float(), may_be_zero(recipe, mask.bool())
-            read = read if free is None else read.masked_fill(free[..., None], 0)
-            weights = dict(model.named_parameters())
             # Not a clamp, which would drop the rows where eager has NaN from eager's loss alone.
-            loss = (read.masked_fill(read.abs() > 50, 0) * torch.randn(read.shape)).sum()
-            gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-            results["gradients"] = torch.cat([gradient.flatten() for gradient in gradients])
-    return results
+            terms = [x.float().masked_fill(x.abs() > 50, 0) * torch.randn(x.shape) for x in seen if x.requires_grad]
+            weights = [*model.parameters(), *caller.weights]
+            model.zero_grad()
+            sum((term.sum() for term in terms), 0 * sum(x.sum() for x in weights)).backward()
+            seen += [
+                torch.cat([x.grad.flatten() for x in weights]),
+                *(x.grad for x in caller.retained if x.grad is not None),
+            ]
+    caller.run([name for name in chain if name in LATER])
+    kept = [*outputs, caller.names["t"]] if rows is not None else outputs
+    return [x.detach() for x in seen], [x.detach() for x in kept]
 
 
-def _difference(recipe, name, got, want, keep):
+def _difference(recipe, got, want):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return f"{name} is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
+        return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
     got, want, tolerance = got.float(), want.float(), 2e-3 if recipe.autocast == "none" else 6e-2
-    usual = want[want.abs() < 50]
+    usual = want[want.abs() < 1e3]
     scale = max(1.0, float(usual.abs().max())) if usual.numel() else 1.0
     # Eager's NaN starts in a row that sees no key, and leaks through zero weights. The contract lets that go.
     right = torch.isclose(got, want, rtol=tolerance, atol=tolerance * scale) | want.isnan()
-    if name == "output" and (free := may_be_zero(recipe, keep)) is not None:
-        right |= (got == 0) & free[..., None]
-    return (
-        None if right.all() else f"{name} is off by {(got - want)[~right].abs().max():.3g}, at a scale of {scale:.3g}"
-    )
+    return None if right.all() else f"is off by {(got - want)[~right].abs().max():.3g}, at a scale of {scale:.3g}"
+
+
+def _first_difference(recipe, model, actual, expected):
+    """The kept tensors are read last, so a result that a later call has overwritten shows."""
+    for call, ((got, _), (want, _)) in enumerate(zip(actual, expected, strict=True)):
+        for at, pair in enumerate(zip(got, want, strict=True)):
+            if difference := _difference(recipe, *pair):
+                return f"in call {call}, seen value {at} of {len(got)} {difference}"
+    for weight in model.parameters() if recipe.overwrites else ():
+        weight.data += torch.randn_like(weight)
+    for call, ((_, got), (_, want)) in enumerate(zip(actual, expected, strict=True)):
+        for at, pair in enumerate(zip(got, want, strict=True)):
+            with contextlib.suppress(*[ragged_compile.LateReadError] * recipe.overwrites):
+                if difference := _difference(recipe, *pair):
+                    return f"after call {call}, kept tensor {at} of {len(got)} {difference}"
+    return None
+
+
+def _calls_of(recipe, seed, eager):
+    """A chain would magnify half precision's rounding, and turn the NaN that the contract lets go into other values."""
+    batches = list(batches_of(recipe, seed))
+    with torch.no_grad():
+        outputs = [x for batch in batches for x in tree_leaves(copy.deepcopy(eager)(*batch))]
+    is_steady = recipe.autocast == "none" and not any(x.isnan().any() for x in outputs)
+    chains = [[name for name in chain if is_steady or name in LATER] for chain in recipe.chains or [()] * 3]
+    return [(*batch, chain) for batch, chain in zip(itertools.cycle(batches), chains)]
 
 
 def judge(recipe, seed):
     forget_graphs()
     torch.manual_seed(seed)
-    eager, batches = model_of(recipe), list(batches_of(recipe, seed))
+    eager = model_of(recipe)
     model = compiled_copy(eager, recipe.entry, freeze=seed % 2 == 1)  # which runs the C++ kernels, and no Inductor
+    compiled = functools.cache(functools.partial(torch.compile, backend="ragged", options={"compiler": "eager"}))
     try:
-        expected = [_run(recipe, eager, *batch) for batch in batches]
+        calls = _calls_of(recipe, seed, eager)
+        expected = [_run(recipe, eager, *call, lambda function: function) for call in calls]
     except (RuntimeError, IndexError, ValueError) as error:
         return Outcome("unfit", str(error))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    forgetful = contextlib.nullcontext() if recipe.learns else mock.patch.object(Habit, "note_read", lambda self: None)
+    with warnings.catch_warnings(record=True, action="always") as caught, forgetful:
         try:
-            actual = [_run(recipe, model, *batch) for batch in batches]  # all first, so an overwritten result shows
+            actual = [_run(recipe, model, *call, compiled) for call in calls]
+            difference = _first_difference(recipe, model, actual, expected)
         except Exception as error:
             return Outcome("WRONG", f"it raised {type(error).__name__}: {str(error)[:300]}")
+    messages = (str(each.message) for each in caught)
+    if difference := difference or next((text for text in messages if any(f in text for f in _FAULTS)), None):
+        return Outcome("WRONG", difference)
     stats = ragged_compile.stats(model)
-    if faults := _FAULTS.intersection(stats.fallbacks):
-        return Outcome("WRONG", next((str(w.message) for w in caught if any(f in str(w.message) for f in faults)), ""))
-    for got, want, (_, mask) in zip(actual, expected, batches, strict=True):
-        for name in want:
-            if difference := _difference(recipe, name, got[name], want[name], mask.bool()):
-                return Outcome("WRONG", difference)
-    return Outcome("packed" if stats.packed_calls and stats.saved_work > 0 else "padded", ", ".join(stats.fallbacks))
+    return Outcome("packed" if stats.packed_tokens < stats.padded_tokens else "padded", ", ".join(stats.fallbacks))
 
 
 def shrink(recipe, seed):
@@ -147,7 +178,9 @@ def shrink(recipe, seed):
 def failure_text(recipe, seed):
     small = shrink(recipe, seed)
     habits = f"entry={small.entry}, side={small.side}, trains={small.trains}, autocast={small.autocast}"
-    return f"seed {seed} ({habits}): {judge(small, seed).detail}\n{small.source()}"
+    chains = "".join(f"call {at}: {', '.join(chain)}\n" for at, chain in enumerate(small.chains) if chain)
+    habits += f", learns={small.learns}, overwrites={small.overwrites}"
+    return f"seed {seed} ({habits}): {judge(small, seed).detail}\n{small.source()}{chains}"
 
 
 def start_worker():

@@ -29,6 +29,7 @@ def test_it_finds_a_planted_fault(name):
 
 
 def test_it_shrinks_a_failure_to_its_cause():
-    recipe = Recipe(pattern="window", before="mlp", after="rms-norm", output="filled")
-    with FAULTS["written-fill-zeroed"].planted():
-        assert shrink(recipe, 0) == Recipe(output="filled")
+    recipe = Recipe(pattern="window", before="mlp", chains=(("linear", "scaled-in-place", "masked-sum"),))
+    with FAULTS["write-not-in-the-recipe"].planted():
+        small = shrink(recipe, 0)
+    assert small.source() == Recipe().source() and "scaled-in-place" in small.chains[0] and len(small.chains[0]) < 3

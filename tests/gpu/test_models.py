@@ -109,5 +109,5 @@ def test_a_kernels_backward(context, kernel, name, dtype):
 @part("backward")
 def test_the_backward_of_bias_soft_cap_sinks_and_dropout(context):
     case = plans.CASES["hidden-keys-causal"]
-    scores = case.score_changes() | {"dropout": 0.3, "seed": torch.tensor([1, 2]), "sinks": torch.randn(4)}
+    scores = case.score_changes() | {"dropout": 0.3, "seed": plans.seeds(), "sinks": torch.randn(4)}
     plans.check_backward("triton", case, torch.float32, context.device, scores)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ragged_compile
-from tests.support.checks import assert_same, work_of
+from tests.support.checks import assert_same, reading_pad_rows, work_of
 from tests.support.models import DECODER, ENCODER, batches, stock
 
 st = pytest.importorskip("sentence_transformers")
@@ -66,8 +66,9 @@ def test_an_unknown_module_that_reads_pad_rows_gets_their_real_values(added):
     model = copy.deepcopy(eager) if added == "before" else compiled_copy(eager)
     eager[1] = model[1] = UnmaskedMean()
     model = compiled_copy(model) if added == "before" else model
-    assert_same(*(each.encode(TEXTS, convert_to_tensor=True) for each in (model, eager)))
-    assert ragged_compile.stats(model).fallbacks == {"all-rows-needed": 1}
+    with reading_pad_rows():
+        assert_same(*(each.encode(TEXTS, convert_to_tensor=True) for each in (model, eager)))
+    assert ragged_compile.stats(model).fallbacks == {"pad-rows-read": 1}
 
 
 def test_an_unknown_module_that_reads_real_rows_packs():
@@ -96,10 +97,11 @@ def test_colbert_queries_keep_their_masked_rows_and_documents_pack():
     eager = st.MultiVectorEncoder(MINILM, config_kwargs=ONE_LAYER)
     eager[0].query_expansion = {"strategy": "fixed", "attend": False, "length": 12}
     model = compiled_copy(eager)
-    queries = [each.encode_query(TEXTS[::2]) for each in (model, eager)]
-    assert len(queries[0][0]) == 12 and ragged_compile.stats(model).packed_calls == 0
     documents = [each.encode_document(TEXTS) for each in (model, eager)]
-    assert ragged_compile.stats(model).packed_calls == 1
+    assert ragged_compile.stats(model).packed_calls == 1 and not ragged_compile.stats(model).finished
+    with reading_pad_rows():
+        queries = [each.encode_query(TEXTS[::2]) for each in (model, eager)]
+        assert len(queries[0][0]) == 12 and torch.as_tensor(queries[0][0]).ne(0).any(1).all()
     for pair in (queries, documents):
         assert_same(*([torch.as_tensor(vectors) for vectors in side] for side in pair))
 
@@ -115,14 +117,12 @@ class ColBERT(nn.Module):
         return self.bert(input_ids, attention_mask=attention_mask)[0]
 
 
-@pytest.mark.parametrize("home, packs", [("colbert.modeling.colbert", 1), (__name__, 0)])
-def test_other_colberts_keep_their_masked_rows(home, packs, monkeypatch):
-    monkeypatch.setattr(ColBERT, "__module__", home)
+def test_other_colberts_keep_their_masked_rows():
     eager = ColBERT()
     model, query, document = compiled_copy(eager), batches(pad_id=5)[0], batches()[0]
     assert_same(model.query(**query), eager.query(**query))
     assert_same(model.query(**document), eager.query(**document), document["attention_mask"].bool())
-    assert (ragged_compile.stats(model).calls, ragged_compile.stats(model).packed_calls) == (2, packs)
+    assert (ragged_compile.stats(model).calls, ragged_compile.stats(model).packed_calls) == (2, 2)
 
 
 def _close(got, want):

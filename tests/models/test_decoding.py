@@ -233,12 +233,18 @@ def test_the_cache_grows_in_place_and_the_plain_model_goes_on_from_it(rows, step
     assert_same(*(eager(want.sequences[:, -1:], mask, **cache).logits for cache in caches), tolerance=1e-3)
 
 
+def with_own_layers(cache):
+    twin = copy.copy(cache)
+    twin.layers = list(map(copy.copy, cache.layers))
+    return twin
+
+
 def test_a_loop_of_ones_own_keeps_every_earlier_cache(steps):
     eager, (ids, mask) = model_of(num_hidden_layers=1), PROMPTS.values()
     model, results = compiled_copy(eager, check=1), []
     for each in model, eager:
         first = each(ids[:, :4], mask[:, :4])
-        caches = [{name: copy.deepcopy(x) for name, x in first.items() if hasattr(x, "layers")} for _ in range(2)]
+        caches = [{name: with_own_layers(x) for name, x in first.items() if hasattr(x, "layers")} for _ in range(2)]
         results.append(
             [
                 each(ids[:, at : at + 1], mask[:, :5] | (torch.arange(5) == 4), **cache)

@@ -8,6 +8,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import stats
+from ragged_compile.core import running
 from tests.models.test_generate import cache_of, generate, going_on
 from tests.support.checks import Work, assert_same, compiled_copy, real_of, work_of
 from tests.support.models import HYBRID, batch_of, keep_of, stock, with_holes
@@ -64,7 +65,8 @@ def test_leading_pads_of_a_later_turn_still_decay_the_state():
     model = compiled_copy(eager)
     ids, mask = batch_of(torch.cat([keep_of([6, 0, 3], side="left"), keep_of([9, 4, 2], side="left")], 1)).values()
     got, want = (going_on(each, ids[:, :6], mask[:, :6], None) for each in (model, eager))
-    spare = copy.deepcopy(got)
+    with running.unrecorded():
+        spare = copy.deepcopy(got)
     got, want = going_on(model, ids[:, 6:], mask, got), going_on(eager, ids[:, 6:], mask, want)
     assert_same(got.logits, want.logits, mask[:, 6:].bool())
     assert_same(states_of(got), states_of(want))

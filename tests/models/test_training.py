@@ -1,5 +1,6 @@
 """Training gives the padded model's loss and gradients."""
 
+import contextlib
 import copy
 import functools
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ragged_compile
 from ragged_compile import stats
-from tests.support.checks import assert_same, compiled_copy, work_of
+from tests.support.checks import assert_same, compiled_copy, reading_pad_rows, work_of
 from tests.support.models import (
     DECODER,
     ENCODER,
@@ -359,17 +360,12 @@ def test_a_soft_mask_gets_its_gradient_from_the_rows_that_it_hides():
     assert (stats.packed_calls, stats.fallbacks) == (0, {"all-rows-needed": 1})
 
 
-def test_a_loss_outside_that_reads_a_zeroed_row_raises():
+def test_a_shifted_loss_outside_reads_the_pad_row_before_each_sequence_and_still_packs():
     def smoothed(model, batch):
         logits = model(**batch).logits[:, :-1]
         return F.cross_entropy(logits.mT, labels_of(batch)[:, 1:], label_smoothing=0.1)
 
-    eager = stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=1))
-    batch, model = batches("left")[0], compiled_copy(eager, pad_rows="zero")
-    assert_same(step(check_trains(eager, smoothed), batch, smoothed), step(eager, batch, smoothed))
-    with pytest.raises(RuntimeError, match=r"reads a padding position .*row 1, column 10.* pad_rows='exact'"):
-        step(model, batch, smoothed)
-    assert_same(step(compiled_copy(eager, pad_rows="exact"), batch, smoothed), step(eager, batch, smoothed))
+    check_trains(stock("llama", "AutoModelForCausalLM", **DECODER | dict(num_hidden_layers=1)), smoothed, "left")
 
 
 def test_a_checkpoint_around_the_whole_model():
@@ -398,13 +394,19 @@ def test_dropout_before_a_custom_backward_repeats_without_gradients():
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 12), reason="Dynamo doesn't show a hook as one there")
-def test_dropout_before_a_hook_that_a_seed_cant_repeat_is_told():
+def test_dropout_before_a_hook_draws_the_same_with_gradients_and_without():
     def between(x, keep):
-        (x := F.dropout(x, 0.1)).register_hook(torch.neg)
+        if (x := F.dropout(x, 0.1)).requires_grad:
+            x.register_hook(torch.neg)
         return x
 
-    with pytest.warns(ragged_compile.FallbackWarning, match=r"dropout-differs.* at .*test_training"):
-        compiled_copy(Encoder(between=between, head=pooled))(**batches()[0])
+    model, batch, outputs = compiled_copy(Encoder(between=between, head=pooled)), batches()[0], []
+    for gradients in False, True:
+        torch.manual_seed(3)
+        with torch.set_grad_enabled(gradients):
+            outputs.append(model(**batch))
+    assert_same(*outputs)
+    assert stats(model).packed_calls == 2
 
 
 def test_forward_mode_runs_padded():
@@ -419,8 +421,15 @@ def test_forward_mode_runs_padded():
         assert_same(*(forward_ad.unpack_dual(each(dual, keep)) for each in (model, eager)))
 
 
-def test_double_backward_raises_clearly():
-    model = compiled_copy(Encoder())
-    (gradient,) = torch.autograd.grad(masked_loss(model, batches()[0]), model.token.weight, create_graph=True)
-    with pytest.raises(RuntimeError, match=r"no double backward.*restore"):
-        gradient.square().sum().backward()
+@pytest.mark.parametrize("pools_inside", [True, False])
+def test_a_second_derivative_is_eagers(pools_inside):
+    def penalised(model, batch):
+        loss = model(**batch).square().mean() if pools_inside else masked_loss(model, batch)
+        return torch.autograd.grad(loss, model.token.weight, create_graph=True)[0].square().sum()
+
+    eager, batch = Encoder(head=pooled) if pools_inside else Encoder(), batches()[0]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        want = step(eager, batch, penalised)
+    with contextlib.nullcontext() if pools_inside else reading_pad_rows():
+        assert_same(step(model := compiled_copy(eager), batch, penalised), want, tolerance=1e-6)
+    assert stats(model).packed_calls == 1

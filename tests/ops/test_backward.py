@@ -12,7 +12,7 @@ from ragged_compile.ops.experts import expert_matmul
 from tests.support import plans
 from tests.support.models import keep_of
 
-SEED = torch.tensor([12345, 678])
+SEED = plans.seeds()
 FEW = ["hidden-keys-causal", "cross", "cached-window", "nothing"]
 
 
@@ -74,7 +74,10 @@ def test_gradcheck_of_run():
     def run(q, k, v, bias, sinks):
         return attention.run(q, k, v, *plan, 0.5, "torch", **scores | {"bias": bias, "sinks": sinks})
 
-    _gradcheck(run, *case.operands(2, 1, 2), torch.randn(1, 2, 3, 3), torch.randn(2))
+    inputs = *case.operands(2, 1, 2), torch.randn(1, 2, 3, 3), torch.randn(2)
+    _gradcheck(run, *inputs)
+    with torch.enable_grad():
+        assert torch.autograd.gradgradcheck(run, [x.double().requires_grad_() for x in inputs], fast_mode=True)
 
 
 def test_gradcheck_of_pack_unpack_and_experts():
@@ -94,7 +97,7 @@ def test_opcheck_with_gradients():
 
 
 def test_dropout_keeps_the_right_share_independently():
-    first, second = (dropout.kept(SEED + step, 0.3, 4, range(200), range(200)).float() for step in (0, 1))
+    first, second = (dropout.kept(plans.seeds(step), 0.3, 4, range(200), range(200)).float() for step in (0, 1))
     assert abs(first.mean() - 0.7) < 0.005
     assert all((first.mean(others) - 0.7).abs().max() < 0.07 for others in ((0, 1), (0, 2), (1, 2)))
     for other in (second, *(first.roll(1, dim) for dim in range(3)), first.mT):

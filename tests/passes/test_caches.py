@@ -59,14 +59,19 @@ def stacked_and_read_whole(k, v, start, end, caches, layer):
     return stacked(k + 0 * caches.flatten()[0], v, start, end, caches, layer)
 
 
-def run_chunks(spelling, memory, caches_of):
+def run_chunks(spelling, memory, caches_of, pad_rows="zero"):
     """The masked slots hold old entries, and only the columns that a call writes may change."""
     eager, ids = Cached(spelling), batch_of(KEEP)["input_ids"]
-    model, own, expected = compiled_copy(eager), memory.clone(), memory.clone()
+    model, own, expected = compiled_copy(eager, pad_rows=pad_rows), memory.clone(), memory.clone()
     for start, end in ((0, 30), (30, 65), (65, 66)):
         inputs, before = (ids[:, start:end].clone(), KEEP, start), own.clone()
-        assert_same(model(*inputs, caches_of(own)), eager(*inputs, caches_of(expected)), KEEP[:, start:end])
-        zeroed = (own == 0) & (expected != before)
+        assert_same(
+            model(*inputs, caches_of(own)),
+            eager(*inputs, caches_of(expected)),
+            KEEP[:, start:end],
+            zeroed=pad_rows == "zero",
+        )
+        zeroed = (own == 0) & (expected != before) & (pad_rows == "zero")
         assert not (zeroed[..., :3, :, :, :] & KEEP[:, None, :, None]).any()
         assert_same(own, expected.masked_fill_(zeroed, 0))
     inputs = ids[:, 30:65].clone(), KEEP, 30, caches_of(own)
@@ -88,6 +93,11 @@ def test_a_cache_packs_and_is_written_in_place(spelling, shape, caches_of, rewri
     targets = {node.target for _, split in rewrites for part in split.children() for node in part.graph.nodes}
     assert torch.ops.aten.copy_.default not in targets
     assert ragged_compile.verify(model, *inputs).packed
+
+
+def test_by_default_a_cache_that_is_written_in_place_gets_every_row():
+    model, *_ = run_chunks(sliced, torch.randn(2, *SHAPE), tuple, pad_rows="auto")
+    assert stats(model).packed_calls >= 3
 
 
 def test_other_layers_of_a_stacked_cache_stay_as_they_were():

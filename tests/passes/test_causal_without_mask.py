@@ -60,11 +60,9 @@ def logits_and_loss(self, input_ids, attention_mask, labels):
     return logits, token_loss(logits, labels)
 
 
-def test_returned_logits_keep_their_rows_unless_zeros_are_asked_for():
-    model = with_forward(logits_and_loss, attend=by_flag)
-    with pytest.warns(match="after the last label"):
-        check_padded(model, LABELLED[:1], "pad-rows-kept")
-    check_packs(model, LABELLED[:1], pad_rows="zero")
+@pytest.mark.parametrize("pad_rows", ["auto", "zero"])
+def test_returned_logits_are_computed_up_to_the_last_label(pad_rows):
+    check_packs(with_forward(logits_and_loss, attend=by_flag), LABELLED[:1], pad_rows=pad_rows)
 
 
 def test_a_two_way_layer_needs_every_row():

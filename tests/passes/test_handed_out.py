@@ -1,12 +1,20 @@
-"""The padding positions that `pad_rows="auto"` keeps, because an output's usual use reads them."""
+"""Which padding positions of an output the call computes at once, and which it leaves for a read."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ragged_compile
-from ragged_compile import FallbackWarning
-from tests.support.checks import assert_same, check_packs, compiled_copy, real_of, run_both, work_of
+from tests.support.checks import (
+    assert_same,
+    check_packs,
+    compiled_copy,
+    lacks_rows,
+    reading_pad_rows,
+    real_of,
+    run_both,
+    work_of,
+)
 from tests.support.models import DECODER, ENCODER, WIDTH, Encoder, batch_of, batches, keep_of, stock
 
 NO_VECTORS = {
@@ -33,17 +41,6 @@ WRITTEN = {
 }
 
 
-def check_kept(model, **options):
-    """Every value is eager's, and one warning tells how to pack. `strict` doesn't raise."""
-    compiled = compiled_copy(model, strict=True, **options)
-    with pytest.warns(FallbackWarning, match="pad-rows-kept.*pad_rows='zero'") as caught:
-        run_both(model, compiled, batches(), real=None)
-    assert [each.category for each in caught].count(FallbackWarning) == 1 and ragged_compile.stats(
-        compiled
-    ).saved_work == 0
-    return compiled
-
-
 SCRAMBLED = {
     "by a reshape": lambda x, keep: x.reshape(x.shape[1], len(x), WIDTH).transpose(0, 1),
     "then flattened": lambda x, keep: x.reshape(x.shape[1], len(x), WIDTH).transpose(0, 1).flatten(0, 1),
@@ -54,8 +51,7 @@ SCRAMBLED = {
 @pytest.mark.parametrize("name", SCRAMBLED)
 def test_a_square_batch_whose_tokens_are_scrambled(name):
     model, batch = Encoder(head=SCRAMBLED[name], layers=1), batch_of(keep_of([1, 4, 2, 1]))
-    with pytest.warns(FallbackWarning, match="pad-rows-kept.*the batch is square"):
-        run_both(model, compiled_copy(model), [batch], real=None)
+    run_both(model, compiled_copy(model), [batch], real=None)
 
 
 def test_a_square_batch_of_a_time_major_model_packs():
@@ -66,20 +62,21 @@ def test_a_square_batch_of_a_time_major_model_packs():
 
 
 @pytest.mark.parametrize("name", NO_VECTORS)
-def test_an_output_with_no_vector_per_token_is_exact(name):
-    check_kept(Encoder(head=NO_VECTORS[name], layers=1))
+def test_an_output_with_no_vector_per_token_packs_too(name):
+    check_packs(Encoder(head=NO_VECTORS[name], layers=1), batches(), real=None)
 
 
-def test_a_question_answering_head_packs_only_if_asked_to():
-    model = stock("bert", "AutoModelForQuestionAnswering", **ENCODER)
-    check_kept(model)
-    check_packs(model, batches()[:1], pad_rows="zero")
+def test_a_question_answering_head_gives_eagers_argmax():
+    model, batch = stock("bert", "AutoModelForQuestionAnswering", **ENCODER), batches()[0]
+    compiled = check_packs(model, [batch])
+    with reading_pad_rows():
+        assert torch.equal(*(each(**batch).start_logits.argmax(1) for each in (compiled, model)))
 
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_what_the_model_writes_at_pad_positions_stays_and_costs_nothing(name):
     model, given = Encoder(head=WRITTEN[name], layers=1), batches()
-    run_both(model, check_packs(model, given), given, real=None)
+    assert not lacks_rows(check_packs(model, given)(**given[0]))
 
 
 class Remembers(Encoder):
@@ -103,7 +100,11 @@ class Remembers(Encoder):
 
 @pytest.mark.parametrize("place", ["attribute", "dict"])
 def test_what_forward_stores_is_exact(place):
-    check_kept(Remembers(place))
+    model = Remembers(place)
+    compiled = compiled_copy(model, strict=True)
+    run_both(model, compiled, batches(), real=None)
+    assert type(compiled.last) is type(compiled.kept["last"]) is torch.Tensor
+    assert ragged_compile.stats(compiled).fallbacks == {"all-rows-needed": 3}
 
 
 def test_so_is_a_buffer_that_it_reads_unmasked():
@@ -125,9 +126,9 @@ def test_the_pad_row_before_a_real_token_predicts_it():
     assert ragged_compile.stats(compiled).packed_tokens == 3 * (real_of(batch).sum() + 2)
 
 
-def test_under_a_finite_fill_that_row_needs_all_columns():
+def test_under_a_finite_fill_that_row_needs_all_columns_and_waits_for_a_read():
     model, batch = stock("llama", "AutoModelForCausalLM", attn_implementation="eager", **DECODER), batches("left")[0]
     compiled = compiled_copy(model, strict=True)
-    with pytest.warns(FallbackWarning, match="pad-rows-kept"):
+    assert lacks_rows(compiled(**batch).logits)
+    with reading_pad_rows():
         assert_same(shifted_loss(compiled, batch), shifted_loss(model, batch))
-    assert work_of(lambda: compiled(**batches()[0])).runs  # padded on the right, it has no such row

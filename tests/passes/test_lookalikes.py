@@ -37,10 +37,9 @@ def test_a_key_hidden_by_position_is_no_padding(name):
     check_packs(Encoder(lambda keep: key_mask(HIDE_A_COLUMN[name](keep))), batches())
 
 
-@pytest.mark.filterwarnings("ignore:.*graph-break")
-def test_nor_is_one_that_was_hidden_before_a_graph_break():
+def test_a_key_that_was_hidden_before_a_graph_break_gets_its_row_when_that_is_read():
     model = Encoder(lambda keep: key_mask(assigned_before_a_break(keep)))
-    run_both(model, compiled_copy(model), batches())
+    run_both(model, compiled_copy(model), batches(), real=None)
 
 
 def scores(q, k, mask, fill=-1e9):

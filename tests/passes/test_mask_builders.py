@@ -101,14 +101,14 @@ def test_a_cache_that_is_written_by_scatter():
 
     model, batch = with_forward(forward), batches()[2]
     columns = torch.stack([torch.randperm(30)[:21] for _ in range(5)])
-    caches, compiled = [own.clone() for own in [torch.randn(5, 4, 30, 8)] * 2], compiled_copy(model)
+    caches, compiled = [own.clone() for own in [torch.randn(5, 4, 30, 8)] * 2], compiled_copy(model, pad_rows="zero")
     real = batch["attention_mask"].bool()
     got, want = (
         each(**batch, cache=cache, columns=columns) for each, cache in zip((compiled, model), caches, strict=True)
     )
-    assert_same(got, want, real)
+    assert_same(got, want, real, zeroed=True)
     free = torch.zeros(5, 30, dtype=torch.bool).scatter(1, columns, ~real)
-    assert_same(caches[0].transpose(1, 2), caches[1].transpose(1, 2), ~free)
+    assert_same(caches[0].transpose(1, 2), caches[1].transpose(1, 2), ~free, zeroed=True)
     assert ragged_compile.stats(compiled).saved_work > 0.5
 
 
@@ -140,8 +140,8 @@ def test_a_sink_lets_a_query_see_no_key_unless_it_is_as_low_as_the_fill():
     model = check_packs(eager, [batch])
     for each in model, eager:
         each.sinks[1] = -1e4
-    with pytest.warns(match="pad-rows-kept"):
-        assert_same(model(**batch), eager(**batch))
+    assert_same(model(**batch), eager(**batch))
+    assert ragged_compile.stats(model).packed_calls == 3
 
 
 @pytest.mark.slow

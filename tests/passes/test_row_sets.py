@@ -64,7 +64,7 @@ def test_left_padded_prompts_share_only_if_their_positions_agree_and_the_cache_i
     positions = {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
     for given, tokens in ((batch, ALL_TOKENS), (batch | positions, DISTINCT_TOKENS)):
         model = compiled_copy(eager, strict=True, pad_rows="zero")
-        assert_same(model(**given), eager(**given), real_of(batch))
+        assert_same(model(**given), eager(**given), real_of(batch), zeroed=True)
         assert stats(model).packed_tokens == tokens
 
 

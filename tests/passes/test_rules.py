@@ -47,7 +47,7 @@ def test_every_rule_has_a_case(rewrites):
     exercised = {node.target for node in packed} | {packet(node) for node in packed}
     assert set(rules.RULES) - exercised == {
         expert_matmul,
-        torch.ops.aten.dropout,
+        torch.ops.ragged.drop.default,
         torch.ops.aten._int_mm,
         eagerly,
     }  # see test_architectures, test_training, test_torchao, test_trainers

@@ -202,7 +202,11 @@ def test_nan_reaches_no_other_sequence_and_no_later_batch(gpu, options):
     poisoned, clean = of_lengths([9, 12, 9], [10, 8])
     poisoned["input_ids"][0, 0] = 1  # the row that filler rows copy
     run_both(eager, model, [poisoned, clean, poisoned])
-    assert model(**poisoned).isnan().any(2).any(1).tolist() == [True, False, False]
+    assert (model(**poisoned).isnan().any(2) & poisoned["attention_mask"].bool()).any(1).tolist() == [
+        True,
+        False,
+        False,
+    ]
     assert graphs_of(model)[1]
 
 

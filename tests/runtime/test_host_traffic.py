@@ -73,9 +73,9 @@ def test_one_read_from_the_device_per_call(build, batch, monkeypatch):
 
     tracker, call = DeviceTracker(batch.values()), Runner.__call__
 
-    def tracked(self, arguments):
+    def tracked(self, *given):
         with tracker, PythonReads(tracker):
-            return call(self, arguments)
+            return call(self, *given)
 
     monkeypatch.setattr(Runner, "__call__", tracked)
     monkeypatch.setattr(host_transfer, "on_host", lambda tensor: not tracker.holds(tensor))

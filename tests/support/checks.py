@@ -6,14 +6,18 @@ import functools
 from collections.abc import Mapping
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ragged_compile
+from ragged_compile.api.compile import options_of
+from ragged_compile.core import running
 from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend.backend import Backend
 from ragged_compile.frontend.entry import compiled_forward
-from ragged_compile.frontend.joining import halves
+from ragged_compile.partial.memory import Draft
+from ragged_compile.partial.tensor import Partial, whole
 from tests.support.without_dynamo import compiled_without_dynamo
 
 aten = torch.ops.aten
@@ -34,22 +38,43 @@ def leaves(value, path="out"):
 def _may_be_zero(path, tensor, real):
     if real is not None and path.endswith((".keys", ".values")):
         return ~real[:, None, -tensor.shape[2] :, None]
-    if real is not None and tensor.shape[:2] == real.shape and tensor.is_floating_point():
+    if real is not None and tensor.shape[:2] == real.shape:
         return ~real.view(*real.shape, *[1] * (tensor.ndim - 2))
     return tensor.new_zeros((), dtype=torch.bool)
 
 
-def assert_same(got, want, real=None, tolerance=1e-4):
-    """Rows outside `real` may be zero instead. With no `real`, every value must match."""
+def assert_same(got, want, real=None, tolerance=1e-4, zeroed=False):
+    """Every value must match, and this counts as no read. With `real`, the call itself must have computed those rows.
+
+    If they are `zeroed`, the rows outside `real` may hold zeros instead.
+    """
     got, want = dict(leaves(got)), dict(leaves(want))
     assert want and got.keys() == want.keys()
-    for path, expected in want.items():
-        actual = got[path]
+
+    def compare(path, actual, may_be_zero):
+        expected = want[path]
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), path
         assert actual.is_contiguous() or not expected.is_contiguous(), path
         good = torch.isclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-        good |= (actual == 0) & _may_be_zero(path, expected, real)
+        good |= (actual == 0) & _may_be_zero(path, expected, real) & may_be_zero
         assert good.all(), f"{path} is off by {(actual - expected)[~good].abs().max():.3g}"
+
+    for path, actual in got.items():
+        if type(actual) is Partial and _may_be_zero(path, want[path], real).any():
+            actual.memory.clean()
+            compare(path, actual.draft, may_be_zero=True)
+    with running.unrecorded():
+        for path, actual in got.items():
+            compare(path, whole(actual), zeroed)
+
+
+def reading_pad_rows():
+    """For a block that must read an output's pad rows, which warns."""
+    return pytest.warns(ragged_compile.FallbackWarning, match="pad-rows-read")
+
+
+def lacks_rows(x):
+    return type(x) is Partial and type(x.as_operand()) is Draft and not x.memory.is_watched
 
 
 def real_of(batch):
@@ -70,6 +95,8 @@ class Work(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if Partial in types:  # It calls the ops that do the work, and those come back here.
+            return NotImplemented
         if getattr(op, "overloadpacket", None) in (aten.mm, aten.addmm):
             self.linear += args[-2].numel() * args[-1].shape[1]
         elif "grouped_mm" in op.name() or op.name() == "ragged::expert_matmul":
@@ -86,9 +113,7 @@ def work_of(function):
 
 
 def forget_graphs():
-    """Models with the same source share their joined graphs, which may outlive Dynamo's."""
     torch._dynamo.reset()
-    halves._parts.clear()
 
 
 def compiled_copy(model, entry=None, **options):
@@ -118,7 +143,9 @@ def run_both(model, compiled, batches, real=real_of, tolerance=1e-4):
     """All calls come first, so a result that a later call overwrites is caught."""
     results = [compiled(**batch) for batch in batches]
     for got, batch in zip(results, batches, strict=True):
-        assert_same(got, model(**batch), real(batch) if real else None, tolerance)
+        assert_same(
+            got, model(**batch), real(batch) if real else None, tolerance, options_of(compiled).pad_rows == "zero"
+        )
 
 
 def check_packs(model, batches, real=real_of, share=None, tolerance=1e-4, full_batches=0, **options):
@@ -129,7 +156,7 @@ def check_packs(model, batches, real=real_of, share=None, tolerance=1e-4, full_b
     compiled = compiled_copy(model, **options)
     run_both(model, compiled, batches, real, tolerance)
     stats = ragged_compile.stats(compiled)
-    assert stats.packed_calls == len(batches) - full_batches, stats
+    assert stats.packed_calls == len(batches) - full_batches and not stats.finished, stats
     last = batches[-1]
     packed, padded = work_of(lambda: compiled(**last)), work_of(lambda: model(**last))
     keep = (real or real_of)(last)

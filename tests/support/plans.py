@@ -10,6 +10,7 @@ from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.device_plan import DevicePlanner, Mark
 from ragged_compile.kernels.attention.dropout import kept as dropout_mask
+from ragged_compile.kernels.attention.dropout import seed_table
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.ops import attention
 from tests.support.models import keep_of
@@ -118,6 +119,12 @@ def check_kernel(kernel, case, dtype=torch.float32, device="cpu", scores=None, e
     tolerance = TOLERANCES[dtype]
     torch.testing.assert_close((into, *actual), (expected[0], *expected), atol=tolerance, rtol=tolerance)
     assert {choice.kernel.name for choice in Plan.of(table, header).choices.values()} <= {name}
+
+
+def seeds(step=0):
+    """Dropout's seeds, for any of the cases."""
+    of_queries, of_keys = torch.randint(-(2**31), 2**31, (2, 4096), generator=torch.Generator().manual_seed(step))
+    return seed_table(of_queries.view(-1, 4), of_keys)
 
 
 def dense_attention(case, q, k, v, scale, softcap=0.0, sinks=None, bias=None, dropout=0.0, seed=None, **places):

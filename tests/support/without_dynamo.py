@@ -11,8 +11,10 @@ from torch import fx
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.core import running
-from ragged_compile.frontend.compiled_graph import CompiledGraph, Origin
+from ragged_compile.core.stand_in import meant_plain
+from ragged_compile.frontend.compiled_graph import CompiledGraph
 from ragged_compile.frontend.entry import compiled_forward
+from ragged_compile.passes.needs.analysis import Surroundings
 
 
 class _Traced:
@@ -32,7 +34,10 @@ class _Traced:
         mode.static_shapes = mode.allow_non_fake_inputs = True  # These are for the weights and the constants.
 
         def run(*values):
-            with torch.nn.utils.stateless._reparametrize_module(self._model, dict(zip(state, values, strict=False))):
+            with (
+                meant_plain(),
+                torch.nn.utils.stateless._reparametrize_module(self._model, dict(zip(state, values, strict=False))),
+            ):
                 result = self._forward(**dict(zip(given, values[len(state) :], strict=True)))
             leaves, self._structure = _compat.tree_flatten(result)
             return tuple(leaves)
@@ -45,7 +50,7 @@ class _Traced:
             for node in inputs[len(sizes) :][: len(state)]:
                 node.meta["is_state"] = True
             graph.output(graph.call_function(run, tuple(inputs[len(sizes) :])))
-            traced = CompiledGraph(fx.GraphModule({}, graph), examples, self._options, False, Origin(None, set(), True))
+            traced = CompiledGraph(fx.GraphModule({}, graph), examples, self._options, False, Surroundings())
         self._is_general = not any(isinstance(_compat.expression(size), int) for size in sizes)
         return traced
 

@@ -8,15 +8,14 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile.core import running, stats
-from ragged_compile.core.autocast import ambient_state
+from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.frontend.checking.compare import differs, tolerance_for
+from ragged_compile.frontend.checking.compare import differs
 from ragged_compile.frontend.checking.first_mismatch import first_difference
 from ragged_compile.frontend.checking.paddings import excused, paddings_of
-from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.variant import GraphRun, Variant
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.graph.nodes import is_tensor, outputs, source_line, value
+from ragged_compile.passes.graph.nodes import outputs, source_line
 from ragged_compile.passes.lower.mutation import final_writes, whole_of
 
 
@@ -40,8 +39,7 @@ class Check:
         assert variant.needs
         analysis, actual = variant.needs.analysis, [*results, *(self._arguments[at] for at in self._written)]
         run, lowered = GraphRun(graph, variant, None, {}, selection, self._before, actual), analysis.module.graph
-        dtypes = {value(node).dtype for node in analysis.computed if is_tensor(node)} | {*ambient_state().values()}
-        tolerance, culprit = tolerance_for(dtypes, analysis.quantizes), None
+        tolerance, culprit = graph.traits.tolerance, None
         # The extra runs count in no statistic, and a checkpoint around the model mustn't see what they save.
         with (
             running.Call(stats.Ledger(), None, explaining=True),
@@ -49,8 +47,7 @@ class Check:
             RandomState(self._before),
         ):
             self._random_state.restore()
-            wrong = None if analysis.has_dropout else self._first_wrong(run, tolerance)
-            if wrong is not None or analysis.has_dropout:
+            if (wrong := self._first_wrong(run, tolerance)) is not None:
                 culprit = first_difference(run, kernel, tolerance)
         if culprit:
             where = f" in {culprit.module}" * bool(culprit.module)

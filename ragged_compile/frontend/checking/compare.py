@@ -10,9 +10,6 @@ from torch import Tensor, nn
 
 from ragged_compile.ops.visibility import HIDES
 
-_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_QUANTIZED = 2e-1  # the least difference may move a quantised activation by a whole step
-
 
 def _parts(item: Any, path: str) -> dict[str, Any]:
     if isinstance(item, Mapping):
@@ -35,13 +32,6 @@ def tensors_in(
     elif id(item) not in within and not isinstance(item, nn.Module | type | types.ModuleType | types.FunctionType):
         for inner_path, part in _parts(item, path).items():
             yield from tensors_in(part, inner_path, numbers, within | {id(item)})
-
-
-def tolerance_for(dtypes: set[torch.dtype], quantizes: bool = False) -> float:
-    """That of the coarsest type that took part."""
-    if quantizes:
-        return _QUANTIZED
-    return max((_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES), default=_TOLERANCES[torch.float32])
 
 
 def differs(actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:

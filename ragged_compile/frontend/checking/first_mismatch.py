@@ -7,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ragged_compile._compat import aten
 from ragged_compile.core.autocast import autocast_state
+from ragged_compile.core.random_state import RandomState
 from ragged_compile.frontend.checking.compare import differs
 from ragged_compile.frontend.checking.sizes import Sizes, rows_in
-from ragged_compile.frontend.random_state import RandomState
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.layout import Layout, Place, tokens_first
 from ragged_compile.ops.select import Selection
-from ragged_compile.passes.graph.nodes import argument, module_path, packet, source_line
+from ragged_compile.passes.graph.nodes import module_path, packet, source_line
 from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.pack.rewrite import pack
 
 _SEQUENCES_SHOWN = 8
-_SDPA_SETTINGS = "attn_mask", "is_causal", "scale", "enable_gqa"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,25 +42,8 @@ def _rows_text(rows: list[tuple[int, int]]) -> str:
     return ", ".join(told) + f" and {len(groups) - _SEQUENCES_SHOWN} more" * (len(groups) > _SEQUENCES_SHOWN)
 
 
-class _WithoutDropout(fx.Interpreter):
-    """Packed dropout has a random stream of its own, so the two graphs are compared without any."""
-
-    def run_node(self, node: fx.Node) -> Any:
-        if node.op != "call_function":
-            return super().run_node(node)
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if node.target is aten.dropout.default:
-            return args[0]
-        if node.target is aten.scaled_dot_product_attention.default:
-            settings = {name: fx.map_arg(argument(node, name), self.env.__getitem__) for name in _SDPA_SETTINGS}
-            args, kwargs = args[:3], settings
-        elif "run" in node.meta:
-            kwargs = {name: given for name, given in kwargs.items() if name not in ("dropout", "seed")}
-        return node.target(*args, **kwargs)  # type: ignore[operator]
-
-
 def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
-    interpreter = _WithoutDropout(module, garbage_collect_values=False)
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
     written = written_inputs(module.graph)
     with torch.no_grad(), autocast_state({}), RandomState(run.arguments):
         interpreter.run(*(a.clone() if at in written else a for at, a in enumerate(run.arguments)))

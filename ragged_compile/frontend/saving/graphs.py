@@ -12,11 +12,13 @@ from ragged_compile import _compat
 from ragged_compile.core import running
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.frontend.compiled_graph import CompiledGraph, Traits
+from ragged_compile.frontend.compiled_graph import ALL_ROWS_NEEDED, CompiledGraph
+from ragged_compile.frontend.traits import Traits
 from ragged_compile.frontend.variant import Variant
 from ragged_compile.integrations import depyf
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.offloaded import fetch_weight
+from ragged_compile.passes.needs.handed_out import Policy
 from ragged_compile.program import Program
 from ragged_compile.runtime.runner import Runner
 
@@ -68,7 +70,7 @@ class _Source:
 class SavedGraph:
     padded: _Source
     traits: Traits
-    variants: dict[tuple[str, bool] | None, tuple[Variant, Program | None]]  # None: it runs padded whatever the key
+    variants: dict[tuple[Policy, bool] | None, tuple[Variant, Program | None]]  # None: it runs padded whatever the key
 
     @staticmethod
     def of(graph: CompiledGraph) -> "SavedGraph":
@@ -100,9 +102,11 @@ class _LoadedGraph(CompiledGraph):
     def __init__(self, saved: SavedGraph, options: Options) -> None:
         self.padded, self.traits, self._options, self._saved = saved.padded, saved.traits, options, saved.variants  # type: ignore[assignment]
         self.graph_break, self.analysis, self._checks_left, self._variants = None, None, 0, {}
+        self._policy = Policy(options.pad_rows)
         self._padded_for_good = saved.variants[None][0] if None in saved.variants else None
 
-    def _build(self, pad_rows: str, ends_in_padding: bool) -> Variant:
-        variant, program = self._saved.get((pad_rows, ends_in_padding), (_OTHER_ROWS, None))
+    def _build(self, policy: Policy, ends_in_padding: bool) -> Variant:
+        unsaved = Variant(refusal=ALL_ROWS_NEEDED) if policy is Policy.EXACT else _OTHER_ROWS
+        variant, program = self._saved.get((policy, ends_in_padding), (unsaved, None))
         runner = Runner(program, self._options, depyf.dump, sum(variant.work_per_token)) if program else None
         return dataclasses.replace(variant, runner=runner)

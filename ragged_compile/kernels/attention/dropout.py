@@ -1,35 +1,46 @@
-"""Attention dropout, as a hash of the seed, the query, the head and the key's position.
+"""The rule by which dropout keeps an element. It depends on the element's padded position, whichever rows run.
 
-Every kernel computes this same function, so a backward finds its forward's mask without storing it.
+Each row of the padded tensor draws a random 32-bit seed, and so does each column. An element is kept if the product of
+its two seeds, made odd and wrapped to 32 bits, reaches a threshold. Those products are uniform and pairwise independent.
+So any kernel can work out any part of the mask, and a backward finds its forward's mask without storing it.
 """
 
 import torch
 from torch import Tensor
 
-_WORD = 2**32 - 1
+_SIGN = 2**31
+_WIDEST_TILE = 256  # A kernel reads the seeds of a whole tile, which may reach this far past the last query or key.
 
 
-def new_seed(device: torch.device) -> Tensor:
+def draw_seeds(sizes: list[int], device: torch.device) -> Tensor:
     """From the device's own generator, so whatever restores that one also restores the mask."""
-    return torch.randint(2**31, (2,), device=device)
+    return torch.randint(-_SIGN, _SIGN, sizes, dtype=torch.int32, device=device)
 
 
 def threshold(rate: float) -> int:
-    return min(round(rate * 2**32), _WORD)
+    return min(round(rate * 2 * _SIGN) - _SIGN, _SIGN - 1)
 
 
 def keep_scale(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def _mix(x: Tensor) -> Tensor:
-    x = (x ^ (x >> 16)) * 0x21F0AAAD & _WORD
-    x = (x ^ (x >> 15)) * 0x735A2D97 & _WORD
-    return x ^ (x >> 15)
+def is_kept(row_seeds: Tensor, column_seeds: Tensor, rate: float) -> Tensor:
+    return (row_seeds | 1) * (column_seeds | 1) >= threshold(rate)
+
+
+def seed_table(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    """The `seed` of attention's kernels. It takes [queries, heads], and [keys] in the order that intervals count them.
+
+    Entry [query * heads + head, 0] is a row's seed, and entry [key, 1] is a column's.
+    """
+    length = max((len(of_queries) + _WIDEST_TILE) * of_queries.shape[1], len(of_keys) + _WIDEST_TILE)
+    table = of_keys.new_zeros(length, 2, dtype=torch.int64)
+    table[: of_queries.numel(), 0], table[: len(of_keys), 1] = of_queries.flatten(), of_keys
+    return table
 
 
 def kept(seed: Tensor, rate: float, heads: int, queries: range, keys: range) -> Tensor:
-    """[heads, queries, keys]."""
-    slots = torch.arange(queries.start * heads, queries.stop * heads, device=seed.device).view(-1, heads).t()
-    positions = torch.arange(keys.start, keys.stop, device=seed.device)
-    return _mix(_mix((seed[0] ^ slots) & _WORD)[..., None] + _mix(seed[1] ^ positions) & _WORD) >= threshold(rate)
+    """[heads, queries, keys], from a `seed_table`."""
+    of_queries = seed[queries.start * heads : queries.stop * heads, 0].view(-1, heads).t()
+    return is_kept(of_queries.int()[..., None], seed[keys.start : keys.stop, 1].int(), rate)

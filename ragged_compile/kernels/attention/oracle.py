@@ -77,6 +77,22 @@ def attend(call: AttentionCall) -> None:
         call.out[rows], lse[rows] = attend_segment(call, k, v, segment)
 
 
+def attend_differentiably(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, in ops that autograd can differentiate twice. It takes no notice of `call.out`."""
+    k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
+    out, lse = call.q.new_zeros(*call.q.shape[:2], v.shape[2]), empty_lse(call.q).fill_(float("-inf"))
+    for segment in (segment for segment in call.plan.segments if segment.k_end > segment.k_start):
+        queries, keys, values = _heads(call, k, v, segment)
+        scores, rows = _scores(call, queries, keys, segment)[1], slice(segment.q_start, segment.q_end)
+        is_blind = scores.isneginf().all(-1, keepdim=True)  # Such a row's softmax would make every gradient NaN.
+        scores = scores.masked_fill(is_blind, 0)
+        total = scores.logsumexp(-1, keepdim=True).masked_fill(is_blind, float("-inf"))
+        total = total if call.sinks is None else torch.logaddexp(total, call.sinks[:, None, None])
+        weights = (scores - total.masked_fill(is_blind, 0)).exp().masked_fill(is_blind, 0)
+        out[rows], lse[rows] = (_dropped(call, weights, segment) @ values).transpose(0, 1), total[..., 0].t()
+    return out, lse
+
+
 def spot_check(call: AttentionCall) -> bool:
     """Checks a kernel's output at both ends of the first, the longest and the last segment."""
     plan = call.plan

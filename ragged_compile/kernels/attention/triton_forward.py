@@ -10,17 +10,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _mix(x):
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
-
-
-@triton.jit
 def keeps(seed, slot, position, drop_below):
     """As `dropout.kept`. A query's slot is its row * heads + its head."""
-    streams, keys = _mix((tl.load(seed) ^ slot).to(tl.uint32)), _mix((tl.load(seed + 1) ^ position).to(tl.uint32))
-    return _mix(streams[:, None] + keys).to(tl.int64) >= drop_below
+    of_queries, of_keys = tl.load(seed + 2 * slot).to(tl.int32), tl.load(seed + 2 * position + 1).to(tl.int32)
+    return ((of_queries | 1)[:, None].to(tl.uint32) * (of_keys | 1).to(tl.uint32)).to(tl.int32) >= drop_below
 
 
 @triton.jit

@@ -42,13 +42,6 @@ INLINE Floats paired(Floats low, Floats high) {  // as two bf16; ties round up
   return (Floats)(rounded(low) | rounded(high) << 16);
 }
 
-template <typename T>
-INLINE T mix(T x) {  // as in dropout.py
-  x = (x ^ (x >> 16)) * 0x21f0aaadu;
-  x = (x ^ (x >> 15)) * 0x735a2d97u;
-  return x ^ (x >> 15);
-}
-
 // Up to TILE pairs of a query and one of the heads that share a KV head, against one block of keys at a time.
 template <int N>
 struct Tile {
@@ -79,7 +72,7 @@ struct Tile {
       queries[lane] = (const float *)own;
       prefetch(own + group * call.q_head_stride * size, call.head_dim * size);
       prefetch(call.out + (slot[lane] + group) * call.value_dim * size, call.value_dim * size);
-      if (call.seed) streams[lane / LANES][lane % LANES] = mix(uint32_t(call.seed[0] ^ slot[lane]));
+      if (call.seed) streams[lane / LANES][lane % LANES] = uint32_t(call.seed[2 * slot[lane]]) | 1;
       if (call.bias)
         bias_rows[lane] = call.q_places[2 * token] * call.bias_row_stride + head * call.bias_head_stride +
                           call.q_places[2 * token + 1] * call.bias_q_stride;
@@ -152,8 +145,8 @@ struct Tile {
   }
 
   Floats dropped(Floats x, int j, int n) const {
-    Bits bits = mix(streams[n] + mix(uint32_t(call.seed[1] ^ (first_key + j))));
-    return bits < uint32_t(call.drop_below) ? Floats{} : x * float(call.keep_scale);
+    const Ints product = (Ints)(streams[n] * (uint32_t(call.seed[2 * (first_key + j) + 1]) | 1));  // as in dropout.py
+    return product < int32_t(call.drop_below) ? Floats{} : x * float(call.keep_scale);
   }
 
   int pair_keys() {  // each two neighbours' values, and their weights, become one word

@@ -1,0 +1,247 @@
+"""Runs one ATen op on partial tensors: on their drafts where a rule allows that, and else after finishing them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile._compat import aten
+from ragged_compile.core.rounding import tolerance_for
+from ragged_compile.partial import rules
+from ragged_compile.partial.finish import finish_unread, read
+from ragged_compile.partial.granules import Geometry, Table, is_dense, whole_memory
+from ragged_compile.partial.habit import Origin
+from ragged_compile.partial.memory import Draft, Memory, Moves
+from ragged_compile.partial.recipe import Recipe, Value, copy_of, is_small
+from ragged_compile.partial.rules import Arguments, Effect, tensor_of
+
+LEAST_COPY_LIMIT = 1 << 20  # An operand of up to this many bytes, or as large as the result, is copied for its recipe.
+LONGEST_CHAIN = 2048  # recipes
+_NARROWEST_PACKED = 16  # A product with fewer outputs takes less time than gathering its real rows.
+_NOT_FLAGGED = torch.full((), -1, device="cpu")
+
+Wrap = Callable[[Tensor, Memory], Tensor]
+
+
+class Wrapper(Tensor):
+    """What this module needs of a partial tensor."""
+
+    draft: Tensor
+    memory: Memory
+
+    def as_operand(self) -> Draft | Tensor:
+        """A plain tensor if this view lacks nothing."""
+        if self.memory.is_whole:
+            return self.draft
+        missing = self.memory.missing.seen_by(self.draft)
+        return Draft(self.draft, self.memory, missing) if missing.any() else self.draft
+
+
+def _mapped(function: Callable[[Any], Any], given: Arguments) -> Arguments:
+    return {name: list(map(function, x)) if isinstance(x, list | tuple) else function(x) for name, x in given.items()}
+
+
+def _leaves(given: Arguments) -> list[Any]:
+    return [leaf for x in given.values() for leaf in (x if isinstance(x, list | tuple) else [x])]
+
+
+@functools.cache
+def _signature(op: Any) -> tuple[list[str], dict[str, Any]]:
+    """The names of its positional arguments, and every argument's default."""
+    declared = _compat.schema(op).arguments
+    return [x.name for x in declared if not x.kwarg_only], {x.name: x.default_value for x in declared}
+
+
+class _Call:
+    """An op with its arguments by name, which calls it again just as it was called."""
+
+    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        names, self._defaults = _signature(op)
+        self.op, self._positional = op, names[: len(args)]
+        self.given: Arguments = dict(zip(names, args, strict=False)) | kwargs
+
+    def with_defaults(self, given: Arguments) -> Arguments:
+        return self._defaults | given
+
+    def run(self, given: Arguments) -> Any:
+        return _run(self.op, self._positional, _mapped(tensor_of, given))
+
+    def replay(self, given: Arguments) -> Callable[..., Any]:
+        """A function of the leaves of `given`, which holds none of them."""
+        return functools.partial(_run_on_leaves, self.op, self._positional, _mapped(lambda leaf: None, given))
+
+
+def _run(op: Any, positional: list[str], given: Arguments) -> Any:
+    return op(*(given[name] for name in positional), **{name: x for name, x in given.items() if name not in positional})
+
+
+def _run_on_leaves(op: Any, positional: list[str], pattern: Arguments, *leaves: Any) -> Sequence[Any]:
+    remaining = iter(leaves)
+    result = _run(op, positional, _mapped(lambda _: next(remaining), pattern))
+    return result if isinstance(result, list | tuple) else (result,)
+
+
+def _run_write(write: Callable[..., Any], where: Geometry, flat: Tensor, *others: Any) -> tuple[Tensor]:
+    write(where.on(flat := flat.clone()), *others)
+    return (flat,)
+
+
+def _hold(operands: Sequence[Any], result_bytes: int) -> tuple[list[Any], list[int]]:
+    """What a recipe holds for these operands, and the numbers of those that it only borrows."""
+    held, borrowed = list(operands), []
+    for at, x in enumerate(operands):
+        if isinstance(x, Wrapper):
+            held[at] = x.memory.operand(x.draft) if type(x.as_operand()) is Draft else copy_of(x.draft)
+        elif isinstance(x, Tensor) and is_small(x, max(result_bytes, LEAST_COPY_LIMIT)):
+            held[at] = copy_of(x)
+        elif isinstance(x, Tensor):
+            borrowed.append(at)
+    return held, borrowed
+
+
+def _origins(drafts: Sequence[Draft]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for draft in drafts for origin in draft.memory.origins))
+
+
+def _view(call: _Call, wrap: Wrap) -> Any:
+    """A view that lacks nothing is plain. autograd insists that `detach` keeps the type."""
+    source = call.given["self"]
+    memory, result = source.memory, call.run(call.given | {"self": source.draft})
+
+    def wrapped(view: Tensor) -> Tensor:
+        if view.dtype != source.dtype or view.is_conj() or view.is_neg():
+            read([memory])
+        if call.op is aten.detach.default or (not memory.is_whole and memory.missing.seen_by(view).any()):
+            return wrap(view, memory)
+        memory.lend()
+        return view
+
+    return list(map(wrapped, result)) if isinstance(result, list) else wrapped(result)
+
+
+def _on_real_rows(call: _Call, given: Arguments) -> Tensor | None:
+    """A caller's linear layer skips the missing rows, as a compiled one does."""
+    names = {aten.mm.default: ("self", "mat2"), aten.addmm.default: ("mat1", "mat2")}.get(call.op)
+    if not names or [name for name, x in given.items() if type(x) is Draft] != [names[0]]:
+        return None
+    rows, weight = given[names[0]], given[names[1]]
+    has_row_bias = call.op is aten.addmm.default and given["self"].ndim > 1
+    if (
+        rows.memory.is_watched
+        or rows.missing.shape != (len(rows.tensor), 1)
+        or has_row_bias
+        or weight.shape[1] < _NARROWEST_PACKED
+    ):
+        return None
+    real = (~rows.missing[:, 0]).nonzero()[:, 0].to(weight.device)
+    computed = call.run(given | {names[0]: rows.tensor.index_select(0, real)})
+    return computed.new_zeros(len(rows.tensor), weight.shape[1]).index_copy_(0, real, computed)
+
+
+def _as_moved(effect: Effect, call: _Call, drafts: Sequence[Draft], result: Any) -> Memory | None:
+    """For a cache that grows or is reordered. With an ordinary recipe, each step would hold the one before."""
+    if not effect.moves or len(drafts) != 1 or result.ndim < 3 or result.stride(-1) != 1 or not is_dense(result):
+        return None
+    (draft,), grows = drafts, call.op is aten.cat.default and len(call.given["tensors"]) > 1
+    is_plain_move = draft.tensor.dtype == result.dtype and (grows or draft.memory.has_moved)
+    if not is_plain_move or (sources := draft.memory.sources_of(draft.tensor)) is None:
+        return None
+    moved = effect.moves(lambda x: sources if x is draft else _NOT_FLAGGED[(None,) * x.ndim])
+    return draft.memory.moved_to(result, Moves.of(result, moved))
+
+
+def _computed(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effect) -> Any:
+    for draft in drafts if effect.needs_zeros else ():
+        draft.memory.clean()
+    result = call.run(given)
+    if effect.is_zero is not None and not drafts[0].memory.is_watched:
+        result.masked_fill_(effect.is_zero.to(result.device), 0)
+    return result
+
+
+def _derived(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effect, wrap: Wrap) -> Any:
+    packed = _on_real_rows(call, given)
+    result = _computed(call, given, drafts, effect) if packed is None else packed
+    results = list(result) if isinstance(result, tuple) else [result]
+    flags = effect.missing if isinstance(effect.missing, tuple) else [effect.missing] * len(results)
+    if not (lacking := [at for at, missing in enumerate(flags) if missing.any() and results[at].numel()]):
+        return result
+    if not drafts[0].memory.is_watched and (memory := _as_moved(effect, call, drafts, result)):
+        return wrap(result, memory)
+    recipe = None
+    if not drafts[0].memory.is_watched:
+        tolerance = tolerance_for({x.dtype for x in (*results, *(draft.tensor for draft in drafts))})
+        recipe = Recipe(call.replay(given), *_hold(_leaves(call.given), results[0].nbytes), tolerance)
+    for at in lacking:
+        draft = results[at] if is_dense(results[at]) else results[at].clone()
+        value, table = (
+            Value(recipe, at, Geometry.of(draft)) if recipe else None,
+            functools.partial(Table.of, draft, flags[at]),
+        )
+        memory = Memory(draft, table, value, _origins(drafts), is_clean=packed is not None)
+        results[at] = wrap(draft, memory)
+        if recipe and recipe.depth > LONGEST_CHAIN:
+            finish_unread([memory], "at the end of a long chain of ops")
+    return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+def _write(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effect) -> None:
+    """The target is partial. Its recipe becomes the old one, followed by this write."""
+    target, others = call.given["self"], _leaves(call.given)[1:]
+    memory = target.memory
+    assert isinstance(effect.missing, Tensor)
+    if memory.is_watched:
+        held, borrowed = list[Any](), list[int]()
+    else:
+        held, borrowed = _hold(others, target.draft.nbytes)
+        held.insert(0, memory.operand(whole_memory(target.draft)))
+    _computed(call, given, drafts, effect)
+    write = functools.partial(_run_write, call.replay(given), Geometry.of(target.draft))
+    recipe = functools.partial(Recipe, write, held, [at + 1 for at in borrowed], tolerance_for({target.draft.dtype}))
+    memory.after_write(target.draft, effect.missing, recipe, tuple(dict.fromkeys([*_origins(drafts), *memory.origins])))
+    if memory.value and memory.value.recipe.depth > LONGEST_CHAIN:
+        finish_unread([memory], "at the end of a long chain of ops")
+
+
+def _effect_of(call: _Call, given: Arguments, drafts: Sequence[Draft]) -> Effect | None:
+    rule = rules.rule_of(call.op)
+    has_one_kind = len({draft.memory.is_watched for draft in drafts}) == 1
+    is_empty = any(isinstance(x, Tensor) and not x.numel() and x.ndim > 1 for x in _leaves(given))
+    return rule(call.op, call.with_defaults(given)) if rule and has_one_kind and not is_empty else None
+
+
+def _can_hold(target: Any, drafts: Sequence[Draft]) -> bool:
+    """Whether the target of a write can go on lacking what the write leaves missing."""
+    is_open = isinstance(target, Wrapper) and not target.memory.is_whole
+    return is_open and target.memory.is_watched == drafts[0].memory.is_watched
+
+
+def run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wrap: Wrap) -> Any:
+    if (result := _compat.decomposed(op, args, kwargs)) is not NotImplemented:
+        return result
+    call, schema = _Call(op, args, kwargs), _compat.schema(op)
+    if (op.is_view or op is _compat.UNSAFE_VIEW) and isinstance(call.given.get("self"), Wrapper):
+        return _view(call, wrap)
+    wrappers = [x for x in _leaves(call.given) if isinstance(x, Wrapper)]
+    given = _mapped(lambda x: x.as_operand() if isinstance(x, Wrapper) else x, call.given)
+    if op.overloadpacket in rules.SHAPE_ONLY:
+        given["self"] = tensor_of(given["self"])
+    drafts = [x for x in _leaves(given) if type(x) is Draft]
+    effect = _effect_of(call, given, drafts) if drafts else Effect(rules.NOTHING)
+    if drafts and effect and not schema.is_mutable:
+        return _derived(call, given, drafts, effect, wrap)
+    if drafts and effect and _can_hold(call.given["self"], drafts):
+        _write(call, given, drafts, effect)
+        return call.given["self"]
+    if effect is None or effect.missing.any():  # type: ignore[union-attr]
+        read([draft.memory for draft in drafts])
+        effect = Effect(rules.NOTHING)
+    if not schema.is_mutable and not op.is_view:
+        return call.run(given)
+    for wrapper in wrappers:  # Real rows are about to be written, or to be seen through a plain view.
+        wrapper.memory.lend()
+    result, by_draft = _computed(call, given, drafts, effect), {id(x.draft): x for x in wrappers}
+    return _compat.tree_map_only(Tensor, lambda x: by_draft.get(id(x), x), result)

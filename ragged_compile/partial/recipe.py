@@ -1,0 +1,178 @@
+"""How to compute a tensor whole, later: a function, and the operands that are held for it.
+
+A recipe holds the recipes of its partial operands, and never their drafts. So a small result keeps no large one alive.
+"""
+
+import dataclasses
+import functools
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ragged_compile import _compat
+from ragged_compile.partial.granules import Geometry, Table
+
+_CHECKSUM_LENGTH = 509  # A prime, so that the tokens of one entry lie in different columns.
+_LARGEST_SUM = 1e4  # A mask's fill mustn't drown the other tokens.
+
+Results = Mapping["Recipe", Sequence[Any]]
+
+
+class TooLate(Exception):
+    """Says why a recipe can no longer be run."""
+
+
+class Value(NamedTuple):
+    """One result of a recipe, laid out in memory as its draft is."""
+
+    recipe: "Recipe"
+    position: int
+    geometry: Geometry
+
+    def flat(self, results: Results) -> Tensor:
+        result = results[self.recipe][self.position].detach()
+        if result.stride() == self.geometry.stride:
+            return result.as_strided([result.numel()], [1])
+        flat = result.new_empty(result.numel())
+        self.geometry.on(flat).copy_(result)
+        return flat
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Operand:
+    """A view of another recipe's value."""
+
+    value: Value
+    geometry: Geometry
+
+
+@functools.lru_cache(maxsize=64)
+def _direction(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A fixed unit vector. A plain sum wouldn't do, as it is nearly constant after a layer norm."""
+    with torch.inference_mode(False):
+        drawn = torch.randn(size, generator=torch.Generator().manual_seed(size), dtype=torch.float32, device="cpu")
+        return F.normalize(drawn, dim=0).to(device, dtype)
+
+
+class Checksum:
+    """Of a draft's real rows. Finishing gives those again, so a difference shows a write that no counter saw."""
+
+    def __init__(self, flat: Tensor, missing: Table, geometry: Geometry) -> None:
+        self.geometry, self._missing = geometry, missing
+        self._sums = self._summed(flat)
+
+    def _summed(self, flat: Tensor) -> Tensor:
+        granule, is_missing = self._missing
+        rows = flat.view(-1, granule) if flat.is_floating_point() else flat.view(-1, granule).float()
+        with torch.autocast(flat.device.type, enabled=False):
+            sums = (rows @ _direction(granule, rows.dtype, rows.device)).float()
+        sums = sums.clamp_(-_LARGEST_SUM, _LARGEST_SUM).masked_fill_(is_missing.to(sums.device), 0)
+        if len(sums) <= _CHECKSUM_LENGTH:
+            return sums
+        return F.pad(sums, (0, -len(sums) % _CHECKSUM_LENGTH)).view(-1, _CHECKSUM_LENGTH).sum(0)
+
+    def matches(self, flat: Tensor, tolerance: float) -> bool:
+        """NaN is passed over, since in a padded graph it leaks through the zero weights of hidden keys."""
+        change = (self._summed(flat) - self._sums).nan_to_num_()
+        return bool(change.norm() <= tolerance * self._sums.nan_to_num().norm() + 1e-6)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """An expanded tensor, without its repeats."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    compact = _compact(tensor.detach())
+    return compact.clone() if compact.shape == tensor.shape else compact.clone().expand(tensor.shape)
+
+
+def is_small(tensor: Tensor, limit: int) -> bool:
+    """Whether it is a plain tensor, and no weight, that takes at most this many bytes."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not _compat.is_weight(tensor)
+    return is_plain and _compact(tensor).nbytes <= limit
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided else 0
+
+
+class Recipe:
+    def __init__(
+        self, function: Callable[..., Sequence[Any]], held: list[Any], borrowed: Sequence[int], tolerance: float = 0
+    ) -> None:
+        """`function` takes the `held` operands. `borrowed` numbers the tensors among them that others may write to.
+
+        `tolerance` is how far its results may differ from their drafts by rounding.
+        """
+        self.function, self.held, self.borrowed, self._tolerance = function, held, borrowed, tolerance
+        self._stamps = self._stamps_now() if borrowed else None
+        self.parents = list(dict.fromkeys(x.value.recipe for x in held if type(x) is Operand))
+        self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
+        self.checksums: dict[int, Checksum] = {}  # By the result's position.
+        self.kept_storages: set[int] = set()  # Those of which it holds a copy, from before an optimiser's step.
+
+    @property
+    def may_go_stale(self) -> bool:
+        return self._stamps is not None
+
+    def _stamps_now(self) -> array:
+        tensors = [self.held[at] for at in self.borrowed]
+        return array("q", [*_compat.versions_of(tensors), *map(_address, tensors)])
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self.may_go_stale or self._stamps == self._stamps_now()
+
+    @functools.cached_property
+    def _storages(self) -> dict[int, int]:
+        """Of the borrowed tensors that have one, by their number among the operands."""
+        return {at: _compat.storage_id(self.held[at]) for at in self.borrowed if _address(self.held[at])}
+
+    def borrows(self, storages: set[int]) -> bool:
+        return self.may_go_stale and not storages.isdisjoint(self._storages.values())
+
+    def keep(self, storages: set[int], copy_storage: Callable[[Tensor], torch.UntypedStorage]) -> None:
+        """Moves to copies of these storages, which are about to change."""
+        if not self.is_fresh:
+            return
+        moved = {at: self.held[at] for at, storage in self._storages.items() if storage in storages}
+        copies = {
+            at: x.new_empty(0).set_(copy_storage(x), x.storage_offset(), x.shape, x.stride()) for at, x in moved.items()
+        }
+        for at, copy in copies.items():
+            self.held[at] = copy
+            self.kept_storages.add(self._storages.pop(at))
+        self._stamps = self._stamps_now()
+
+    def operands(self, results: Results) -> list[Any]:
+        if not self.is_fresh:
+            raise TooLate("a weight or a large input of that call has been changed in place since")
+        return [x.geometry.on(x.value.flat(results)) if type(x) is Operand else x for x in self.held]
+
+    def run(self, results: Results) -> Sequence[Any]:
+        """`results` holds those of its parents."""
+        own = self.function(*self.operands(results))
+        for position, checksum in self.checksums.items():
+            if not checksum.matches(Value(self, position, checksum.geometry).flat({self: own}), self._tolerance):
+                raise TooLate("the real rows come out differently now, so a weight or a large input has been changed")
+        return own
+
+
+def in_running_order(recipes: Iterable[Recipe]) -> list[Recipe]:
+    """With all that they rest on. Each comes straight after its parents, so that few results are alive at once."""
+    order: dict[Recipe, None] = {}
+    pending = [(recipe, False) for recipe in recipes][::-1]
+    while pending:
+        recipe, is_ready = pending.pop()
+        if is_ready:
+            order[recipe] = None
+        elif recipe not in order:
+            pending += [(recipe, True), *((parent, False) for parent in reversed(recipe.parents))]
+    return list(order)

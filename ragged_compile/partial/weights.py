@@ -1,0 +1,103 @@
+"""Steps in before the weights that unfinished outputs rest on are changed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ragged_compile import _compat
+from ragged_compile.partial.finish import finish_unread
+from ragged_compile.partial.memory import Memory, unfinished
+from ragged_compile.partial.recipe import Recipe, in_running_order
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    return {_compat.storage_id(x) for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided}
+
+
+def _resting_on(test: Callable[[Recipe], bool]) -> list[Memory]:
+    """The unfinished memories with a recipe, near or far, that passes the test."""
+    memories = {memory: memory.value.recipe for memory in unfinished() if memory.value}
+    found: set[Recipe] = set()
+    for recipe in in_running_order(memories.values()):
+        if test(recipe) or not found.isdisjoint(recipe.parents):
+            found.add(recipe)
+    return [memory for memory, recipe in memories.items() if recipe in found]
+
+
+def before_changing(tensors: Iterable[Tensor], why: str) -> None:
+    """Finishes whatever rests on these tensors."""
+    if unfinished():
+        storages = _storages(tensors)
+        if memories := _resting_on(lambda recipe: recipe.borrows(storages)):
+            finish_unread(memories, why)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """An output is often read just after its step, so it keeps a copy of the old weights, which all outputs share.
+
+    One that is still alive at the next step is finished, so that there is never more than one such copy.
+    """
+    if not unfinished():
+        return
+    storages = _storages(x for group in optimizer.param_groups for x in group["params"] if x.requires_grad)
+    if old := _resting_on(lambda recipe: not storages.isdisjoint(recipe.kept_storages)):
+        finish_unread(old, "before the second optimiser step that it outlived")
+    copies: dict[int, torch.UntypedStorage] = {}
+
+    def copy_storage(weight: Tensor) -> torch.UntypedStorage:
+        if (key := _compat.storage_id(weight)) not in copies:
+            copies[key] = weight.untyped_storage().clone()
+        return copies[key]
+
+    # If the copy doesn't fit, the step goes on, and only a later read of those outputs raises.
+    with contextlib.suppress(torch.OutOfMemoryError), _compat.ordinary_dispatch(), torch.no_grad():
+        for recipe in in_running_order(memory.value.recipe for memory in unfinished() if memory.value):
+            if recipe.borrows(storages):
+                recipe.keep(storages, copy_storage)
+
+
+def _state_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+@torch.compiler.disable
+def _before_converting(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Libraries call `.to()` all the time with the device that a model is on, so a sample shows whether it moves."""
+    kinds = {(x.dtype, x.device) for x in _state_of(module)} if unfinished() else ()
+    for dtype, device in kinds:
+        address = (sample := torch.zeros(1, dtype=dtype, device=device)).data_ptr()
+        if convert(sample) is not sample or sample.data_ptr() != address:
+            return before_changing(_state_of(module), "before its weights were moved")
+
+
+@torch.compiler.disable
+def _before_loading(module: nn.Module) -> None:
+    before_changing(_state_of(module) if unfinished() else (), "before load_state_dict")
+
+
+@functools.cache
+def watch_weights() -> None:
+    def converting(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def convert(module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+            _before_converting(module, fn)
+            return stock(module, fn, *args, **kwargs)
+
+        return convert
+
+    def loading(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def load(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            _before_loading(module)
+            return stock(module, *args, **kwargs)
+
+        return load
+
+    _compat.patches.CONVERTING.install(converting)
+    _compat.patches.LOADING.install(loading)
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
