@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ragged_compile import _compat
+
 _library = torch.library.Library("ragged", "DEF")
 
 
@@ -20,6 +22,17 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Any:
     name = _library.define(schema)
     _library.impl(name, function, "CompositeImplicitAutograd")
     return getattr(torch.ops.ragged, name).default
+
+
+def take_held(ctx: Any) -> Any:
+    """`ctx.held`, which goes with the backward as saved tensors do. Or a loss that is kept for a log would keep it."""
+    if (held := ctx.held) is None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+        )
+    if not _compat.backward_keeps_its_graph():
+        ctx.held = None
+    return held
 
 
 def no_double_backward(ctx: Any, *gradients: Any) -> None:

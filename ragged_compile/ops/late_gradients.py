@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile import _compat
-from ragged_compile.ops.define import define
+from ragged_compile.ops.define import define, take_held
 from ragged_compile.ops.layout import Places, layout_of, tokens_first
 
 _found = threading.local()
@@ -56,10 +55,8 @@ class _Guard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        held, late = ctx.held, [None] * ctx.count
-        if not _compat.backward_keeps_its_graph():  # A loss that is kept for a log mustn't keep the call's inputs.
-            ctx.held = None
-        if gradient is not None and held:
+        held, late = take_held(ctx), [None] * ctx.count
+        if gradient is not None:
             missing, places, backward, position, sources = held
             if _reaches(gradient, missing, places):
                 is_missing = torch.zeros(gradient.shape, dtype=torch.bool, device=missing.device)

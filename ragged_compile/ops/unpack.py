@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
+from ragged_compile.ops.define import take_held
 from ragged_compile.ops.layout import Places, Rows, layout_of, pack, sizes_if_whole, tokens_first
 
 
@@ -47,12 +48,12 @@ class _Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, packed: Tensor, *where: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.where = where[:3]
+        ctx.held = where[:3]
         return _scatter(packed, *where)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        rows, unneeded, places = ctx.where
+        rows, unneeded, places = take_held(ctx)
         assert rows.repeats is None
         packed = None if gradient is None else pack(gradient, rows, places)
         if packed is not None and (unneeded is not None or rows.count < len(packed)):
@@ -73,15 +74,16 @@ class _Rejoin(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, packed: Tensor, padded: Tensor, hooks: Any, *where: Any) -> Tensor:
-        ctx.padded, ctx.hooks, ctx.where = weakref.ref(padded), hooks, where
+        ctx.padded, ctx.hooks, ctx.held = weakref.ref(padded), hooks, where
         return packed.view_as(packed)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        padded, others = ctx.padded(), [None] * (1 + len(ctx.where))
+        padded, where = ctx.padded(), take_held(ctx)
+        others = [None] * (1 + len(where))
         if ctx.hooks or (padded is not None and padded.retains_grad) or _compat.backward_names_its_inputs():
-            direct = gradient.masked_fill(~_left_out(gradient, *ctx.where[:2]), 0)
-            return direct, _scatter(gradient, *ctx.where), *others
+            direct = gradient.masked_fill(~_left_out(gradient, *where[:2]), 0)
+            return direct, _scatter(gradient, *where), *others
         return gradient, None, *others
 
 

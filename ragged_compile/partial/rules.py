@@ -366,6 +366,8 @@ def rule_of(op: Any) -> Rule | None:
     written = [each.name for each in schema.arguments if each.is_write]
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or written not in ([], ["self"]):
         return None
+    if any(each.type != torch.TensorType.get() for each in schema.returns):  # Such as `equal`.
+        return None
     family = RULES.get(getattr(aten, name := _pure_name(op), None))
     if name in _BY_NAME:
         return _BY_NAME[name]

@@ -175,6 +175,12 @@ def _dropout(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return x * function(torch.ones_like(x), *settings, **kwargs)
 
 
+def _split(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Its C++ reads a tensor of indices straight from memory."""
+    indices, kwargs = _compat.tree_map_only(Partial, whole, (args[1:], kwargs))
+    return _as_it_is(function, (*args[:1], *indices), kwargs)
+
+
 def _hides(mask: Any, keys: Draft) -> bool:
     """Whether an attention mask gives no weight to any missing key."""
     if type(mask) is not Tensor or mask.requires_grad or mask.ndim < 2 or keys.tensor.ndim < 3:
@@ -218,6 +224,7 @@ _HANDLERS: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__, Tensor.retains_grad.__get__), _on_identity),  # type: ignore[union-attr, attr-defined]
     # An `nn.TransformerEncoder` asks this first, and then skips its pad rows only if it has a plain tensor.
     _compat.ALIGNMENT_TEST: _on_plain,
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
 }

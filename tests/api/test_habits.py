@@ -73,10 +73,10 @@ def test_a_late_backward_hook_fires():
 
 def test_a_hook_that_keeps_its_output():
     (compiled, eager), seen = pair(), []
-    with pytest.warns(ragged_compile.FallbackWarning, match="pad-rows-kept"):
-        for model in (compiled, eager):
-            with model.layers[0].register_forward_hook(lambda module, args, out: seen.append(out)):
-                model(**BATCH)
+    for model in (compiled, eager):
+        with model.layers[0].register_forward_hook(lambda module, args, out: seen.append(out)):
+            model(**BATCH)
+    assert type(seen[0]) is torch.Tensor
     assert_same(*seen)
     assert_still_packs(compiled, eager)
 

@@ -61,7 +61,6 @@ READ_EVERY_ROW = {
     "cumsum": lambda x, keep: x.cumsum(1),
     "flip": lambda x, keep: x.flip(1),
     "reshaped-across-tokens": lambda x, keep: x.reshape(x.shape[1], x.shape[0], WIDTH).transpose(0, 1),
-    "integer-output": lambda x, keep: x.argmax(-1),
     "weights-from-activations": lambda x, keep: (x * x[..., :1].sigmoid()).sum(1),
     "index-from-activations": lambda x, keep: x[torch.arange(len(x)), x[..., 0].argmax(1)],
 }
@@ -116,6 +115,12 @@ def test_a_convolution_over_zeroed_pads_leaves_both_sides_packed():
 
 def test_a_convolution_leaks_as_in_eager():
     check_packs(Encoder(between=Convolution(zero_pads=False)), batches(), share=0.75)
+
+
+def test_an_output_of_integers_packs_unless_its_padding_would_be_zeroed():
+    model = Encoder(head=lambda x, keep: x.argmax(-1), layers=1)
+    check_packs(model, batches())
+    check_padded(model, batches(), "all-rows-needed", pad_rows="zero")
 
 
 def test_exact_pad_rows():

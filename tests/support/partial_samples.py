@@ -29,6 +29,7 @@ from tests.support.partials import partial_of
 
 aten = torch.ops.aten
 STAND_INS = math.nan, 77.0
+ONLY_ON_A_GPU = {"_fused_rms_norm"}  # On a CPU it runs as simpler ops.
 UNREPEATABLE = "empty", "jiterator", "resize", "as_strided"  # These show memory that lies outside their operands.
 
 
@@ -53,7 +54,6 @@ def own_samples():
     yield lambda t: t + ~real * -1e30, (x,), {}
     yield lambda t: ((t > 0) & real, (t > 0) | ~real, (t > 0).logical_and(real), (t > 0).logical_or(~real)), (x,), {}
     yield lambda t: (t.masked_select(real), t[:, keep], t.index_put((keep[:3],), w[0])), (x,), {}
-    yield lambda t: aten._fused_rms_norm(t, [6], None, None)[0], (x,), {}
     yield lambda t: (t.clone().zero_(), t.clone().fill_(2), t.clone().copy_(t * 2), t.double()), (x,), {}
     yield lambda t: F.smooth_l1_loss(t, x * 2, reduction="none"), (x,), {}
     yield lambda t: F.binary_cross_entropy_with_logits(t, x.sigmoid(), reduction="none"), (x,), {}
@@ -149,7 +149,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     prepare_partials()
     answered, failures = check_rules(itertools.chain(own_samples(), torch_samples(int([*sys.argv, 200][1]))))
-    unchecked = sorted(name for name in rules._BY_NAME if name not in answered and hasattr(aten, name))
+    unchecked = sorted(name for name in rules._BY_NAME if name not in answered and name not in ONLY_ON_A_GPU)
     print(
         json.dumps(
             {"ops": len(answered), "calls": answered.total(), "unchecked": unchecked, "failures": failures}, indent=1

@@ -1,4 +1,8 @@
-"""Makes a partial tensor with no model."""
+"""Makes a partial tensor with no model, and measures what is kept alive."""
+
+import gc
+
+import torch
 
 from ragged_compile.core.stats import Ledger
 from ragged_compile.partial.granules import Geometry, Table
@@ -13,3 +17,9 @@ def partial_of(true, missing, stand_in=0):
     draft, origin = true.masked_fill(missing, stand_in), Origin(Run(Habit(), Ledger(), warns=False), Label("output"))
     value = Value(Recipe(lambda: (true,), [], ()), 0, Geometry.of(draft))
     return wrap(draft, Memory(draft, lambda: Table.of(draft, missing), value, (origin,)))
+
+
+def bytes_of_tensors():
+    """Of all the storages that Python can reach."""
+    tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta)
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
