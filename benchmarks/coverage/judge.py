@@ -12,12 +12,14 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 import ragged_compile
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, first_line
+from ragged_compile.partial.tensor import Partial, whole
 from tests.support.checks import compiled_copy, work_of
 from tests.support.models import keep_of
 
 WORK_ALLOWANCE, DECODER_TOKENS = 1.1, 5
-_ALLOWED_BY_STRICT = {reason.code for reason in Reason if reason.quiet} | {"graph-break"}
+_ALLOWED_BY_STRICT = {reason.code for reason in Reason if reason.quiet}
 
 
 @dataclasses.dataclass
@@ -34,7 +36,7 @@ class Subject:
 class Result:
     name: str
     kind: str
-    verdict: str  # packs, if asked, partly, padded, reads pads, no padding, WRONG, CRASHES, or not built
+    verdict: str  # packs, partly, padded, reads pads, no padding, WRONG, CRASHES, or not built
     work: float | None = None  # the share of eager's linear work, on the worse side
     needed: float | None = None  # the share that the real tokens take
     note: str = ""
@@ -84,7 +86,11 @@ def _mismatch(got: Any, want: Any, keep: torch.Tensor, subsampled: bool) -> str:
     got, want = list(_tensors(got)), list(_tensors(want))
     if [(t.shape, t.dtype) for t in got] != [(t.shape, t.dtype) for t in want]:
         return "the outputs differ in structure"
-    for actual, expected in zip(got, want, strict=True):
+    with running.unrecorded():
+        # A draft must have its real rows, or its call would count as packed for less work than it owes.
+        drafts = [(x.draft.clone(), y, True) for x, y in zip(got, want, strict=True) if type(x) is Partial]
+        pairs = [*drafts, *((whole(x), y, False) for x, y in zip(got, want, strict=True))]
+    for actual, expected, is_draft in pairs:
         scale = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
         good = torch.isclose(
             actual,
@@ -93,8 +99,8 @@ def _mismatch(got: Any, want: Any, keep: torch.Tensor, subsampled: bool) -> str:
             atol=2e-4 * max(1, scale) if expected.is_floating_point() else 0,
             equal_nan=True,
         )
-        if not (good | ((actual == 0) & _may_be_zero(expected, keep, subsampled))).all():
-            return f"an output of shape {tuple(expected.shape)} differs"
+        if not (good | ((actual == 0) & _may_be_zero(expected, keep, subsampled) & is_draft)).all():
+            return f"{'a draft' if is_draft else 'an output'} of shape {tuple(expected.shape)} differs"
     return ""
 
 
@@ -143,10 +149,10 @@ def _work_read(subject: Subject, batch: dict[str, Any], keep: torch.Tensor) -> i
     return 0
 
 
-def _compiled(eager: Any, pad_rows: str) -> Any:
+def _compiled(eager: Any) -> Any:
     if isinstance(eager, torch.nn.Module):
-        return compiled_copy(eager, pad_rows=pad_rows)
-    return ragged_compile.compile(eager, compiler="eager", pad_rows=pad_rows)
+        return compiled_copy(eager)
+    return ragged_compile.compile(eager, compiler="eager")
 
 
 @torch.no_grad()
@@ -161,13 +167,10 @@ def judge(subject: Subject) -> Result:
     except Exception as error:
         return Result(*named, "not built", note=first_line(error)[:120])
     try:
-        for pad_rows in ("auto", "zero"):
-            model = _compiled(eager, pad_rows)
-            for batch, want, keep in zip(batches, expected, keeps, strict=True):
-                if problem := _mismatch(_seeded(model, batch), want, keep, subject.is_subsampled):
-                    return Result(*named, "WRONG", note=problem)
-            if "pad-rows-kept" not in ragged_compile.stats(model).fallbacks:
-                break
+        model = _compiled(eager)
+        for batch, want, keep in zip(batches, expected, keeps, strict=True):
+            if problem := _mismatch(_seeded(model, batch), want, keep, subject.is_subsampled):
+                return Result(*named, "WRONG", note=problem)
         work = max(_work(model, batch) for batch in batches)
     except Exception as error:
         return Result(*named, "CRASHES", note=first_line(error)[:120])
@@ -178,8 +181,6 @@ def judge(subject: Subject) -> Result:
     verdict = "packs" if fully else "partly" if stats.packed_calls else "padded"
     shares = (min(1, each / padded_work) if padded_work else None for each in (work, needed_work))
     notes = [] if fully else list(stats.fallbacks) or ["some layers need more rows"]
-    if pad_rows == "zero":
-        verdict, notes = "if asked" if fully else verdict, ["pad-rows-kept", *notes]
     if needed_work == padded_work and not stats.packed_calls:
         verdict = "no padding"
     elif not fully and (read := _work_read(subject, batches[0], keeps[0])) > allowed_work:

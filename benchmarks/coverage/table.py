@@ -10,7 +10,7 @@ import transformers
 from benchmarks.coverage.judge import Result
 
 MARKER = "## Results\n"
-_SOUND = "packs", "if asked", "partly", "padded", "WRONG", "CRASHES"
+_SOUND = "packs", "partly", "padded", "WRONG", "CRASHES"
 _APART = "reads pads", "no padding"
 
 
@@ -34,7 +34,7 @@ def _summary(results: list[Result]) -> str:
         f"transformers {transformers.__version__}, torch {torch.__version__}. Of {sound + apart} models that run "
         f"eagerly, **{packs} pack fully ({packs / (sound + apart):.0%})**. That is **{packs / sound:.0%} of the "
         f"{sound} for which packing is sound**: {counts['reads pads']} read their pad rows, and {counts['no padding']} "
-        f"have no padding to skip. {counts['if asked']} more pack if asked, {counts['partly']} pack partly and "
+        f"have no padding to skip. {counts['partly']} pack partly and "
         f"{counts['padded']} run padded. {counts['WRONG']} are wrong and {counts['CRASHES']} crash."
     )
 

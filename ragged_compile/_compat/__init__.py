@@ -81,6 +81,7 @@ with features.CORE.needs():
         graph_break_of,
         guard_hooks,
         input_source,
+        is_bucket_of_ddp,
         is_fake_in,
         is_model_state,
         pass_attribute,

@@ -161,6 +161,11 @@ def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
     return reason.reason.strip().splitlines()[0], f"{frame.filename}:{frame.lineno}" if frame else ""
 
 
+def is_bucket_of_ddp(graph: fx.GraphModule) -> bool:
+    """Whether it is one of the parts into which Dynamo cuts a graph under DistributedDataParallel."""
+    return break_message(graph).startswith("DDPOptimizer")
+
+
 def break_message(graph: fx.GraphModule) -> str:
     """All that Dynamo says of the break that ended this graph."""
     return getattr(getattr(graph, "compile_subgraph_reason", None), "reason", "")

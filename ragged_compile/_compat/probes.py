@@ -249,6 +249,7 @@ def _unnoticed() -> Iterator[None]:
     """The user's settings don't apply to the probes, and the probes count in none of Dynamo's figures."""
     counters = copy.deepcopy(utils.counters)
     usual = {"disable": False, "suppress_errors": False, "error_on_recompile": False, "recompile_limit": 8}
+    usual["optimize_ddp"] = False
     try:
         with (
             torch.compiler.set_stance("default"),

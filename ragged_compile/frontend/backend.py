@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx, nn
 
 from ragged_compile import _compat
 from ragged_compile.core import running, stats
@@ -42,6 +42,11 @@ def note_missing_attention(call: Call, options: Options, remark: Remark = NO_ATT
         call.remark(remark)
 
 
+def _may_be_an_activation(example: Any) -> bool:
+    """For a graph whose examples are all fake, so that their types tell nothing."""
+    return isinstance(example, Tensor) and example.requires_grad and not isinstance(example, nn.Parameter)
+
+
 def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings:
     """While Dynamo is still at the end of the graph."""
     for node in module.graph.find_nodes(op="call_function", target=_compat.takes_input):
@@ -52,7 +57,8 @@ def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings
     )
     untraced = _compat.given_to_untraced_code(module) if _compat.features.PARTIAL.is_on else set()
     results, given = outputs(module.graph), module.graph.find_nodes(op="placeholder")
-    partial = tuple(at for at, x in enumerate(inputs) if type(x) is Partial)
+    is_partial = _may_be_an_activation if _compat.is_bucket_of_ddp(module) else lambda x: type(x) is Partial
+    partial = tuple(at for at, x in enumerate(inputs) if is_partial(x))
     return Surroundings(
         _compat.graph_break_of(module),
         frozenset(at for at, node in enumerate(results) if node in stored),
@@ -76,7 +82,7 @@ class Backend:
             _compat.retrace_breaking_at_values()
         _compat.guard_hooks(module)
         around = _surroundings(module, inputs)
-        with _compat.as_plain_tensors([inputs[at] for at in around.partial_inputs]):
+        with _compat.as_plain_tensors([x for x in inputs if type(x) is Partial]):
             examples = [*inputs, *expose_parts(module, inputs)]
             graph = CompiledGraph(module, examples, self.options, self.explained, around)
 

@@ -123,7 +123,9 @@ def test_the_bare_backend_has_no_background():
 def serve(model, batch, answers):
     torch.set_num_threads(torch.get_num_threads() % 2 + 1)
     with torch.no_grad(), traced_graphs() as traced:
-        answers.put(pickle.dumps((model(**batch), ragged_compile.stats(model).packed_calls, len(traced))))
+        answers.put(
+            pickle.dumps((model(**batch)[real_of(batch)], ragged_compile.stats(model).packed_calls, len(traced)))
+        )
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -135,5 +137,5 @@ def test_a_worker_packs_without_tracing(method):
     worker.start()
     result, packed_calls, traced = pickle.loads(answers.get(timeout=120))
     worker.join()
-    assert_same(result, eager(**batch), real_of(batch))
+    assert_same(result, eager(**batch)[real_of(batch)])
     assert (packed_calls, traced) == (1 + (method == "fork"), 0)

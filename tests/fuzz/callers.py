@@ -153,7 +153,7 @@ def shown(keep):
 
 def attend(t, keep, w):
     x = (t @ w)[:, None]
-    return t + F.scaled_dot_product_attention(x, x, x, shown(keep)[:, None])[:, 0]
+    return t + F.scaled_dot_product_attention(x, x, x, keep[:, None, None])[:, 0]
 
 
 def broken_head(t, w):

@@ -60,9 +60,6 @@ FAULTS = {
         lambda: mock.patch.object(Memory, "after_write", lambda *_: None),
         _calls_for("scaled-in-place", "features-assigned"),
     ),
-    "plain-view-forgotten": Fault(
-        lambda: mock.patch.object(Memory, "lend", Memory.seal), _calls_for("through-a-real-row")
-    ),
     "late-gradient-dropped": Fault(
         lambda: mock.patch.object(late_gradients, "_reaches", lambda *_: False),
         lambda recipe: recipe.trains and _calls_for("mean", "hook", "convolution")(recipe),

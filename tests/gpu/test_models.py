@@ -54,7 +54,7 @@ def test_decode_graphs_drop_finished_sequences(context):
     settings = dict(max_new_tokens=4, stopping_criteria=[ends], output_logits=True, return_dict_in_generate=True)
     settings["prefix_allowed_tokens_fn"] = lambda row, ids: [5 + len(ids) % 7]
     got, want = (torch.stack(each.generate(**batch, **settings).logits, 1).cpu() for each in (model, eager))
-    assert_same(got, want, keep_of(ENDS).bool(), tolerance=TOLERANCE)
+    assert_same(got, want, keep_of(ENDS).bool(), tolerance=TOLERANCE, zeroed=True)
     assert not got[1, 3].any() and ragged_compile.stats(model).replays >= 3
 
 

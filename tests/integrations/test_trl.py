@@ -1,6 +1,7 @@
 """TRL's trainers with their default settings, each against the same run uncompiled."""
 
 import copy
+import importlib
 import random
 
 import pytest
@@ -107,7 +108,7 @@ def test_checkpoints_that_are_switched_on_at_each_step_compile_once(tmp_path):
 
 
 def test_the_head_scores_only_the_labelled_rows_of_a_compiled_model(tmp_path, monkeypatch):
-    function, seen = trl.kernels.ChunkedLogProbFunction, []
+    function, seen = importlib.import_module("trl.kernels").ChunkedLogProbFunction, []
     monkeypatch.setattr(function, "apply", lambda *given, own=function.apply: seen.append(len(given[0])) or own(*given))
     for model in compiled_copy(model_for("sft")), model_for("sft"):
         trainer_of("sft", model, tmp_path, max_steps=1).train()

@@ -117,7 +117,7 @@ def test_boolean_indexing_reads_the_marked_rows():
 @pytest.mark.thorough
 def test_a_sample_of_the_coverage_sweep(family):
     result = measure(family)
-    assert result.verdict == ("if asked" if family in ("gemma2", "bloom") else "packs"), result
+    assert result.verdict == "packs", result
 
 
 def test_a_graph_with_no_attention_may_use_anything():

@@ -140,8 +140,9 @@ def test_the_option(pad_rows, fewest, steps):
     real = torch.cat(
         [PROMPTS["attention_mask"].bool(), keep_of(ENDS)[:, :-1].bool()], 1
     )  # the last token is cached too
-    assert_same(cache_of(got), cache_of(want), real)
-    assert_same(*(torch.stack(out.logits, 1) for out in (got, want)), keep_of(ENDS).bool())
+    assert_same(cache_of(got), cache_of(want), real, zeroed=pad_rows == "zero")
+    logits = (torch.stack(out.logits, 1) for out in (got, want))
+    assert_same(*logits, keep_of(ENDS).bool(), zeroed=pad_rows == "zero")
 
 
 @pytest.mark.parametrize("is_compiled", slow_except([True, False], True))

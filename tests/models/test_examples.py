@@ -24,7 +24,7 @@ EXPECTED = {
     "embed_and_rerank": ["France? -> Paris", "energy? -> The mitochondrion", "packed calls: [2, 2]"],
     "fine_tune": ["the loss fell", "packed steps: 10"],
     "generate": ["same tokens: True; computed 36 of 54"],
-    "own_model": ["packed_calls=1", "It matches", "0 non-zero pad rows"],
+    "own_model": ["packed_calls=1", "It matches", "includes the pad rows"],
     "serving": ["served 8 requests, and compiled 0 more graphs"],
     "trl_sft": ["packed steps: 3"],
     "variable_resolution_vit": ["99 of 260 tokens computed", "It matches"],

@@ -238,7 +238,7 @@ def test_after_warmup_any_side_of_padding_replays(gpu):
 def test_the_tools_see_a_lean_call(gpu):
     model, batch = lean_copy(MODELS["key padding"](), check=1), batches()[0]
     model(**batch)
-    assert ragged_compile.verify(model, **batch).zeroed_rows == 18
+    assert ragged_compile.verify(model, **batch).packed
     assert "kernel: triton" in str(ragged_compile.explain(model.half(), **batch))
     assert gpu.reads == 3
 

@@ -94,7 +94,7 @@ with torch.no_grad():
     torch.save(Runner(pickle.loads(program), options)(arguments)[0], sys.argv[1])
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], check=True)
-    assert_same(torch.load(tmp_path / "saved")[0], eager(**batch), batch["attention_mask"].bool())
+    assert_same(torch.load(tmp_path / "saved")[0], eager(**batch), batch["attention_mask"].bool(), zeroed=True)
 
 
 def test_the_verifier_refuses_a_slot_that_is_freed_early(reloaded):

@@ -1,5 +1,6 @@
 """One rank of a two-process run: python -m tests.support.ddp RANK RENDEZVOUS_FILE"""
 
+import copy
 import faulthandler
 import gc
 import sys
@@ -29,6 +30,14 @@ def train(rank):
         assert_same(*([p.grad for p in each.parameters()] for each in (model, eager)))
     stats = ragged_compile.stats(model)
     assert (stats.plans, stats.packed_calls, stats.graphs) == (2, 0 if rank else 2, 1), stats
+    # Given the wrapper itself, torch.compile cuts the graph at each bucket of gradients.
+    eager = Encoder(head=eager.head, width=256, layers=3)
+    cut, plain = (DistributedDataParallel(each, bucket_cap_mb=1) for each in (copy.deepcopy(eager), eager))
+    for each in (cut := torch.compile(cut, backend="ragged", options={"compiler": "eager"})), plain:
+        each(**batch).square().mean().backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (cut, plain)))
+    stats = ragged_compile.stats(cut)
+    assert stats.graphs > 1 and not stats.finished and (rank or stats.saved_work > 0.4), stats
 
 
 def main(rank, file):

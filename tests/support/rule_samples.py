@@ -15,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.eager_calls import eagerly, register
 from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.layout import Place
@@ -36,6 +37,7 @@ def own_samples():
     yield torch.conv1d, (x, torch.randn(5, 4, 1)), {}
     yield torch.conv2d, (x[..., None].repeat(1, 1, 1, 2), torch.randn(5, 4, 1, 1)), {}
     yield torch._int_mm, tuple(torch.randint(-9, 9, sizes, dtype=torch.int8) for sizes in ((5, 6), (6, 4))), {}
+    yield drop, (x, ids[..., None].int(), torch.randint(99, (6,), dtype=torch.int32), 0.3), {}
     yield aten._safe_softmax, (x, 1), {}
     yield torch.Tensor.to, (x, torch.float64), {}
     yield torch.detach, (x,), {}

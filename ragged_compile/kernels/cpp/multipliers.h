@@ -66,8 +66,12 @@ struct Int8Multiplier {
 #elif defined(__ARM_FEATURE_DOTPROD)
   static constexpr bool SHIFTS_WEIGHTS = false, SATURATES = false;
   INLINE Sum add(Sum sum, Floats x, Floats w) {
-    // GCC takes a core that it doesn't know for ARMv8.0 with extras, and there it refuses its own `vdotq_s32`.
-    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
+    // GCC takes a core that it doesn't know for ARMv8.0 with extras, and there its own assembler refuses `sdot`. So the
+    // instruction is given by its code, into which go the numbers of the registers that the compiler chose.
+    asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+        ".set .Lv\\n, \\n\n.endr\n"
+        ".inst 0x4e809400 + (.L%2 << 16) + (.L%1 << 5) + .L%0"
+        : "+w"(sum) : "w"(w), "w"(x));
     return sum;
   }
 #else
