@@ -176,5 +176,6 @@ with features.CORE.needs():
         swap_tensors,
         takes_input,
         trace_as_plain_tensor,
+        without_dispatch,
         without_subclass_overrides,
     )

@@ -60,10 +60,22 @@ def give_memory(wrapper: Tensor, source: Tensor) -> None:
         wrapper.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
 
 
-def swap_tensors(first: Tensor, second: Tensor) -> None:
-    """As `torch.utils.swap_tensors`, though autograd or a view may hold either. Each keeps its attributes."""
-    _swap_tensor_impl(first, second)
+def swap_tensors(first: Tensor, second: Tensor) -> bool:
+    """As `torch.utils.swap_tensors`, though autograd or a view may hold either. Each keeps its attributes.
+
+    It fails on a tensor that a profiler has seen.
+    """
+    try:
+        _swap_tensor_impl(first, second)
+    except RuntimeError:
+        return False
     first.__class__, second.__class__ = second.__class__, first.__class__
+    return True
+
+
+def without_dispatch() -> contextlib.AbstractContextManager[Any]:
+    """Ops take a subclass for a plain tensor, so it must have memory."""
+    return no_dispatch()
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import torch
 
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _QUANTIZED = 2e-1  # The least difference may move a quantised activation by a whole step.
+_WIDEST = 0.5
 
 
 def tolerance_for(dtypes: set[torch.dtype], quantizes: bool = False) -> float:
@@ -13,7 +14,9 @@ def tolerance_for(dtypes: set[torch.dtype], quantizes: bool = False) -> float:
     return max((_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES), default=_TOLERANCES[torch.float32])
 
 
-def has_coarse_products() -> bool:
-    """Whether torch may multiply float32 matrices at a lower precision, such as TF32."""
+def with_a_margin(tolerance: float) -> float:
+    """For a comparison whose false alarm is an error for the user. TF32 and half precision drift over many layers."""
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return any(backend.fp32_precision in ("tf32", "bf16") for backend in backends)
+    if any(backend.fp32_precision in ("tf32", "bf16") for backend in backends):
+        tolerance = max(tolerance, _TOLERANCES[torch.float16])
+    return tolerance if tolerance <= _TOLERANCES[torch.float32] else min(3 * tolerance, _WIDEST)

@@ -10,7 +10,6 @@ import torch
 from ragged_compile import _compat
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.random_state import RandomState
-from ragged_compile.core.rounding import has_coarse_products
 from ragged_compile.core.running import Call
 from ragged_compile.frontend.checking.compare import tensors_in
 from ragged_compile.frontend.traits import Traits
@@ -24,8 +23,6 @@ from ragged_compile.partial.recipe import Recipe
 from ragged_compile.partial.source import Rerun, late_gradients, source_of
 from ragged_compile.partial.tensor import Partial
 from ragged_compile.runtime.runner import Runner
-
-_FINE, _TF32, _WIDEST = 1e-3, 2e-2, 0.5  # These are relative errors.
 
 
 @dataclasses.dataclass(slots=True)
@@ -64,16 +61,11 @@ class Handover:
         call.has_partial_outputs = True
         return {each.position: (*earlier, Origin(run, self._labels[each.position])) for each in omitted}
 
-    def _tolerance(self) -> float:
-        """A false alarm is an error for the caller, and coarse types drift over many layers, so those get a margin."""
-        own = max(self._traits.tolerance, _TF32 if has_coarse_products() else 0)
-        return own if own <= _FINE else min(3 * own, _WIDEST)
-
     def _recipe(self, run: PackedRun, omitted: Sequence[TokenRows]) -> Recipe:
         traits, autocast = self._traits, ambient_state() if self._traits.under_autocast else {}
         rerun = Rerun(self._padded, autocast, run.random_state, traits.written, traits.learned, traits.communicates)
         largest = max([run.results[tokens.position].nbytes for tokens in omitted])
-        return source_of(rerun, run.before, run.runner.program.weights, largest, self._tolerance())
+        return source_of(rerun, run.before, run.runner.program.weights, largest, traits.tolerance)
 
     def _missing_and_recipe(self, run: PackedRun) -> tuple[Missing, Recipe | None]:
         boundary, selection = run.runner.program.selector.boundary, run.selection

@@ -17,14 +17,10 @@ def ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any,
     blank: int = 0, reduction: str = "mean", zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
-    """The `where` names the frames that the loss reads."""
     frames, labels = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
     if torch.is_autocast_enabled(log_probs.device.type) and log_probs.dtype != torch.float64:
         log_probs = log_probs.float()
-    if log_probs.ndim == 3:
-        read = torch.arange(log_probs.shape[0], device=log_probs.device)[:, None] < frames.to(log_probs.device)
-        log_probs = torch.where(read[..., None], log_probs, 0)
-    return ctc.ctc_loss(log_probs, targets, frames, labels, blank, reduction, zero_infinity)
+    return ctc.ctc_loss(ctc.frames_read(log_probs, frames), targets, frames, labels, blank, reduction, zero_infinity)
 
 
 def causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile.integrations.targets import is_a
 from ragged_compile.ops.rooms import Room, StepOffer
 from ragged_compile.ops.shared_keys import Shared, find_shared
 from ragged_compile.partial.memory import Draft
@@ -37,15 +36,6 @@ def _hides(mask: Any, cache: Partial) -> bool:
     if not (type(mask) is Tensor and mask.ndim == 2 and len(mask) == rows and mask.shape[1] > columns):
         return False
     return not (draft.missing.any(3).any(1) & (mask[:, -columns - 1 : -1] != 0).cpu()).any()
-
-
-def take_static_drafts(cache: Any) -> None:
-    """A static cache is partial if the prefill itself made it. Only masked steps may read it after this."""
-    for part in getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None):
-        for layer in getattr(part, "layers", ()):
-            for name in _PARTS if is_a(layer, "transformers", "StaticLayer") else ():
-                if type(x := getattr(layer, name)) is Partial:
-                    setattr(layer, name, x.unchecked)
 
 
 class RoomyCache:

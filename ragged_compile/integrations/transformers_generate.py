@@ -20,9 +20,11 @@ from ragged_compile.core.running import Call, is_warming_up
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations.accelerate import has_users_hook
 from ragged_compile.integrations.callers import callers
-from ragged_compile.integrations.transformers_caches import RoomyCache, take_static_drafts
+from ragged_compile.integrations.transformers_caches import RoomyCache
+from ragged_compile.integrations.transformers_static import PrefillRecord, can_prefill_again, take_static_drafts
 from ragged_compile.kernels import cuda
 from ragged_compile.ops.rooms import StepOffer
+from ragged_compile.partial.probe import can_hand_out_partials
 
 _HOME, _PREFILL = "transformers.generation.utils", "_prefill"
 _LOOPS = _PREFILL, "_sample", "_beam_search"
@@ -68,17 +70,25 @@ class _Generation:
         self._is_hooked = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
         self._cache: Any = None
         self._roomy: RoomyCache | None = None
-        self._hands_out = True
+        self._hands_out, self._masks_its_cache = True, False
+        self._prefill: PrefillRecord | None = None
         self._obeys_its_mask = _are_the_librarys([type(getattr(model, "base_model", model))])
 
     def _note_owner(self, cache: Any, config: Any) -> None:
         self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
         self._hands_out = self._has_users_cache or config.return_dict_in_generate
 
-    def masks_its_cache(self, loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether only decode steps, under their masks, will read the cache that a prefill writes."""
-        self._note_owner(_cache_in(kwargs), loop["generation_config"])
-        return self._obeys_its_mask and not (self._hands_out or self._is_hooked)
+    def prefill(self, loop: Mapping[str, Any], options: Options, call: Call, kwargs: Mapping[str, Any]) -> None:
+        """Vouches for a static cache if only masked calls will read it, or if it can be finished for its receiver."""
+        self._note_owner(cache := _cache_in(kwargs), loop["generation_config"])
+        is_own = options.pad_rows == "auto" and self._obeys_its_mask and not (self._has_users_cache or self._is_hooked)
+        if is_own and self._hands_out and can_prefill_again(self.model, cache) and can_hand_out_partials():
+            name = next(name for name in _CACHE_NAMES if kwargs.get(name) is cache)
+            self._prefill = self._prefill or PrefillRecord(self.model, cache, name, call.ledger)
+            self._prefill.add(kwargs)
+        call.masks_its_caches = self._masks_its_cache = is_own and (not self._hands_out or self._prefill is not None)
+        if self._masks_its_cache:
+            take_static_drafts(cache)
 
     def _why_finished_rows_count(self, loop: Mapping[str, Any]) -> str | None:
         if self._is_hooked:
@@ -110,8 +120,8 @@ class _Generation:
         if self._has_users_cache and not _are_the_librarys([*loop["logits_processor"], *loop["stopping_criteria"]]):
             return step  # Those may read or change the cache between two steps.
         if cache is not self._cache:
-            self.end()
-            if self.masks_its_cache(loop, kwargs):
+            self._leave_rooms()
+            if self._masks_its_cache:
                 take_static_drafts(cache)
             self._cache, self._roomy = cache, RoomyCache(cache, config.num_beams or 1, self._hands_out)
             # The beams of a caller's cache may differ in their padding, and are then reordered.
@@ -124,9 +134,14 @@ class _Generation:
         self._roomy.offer(step, kwargs.get("attention_mask"), not is_one_graph)
         return step
 
-    def end(self) -> None:
+    def _leave_rooms(self) -> None:
         if self._roomy:
             self._roomy.move_out()
+
+    def end(self) -> None:
+        self._leave_rooms()
+        if self._prefill:
+            self._prefill.hand_out()
 
 
 _running: contextvars.ContextVar[_Generation | None] = contextvars.ContextVar("ragged_generation", default=None)
@@ -175,7 +190,7 @@ def prepare_call(call: Call, forward: Any, options: Options, kwargs: Mapping[str
         _note_finished(_live_sequences(loop, options), f"{between} stands between generate and the model", call)
         return kwargs
     if frame.f_code.co_name == _PREFILL:
-        call.masks_its_caches = generation.masks_its_cache(loop, kwargs)
+        generation.prefill(loop, options, call, kwargs)
         return _with_the_dropped_mask(loop, kwargs)
     if all(name in loop for name in ("logits_processor", "stopping_criteria", "input_ids")):
         call.offered_step = generation.step(loop, options, call, kwargs)

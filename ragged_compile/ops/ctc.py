@@ -40,3 +40,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd(ctc_loss, _backward, setup_context=_remember)
+
+
+def frames_read(log_probs: Tensor, lengths: Tensor) -> Tensor:
+    """The same, with zeros in the frames that the loss passes over. That names the frames which it needs."""
+    if log_probs.ndim != 3:
+        return log_probs
+    read = torch.arange(log_probs.shape[0], device=log_probs.device)[:, None] < lengths.to(log_probs.device)
+    return torch.where(read[..., None], log_probs, 0)

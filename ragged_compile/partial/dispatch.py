@@ -20,7 +20,6 @@ from ragged_compile.partial.rules import Arguments, Effect, tensor_of
 
 LEAST_COPY_LIMIT = 1 << 20  # An operand of up to this many bytes, or as large as the result, is copied for its recipe.
 LONGEST_CHAIN = 2048  # recipes
-_NARROWEST_PACKED = 16  # A product with fewer outputs takes less time than gathering its real rows.
 _NOT_FLAGGED = torch.full((), -1, device="cpu")
 
 Wrap = Callable[[Tensor, Memory], Tensor]
@@ -129,12 +128,7 @@ def _on_real_rows(call: _Call, given: Arguments) -> Tensor | None:
         return None
     rows, weight = given[names[0]], given[names[1]]
     has_row_bias = call.op is aten.addmm.default and given["self"].ndim > 1
-    if (
-        rows.memory.is_watched
-        or rows.missing.shape != (len(rows.tensor), 1)
-        or has_row_bias
-        or weight.shape[1] < _NARROWEST_PACKED
-    ):
+    if rows.memory.is_watched or rows.missing.shape != (len(rows.tensor), 1) or has_row_bias:
         return None
     real = (~rows.missing[:, 0]).nonzero()[:, 0].to(weight.device)
     computed = call.run(given | {names[0]: rows.tensor.index_select(0, real)})

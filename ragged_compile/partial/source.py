@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ragged_compile import _compat
 from ragged_compile.core.autocast import State, autocast_state
 from ragged_compile.core.random_state import RandomState
+from ragged_compile.core.rounding import with_a_margin
 from ragged_compile.partial import habit
 from ragged_compile.partial.dispatch import LEAST_COPY_LIMIT
 from ragged_compile.partial.finish import operands_of
@@ -121,7 +122,7 @@ def source_of(
         elif isinstance(x, Tensor):
             held[at] = x.detach() if kind is Tensor and x.grad_fn else x
             borrowed.append(at)
-    return Recipe(rerun, held, borrowed, tolerance)
+    return Recipe(rerun, held, borrowed, with_a_margin(tolerance))
 
 
 def late_gradients(

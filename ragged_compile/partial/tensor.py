@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile import _compat
+from ragged_compile.ops import ctc
 from ragged_compile.partial.dispatch import Wrapper, run_op
 from ragged_compile.partial.finish import read
+from ragged_compile.partial.linear import packed_linear
 from ragged_compile.partial.memory import Draft, Memory
 from ragged_compile.partial.rules import SWAMPS
 
@@ -116,7 +118,7 @@ def _identity(x: Any) -> Any:
 
 
 def make_plain(x: Any) -> None:
-    """Finishes a partial tensor, and turns that very object into a plain one."""
+    """Finishes a partial tensor, and turns that very object into a plain one. Failing that, it gets the memory."""
     if type(x) is not Partial:
         return
     read([x.memory])
@@ -129,9 +131,11 @@ def make_plain(x: Any) -> None:
                 lambda gradient: None
             )  # So `rejoin` leads through it, whoever may ask for its gradient.
     # autograd and views may still hold the wrapper, which goes on under the other object.
-    state = {name: vars(x).pop(name) for name in ("draft", "memory", "identity") if name in vars(x)}
-    _compat.swap_tensors(x, plain)
-    vars(plain).update(state, identity=None)
+    if _compat.swap_tensors(x, plain):
+        vars(plain).update(draft=vars(x).pop("draft"), memory=vars(x).pop("memory"))
+        vars(x).pop("identity", None)
+    else:
+        _compat.give_memory(x, x.draft)
 
 
 # Functions that go round the dispatcher
@@ -159,7 +163,13 @@ def _on_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """These change the tensor's shape or its memory in place."""
     for x in _compat.tree_leaves((args, kwargs)):
         make_plain(x)
-    return function(*args, **kwargs)
+    if not (unswapped := [x for x in _compat.tree_leaves((args, kwargs)) if type(x) is Partial]):
+        return function(*args, **kwargs)
+    with _compat.without_subclass_overrides(), _compat.without_dispatch():
+        result = function(*args, **kwargs)
+        for x in unswapped:
+            x.draft = x.draft.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    return result
 
 
 def _on_identity(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -173,6 +183,17 @@ def _dropout(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if x.is_cpu or not kwargs.get("training", True) or kwargs.get("inplace"):
         return _as_it_is(function, args, kwargs)
     return x * function(torch.ones_like(x), *settings, **kwargs)
+
+
+def _linear(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with _compat.without_subclass_overrides():
+        result = packed_linear(wrap, *args, **kwargs)
+        return function(*args, **kwargs) if result is None else result
+
+
+def _ctc_loss(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    log_probs, *others = args  # torch passes all but its settings by position.
+    return _on_whole(function, (ctc.frames_read(log_probs, torch.as_tensor(others[1])), *others), kwargs)
 
 
 def _split(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -225,6 +246,8 @@ _HANDLERS: dict[Any, Callable[[Any, Any, Any], Any]] = {
     # An `nn.TransformerEncoder` asks this first, and then skips its pad rows only if it has a plain tensor.
     _compat.ALIGNMENT_TEST: _on_plain,
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
+    F.linear: _linear,
+    F.ctc_loss: _ctc_loss,
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
 }

@@ -62,10 +62,19 @@ def test_a_step_whose_mask_shows_the_padding_gets_its_values():
         assert_same(*(decode(each, batch, steps=2, shows_padding=True) for each in (compiled_copy(eager), eager)))
 
 
-@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.thorough)])
-def test_the_cache_that_generate_hands_out_is_eagers(beams):
+@pytest.mark.parametrize(
+    "own",
+    [
+        {},
+        {"cache_implementation": "static"},
+        pytest.param({"num_beams": 2}, marks=pytest.mark.thorough),
+        pytest.param({"cache_implementation": "static", "prefill_chunk_size": 5}, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_the_cache_that_generate_hands_out_is_eagers(own):
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | {"num_hidden_layers": 1})
-    settings = dict(min_new_tokens=4, max_new_tokens=4, return_dict_in_generate=True, num_beams=beams)
+    settings = dict(min_new_tokens=4, max_new_tokens=4, return_dict_in_generate=True, **own)
     settings |= batches("left")[0]
     got, want = (each.generate(**settings) for each in (compiled_copy(eager), eager))
     assert all(lacks_rows(x) for _, x in leaves(got.past_key_values)) and torch.equal(got.sequences, want.sequences)

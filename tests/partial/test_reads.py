@@ -91,6 +91,9 @@ LEAVES_PAD_ROWS = {
     "a packed recurrence": lambda hidden, mask: RECURRENCE(
         nn.utils.rnn.pack_padded_sequence(hidden, mask.sum(1), batch_first=True, enforce_sorted=False)
     )[1][0],
+    "ctc_loss": lambda hidden, mask: F.ctc_loss(
+        hidden.log_softmax(-1).transpose(0, 1), mask[:, :1], input_lengths=mask.sum(1), target_lengths=mask[:, 0]
+    ),
     "its sizes": lambda hidden, mask: [
         *hidden.shape,
         hidden.numel(),
@@ -185,6 +188,14 @@ def test_a_read_after_the_inputs_were_refilled_and_in_other_threads():
         for action in threading.Thread.start, threading.Thread.join:
             list(map(action, threads))
     assert_same(found, [want] * 4)
+
+
+@pytest.mark.shares_compiles
+def test_a_change_of_shape_in_place_under_the_profiler():
+    (eager, compiled), batch = settled_pair(), batches()[0]
+    with torch.profiler.profile(record_shapes=True), reading_pad_rows():
+        hidden = compiled(**batch).last_hidden_state.mul_(1).transpose_(0, 1)
+    assert_same(hidden + 0, eager(**batch).last_hidden_state.transpose(0, 1))
 
 
 @pytest.mark.shares_compiles
