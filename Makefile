@@ -61,7 +61,7 @@ bench: .venv/.bench
 	.venv/bin/python -m benchmarks.encoders --model bert-base --rounds 2 --quick
 	.venv/bin/python -m benchmarks.speed
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
-	for name in padding_curve libraries speech cases generation decoding training trainers sharding balance long_windows startup deployment load_test planning; do \
+	for name in padding_curve callers libraries speech cases generation decoding training trainers sharding balance long_windows startup deployment load_test planning; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done
 
 bench-host: newest

@@ -21,5 +21,9 @@ def partial_of(true, missing, stand_in=0):
 
 def bytes_of_tensors():
     """Of all the storages that Python can reach."""
-    tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta)
+    tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and _has_memory(x))
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+
+
+def _has_memory(x):
+    return not x.is_meta and torch._C._has_storage(x)
