@@ -74,7 +74,10 @@ def input_values(graph: fx.Graph) -> set[fx.Node]:
 
 
 def activations(graph: fx.Graph, data: set[fx.Node]) -> set[fx.Node]:
-    """The nodes that come from passing input values through a layer, here or in an earlier graph. They are worth packing."""
+    """The nodes that come from passing input values through a layer, here or in an earlier graph.
+
+    They are worth packing.
+    """
     return descendants(
         graph, lambda node: bool(node.meta.get("is_partial")) or (node in data and is_a(node, Op.MATMUL | Op.LAYER))
     )

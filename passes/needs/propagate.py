@@ -94,7 +94,10 @@ class Needs:
         return node in self.axes.tokens and node in self.analysis.computed
 
     def _right_rows(self, node: fx.Node) -> Need:
-        """The rows in which its padded form is right. A join or a window of whole tensors is whole, whatever is needed."""
+        """The rows in which its padded form is right.
+
+        A join or a window of whole tensors is whole, whatever is needed.
+        """
         if node in self.packed:
             return self.unpacked[node]
         only_moves = (node in self.axes.windows or is_a(node, Op.JOIN)) and node not in self.cleared

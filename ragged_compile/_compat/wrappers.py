@@ -126,7 +126,7 @@ def _keys_of_a_new_thread() -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def ordinary_dispatch(with_overrides: bool = False) -> Iterator[None]:
-    """Ops run as in a new thread, even from inside `__torch_dispatch__`, where autograd and autocast are out of reach."""
+    """Ops run as in a new thread, even inside `__torch_dispatch__`, where autograd and autocast are out of reach."""
     with torch.inference_mode(False), _ForceDispatchKeyGuard(*_keys_of_a_new_thread()):  # noqa: SIM117
         with _EnableTorchFunction() if with_overrides else DisableTorchFunction():
             yield

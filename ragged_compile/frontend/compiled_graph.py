@@ -167,7 +167,7 @@ class CompiledGraph:
         return self._handover.watched(results, selection, arguments, call) if selection else results
 
     def _run_variant(self, variant: Variant, arguments: Arguments, call: Call) -> Sequence[Any]:
-        """Whatever can't run packed runs op by op on the arguments as they were given, and so on partial tensors too."""
+        """What can't run packed runs op by op on the arguments as they were given, partial or not."""
         call.saw_attention |= bool(variant.findings or variant.refusal)
         for remark, wasteful in variant.remarks:
             self._fall_back(call, remark, wasteful)

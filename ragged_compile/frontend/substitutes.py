@@ -1,4 +1,4 @@
-"""What is traced in place of those functions of torch's that would break the graph, or that act otherwise under a compiler."""
+"""What is traced in place of torch's functions that would break the graph, or act otherwise under a compiler."""
 
 from typing import Any
 
@@ -65,7 +65,10 @@ def transformer_encoder(
     self: Any, src: Tensor, mask: Tensor | None = None, src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor:  # fmt: skip
-    """In eager inference, a batch that is padded on the right gets zeros in its pad rows. Under a compiler it wouldn't."""
+    """In eager inference, a batch that is padded on the right gets zeros in its pad rows.
+
+    Under a compiler it wouldn't.
+    """
     if mask is not None or src_key_padding_mask is None or not _may_skip_padding(self, src):
         return _torchs_encoder(self, src, mask, src_key_padding_mask, is_causal)
     is_padding = is_skipped = src_key_padding_mask != 0

@@ -53,7 +53,10 @@ class RoomyCache:
         self._prefilled: dict[int, tuple[Partial, int]] = {}  # By each part's number, with the layer's length then.
 
     def take_drafts(self, mask: Any) -> None:
-        """Puts each partial tensor's draft in its place, if the mask hides all that they lack. Later masks extend it."""
+        """Puts each partial tensor's draft in its place, if the mask hides all that they lack.
+
+        Later masks extend it.
+        """
         partial = {at: x for at, (layer, name) in enumerate(self._parts) if type(x := getattr(layer, name)) is Partial}
         if not all(
             _hides(mask, x)

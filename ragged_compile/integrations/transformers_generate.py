@@ -1,5 +1,4 @@
-"""What `generate` vouches for at each decode step: which sequences live, that it alone holds the cache, and that its mask
-hides the padding in that cache.
+"""What `generate` vouches for at each step: which sequences live, and that it alone holds the cache, under its mask.
 
 These are read from the variables of its own loop. With any other loop, or one whose names have changed, a step runs
 every sequence and copies the cache.

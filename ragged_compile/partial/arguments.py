@@ -1,4 +1,7 @@
-"""The partial tensors among a graph's arguments. The graph runs on their drafts if it needs none of their missing rows."""
+"""The partial tensors among a graph's arguments.
+
+The graph runs on their drafts if it needs none of their missing rows.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -59,7 +62,10 @@ class Arguments:
         return found
 
     def with_grown_caches(self, results: Sequence[Any], boundary: Boundary) -> Sequence[Any]:
-        """After a decode step. A cache with its new column lacks what it lacked before, and rests on the same recipe."""
+        """After a decode step.
+
+        A cache with its new column lacks what it lacked before, and rests on the same recipe.
+        """
         results = list(results)
         for cache in boundary.caches:
             if (x := self._open(cache.position)) is None or x.memory.is_watched or not cache.outputs:

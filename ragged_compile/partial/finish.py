@@ -16,7 +16,10 @@ _finishing = threading.RLock()  # Two threads that read one output compute it on
 
 
 def _outcomes(recipes: Sequence[Recipe]) -> Iterator[tuple[Recipe, dict[Recipe, Any]]]:
-    """Runs each recipe once, and gives it with the results so far. A recipe that is too late has the error as its own."""
+    """Runs each recipe once, and gives it with the results so far.
+
+    A recipe that is too late has the error as its own.
+    """
     order, results = in_running_order(recipes), dict[Recipe, Any]()
     readers = collections.Counter(parent for recipe in order for parent in recipe.parents)
     for recipe in order:
@@ -75,7 +78,10 @@ def read(memories: Sequence[Memory]) -> None:
 
 
 def finish_unread(memories: Sequence[Memory], why: str) -> None:
-    """For tensors that can't wait any longer. Nobody has read them, so nothing is learnt, and no error is raised yet."""
+    """For tensors that can't wait any longer.
+
+    Nobody has read them, so nothing is learnt, and no error is raised yet.
+    """
     origins = {memory.origins[-1]: memory.origins for memory in memories if memory.origins}
     finish(memories)
     for each in origins.values():

@@ -1,7 +1,7 @@
 """Tables with one entry for each run of elements in a tensor's memory, such as one flag for each token.
 
-A run is called a *granule*. Since a table follows the memory and not the axes, every view of the tensor can find its own
-entries by its strides, and no view op needs a rule.
+A run is called a *granule*. Since a table follows the memory and not the axes, every view of the tensor can find its
+own entries by its strides, and no view op needs a rule.
 
     hidden [B, S, D]:  granule D, table [B * S]   ->   hidden.transpose(1, 2) sees the table as [B, 1, S]
 """

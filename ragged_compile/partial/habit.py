@@ -61,7 +61,10 @@ def reading_line() -> str:
 
 
 def note_finished(origins: Sequence[Origin], where: str) -> None:
-    """Finishing runs the padded graph, so those runs have saved nothing. `origins` ends with the output that was read."""
+    """Finishing runs the padded graph, so those runs have saved nothing.
+
+    `origins` ends with the output that was read.
+    """
     for run, _ in origins:
         run.ledger.take_back(run.skipped_work)
         run.skipped_work = 0

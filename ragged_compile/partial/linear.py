@@ -1,4 +1,7 @@
-"""A caller's linear layer on a partial tensor, such as a head after a graph break. It skips the missing rows both ways."""
+"""A caller's linear layer on a partial tensor, such as a head after a graph break.
+
+It skips the missing rows both ways.
+"""
 
 from typing import Any
 

@@ -84,7 +84,10 @@ class Memory:
         return self._sources is not None
 
     def pattern_of(self, view: Tensor) -> Any:
-        """A key that is equal for views which lack the same elements, as the layers of a cache do. It holds for one call."""
+        """A key that is equal for views which lack the same elements, as the layers of a cache do.
+
+        It holds for one call.
+        """
         return id(self.missing), id(self._sources), self.is_watched, Geometry.of(view)
 
     def moved_to(self, dense: Tensor, moves: Moves) -> "Memory":
@@ -129,7 +132,10 @@ class Memory:
         return Value(recipe, 0, Geometry((size,), (1,), 0))
 
     def sources_of(self, view: Tensor) -> Tensor | None:
-        """For each run along the view's last axis, which such run of `value` it lacks, or -1. None if they don't line up."""
+        """For each run along the view's last axis, which such run of `value` it lacks, or -1.
+
+        None if they don't line up.
+        """
         (granule, is_missing), size = self.missing, view.shape[-1]
         is_aligned = all(step % size == 0 for step in (granule, view.storage_offset(), *view.stride()[:-1]))
         if not (self.value and is_aligned and view.stride(-1) == 1):

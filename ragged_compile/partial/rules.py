@@ -1,10 +1,11 @@
 """What an op does with the elements that its operands lack.
 
 A rule gives an `Effect`, which marks the elements of the result that rest on a missing one. It gives None if the op
-reads them, as any op without a rule does. Marking too much only costs time, while marking too little gives a wrong value,
-so `tests/support/partial_samples.py` checks each rule on torch's own samples.
+reads them, as any op without a rule does. Marking too much only costs time, while marking too little gives a wrong
+value, so `tests/support/partial_samples.py` checks each rule on torch's own samples.
 
-The rules see ops below autograd, and so also those of a backward. Which ops keep tokens apart comes from the passes' table.
+The rules see ops below autograd, and so also those of a backward. Which ops keep tokens apart comes from the passes'
+table.
 """
 
 import functools
@@ -155,7 +156,10 @@ def _unreduced_loss(op: Any, given: Arguments) -> Effect | None:
 
 
 def _across(flags: Tensor, dims: Iterable[int]) -> Tensor | None:
-    """The flags with size 1 in these axes. None if they vary along one, so that the op would mix in a missing element."""
+    """The flags with size 1 in these axes.
+
+    None if they vary along one, so that the op would mix in a missing element.
+    """
     if not (varying := [dim for dim in dims if flags.shape[dim] > 1]):
         return flags
     some = flags.any(varying, keepdim=True)

@@ -112,7 +112,10 @@ def wrap_output(output: Tensor, dense: Tensor, memory: Memory) -> Partial:
 
 
 def _identity(x: Any) -> Any:
-    """The tensor whose gradient is this one's in eager. Later layers of the same graph read that, and not the wrapper."""
+    """The tensor whose gradient is this one's in eager.
+
+    Later layers of the same graph read that, and not the wrapper.
+    """
     with _compat.without_subclass_overrides():
         return x.identity[0] if type(x) is Partial and x.identity and x.grad_fn is x.identity[1] else x
 
@@ -178,7 +181,10 @@ def _on_identity(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _dropout(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A GPU's fused op draws its mask as it runs, so it couldn't be repeated. As a product, the same mask is an operand."""
+    """A GPU's fused op draws its mask as it runs, so it couldn't be repeated.
+
+    As a product, the same mask is an operand.
+    """
     x, *settings = args
     if x.is_cpu or not kwargs.get("training", True) or kwargs.get("inplace"):
         return _as_it_is(function, args, kwargs)

@@ -1,4 +1,4 @@
-"""Partial tensors carry the packing across a graph break, and whatever the model does in the break, it sees eager's values."""
+"""Partial tensors carry the packing across a graph break. Whatever the model does there, it sees eager's values."""
 
 import concurrent.futures
 import copy

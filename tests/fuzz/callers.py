@@ -104,7 +104,7 @@ READS = {
 GRADIENTS = {
     "hook": "t.requires_grad and t.register_hook(lambda gradient: gradient * 2 + 0.01)",
     "retained": "t.requires_grad and (t.retain_grad(), retained.append(t))",
-    "by-itself": "t.requires_grad and seen.extend(torch.autograd.grad((t * real).square().sum(), t, retain_graph=True))",
+    "by-itself": "t.requires_grad and seen.extend(torch.autograd.grad((t * real).sin().sum(), t, retain_graph=True))",
     "custom-function": "t = Reversed.apply(t)",
     "checkpointed": "t = torch.utils.checkpoint.checkpoint(lambda x: (x @ w).tanh(), t, use_reentrant=False)",
 }
@@ -116,7 +116,7 @@ GRAPHS = {  # Each of these is compiled by our backend, if the model is.
 LATER = {  # These come after the backward, and before the last read.
     "inputs-refilled": "ids.fill_(7); mask.fill_(1)",
     "optimiser-step": "step(model)",
-    "weights-loaded": "model.load_state_dict({name: x * 0.9 if x.is_floating_point() else x for name, x in state(model)})",
+    "weights-loaded": "model.load_state_dict(shrunk(model.state_dict()))",
     "weights-moved": "model.double().float()",
 }
 TABLES = (PER_TOKEN, 5), (VIEWS, 4), (WRITES, 3), (MASKED_READS, 4), (READS, 1), (GRADIENTS, 1), (GRAPHS, 0.25)
@@ -175,8 +175,8 @@ def in_a_thread(function):
     return found[0]
 
 
-def state(model):
-    return model.state_dict().items()
+def shrunk(state):
+    return {name: x * 0.9 if x.is_floating_point() else x for name, x in state.items()}
 
 
 def step(model):

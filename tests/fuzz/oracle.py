@@ -1,4 +1,4 @@
-"""Runs one recipe compiled and eager, and asks that all which its caller sees is equal. It uses nothing of the compiler's own analysis."""
+"""Runs one recipe compiled and eager. All that its caller sees must be equal."""
 
 import contextlib
 import copy

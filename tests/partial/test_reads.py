@@ -1,4 +1,7 @@
-"""Whatever a caller does with an output, it gets eager's answer. One that leaves the pad rows alone doesn't pay for them."""
+"""Whatever a caller does with an output, it gets eager's answer.
+
+One that leaves the pad rows alone doesn't pay for them.
+"""
 
 import copy
 import io

@@ -3,8 +3,8 @@
 An operand is made partial twice, with two different stand-ins for what it lacks. Each time, the elements of the result
 that are called whole must be the true ones before anything is finished, and all must be afterwards.
 
-`python -m tests.support.partial_samples [SAMPLES]` takes that many samples of each op, and prints what it checked as JSON.
-Importing torch's samples changes global settings, so this runs in a process of its own.
+`python -m tests.support.partial_samples [SAMPLES]` takes that many samples of each op, and prints what it checked as
+JSON. Importing torch's samples changes global settings, so this runs in a process of its own.
 """
 
 import collections

@@ -1,8 +1,9 @@
 """The rule by which dropout keeps an element. It depends on the element's padded position, whichever rows run.
 
 Each row of the padded tensor draws a random 32-bit seed, and so does each column. An element is kept if the product of
-its two seeds, made odd and wrapped to 32 bits, reaches a threshold. Those products are uniform and pairwise independent.
-So any kernel can work out any part of the mask, and a backward finds its forward's mask without storing it.
+its two seeds, made odd and wrapped to 32 bits, reaches a threshold. Those products are uniform and pairwise
+independent. So any kernel can work out any part of the mask, and a backward finds its forward's mask without storing
+it.
 """
 
 import torch

@@ -78,7 +78,10 @@ def attend(call: AttentionCall) -> None:
 
 
 def attend_differentiably(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, in ops that autograd can differentiate twice. It takes no notice of `call.out`."""
+    """The output and the log-sum-exp, in ops that autograd can differentiate twice.
+
+    It takes no notice of `call.out`.
+    """
     k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
     out, lse = call.q.new_zeros(*call.q.shape[:2], v.shape[2]), empty_lse(call.q).fill_(float("-inf"))
     for segment in (segment for segment in call.plan.segments if segment.k_end > segment.k_start):
