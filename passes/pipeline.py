@@ -19,6 +19,7 @@ from ragged_compile.passes.graph.nodes import Builder, is_tensor, outputs, value
 from ragged_compile.passes.lower.autocast import make_casts_explicit
 from ragged_compile.passes.lower.canonicalize import canonicalize
 from ragged_compile.passes.lower.equal_sizes import equate_sizes
+from ragged_compile.passes.lower.expanded_inputs import spell_out_expansions
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
 from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
@@ -83,6 +84,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], around: Surroun
         with _stage("simplify"):
             canonicalize(build)
             make_mutation_explicit(build, trains=bool(learned_values(graph)))
+            spell_out_expansions(build)
             canonicalize(build)
             simplify(build, trains=bool(learned_values(graph)))
             simplify_quantization(build)

@@ -2,7 +2,8 @@
 
     flex_attention(q, k, v, block_mask)   ->   sdpa(q, k, v, mask_mod(sequence, head, query, key))
 
-The mask reader then takes `mask_mod` apart like any other mask. As in eager, the lists of blocks play no part.
+The mask reader then takes `mask_mod` apart like any other mask. As in eager, the lists of blocks play no part. Where
+the model compiles FlexAttention itself they do, and `frontend/substitutes.py` has then written them into `mask_mod`.
 """
 
 import math

@@ -19,6 +19,7 @@ from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.caches import cache_rows
 from ragged_compile.ops.dropout import packed_seeds
+from ragged_compile.ops.large_scores import limit_for
 from ragged_compile.ops.layout import Layout, Place, places_of
 from ragged_compile.ops.row_expressions import ALL, NONE, LooksAhead, Need, reads_of, up_to
 from ragged_compile.ops.select import Selection
@@ -84,6 +85,7 @@ class AttentionPlan(PlanSpec):
             row_pitch=ref(self.row_pitch),
             source=source_line(mixers[0].node),
             kind=mask.describe(),
+            limits_scores=any(mixer.score_limit for mixer in mixers),
         )
 
 
@@ -126,6 +128,10 @@ class Attention(Mixer):
         after_softmax = descendants(self.node.graph, lambda node: node is self.given.softmax)
         steps = ancestors(self.node.all_input_nodes, after_softmax.__contains__)
         return len(self.intermediates) > 1 or any(len(step.users) > 1 for step in steps)
+
+    @property
+    def score_limit(self) -> float:
+        return limit_for(self.mask.fill, value(self.given.query).dtype)
 
     def must_see_a_key(self, needs: Needs) -> Need:
         """Under a finite fill, a query that sees none averages them all, unless a sink takes its weight."""
@@ -293,9 +299,13 @@ class Attention(Mixer):
             )
             scores["dropout"] = argument(given.dropout, "dropout_p" if given.dropout is self.node else "p")
             scores["seed"] = builder.call(packed_seeds, *seeds, *places)
+        if self.score_limit:
+            scores["score_limit"] = self.score_limit
         run = builder.call(attention_ops.run, q, k, v, *planned, given.scale, builder.kernel, **scores)
         builder.mark_run(run, self, plan, planned, is_capturable=True)
-        return builder.as_output(builder.call(operator.getitem, run, 0), self)
+        result = builder.call(operator.getitem, run, 0)
+        builder.last_limited = result if self.score_limit else builder.last_limited
+        return builder.as_output(result, self)
 
     def flops(self, size: Callable[[Any], int], packs: bool, ran: Any) -> tuple[int, int] | None:
         """Padded attention counts every pair, as a dense mask makes it."""

@@ -16,6 +16,7 @@ from torch import fx
 from ragged_compile._compat import aten, expression
 from ragged_compile.ops import decode, rooms
 from ragged_compile.ops.decode_plan import StepSpec
+from ragged_compile.ops.large_scores import limit_for
 from ragged_compile.ops.layout import Place
 from ragged_compile.ops.row_expressions import Need
 from ragged_compile.ops.select import Selection
@@ -116,10 +117,12 @@ class DecodePlan(PlanSpec):
     mask: fx.Node | None
     column: fx.Node | None
     blind_rows_are_zero: bool
+    score_limit: float
 
     def step_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> StepSpec:
         ref, source = row_sets.needs.inputs.ref, source_line(mixers[0].node)
-        return StepSpec(row_sets.index(self.space), ref(self.mask), ref(self.column), self.blind_rows_are_zero, source)
+        read = ref(self.mask), ref(self.column)
+        return StepSpec(row_sets.index(self.space), *read, self.blind_rows_are_zero, source, self.score_limit)
 
 
 class Decode(Mixer):
@@ -199,7 +202,8 @@ class Decode(Mixer):
 
     def plan(self, row_sets: RowSets) -> DecodePlan:
         space = row_sets.tokens(self.output).space
-        return DecodePlan(space, self.given.mask, self.caches[0].column, self.given.softmax is None)
+        limit = limit_for(self.given.fill, value(self.given.query).dtype)
+        return DecodePlan(space, self.given.mask, self.caches[0].column, self.given.softmax is None, limit)
 
     def emit(self, builder: PackedBuilder, plan: DecodePlan) -> fx.Node:
         given, space = self.given, plan.space
@@ -215,6 +219,8 @@ class Decode(Mixer):
         caches = (builder.padded[cache.node] for cache in self.caches)
         run = builder.call(decode.run, q, k, v, *caches, planned, given.scale, builder.kernel, **scores)
         builder.mark_run(run, self, plan, [planned], is_capturable=False)
+        if plan.score_limit or (given.mask and value(given.mask).is_floating_point()):
+            builder.last_limited = run
         spec = builder.form(self.output, tokens).packed
         run.meta["spec"] = dataclasses.replace(spec, shape=(*spec.shape[:_COLUMNS], spec.shape[3]))
         return builder.in_piece(space, spec, aten.unsqueeze.default, run, _COLUMNS)

@@ -13,8 +13,9 @@ from torch import fx
 from ragged_compile._compat import SAFE_SOFTMAX, aten
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.ops.dropout import drop
+from ragged_compile.ops.large_scores import limit_for
 from ragged_compile.ops.layout import Place
-from ragged_compile.ops.padded_scores import require_hidden
+from ragged_compile.ops.padded_scores import require_hidden, require_small
 from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import rules
@@ -204,8 +205,10 @@ class PaddedScores(Mixer):
             return builder.call(aten.reshape.default, node, list(map(builder.size, sizes)))
 
         softmax, (queries, keys) = self.steps[0], needs.axes.spaces_of(self)
-        weights = builder.call(softmax.target, builder.padded[self.scores], -1, *softmax.args[2:], **softmax.kwargs)
-        unread = builder.ask(Selection.dropped, queries, needs.of[self.output])
+        scores, unread = builder.padded[self.scores], builder.ask(Selection.dropped, queries, needs.of[self.output])
+        if limit := limit_for(self.mask.fill, value(self.scores).dtype):
+            scores = builder.call(require_small, scores, unread, limit, source_line(softmax))
+        weights = builder.call(softmax.target, scores, -1, *softmax.args[2:], **softmax.kwargs)
         hidden = builder.ask(Selection.dropped, keys, self._visible_keys(needs))
         weights = reshaped(builder.call(require_hidden, weights, unread, hidden, source_line(softmax)), shape(softmax))
         for before, step in itertools.pairwise(self.steps):

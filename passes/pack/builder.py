@@ -42,6 +42,7 @@ class PackedBuilder:
         self.padded: dict[fx.Node, fx.Node] = {}
         self.packed: dict[tuple[fx.Node, Tokens], fx.Node] = {}
         self.gathered: list[tuple[fx.Node, Tokens]] = []  # what enters each row set, as nodes of the new graph
+        self.last_limited: fx.Node | None = None  # The last attention whose scores might outweigh its mask.
         self._made: dict[Any, fx.Node] = {}
         self._symbols: dict[Any, fx.Node] = {}
         for node in source.find_nodes(op="placeholder"):

@@ -79,6 +79,11 @@ class _Packer:
                 if node in needs.cleared:
                     new.clear(node, needs.of[node])
                 self._hand_out(node)
+        if new.last_limited:  # It comes before the writes to the arguments, which a padded run would repeat.
+            with new.graph.inserting_after(new.last_limited):
+                new.graph.call_function(
+                    fx.node.has_side_effect(Selection.require_small_scores), (new.selection, new.last_limited)
+                )
         self._select()
         remove_dead_nodes(new.graph)
         return fx.GraphModule(self.analysis.module, new.graph)

@@ -28,6 +28,7 @@ with features.CORE.needs():
         is_fully_sharding,
         keeping_autocast,
         outside_checkpoints,
+        saving_nothing,
         starts_transform,
         vmap_depth_change,
     )
@@ -63,11 +64,13 @@ with features.CORE.needs():
         before_module_compile,
         before_torch_compile,
         call_with_hooks,
+        children_of,
         compile_context,
         find_caller,
         hook_tables,
         hooks_of,
         line_outside,
+        module_being_called,
         original_module,
         passes_through,
         table_of,
@@ -164,6 +167,7 @@ with features.CORE.needs():
         wants_graph_code,
     )
     from ragged_compile._compat.triton import TritonLauncher
+    from ragged_compile._compat.unguarded_reads import Reads, changeable, recording_reads
     from ragged_compile._compat.wrappers import (
         as_plain_tensors,
         before_taking_data,

@@ -20,6 +20,7 @@ from torch._C._autograd import (
     _get_current_graph_task_keep_graph,
     _pop_saved_tensors_default_hooks,
     _push_saved_tensors_default_hooks,
+    _saved_tensors_hooks_is_enabled,
     _top_saved_tensors_default_hooks,
 )
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
@@ -43,6 +44,13 @@ def outside_checkpoints() -> Iterator[None]:
     finally:
         for pair in reversed(hooks):
             _push_saved_tensors_default_hooks(*pair)
+
+
+def saving_nothing() -> contextlib.AbstractContextManager[Any]:
+    """For a run with gradients that has no backward. Inside a transform of `torch.func` it has no effect."""
+    if not _saved_tensors_hooks_is_enabled():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -38,6 +38,11 @@ def passes_through(function: Any) -> Any:
     return function
 
 
+def module_being_called(frame: types.FrameType) -> torch.nn.Module | None:
+    """The module whose `forward` this frame is calling, if the frame is torch's own."""
+    return frame.f_locals.get("self") if frame.f_code.co_filename == torch.nn.modules.module.__file__ else None
+
+
 def call_with_hooks(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
@@ -141,6 +146,10 @@ def hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Any]]:
 def with_dots(source: str) -> str:
     """The name of one of Dynamo's sources, with each subscript and each table of a module's spelled as an attribute."""
     return re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def table_of(module: torch.nn.Module, of_parameters: bool) -> dict[str, Any]:

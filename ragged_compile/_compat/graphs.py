@@ -103,6 +103,11 @@ def _nodes_within(variables: Any) -> set[fx.Node]:
     return found
 
 
+def holds_a_tensor(variables: Sequence[Any]) -> bool:
+    realized = [variable.realize() for variable in variables]
+    return any(isinstance(node.meta.get("example_value"), Tensor) for node in _nodes_within(realized))
+
+
 def stores_of(graph: fx.GraphModule) -> list[Store]:
     """While the graph is being compiled. A list or a dict that the caller passed in doesn't count."""
     effects, stores = InstructionTranslator.current_tx().output.side_effects, []

@@ -1,4 +1,7 @@
-"""Has Dynamo move prints, warnings and log messages to the end of the graph, where they would break it."""
+"""Has Dynamo move prints, warnings and log messages to the end of the graph, where they would break it.
+
+One that shows a tensor still breaks the graph, since that tensor may change before the end.
+"""
 
 import contextlib
 import warnings
@@ -9,6 +12,7 @@ import torch
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
+from ragged_compile._compat.graphs import holds_a_tensor
 
 with SUBSTITUTES.needs():
     from torch._dynamo.source import AttrSource
@@ -22,6 +26,8 @@ def _with_categories(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def call_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         tx = tx.output.root_tx if tx.output.current_tracer is tx.output.root_tracer else tx
+        if holds_a_tensor([*args, *kwargs.values()]) or (kwargs and variable.value is not warnings.warn):
+            return stock(variable, tx, [variable], {})  # Dynamo can't move that, and so breaks the graph.
         given = dict(zip(("message", "category"), args, strict=False)) | kwargs
         if variable.value is not warnings.warn or "message" not in given:
             return stock(variable, tx, args, kwargs)

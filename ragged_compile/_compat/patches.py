@@ -97,12 +97,12 @@ UNGUARDED_VALUES = _saving(_BUILDER, "_wrap", "Records the classes and functions
 ENVIRONMENT_READS = _saving(
     "_dynamo.symbolic_convert:InliningInstructionTranslator", "__init__", "Records reads of environment variables"
 )
-MODULE_READS = _saving(_TRANSLATOR, "call_function", "Records tests of whether a module has a name")
+MODULE_READS = _saving(_TRANSLATOR, "call_function", "Records folded calls, and tests of whether a module has a name")
 BUILTIN_READS = _saving(_TRANSLATOR, "load_builtin", "Records the builtins that a global could hide")
 
 FUNCTIONS = _substitutes(Lifetime.PROCESS, _BUILDER, "_id_dispatch", "Traces our `ctc_loss` and causal hint")
 METHODS = _substitutes(
-    Lifetime.PROCESS, _TRANSLATOR, "inline_user_function_return", "Traces our `nn.TransformerEncoder`"
+    Lifetime.PROCESS, _TRANSLATOR, "inline_user_function_return", "Traces our `nn.TransformerEncoder` and FlexAttention"
 )
 FLAGS = _substitutes(
     Lifetime.PROCESS, "_dynamo.variables:TorchInGraphFunctionVariable", "_get_handlers",

@@ -36,7 +36,7 @@ from ragged_compile._compat import (
     tensors,
 )
 from ragged_compile._compat.features import expect
-from ragged_compile._compat.unguarded_reads import Read
+from ragged_compile._compat.unguarded_reads import FoldedCall, Read
 
 _log = logging.Logger("ragged_compile.probe", logging.CRITICAL)  # It lies outside the tree that users configure.
 
@@ -205,7 +205,12 @@ def _folded() -> int:
 
 def _saving() -> None:
     def function(x: Tensor, scale: str) -> Tensor:
-        return abs(x) * (len(scale) + len(os.environ.get("RAGGED_PROBE", "")) + hasattr(math, "probe"))
+        return abs(x) * (
+            len(scale)
+            + len(os.environ.get("RAGGED_PROBE", ""))
+            + hasattr(math, "probe")
+            + torch.distributed.is_available()
+        )
 
     backend, recorded, outcomes = _Backend(), list[Any](), list[Any]()
 
@@ -222,7 +227,10 @@ def _saving() -> None:
 
     expected = backend.configured(function, record)(_ones(2), "ab")
     saved, reads = recorded[0].saved(), {Read(None, "RAGGED_PROBE"), Read("math", "probe"), Read(__name__, "abs")}
-    expect(reads <= saved.reads().keys(), "what Dynamo reads with no guard is recorded")
+    expect(
+        {*reads, FoldedCall(torch.distributed.is_available, (), ())} <= saved.reads().keys(),
+        "what Dynamo reads with no guard is recorded",
+    )
     loaded = backend.configured(function, adopt)
     expect(torch.equal(loaded(_ones(3), "ab")[1:], expected), "a saved frame gives the same values")
     loaded(_ones(2), "abc")

@@ -25,7 +25,7 @@ import torch
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
 from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
-from ragged_compile._compat.unguarded_reads import Read, preceded_by, recording_reads
+from ragged_compile._compat.unguarded_reads import Reads, preceded_by, recording_reads
 
 with SAVING.needs():
     from torch._dynamo import convert_frame, guards, output_graph, utils
@@ -174,12 +174,10 @@ class _Guards:
     imports: dict[str, str]
     installed: dict[str, Any]  # the other globals that Dynamo added
     packages: set[str]
-    reads: dict[Read, str]
+    reads: Reads
 
 
-def _guards_of(
-    output: Any, builder: Any, made: Sequence[Guard], assumed: Sequence[Source], reads: dict[Read, str]
-) -> _Guards:
+def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequence[Source], reads: Reads) -> _Guards:
     if output.aotautograd_guards or output.functorch_layers:
         raise Unportable("it ran under a transform")
     if getattr(output, "fx_annotation", None):
@@ -287,7 +285,7 @@ class _Body(NamedTuple):
     bytecode: types.CodeType
     builtins: str
     graph_name: str
-    reads: dict[Read, str]
+    reads: Reads
 
 
 class Mismatch(NamedTuple):
@@ -307,7 +305,7 @@ class SavedFrame:
     body: bytes
     packages: frozenset[str]
 
-    def reads(self) -> dict[Read, str]:
+    def reads(self) -> Reads:
         return pickle.loads(self.body).reads
 
     def adopt(self, frame: Any, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:

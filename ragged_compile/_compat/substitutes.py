@@ -8,6 +8,7 @@ from ragged_compile._compat.features import SUBSTITUTES
 
 with SUBSTITUTES.needs():
     from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.polyfills import getattr_and_trace
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
     from torch._dynamo.variables.tensor import SymNodeVariable
@@ -47,12 +48,18 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
     table.setdefault(id(original), wrap)
 
 
-def substitute_method(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
-    """For a method, which Dynamo reaches without looking it up in its table. `ours` may call the original."""
+def _is_under_torch_compile(tx: Any) -> bool:
+    """Whether a function that the model itself gave to `torch.compile` is being traced through."""
+    return tx is not None and (tx.f_code is getattr_and_trace.__code__ or _is_under_torch_compile(tx.parent))
+
+
+def substitute_method(original: Callable[..., Any], ours: Callable[..., Any], only_if_compiled: bool = False) -> None:
+    """For a function that Dynamo reaches without looking it up in its table. `ours` may call the original."""
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         def inline(tx: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
             is_original = isinstance(function, UserFunctionVariable) and function.fn is original
+            is_original = is_original and (not only_if_compiled or _is_under_torch_compile(tx))
             if is_original and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
                 source = AttrSource(tx.import_source(ours.__module__), ours.__name__)
                 function = UserFunctionVariable(ours, source=source)  # type: ignore[arg-type]

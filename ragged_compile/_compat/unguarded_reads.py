@@ -3,15 +3,23 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
 
 with SAVING.needs():
-    from torch._dynamo.variables import PythonModuleVariable
+    from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
+
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
+# These are pure, or change something, or tell of a mode that has a guard of its own or that the trace itself sets.
+_NOT_ASKED_AGAIN = re.compile(
+    r"^(math|_?operator|builtins|typing|itertools|functools|collections|re|torch\.(compiler|_dynamo|fx|jit))\."
+    r"|compiling|exporting|tracing|autocast|grad|inference|nesting|function_|functorch|[._](set|enter|exit|push|pop)_"
+)
 
 
 class Read(NamedTuple):
@@ -35,10 +43,68 @@ class Read(NamedTuple):
         )
 
 
+class FoldedCall(NamedTuple):
+    """A call whose result Dynamo has put into the graph as a constant, such as `dist.get_world_size()`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+    def __str__(self) -> str:
+        return f"the result of {getattr(self.function, '__qualname__', self.function)}"
+
+    def fact(self) -> str:
+        try:
+            return _ADDRESS.sub("", repr(self.function(*self.args, **dict(self.kwargs))))
+        except Exception as error:
+            return f"a {type(error).__name__}"
+
+
+def _folded_call(function: Any, args: Any, kwargs: Any, result: Any) -> FoldedCall | None:
+    """None for a call that was traced, whose result follows from guarded values, or that mustn't be made again."""
+    if not isinstance(function := function.realize(), TorchInGraphFunctionVariable | SkipFunctionVariable):
+        return None
+    name = f"{getattr(function.value, '__module__', '')}.{getattr(function.value, '__name__', '')}"
+    if (
+        _NOT_ASKED_AGAIN.search(name)
+        or isinstance(function.value, type)
+        or not result.is_python_constant()
+        or result.as_python_constant() is None
+    ):
+        return None
+    given = [variable.realize() for variable in (*args, *kwargs.values())]
+    if not all(x.is_python_constant() or "ProcessGroup" in type(vars(x).get("value")).__name__ for x in given):
+        return None
+    values = [_frozen(x.as_python_constant()) if x.is_python_constant() else x.value for x in given]
+    if not all(isinstance(value, Hashable) for value in values):
+        return None
+    return FoldedCall(function.value, tuple(values[: len(args)]), tuple(zip(kwargs, values[len(args) :], strict=True)))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+Reads = dict[Read | FoldedCall, str]
+
+
+def changeable(reads: Reads) -> Reads:
+    """Those that may change within a process, as torch's own state and the environment do. They are quick to ask."""
+    return {
+        read: fact
+        for read, fact in reads.items()
+        if (
+            read.module is None
+            if isinstance(read, Read)
+            else str(getattr(read.function, "__module__", "")).startswith("torch")
+        )
+    }
+
+
 @contextlib.contextmanager
-def recording_reads() -> Iterator[dict[Read, str]]:
+def recording_reads() -> Iterator[Reads]:
     """Each read, with its fact."""
-    reads: dict[Read, str] = {}
+    reads: Reads = {}
 
     def note(module: str | None, name: str) -> None:
         if (read := Read(module, name)) not in reads:
@@ -53,13 +119,22 @@ def recording_reads() -> Iterator[dict[Read, str]]:
         if is_lookup and isinstance(args[0].realize(), PythonModuleVariable):
             note(args[0].value.__name__, str(args[1].as_python_constant()))
 
+    def around_call(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call_function(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
+            before_call(translator, function, args, kwargs)
+            stock(translator, function, args, kwargs)
+            if (folded := _folded_call(function, args, kwargs, translator.stack[-1])) and folded not in reads:
+                reads[folded] = folded.fact()
+
+        return call_function
+
     def before_builtin(translator: Any, instruction: Any) -> None:
         if home := translator.f_globals.get("__name__"):
             note(home, instruction.argval)
 
     with (
         patches.ENVIRONMENT_READS.applied(preceded_by(before_inlining)),
-        patches.MODULE_READS.applied(preceded_by(before_call)),
+        patches.MODULE_READS.applied(around_call),
         patches.BUILTIN_READS.applied(preceded_by(before_builtin)),
     ):
         yield reads

@@ -25,8 +25,10 @@ with PARTIAL.needs():
     )
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.source import AttrSource
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
     from torch._guards import CompileContext
     from torch.utils._mode_utils import no_dispatch
+    from torch.utils._python_dispatch import _disable_current_modes
 
 _set_refusal = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Only CUDA builds have it.
 _library = torch.library.Library("aten", "IMPL")
@@ -125,11 +127,25 @@ def _keys_of_a_new_thread() -> tuple[Any, Any]:
 
 
 @contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+@contextlib.contextmanager
 def ordinary_dispatch(with_overrides: bool = False) -> Iterator[None]:
     """Ops run as in a new thread, even inside `__torch_dispatch__`, where autograd and autocast are out of reach."""
-    with torch.inference_mode(False), _ForceDispatchKeyGuard(*_keys_of_a_new_thread()):  # noqa: SIM117
-        with _EnableTorchFunction() if with_overrides else DisableTorchFunction():
-            yield
+    with (
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+        _without_function_modes(),
+        torch.inference_mode(False),
+        _ForceDispatchKeyGuard(*_keys_of_a_new_thread()),
+        _EnableTorchFunction() if with_overrides else DisableTorchFunction(),
+    ):
+        yield
 
 
 def decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -41,6 +41,7 @@ class Reason(enum.Enum):
     TRACED = "traced", "None needed: a tracer records the plain model.", True
     MISMATCH = "mismatch", "Please report this. verify tells more."
     HIDDEN_ROW = "hidden-row", "Use a boolean mask, or don't read rows that see no key."
+    LARGE_SCORES = "large-scores", "Mask with -inf or with a boolean mask, if the keys are meant to stay hidden."
     UNSUPPORTED_ATTENTION = "unsupported-attention", "Use [batch, heads, tokens, size] inputs."
     UNSUPPORTED_GRAPH = "unsupported-graph", "Move that operation out of the compiled function."
     NO_RULE = "no-rule", "Keep the batch and token axes apart from the feature axes."

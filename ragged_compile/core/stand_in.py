@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import operator
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from torch import nn
 from ragged_compile import _compat
 
 Method = Callable[..., Any]
+_REDUCE = "__reduce_ex__"  # Both `copy` and `pickle` look this up on the instance.
 
 
 _IS_PLAIN = contextvars.ContextVar("ragged_plain", default=False)
@@ -41,16 +43,23 @@ class StandIn:
     """Lies in a module's `__dict__`, over one of its methods, and calls `replacement` in its place.
 
     A deep copy of the module gets a copy of the replacement. A pickle and an `nn.DataParallel` replica get the
-    original. A replacement may have a method `on_replica`, to hear of the latter.
+    original. A replacement may have a method `on_replica`, to hear of the latter, and `for_twin`, which gives its
+    like for a shallow copy.
     """
 
     def __init__(self, module: nn.Module, name: str, original: Method, replacement: Method, shadows: bool) -> None:
         functools.update_wrapper(self, original, updated=())
-        self.module, self.name, self.original, self.replacement = module, name, original, replacement
+        self.module, self.name, self._original, self.replacement = module, name, original, replacement
         self.shadows = shadows  # the original was itself set on the instance
         # Another library's wrapper may hold this object, so it can't always be taken out or swapped.
         self.enabled = True
         self._by_thread: dict[int, Method] = {}
+
+    @property
+    def original(self) -> Method:
+        """What the module would call now if this weren't there. Its class may have been swapped or patched."""
+        own = None if self.shadows else inspect.getattr_static(type(self.module), self.name, None)
+        return own.__get__(self.module) if isinstance(own, types.FunctionType) else self._original
 
     @staticmethod
     def install(module: nn.Module, name: str, replacement: Method) -> "StandIn":
@@ -61,7 +70,7 @@ class StandIn:
 
     @staticmethod
     def keep_from_replicas(module: nn.Module) -> list["StandIn"]:
-        return StandIn.override(module, _compat.REPLICATE, _plain_replica)
+        return StandIn.override(module, _compat.REPLICATE, _plain_replica) + StandIn.override(module, _REDUCE, _reduced)
 
     @staticmethod
     def override(module: nn.Module, name: str, function: Method) -> list["StandIn"]:
@@ -87,7 +96,7 @@ class StandIn:
         elif module is self.module:
             self.enabled = False
         left = [item for item in vars(module).values() if isinstance(item, StandIn)]
-        if [item.name for item in left] == [_compat.REPLICATE]:
+        if left and {item.name for item in left} <= {_compat.REPLICATE, _REDUCE}:
             left[0].remove(module)
 
     @contextlib.contextmanager
@@ -104,6 +113,10 @@ class StandIn:
             return self.original(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and (own := self._by_thread.get(threading.get_ident())):
             return own(*args, **kwargs)
+        if not (torch.compiler.is_dynamo_compiling() or self.shadows):
+            caller = _compat.module_being_called(sys._getframe(1))
+            if caller is not None and caller is not self.module and vars(caller).get(self.name) is self:
+                return getattr(give_own_stand_ins(caller), self.name)(*args, **kwargs)
         return self.replacement(*args, **kwargs)
 
     # torch.export and torch.jit.script take a `forward` for a function.
@@ -113,7 +126,7 @@ class StandIn:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         clone = memo[id(self)] = StandIn.__new__(StandIn)  # first, as the module leads back here
-        module, original, replacement = copy.deepcopy((self.module, self.original, self.replacement), memo)
+        module, original, replacement = copy.deepcopy((self.module, self._original, self.replacement), memo)
         StandIn.__init__(clone, module, self.name, original, replacement, self.shadows)
         clone.enabled = self.enabled
         return clone
@@ -128,6 +141,46 @@ def _is_replaced(module: nn.Module, name: str) -> bool:
     own = vars(module).get(name)
     method = getattr(type(module), name, None)
     return own is not None and (method is None or own != types.MethodType(method, module))
+
+
+def give_own_stand_ins(twin: nn.Module) -> nn.Module:
+    """A shallow copy starts with those of the module that it was copied from, which would run that module."""
+    for name, shared in [
+        (name, x) for name, x in vars(twin).items() if isinstance(x, StandIn) and x.module is not twin
+    ]:
+        if shared.shadows or name != shared.name:  # It lies over a method that is itself bound to that module.
+            continue
+        del vars(twin)[name]
+        if isinstance(replacement := shared.replacement, types.MethodType):
+            StandIn.override(twin, name, replacement.__func__)
+        elif shared.enabled and hasattr(replacement, "for_twin"):
+            StandIn.install(twin, name, replacement.for_twin(twin))
+    if isinstance(vars(twin).get(_compat.CALL), ModuleCall):
+        delattr(twin, _compat.CALL)
+    return twin
+
+
+def _twin_of(module: nn.Module) -> nn.Module:
+    twin = type(module).__new__(type(module))
+    twin.__setstate__(module.__getstate__())
+    return give_own_stand_ins(twin)
+
+
+def _reduced(module: nn.Module, protocol: int) -> Any:
+    """A deep copy and a worker's copy keep the stand-ins, and any other pickle has no trace of them."""
+    caller = sys._getframe(2)
+    if caller.f_code is copy.copy.__code__ and type(module).__reduce_ex__ is object.__reduce_ex__:
+        return _twin_of, (module,)
+    reduced = type(module).__reduce_ex__(module, protocol)
+    if caller.f_globals.get("__name__") == "copy" or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    is_for_a_worker = caller.f_globals.get("__name__") == "multiprocessing.reduction"
+    state = {
+        name: x
+        for name, x in reduced[2].items()
+        if not isinstance(x, StandIn) or x.shadows or name != x.name or (is_for_a_worker and name == "forward")
+    }
+    return *reduced[:2], state, *reduced[3:]
 
 
 def _plain_replica(module: nn.Module) -> nn.Module:

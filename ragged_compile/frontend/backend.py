@@ -75,6 +75,7 @@ class Backend:
 
     options: Options
     explained: bool = False  # its graphs keep a listing of each stage
+    epoch: int = 0  # A new one shares no graph with the earlier ones.
     __name__ = "ragged"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

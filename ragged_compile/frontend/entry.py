@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 import threading
 import types
 import weakref
@@ -37,6 +38,7 @@ from ragged_compile.partial.tensor import Partial
 
 _REPLICAS = Remark(Reason.DATA_PARALLEL, "nn.DataParallel's replicas run uncompiled")
 _AFTER_A_BREAK = Remark(Reason.NOT_SAVED, "code after a graph break can't compile in the background")
+_epochs = itertools.count(1)
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,10 +81,21 @@ class Entry:
         in_background = options.background and availability.is_on(_compat.features.SAVING)
         self._background = Background(self.store, job) if in_background else None
         self._why_no_graph = backend.NO_ATTENTION
-        self.context = _compat.optimizer(backend.Backend(options, explained), self._on_trouble, self._on_miss)
         self._distribution = Distribution(functools.partial(models_of, original))
-        self._copies = HookSets(original, self._compiled_copy)
+        self._start_afresh(backend.Backend(options, explained))
+
+    def _start_afresh(self, compiler: backend.Backend) -> None:
+        self._backend, self.context = compiler, _compat.optimizer(compiler, self._on_trouble, self._on_miss)
+        self._copies = HookSets(self.original, self._compiled_copy)
+        self._assumed: _compat.Reads = {}  # Dynamo has no guard on these, though a process can change them.
         self._first_call: threading.RLock | None = threading.RLock()
+
+    def _compile(self, compile_frame: Callable[[], Any]) -> Any:
+        prepare_torch()
+        with _compat.tracing_alone(), _compat.features.SAVING.optional(_compat.recording_reads) as reads:
+            result = compile_frame()
+        self._assumed = self._assumed | _compat.changeable(reads or {})  # type: ignore[arg-type]
+        return result
 
     @functools.cached_property
     def library_models(self) -> list[nn.Module]:
@@ -97,7 +110,7 @@ class Entry:
         """Only the function's own frame is ever saved or loaded. Those after a graph break are left to Dynamo."""
         call, is_own = running.active_call(), id(miss.code) in self._own_codes
         arguments = call and call.arguments
-        if is_own and (adopted := self.store.adopt(miss)):
+        if is_own and (adopted := self.store.adopt(miss, self._assumed)):
             if self._background and arguments:
                 self._background.note_success(arguments)
             return adopted
@@ -107,16 +120,14 @@ class Entry:
             elif not _compat.is_skipped(miss.code):
                 call.remark(_AFTER_A_BREAK)
             else:
-                prepare_torch()
-                return miss.compile()
+                return self._compile(miss.compile)
             call.saw_attention = True
             return miss.run_eagerly()
-        prepare_torch()
         if not is_own:
-            return miss.compile()
+            return self._compile(miss.compile)
         if self.options.compiler != "eager" and not torch.cuda.is_available():
             build.start_in_background()
-        return self.store.compile(miss)
+        return self._compile(functools.partial(self.store.compile, miss))
 
     def _on_trouble(self, error: Exception | None) -> None:
         self._why_no_graph = backend.RECOMPILE_LIMIT
@@ -132,6 +143,9 @@ class Entry:
                     raise NotPackedError(str(remark))
                 call.remark(remark)
                 return self.original(*args, **kwargs)
+        if any([read.fact() != fact for read, fact in list(self._assumed.items())]):
+            self._start_afresh(dataclasses.replace(self._backend, epoch=next(_epochs)))
+            call.context = self.context
         kwargs = prepare_call(call, self.original, self.options, kwargs)
         _compat.note_calling_thread()
         args, kwargs, copies = with_plain_layouts(args, kwargs)
@@ -179,22 +193,49 @@ def _compile_alone(original: Callable[..., Any], options: Options, args: Any, kw
     return entry.store
 
 
+def _definition(method: Any) -> tuple[Any, ...]:
+    """A notebook's autoreload changes a function in place. `Entry` runs a copy of it, which wouldn't notice."""
+    function = getattr(method, "__func__", method)
+    return function, *(id(getattr(function, name, None)) for name in ("__code__", "__defaults__", "__kwdefaults__"))
+
+
 class CompiledForward:
     """What the `StandIn` for a compiled module's `forward` calls."""
 
     is_removed = False  # though another library's wrapper may still call it
 
     def __init__(self, module: nn.Module, original: Callable[..., Any], store: Store, ledger: Ledger) -> None:
-        self.module, self.original = module, original
-        self.entry = Entry(uncompiled(original), store.options, store=store)
-        self.entry.ledger = ledger
+        self.module = module
+        self._compile(original, store, ledger)
         self.overrides: list[StandIn] = []  # of other methods, for an integration's sake
         self.side_doors: list[Any] = []
+
+    def _compile(self, original: Callable[..., Any], store: Store, ledger: Ledger) -> None:
+        self._original, self._entry = original, Entry(uncompiled(original), store.options, store=store)
+        self._entry.ledger = ledger
+        is_the_classs = inspect.ismethod(original) and original.__func__ is getattr(type(self.module), "forward", None)
+        self._compiled_from = _definition(original) if is_the_classs else None
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        """The module's class may have been swapped or patched since."""
+        return self._original if self._compiled_from is None else type(self.module).forward.__get__(self.module)
+
+    @property
+    def entry(self) -> Entry:
+        if self._compiled_from is not None and _definition(original := self.original) != self._compiled_from:
+            self._compile(original, self._entry.store, self._entry.ledger)
+            self._compiled_from = _definition(original)
+        return self._entry
+
+    def for_twin(self, twin: nn.Module) -> "CompiledForward":
+        return CompiledForward(twin, twin.forward, self.entry.store, self.entry.ledger)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_removed or torch.compiler.is_dynamo_compiling():  # an outer compile takes the whole model
             return self.original(*args, **kwargs)
-        return self.entry.run(Call(self.entry.ledger, self.entry.context), args, kwargs)
+        entry = self.entry
+        return entry.run(Call(entry.ledger, entry.context), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
         module, original, overrides = copy.deepcopy((self.module, self.original, self.overrides), memo)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ragged_compile import _compat
 from ragged_compile.core.stand_in import ModuleCall
@@ -83,7 +84,40 @@ def transformer_encoder(
     return src if self.norm is None else self.norm(src)
 
 
+def _dense_blocks(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
+    """A list of blocks for each block of queries, as marks."""
+    is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    marks = torch.zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool, device=indices.device)
+    return marks.scatter(-1, torch.where(is_listed, indices.long().clamp(max=columns), columns), True)
+
+
+def compiled_flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Any = None, block_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """Compiled, FlexAttention goes by its lists of blocks, and asks `mask_mod` only within those that aren't full."""
+    if block_mask is None:
+        return flex_attention(query, key, value, score_mod, block_mask, *args, **kwargs)
+    (height, width), mask_mod = block_mask.BLOCK_SIZE, block_mask.mask_mod
+    columns = (key.shape[2] + width - 1) // width
+    partly = _dense_blocks(block_mask.kv_num_blocks, block_mask.kv_indices, columns)
+    fully = torch.zeros_like(partly)
+    if block_mask.full_kv_num_blocks is not None:
+        fully = _dense_blocks(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, columns)
+    partly, fully = (x.expand(query.shape[0], -1, -1, -1) for x in (partly, fully))
+    has_heads = bool(partly.shape[1] > 1)
+
+    def shows(sequence: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        block = sequence, head if has_heads else 0, row // height, column // width
+        return fully[block] | (partly[block] & mask_mod(sequence, head, row, column))
+
+    names = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
+    lists = [getattr(block_mask, name.replace("kv", side)) for side in ("kv", "q") for name in names]
+    own = BlockMask(block_mask.seq_lengths, *lists, block_mask.BLOCK_SIZE, shows)
+    return flex_attention(query, key, value, score_mod, own, *args, **kwargs)
+
+
 def install() -> None:
+    _compat.substitute_method(flex_attention, compiled_flex_attention, only_if_compiled=True)
     _compat.substitute_method(_torchs_encoder, transformer_encoder)
     _compat.substitute(F.ctc_loss, ctc_loss, None)
     _compat.substitute_causal_hint(causal_hint, _has_torchs_own_layers)

@@ -167,6 +167,10 @@ def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -
     is_whole = ids.shape[1] == getattr(config, "_mask_length", None) and config.cache_implementation is None
     if not is_whole or ((cache := _cache_in(kwargs)) is not None and cache.get_seq_length()):  # as in prefix tuning
         return kwargs
+    # With no mask, positions that start again begin a new document. And a model of your own may do anything.
+    positions = kwargs.get("position_ids")
+    if (positions is not None and (positions.diff(dim=-1) != 1).any()) or not _are_the_librarys([type(loop["self"])]):
+        return kwargs
     if is_warming_up():  # which has masked calls too, and needs this kind
         return kwargs
     if ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):

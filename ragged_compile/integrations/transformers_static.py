@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ragged_compile import _compat
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.rounding import tolerance_for
-from ragged_compile.core.stand_in import meant_plain
+from ragged_compile.core.stand_in import ModuleCall, StandIn
 from ragged_compile.core.stats import Ledger
 from ragged_compile.integrations.targets import is_a
 from ragged_compile.partial.granules import Geometry, Table
@@ -45,20 +45,29 @@ def can_prefill_again(model: nn.Module, cache: Any) -> bool:
     return bool(layers) and not model.training and all(type(layer).__name__ == "StaticLayer" for layer in layers or ())
 
 
+def _snapshot(module: nn.Module) -> nn.Module:
+    """The plain module as it is now, on the same weights. Later hooks, and a later `train()`, don't reach it."""
+    own = {name: x for name, x in vars(module).items() if not isinstance(x, StandIn | ModuleCall)}
+    twin = object.__new__(type(module))
+    vars(twin).update({name: x.copy() if isinstance(x, dict) else x for name, x in own.items()})
+    for name, child in _compat.children_of(twin).items():
+        _compat.children_of(twin)[name] = None if child is None else _snapshot(child)
+    return twin
+
+
 class _Prefill(nn.Module):
     """It is a module so that `functional_call` can give it the weights from before an optimiser's step."""
 
     def __init__(self, model: nn.Module, cache: Any, calls: Sequence[Mapping[str, Any]], cache_name: str) -> None:
         super().__init__()
-        self.model, self._calls, self._cache_name = model, calls, cache_name
+        self.model, self._calls, self._cache_name = _snapshot(model), calls, cache_name
         self._empty = copy.copy(cache)
         self._empty.layers = [type(layer)(max_cache_len=layer.max_cache_len) for layer in cache.layers]
 
     def forward(self) -> list[Tensor]:
         cache = copy.deepcopy(self._empty)
-        with meant_plain():
-            for call in self._calls:
-                type(self.model).forward(self.model, **call, **{self._cache_name: cache})
+        for call in self._calls:
+            self.model.forward(**call, **{self._cache_name: cache})
         return [getattr(layer, name)[:, :, : int(layer.get_seq_length())] for layer, name in _parts(cache)]
 
     def weights(self) -> dict[str, Tensor]:

@@ -13,16 +13,17 @@ from ragged_compile.kernels.attention import dispatch, oracle
 from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.registry import Choice
-from ragged_compile.ops import attention_plan, host_transfer
+from ragged_compile.ops import attention_plan, host_transfer, large_scores
 from ragged_compile.ops.define import STEP_FORMS, define, no_double_backward
 
 _RUN_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor table, Tensor header, float scale, str kernel"
 # `bias` is [sequence, head, query, key], read at the tokens' places: [tokens, 2] sequences and columns.
 _SCORES = (
     "float softcap=0., Tensor? sinks=None, Tensor? bias=None, Tensor? q_places=None, Tensor? k_places=None, "
-    "float dropout=0., Tensor? seed=None, bool trains=False"
+    "float dropout=0., Tensor? seed=None, bool trains=False, float score_limit=0."
 )
-_SINKS, _BIAS, _ARGUMENTS = 8, 9, 15  # positions among `run`'s arguments, and their number
+_SINKS, _BIAS, _ARGUMENTS = 8, 9, 16  # positions among `run`'s arguments, and their number
+_LIMIT = 8  # The position of `score_limit` among the scores' settings.
 
 
 def _plan(
@@ -45,11 +46,19 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *unused: Any, **scores: Any) -> tu
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2]), empty_lse(q)
 
 
+def _attend(kernel: str, operands: Any, lse: Tensor | None, scores: Sequence[Any]) -> None:
+    settings, limit = scores[:_LIMIT], scores[_LIMIT] if len(scores) > _LIMIT else 0
+    lse = empty_lse(operands[0]) if limit and lse is None else lse
+    dispatch.attend(kernel, AttentionCall.of(*operands, lse, *settings))  # type: ignore[call-arg]
+    if limit and lse is not None:
+        large_scores.note_scores(lse, limit)
+
+
 def _run(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str, *scores: Any
 ) -> tuple[Tensor, Tensor]:
     out, lse = _results(q, k, v)
-    dispatch.attend(kernel, AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, lse, *scores))
+    _attend(kernel, (q, k, v, Plan.of(table, header), scale, out), lse, scores)
     return out, lse
 
 
@@ -57,14 +66,16 @@ def _run_into(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str, out: Tensor,
     *scores: Any,
 ) -> None:  # fmt: skip
-    dispatch.attend(kernel, AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, *scores))
+    _attend(kernel, (q, k, v, Plan.of(table, header), scale, out), None, scores)
 
 
 def _run_backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
 ) -> tuple[Tensor, ...]:
     q, k, v, table, header, scale, kernel, *scores = run
-    call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores)
+    call = AttentionCall.of(
+        q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores[:_LIMIT]
+    )
     call = call._replace(config=call.config._replace(trains=True, trains_bias=to_bias))
     # A named kernel that can't train a bias still served the forward.
     found = dispatch.attend_backward("auto" if to_bias and kernel == "cpp" else kernel, call, d_out, d_lse)
@@ -96,7 +107,7 @@ def _differentiable_backward(
     q, k, v, table, header, scale, _, *scores = inputs
     with torch.autocast(q.device.type, enabled=False):
         out, lse = oracle.attend_differentiably(
-            AttentionCall.of(q, k, v, Plan.of(table, header), scale, q, None, *scores)
+            AttentionCall.of(q, k, v, Plan.of(table, header), scale, q, None, *scores[:_LIMIT])
         )
     if not out.requires_grad:  # No query sees a key.
         return (None,) * len(wanted)
@@ -142,6 +153,7 @@ def _run_step(
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
         run_into(q, k, v, table, header, scale, kernel, out, **scores)
     if (active := running.active_call()) and active.explaining:
+        scores.pop("score_limit", None)
         call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, **scores)
         active.attended[layer] = Attended(call.plan, call.plan.choices.get((kernel, call.config)))
     return (out,)

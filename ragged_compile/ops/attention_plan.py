@@ -141,4 +141,5 @@ def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> tu
     sliding = torch.equal(lo, start.maximum(own - left)) and torch.equal(
         hi, end.minimum(own + right + 1).maximum(start)
     )
-    return (Pattern.WINDOW, (left, right)) if sliding else (Pattern.INTERVALS, (0, 0))
+    # The library kernels take a negative edge for none at all.
+    return (Pattern.WINDOW, (left, right)) if sliding and min(left, right) >= 0 else (Pattern.INTERVALS, (0, 0))

@@ -5,6 +5,7 @@ Real steps and the dummy ones of a warm-up are planned alike.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +18,14 @@ from ragged_compile.kernels.attention.cascade import Cascade
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.ops import host_transfer
 from ragged_compile.ops.attention_plan import plan_groups
+from ragged_compile.ops.large_scores import limit_for, strong_fill
 from ragged_compile.ops.layout import Rows
 from ragged_compile.ops.rooms import active_step
 from ragged_compile.ops.row_expressions import Ref, resolve
 from ragged_compile.ops.shared_keys import Shared
 from ragged_compile.ops.visibility import HIDES
+
+_WEAK_FILLS = HIDES, -1e8, -math.inf  # A fill between two of these counts as the higher one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,7 @@ class StepSpec:
     column: Ref | None  # where a static cache takes the new entry; else that is the last
     blind_rows_are_zero: bool
     source: str
+    score_limit: float = 0.0  # That of a fill which the graph itself holds. See `large_scores`.
 
     def full_mask(self, values: Sequence[Any]) -> Tensor | None:
         mask = resolve(self.mask, values)
@@ -44,7 +49,8 @@ class StepSpec:
         if mask.dtype == torch.bool:
             return [*facts, mask.any(1)[:, 0] if mask.shape[1] > 1 else mask[:, 0, 0]]
         hidden = (mask <= mask.amax(3, keepdim=True) + HIDES).all(1, keepdim=True)
-        return [*facts, ~hidden[:, 0, 0], mask.masked_fill(hidden, 0).any()]
+        weak = [(hidden & (mask > max(fill, strong_fill(mask.dtype)))).any() for fill in _WEAK_FILLS[1:]]
+        return [*facts, ~hidden[:, 0, 0], mask.masked_fill(hidden, 0).any(), *weak]
 
 
 class Sight:
@@ -56,6 +62,10 @@ class Sight:
         self.keys = None if mask is None else next(facts)  # [sequences or 1, columns or 1]
         is_bias = mask is not None and (mask.shape[1] > 1 if mask.dtype == torch.bool else bool(next(facts)))
         self.bias = mask if is_bias else None
+        self.score_limit = spec.score_limit
+        if mask is not None and mask.dtype != torch.bool:
+            limits = [limit_for(fill, torch.float32) for fill in _WEAK_FILLS[:-1] if next(facts)]
+            self.score_limit = min(filter(None, [spec.score_limit, *limits]), default=0.0)
         self._blind_rows_are_zero = spec.blind_rows_are_zero and (mask is None or mask.dtype == torch.bool)
 
     def check(self, live: Tensor) -> None:
@@ -76,7 +86,7 @@ class CachePlan(NamedTuple):
     table: Tensor
     header: Tensor
     column: int
-    scores: dict[str, Tensor]  # the arguments of `ragged::run` for a bias
+    scores: dict[str, Any]  # the arguments of `ragged::run` for a bias, or for a weak fill
     cascade: Cascade | None
 
     @property
@@ -111,12 +121,13 @@ class DecodePlan:
         live = self._live[:, None]
         seen = (live if self.sight.keys is None else self.sight.keys & live).expand(len(live), width)
         counts, places = seen.sum(1)[self._live].tolist(), seen.nonzero()
-        key_rows, scores, cascade = torch.add(places[:, 1], places[:, 0], alpha=pitch), {}, None
+        key_rows, scores, cascade = torch.add(places[:, 1], places[:, 0], alpha=pitch), dict[str, Any](), None
         if self.sight.bias is not None:
             asking = self._rows.places.flip(1).contiguous()
             scores = {"bias": self.sight.bias, "q_places": asking, "k_places": self._upload(places.contiguous())}
-        elif shared and all(counts):
+        elif shared and all(counts) and not self.sight.score_limit:
             key_rows, cascade = self._cascade(shared, seen, places, key_rows, pitch)
+        scores |= {"score_limit": self.sight.score_limit} if self.sight.score_limit else {}
         table, header = plan_groups([1] * len(counts), counts, self._size, key_rows)
         return CachePlan(self._upload(table), header, column, scores, cascade)
 

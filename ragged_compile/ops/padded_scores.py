@@ -3,6 +3,15 @@
 from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.ops import large_scores
+
+
+def require_small(scores: Tensor, unread_queries: Tensor, limit: float, source: str) -> Tensor:
+    """See `large_scores`. `scores` is [sequences, heads, queries, keys], with the mask's fill in it."""
+    largest = scores.detach().amax(3).nan_to_num(0, neginf=0).abs().amax(1)
+    if (largest.masked_fill(unread_queries, 0) > limit).any():
+        raise large_scores.refusal(source)
+    return scores
 
 
 def require_hidden(weights: Tensor, unread_queries: Tensor, hidden_keys: Tensor, source: str) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
-from ragged_compile.ops import host_transfer, prefixes
+from ragged_compile.ops import host_transfer, large_scores, prefixes
 from ragged_compile.ops.boundary import Boundary, TokenRows
 from ragged_compile.ops.decode_plan import DecodePlan, Sight, StepSpec
 from ragged_compile.ops.late_gradients import PaddedBackward
@@ -94,6 +94,9 @@ class Selection:
         self._count()
         self.segments = 0  # if set, every plan has this many, so that it fits a static one
         self._backward = PaddedBackward()
+        limited = [mask.key_space for mask in selector.masks if mask.limits_scores]
+        limited += [sight.spec.space for sight in self._sights if sight.score_limit]
+        self._watches = list(map(large_scores.ScoreWatch, {selector.spaces[at].device for at in limited}))
 
     def _count(self) -> None:
         self._places = [each.nonzero() for each in self.computed]
@@ -194,6 +197,13 @@ class Selection:
     def keys_in_sight(self, step: int) -> Tensor | None:
         """Those that a decode step's mask shows. None if it has no mask."""
         return self._sights[step].keys
+
+    def require_small_scores(self, *attended: Tensor) -> None:
+        """It takes the last attention's result, so that it runs after that."""
+        if any(watch.has_passed_a_limit() for watch in self._watches):
+            weak = [mask.spec for mask in self.masks if mask.may_be_outweighed()]
+            if sources := [spec.source for spec in weak] + [x.spec.source for x in self._sights if x.score_limit]:
+                raise large_scores.refusal(sources[0])
 
     def padded_backward(self) -> PaddedBackward:
         return self._backward

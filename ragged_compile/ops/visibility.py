@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer
+from ragged_compile.ops.large_scores import strong_fill
 from ragged_compile.ops.row_expressions import ALL, Evaluator, Need, Ref
 
 HIDES = -9000  # an additive term this low hides its key; bf16 rounds the customary -10000 to -9984
-_OUTWEIGHS_ALL = -1e30  # a fill that no bias undoes, so none is read back
 _BLOCKS, _SMALLEST_BLOCK = 32, 1 << 18  # the latter in pairs
 
 
@@ -43,6 +43,7 @@ class MaskSpec:
     row_pitch: Ref | int | None  # if K and V are read padded, in place: see `cache_rows`
     source: str
     kind: str  # in words
+    limits_scores: bool = False  # see `large_scores`
 
     @property
     def is_plain(self) -> bool:
@@ -103,6 +104,7 @@ class Visibility:
         self.spec, self._evaluate = spec, evaluate
         self.keys = evaluate(spec.keys, spec.key_space)
         self._shifts = [values[term.index] for _, term in spec.shifts if next(facts)]
+        self._additive = [values[term.index] for _, term in spec.shifts]
         self._runs: list[Runs] = []
         self.gaps: list[Tensor] = []  # dense masks that the runs only enclose
         for op, keys, queries in spec.comparisons:
@@ -156,6 +158,12 @@ class Visibility:
             sees = seen_before.gather(1, end) > seen_before.gather(1, first)
         return bool((self._evaluate(self.spec.must_see_a_key, self.spec.query_space) & ~sees).any())
 
+    def may_be_outweighed(self) -> bool:
+        """Where the fill is known only by value, it usually turns out to be the lowest that its type holds."""
+        if not (self._additive and self.spec.fill == HIDES):
+            return self.spec.limits_scores
+        return any(bool(((x <= HIDES) & (x > strong_fill(x.dtype))).any()) for x in self._additive)
+
     def bias(self, terms: Sequence[Tensor]) -> Tensor | None:
         """`terms` plus whatever of this call's mask the runs can't express, as [sequence, head, query, key].
 
@@ -166,7 +174,6 @@ class Visibility:
         if not terms:
             return allowed
         total = functools.reduce(torch.add, terms)
-        lowest = max(_OUTWEIGHS_ALL, torch.finfo(total.dtype).min / 2)
-        if self.spec.fill > lowest and total.numel() and total.max() > -self.spec.fill / 2:
+        if self.spec.fill > strong_fill(total.dtype) and total.numel() and total.max() > -self.spec.fill / 2:
             raise Refusal(Reason.UNSUPPORTED_ATTENTION, "a bias is large enough to undo the mask", self.spec.source)
         return total if allowed is None else torch.where(allowed, total, float("-inf"))

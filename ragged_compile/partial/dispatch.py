@@ -111,7 +111,9 @@ def _view(call: _Call, wrap: Wrap) -> Any:
     memory, result = source.memory, call.run(call.given | {"self": source.draft})
 
     def wrapped(view: Tensor) -> Tensor:
-        if view.dtype != source.dtype or view.is_conj() or view.is_neg():
+        # `torch.tensor` reads a list of single elements straight from their memory.
+        is_one_missing = view.numel() == 1 and not memory.is_whole and memory.missing.seen_by(view).any()
+        if is_one_missing or view.dtype != source.dtype or view.is_conj() or view.is_neg():
             read([memory])
         if call.op is aten.detach.default or (not memory.is_whole and memory.missing.seen_by(view).any()):
             return wrap(view, memory)
@@ -203,14 +205,17 @@ def _write(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effec
 def _effect_of(call: _Call, given: Arguments, drafts: Sequence[Draft]) -> Effect | None:
     rule = rules.rule_of(call.op)
     has_one_kind = len({draft.memory.is_watched for draft in drafts}) == 1
-    is_empty = any(isinstance(x, Tensor) and not x.numel() and x.ndim > 1 for x in _leaves(given))
-    return rule(call.op, call.with_defaults(given)) if rule and has_one_kind and not is_empty else None
+    tensors = [x for x in _leaves(given) if isinstance(x, Tensor)]
+    is_odd = any(x.layout != torch.strided or x.is_nested or (not x.numel() and x.ndim > 1) for x in tensors)
+    return rule(call.op, call.with_defaults(given)) if rule and has_one_kind and not is_odd else None
 
 
-def _can_hold(target: Any, drafts: Sequence[Draft]) -> bool:
-    """Whether the target of a write can go on lacking what the write leaves missing."""
-    is_open = isinstance(target, Wrapper) and not target.memory.is_whole
-    return is_open and target.memory.is_watched == drafts[0].memory.is_watched
+def _can_hold(target: Any, drafts: Sequence[Draft], missing: Any) -> bool:
+    """Whether the target of a write can lack what that leaves missing. Rows that a plain view may show must stay."""
+    if not isinstance(target, Wrapper) or (memory := target.memory).is_whole:
+        return False
+    takes_from_a_view = memory.is_lent and (missing & ~memory.missing.seen_by(target.draft)).any()
+    return memory.is_watched == drafts[0].memory.is_watched and not takes_from_a_view
 
 
 def run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wrap: Wrap) -> Any:
@@ -227,7 +232,7 @@ def run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wrap: Wrap) -> 
     effect = _effect_of(call, given, drafts) if drafts else Effect(rules.NOTHING)
     if drafts and effect and not schema.is_mutable:
         return _derived(call, given, drafts, effect, wrap)
-    if drafts and effect and _can_hold(call.given["self"], drafts):
+    if drafts and effect and _can_hold(call.given["self"], drafts, effect.missing):
         _write(call, given, drafts, effect)
         return call.given["self"]
     if effect is None or effect.missing.any():  # type: ignore[union-attr]

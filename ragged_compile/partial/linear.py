@@ -51,6 +51,8 @@ def packed_linear(wrap: Wrap, input: Tensor, weight: Tensor, bias: Tensor | None
         return None
     if input.memory.is_watched or not input.is_floating_point() or torch.is_autocast_enabled(input.device.type):
         return None
+    if _compat.in_transform() or _compat.in_forward_mode() or _compat.is_being_traced(()):
+        return None
     rows = input.reshape(-1, input.shape[-1])
     if not (
         isinstance(rows, Wrapper)

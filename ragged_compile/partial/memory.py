@@ -15,6 +15,7 @@ from ragged_compile.partial.granules import Geometry, Table, whole_memory
 from ragged_compile.partial.habit import Origin
 from ragged_compile.partial.recipe import Checksum, Operand, Recipe, Results, Value, copy_of
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _lock = threading.RLock()  # Or one thread could clean rows that another has just filled.
 _unfinished: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()
 
@@ -24,12 +25,16 @@ def unfinished() -> list["Memory"]:
     return [memory for reference in _unfinished.valuerefs() if (memory := reference()) is not None]
 
 
+def _as_rows(flat: Tensor, table: Table) -> Tensor:
+    """One for each granule, and as integers, since indexing doesn't take every type."""
+    return flat.view(-1, table.granule).view(_INTEGERS[min(flat.itemsize, 8)])
+
+
 def _fill(flat: Tensor, missing: Table, sources: Tensor | None, source: Tensor) -> None:
     places = missing.entries.nonzero()[:, 0]
-    taken = source.view(-1, missing.granule).index_select(
-        0, (places if sources is None else sources[places]).to(flat.device)
-    )
-    flat.view(-1, missing.granule).index_copy_(0, places.to(flat.device), taken)
+    flat, source = _as_rows(flat, missing), _as_rows(source, missing)
+    taken = source.index_select(0, (places if sources is None else sources[places]).to(flat.device))
+    flat.index_copy_(0, places.to(flat.device), taken)
 
 
 def _filled_copy(flat: Tensor, missing: Table, sources: Tensor | None, source: Tensor) -> tuple[Tensor]:
@@ -56,7 +61,7 @@ class Memory:
 
     is_whole = False
     failure: str | None = None  # Why it can never be finished.
-    _is_lent = False  # A plain view of its real rows is out, so those may no longer be what its recipe gives.
+    is_lent = False  # A plain view of its real rows is out, so those may no longer be what its recipe gives.
 
     def __init__(
         self, draft: Tensor, find_missing: Callable[[], Table], value: Value | None, origins: tuple[Origin, ...],
@@ -104,14 +109,14 @@ class Memory:
 
     def lend(self) -> None:
         self.seal()
-        self._is_lent = True
+        self.is_lent = True
 
     def clean(self) -> None:
         """Zeroes the missing elements, which may be NaN, before an op multiplies them by zero."""
         with _lock:
             if not (self.is_clean or self.is_whole):
                 places = self.missing.entries.nonzero()[:, 0].to(self._draft.device)
-                whole_memory(self._draft).view(-1, self.missing.granule).index_fill_(0, places, 0)
+                _as_rows(whole_memory(self._draft), self.missing).index_fill_(0, places, 0)
                 self.is_clean = True
 
     def operand(self, view: Tensor) -> Operand | Tensor:
@@ -124,7 +129,7 @@ class Memory:
 
     def _value_of_all(self) -> Value:
         assert self.value
-        if not (self._is_lent or self.has_moved):
+        if not (self.is_lent or self.has_moved):
             return self.value
         size, source_size = self._draft.numel(), math.prod(self.value.geometry.shape)
         source = Operand(self.value, Geometry((source_size,), (1,), 0))
@@ -168,7 +173,7 @@ class Memory:
             if not self.is_watched:
                 self.value = Value(recipe(), 0, Geometry((self._draft.numel(),), (1,), 0))
                 self._is_sealed = not self.value.recipe.may_go_stale
-                if self._is_lent:
+                if self.is_lent:
                     self.seal()
 
     def fill(self, results: Results) -> None:

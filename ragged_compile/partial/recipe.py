@@ -111,12 +111,15 @@ class Recipe:
 
         `tolerance` is how far its results may differ from their drafts by rounding.
         """
-        self.function, self.held, self.borrowed, self._tolerance = function, held, borrowed, tolerance
+        self.function, self.held, self.borrowed = function, held, borrowed
         self._stamps = self._stamps_now() if borrowed else None
         self.parents = list(dict.fromkeys(x.value.recipe for x in held if type(x) is Operand))
+        self._tolerance: float = max([tolerance, *(parent._tolerance for parent in self.parents)])
         self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
         self.checksums: dict[int, Checksum] = {}  # By the result's position.
-        self.kept_storages: set[int] = set()  # Those of which it holds a copy, from before an optimiser's step.
+        self.kept_storages: dict[
+            int, int
+        ] = {}  # Those of which it holds a copy, each with its optimiser step's number.
 
     @property
     def may_go_stale(self) -> bool:
@@ -138,7 +141,7 @@ class Recipe:
     def borrows(self, storages: set[int]) -> bool:
         return self.may_go_stale and not storages.isdisjoint(self._storages.values())
 
-    def keep(self, storages: set[int], copy_storage: Callable[[Tensor], torch.UntypedStorage]) -> None:
+    def keep(self, storages: set[int], step: int, copy_storage: Callable[[Tensor], torch.UntypedStorage]) -> None:
         """Moves to copies of these storages, which are about to change."""
         if not self.is_fresh:
             return
@@ -148,7 +151,7 @@ class Recipe:
         }
         for at, copy in copies.items():
             self.held[at] = copy
-            self.kept_storages.add(self._storages.pop(at))
+            self.kept_storages[self._storages.pop(at)] = step
         self._stamps = self._stamps_now()
 
     def operands(self, results: Results) -> list[Any]:

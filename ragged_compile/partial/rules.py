@@ -147,6 +147,9 @@ def _choice(condition: Any, chosen: Any, otherwise: Any) -> Effect:
 
 
 def _unreduced_loss(op: Any, given: Arguments) -> Effect | None:
+    flags = _union(given.values())
+    if given.get("weight") is not None and not (flags & ~_all_equal(given["weight"], 0, flags)).any():
+        return Effect(NOTHING, needs_zeros=True)
     if given["reduction"] != 0:
         return None
     return _linear_in_first(op, given) if "grad_output" in given else Effect(_union(given.values()))
@@ -188,6 +191,9 @@ def _backward_of_rows(op: Any, given: Arguments) -> Effect | None:
     """Of a softmax or a norm. A row whose gradient is zero adds nothing."""
     gradient, *others = given.values()
     dims = [given["dim"]] if "dim" in given else range(-len(given["normalized_shape"]), 0)
+    if type(gradient) is Draft and op.overloadpacket.__name__ == "_softmax_backward_data":  # As in attention pooling.
+        is_hidden = not (gradient.missing & ~_all_equal(given["output"], 0, gradient.missing)).any()
+        return Effect(NOTHING, needs_zeros=True) if is_hidden and _are_whole(given["output"]) else None
     if not _are_whole(gradient, given.get("weight"), given.get("bias")):
         return None
     flags = _union(others).any(list(dims), keepdim=True)
@@ -284,6 +290,32 @@ def _gather(op: Any, given: Arguments) -> Effect | None:
     return Effect(x.missing.expand(x.tensor.shape).gather(dim, index.cpu()))
 
 
+def _scatter(op: Any, given: Arguments) -> Effect | None:
+    """The backward of a maximum puts zeros among zeros in a missing row, wherever its indices point."""
+    x, index, source = given["self"], given["index"], given.get("src")
+    if type(index) is not Draft or source is None or not _are_whole(x, source) or given.get("reduce"):
+        return None
+    flags, sizes = _across(index.missing, [given["dim"]]), list(index.tensor.shape)
+    sizes[given["dim"]] = x.shape[given["dim"]]
+    if flags is None or source.shape != index.tensor.shape or list(x.shape) != sizes:
+        return None
+    is_hidden = not (flags & ~(_all_equal(x, 0, flags) & _all_equal(source, 0, flags))).any()
+    return Effect(NOTHING, needs_zeros=True) if is_hidden else None
+
+
+def _pad(op: Any, given: Arguments) -> Effect:
+    x, widths = given["self"], given["pad"]
+    dims = [-1 - at // 2 for at, width in enumerate(widths) if width]
+    return Effect(op(_spread(x.missing, x.tensor, dims), widths, False))
+
+
+def _repeat(op: Any, given: Arguments) -> Effect:
+    flags, times = given["self"].missing, given["repeats"]
+    flags = flags[(None,) * (len(times) - flags.ndim)]
+    is_spelled_out = [size > 1 for size in flags.shape]
+    return Effect(op(flags, [count if varies else 1 for count, varies in zip(times, is_spelled_out, strict=True)]))
+
+
 def _indexed_flags(x: Any, indices: Sequence[Any]) -> tuple[Tensor, list[Tensor | None]]:
     """The flags, at full size in each axis that is indexed, and the indices on the host."""
     dims, dim = list[int](), 0
@@ -352,6 +384,9 @@ _FAMILIES: list[tuple[Rule, str]] = [
     (_join, "cat stack"),
     (_select_along, "index_select"),
     (_gather, "gather"),
+    (_scatter, "scatter scatter_add"),
+    (_pad, "constant_pad_nd"),
+    (_repeat, "repeat"),
     (_index, "index"),
     (_index_put, "index_put"),
     (_masked_select, "masked_select"),

@@ -57,7 +57,7 @@ class Rerun:
         with _compat.ordinary_dispatch(with_overrides=True):  # A quantised weight needs its overrides.
             if not self.learned:
                 return self._run(arguments)
-            with torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x):
+            with _compat.saving_nothing():
                 return self._run(self._with_leaves(arguments))
 
     def gradients(

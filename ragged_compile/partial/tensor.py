@@ -126,9 +126,11 @@ def make_plain(x: Any) -> None:
         return
     read([x.memory])
     with _compat.without_subclass_overrides(), torch.inference_mode(x.draft.is_inference()), torch.enable_grad():
+        if x.requires_grad and x.is_leaf:  # Its gradient and its hooks belong to this very tensor.
+            return _compat.give_memory(x, x.draft)
         plain = _identity(x)
         if plain is x or _compat.storage_id(plain) != _compat.storage_id(x.draft):
-            plain = x.view_as(x) if x.grad_fn or not x.requires_grad else x.draft.detach().requires_grad_()
+            plain = x.view_as(x)
         else:
             plain.register_hook(
                 lambda gradient: None
@@ -159,7 +161,12 @@ def _on_all_memory(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     read([args[0].memory])
     with _compat.without_subclass_overrides():
         is_leaf = args[0].requires_grad and args[0].is_leaf
-    return function(args[0].draft.detach().requires_grad_() if is_leaf else args[0].whole, *args[1:], **kwargs)
+    plain = args[0].draft.detach().requires_grad_() if is_leaf else args[0].whole
+    vars(plain).update({name: x for name, x in vars(args[0]).items() if name not in ("draft", "memory", "identity")})
+    if function is Tensor.__deepcopy__:
+        plain.grad = args[0].grad if is_leaf else None
+        args[1].setdefault(id(args[1]), []).append(plain)  # The memo knows it by its id, which mustn't be reused.
+    return function(plain, *args[1:], **kwargs)
 
 
 def _on_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ragged_compile import _compat
 from ragged_compile.partial.finish import finish_unread
@@ -37,6 +37,14 @@ def before_changing(tensors: Iterable[Tensor], why: str) -> None:
             finish_unread(memories, why)
 
 
+class _Steps:
+    ended = 0  # One optimiser's step may call another's, and that is still the same step.
+
+    @staticmethod
+    def count(*unused: Any) -> None:
+        _Steps.ended += 1
+
+
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """An output is often read just after its step, so it keeps a copy of the old weights, which all outputs share.
 
@@ -45,7 +53,10 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     if not unfinished():
         return
     storages = _storages(x for group in optimizer.param_groups for x in group["params"] if x.requires_grad)
-    if old := _resting_on(lambda recipe: not storages.isdisjoint(recipe.kept_storages)):
+    step = _Steps.ended
+    if old := _resting_on(
+        lambda recipe: any(at < step and key in storages for key, at in recipe.kept_storages.items())
+    ):
         finish_unread(old, "before the second optimiser step that it outlived")
     copies: dict[int, torch.UntypedStorage] = {}
 
@@ -58,7 +69,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     with contextlib.suppress(torch.OutOfMemoryError), _compat.ordinary_dispatch(), torch.no_grad():
         for recipe in in_running_order(memory.value.recipe for memory in unfinished() if memory.value):
             if recipe.borrows(storages):
-                recipe.keep(storages, copy_storage)
+                recipe.keep(storages, step, copy_storage)
 
 
 def _state_of(module: nn.Module) -> list[Tensor]:
@@ -101,3 +112,4 @@ def watch_weights() -> None:
     _compat.patches.CONVERTING.install(converting)
     _compat.patches.LOADING.install(loading)
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_Steps.count))

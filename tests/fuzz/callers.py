@@ -68,6 +68,7 @@ WRITES = {  # `own` gives the tensor itself where autograd and its strides allow
     "through-a-transpose": "t = own(t); t.transpose(1, 2)[:, 3].zero_()",
     "sequence-copied": "t = own(t); t[0] = t[-1] * 2",
     "accumulated": "t = own(t); t.index_put_((keep,), b, accumulate=True)",
+    "under-a-view": "t = own(t); seen.append(t[keep.sum(1).argmax()]); t += t.roll(1, 0)",
     "into-a-buffer": "t = torch.zeros(t.shape).copy_(t)",
     "after-a-use": "t = own(t); u = t * 2; t.add_(1); t = t + u",
     "through-data": "t = own(t).detach(); t.data.sub_(1)",
@@ -85,6 +86,7 @@ MASKED_READS = {
     "masked-errors": "seen.append((F.mse_loss(t, torch.ones_like(t), reduction='none') * real).mean())",
     "masked-attention": "seen.append(F.scaled_dot_product_attention(w.expand(len(t), 16, 16), t, t, shown(keep)))",
     "added-mask": "seen.append(((t @ b) + ~shown(keep)[:, 0] * -1e30).softmax(-1)[:, None] @ t)",
+    "attention-pooling": "seen.append((t * (t @ b).masked_fill(~shown(keep)[:, 0], -math.inf).softmax(1)[..., None]))",
     "count": "seen.append(((t.sum(-1) > -1e4) & keep).sum())",
 }
 READS = {
@@ -99,6 +101,7 @@ READS = {
     "pickled": "seen.append(pickle.loads(pickle.dumps(t.detach())))",
     "saved": "seen.append(saved_and_loaded(t.detach()))",
     "deep-copied": "seen.append(copy.deepcopy(t.detach()))",
+    "deep-copied-with-others": "seen.extend(copy.deepcopy([t.detach() + step for step in range(9)]))",
     "in-a-thread": "seen.append(in_a_thread(t.detach().sum))",
 }
 GRADIENTS = {

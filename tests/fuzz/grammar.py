@@ -8,6 +8,7 @@ import dataclasses
 import random
 
 from tests.fuzz.callers import draw_chain
+from tests.fuzz.situations import CHANGES, HOOKED, HOOKS, PROCESS_READS, PROCESSES
 
 KEEPS = {  # rebinds `seen`, the keys that the mask shows. `keep` still tells which tokens are padding.
     "as-given": "",
@@ -251,9 +252,15 @@ class Recipe:
     chains: tuple = ()  # There is one for each call of the model.
     learns: bool = False  # Whether a read makes later calls whole.
     overwrites: bool = False  # Whether the weights are changed behind our back before the last reads.
+    hooks: tuple = ()  # Pairs of a hook and the layer that it is on.
+    changes: tuple = ()  # Pairs of a call's number and what is done to the model before that call.
+    process_read: str = "none"
+    later_process: str = ""  # The later calls run in this one.
+    is_loaded: bool = False  # Whether those are the calls of a model that was loaded from the earlier ones' program.
 
     @staticmethod
-    def of(seed):
+    def of(seed, part="callers"):
+        """Each `part` but "callers" adds one kind of situation to the same model."""
         rng = random.Random(seed)
 
         def pick(table, chance=1.0):
@@ -263,12 +270,22 @@ class Recipe:
         def layer(chance):
             return pick(MIXING_LAYERS) if rng.random() < 0.02 else pick(LAYERS, chance)
 
-        return Recipe(
+        plain = Recipe(
             *(pick(KEEPS, 0.3), pick(PATTERNS, 0.6), pick(ADDITIVES), pick(ATTENTIONS, 0.7), pick((1, 2), 0.3)),
             *(layer(0.4), layer(0.7), layer(0.3), pick(STATES, 0.15), pick(OUTPUTS, 0.8), pick(AUTOCASTS, 0.2)),
             *(rng.random() < 0.3, pick(("compile", "backend")), pick(("right", "left", "holes"), 0.8)),
             *(tuple(draw_chain(rng) for _ in range(6)), rng.random() < 0.4, rng.random() < 0.1),
         )
+        count, short = rng.randint(1, 2), plain.chains[:4]
+        situations = {
+            "callers": {},
+            "hooks": {"hooks": tuple((pick(HOOKS), pick(HOOKED)) for _ in range(count)), "chains": short},
+            "changes": {"changes": tuple((rng.randrange(4), pick(CHANGES)) for _ in range(count)), "chains": short},
+            "processes": {"process_read": pick(PROCESS_READS), "later_process": pick(PROCESSES), "chains": short},
+        }[part]
+        if part in ("changes", "processes"):  # Plain torch.compile knows nothing of either.
+            situations |= {"entry": "compile", "is_loaded": part == "processes" and rng.random() < 0.7}
+        return dataclasses.replace(plain, **situations)
 
     def simpler(self):
         """Each recipe that has one choice fewer."""
@@ -296,6 +313,7 @@ class Recipe:
             "old = self.history[0]" * (self.state == "list"), KEEPS[self.keep], "allowed = seen[:, None, None]"
         )
         setup += lines(PATTERNS[self.pattern], ADDITIVES[self.additive] * ("added" in attention), "x = self.token(ids)")
+        setup += lines(PROCESS_READS[self.process_read])
         attend = region("attention", lines(attention))
         attend = (
             region("all-but-attention", lines("q, k, v = q.float(), k.float(), v.float()", attention), _FP32)

@@ -7,7 +7,9 @@ import gc
 import itertools
 import linecache
 import math
+import os
 import random
+import tempfile
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -21,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 import ragged_compile
 from ragged_compile.kernels import registry
 from ragged_compile.partial.habit import Habit
-from tests.fuzz import grammar
+from tests.fuzz import generation, grammar, situations
 from tests.fuzz.callers import LATER, Caller
 from tests.fuzz.faults import FAULTS
 from tests.support.checks import compiled_copy, forget_graphs
@@ -60,7 +62,7 @@ def flex(q, k, v, allowed):
 
 def model_of(recipe):
     source, names = recipe.source(), {"torch": torch, "F": F, "math": math, "sdpa": F.scaled_dot_product_attention}
-    names |= {"untraced": untraced, "flex": flex}
+    names |= {"untraced": untraced, "flex": flex, "os": os, "__name__": __name__}
     linecache.cache["<fuzzed>"] = len(source), None, source.splitlines(keepends=True), "<fuzzed>"
     exec(compile(source, "<fuzzed>", "exec"), names)
     return type("Fuzzed", (Parts,), {"forward": names["forward"]})()
@@ -106,6 +108,38 @@ def _run(recipe, model, ids, mask, chain, compiled):
     return [x.detach() for x in seen], [x.detach() for x in kept]
 
 
+def _moved_on(model, change_process, is_loaded=False, **options):
+    """The model for the calls in the changed process. One whose program can't be saved goes on as it is."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "program")
+        with contextlib.suppress(ValueError, RuntimeError):
+            ragged_compile.save(model, path) if is_loaded else None
+        change_process()
+        if not os.path.exists(path):
+            return model
+        forget_graphs()
+        return ragged_compile.load(ragged_compile.restore(model), path, compiler="eager", **options)
+
+
+def _run_all(recipe, model, calls, compiled, moved_on):
+    """The result of `_run` for each call, with what the hooks kept, and the model that the last call ran."""
+    results, captured = [], []
+    for hook in recipe.hooks:
+        situations.add_hook(model, *hook, captured)
+    with contextlib.ExitStack() as stack:
+        for number, call in enumerate(calls):
+            torch.manual_seed(number)
+            for name in (name for at, name in recipe.changes if at == number):
+                model = situations.CHANGES[name](model) or model
+            if recipe.later_process and number == len(calls) // 2:
+                model = moved_on(model, lambda: stack.enter_context(situations.PROCESSES[recipe.later_process]()))
+            results.append(_run(recipe, model, *call, compiled))
+            stored = [vars(part).get("captured") for part in model.children()]
+            results[-1][1].extend(x.detach() for x in tree_leaves([captured, stored]) if x is not None)
+            captured.clear()
+    return results, model
+
+
 def _difference(recipe, got, want):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
@@ -146,18 +180,20 @@ def _calls_of(recipe, seed, eager):
 def judge(recipe, seed):
     forget_graphs()
     torch.manual_seed(seed)
-    eager = model_of(recipe)
-    model = compiled_copy(eager, recipe.entry, freeze=seed % 2 == 1)  # which runs the C++ kernels, and no Inductor
+    eager, twin = model_of(recipe), model_of(recipe)  # Each has a class of its own, which a change may patch.
+    twin.load_state_dict(eager.state_dict())
+    model = compiled_copy(twin, recipe.entry, freeze=seed % 2 == 1)  # which runs the C++ kernels, and no Inductor
     compiled = functools.cache(functools.partial(torch.compile, backend="ragged", options={"compiler": "eager"}))
     try:
         calls = _calls_of(recipe, seed, eager)
-        expected = [_run(recipe, eager, *call, lambda function: function) for call in calls]
+        expected, _ = _run_all(recipe, eager, calls, lambda function: function, _moved_on)
     except (RuntimeError, IndexError, ValueError) as error:
         return Outcome("unfit", str(error))
     forgetful = contextlib.nullcontext() if recipe.learns else mock.patch.object(Habit, "note_read", lambda self: None)
     with warnings.catch_warnings(record=True, action="always") as caught, forgetful:
         try:
-            actual = [_run(recipe, model, *call, compiled) for call in calls]
+            moved_on = functools.partial(_moved_on, is_loaded=recipe.is_loaded, freeze=seed % 2 == 1)
+            actual, model = _run_all(recipe, model, calls, compiled, moved_on)
             difference = _first_difference(recipe, model, actual, expected)
         except Exception as error:
             return Outcome("WRONG", f"it raised {type(error).__name__}: {str(error)[:300]}")
@@ -179,7 +215,8 @@ def failure_text(recipe, seed):
     small = shrink(recipe, seed)
     habits = f"entry={small.entry}, side={small.side}, trains={small.trains}, autocast={small.autocast}"
     chains = "".join(f"call {at}: {', '.join(chain)}\n" for at, chain in enumerate(small.chains) if chain)
-    habits += f", learns={small.learns}, overwrites={small.overwrites}"
+    names = "learns", "overwrites", "hooks", "changes", "later_process", "is_loaded"
+    habits += "".join(f", {name}={getattr(small, name)}" for name in names if getattr(small, name))
     return f"seed {seed} ({habits}): {judge(small, seed).detail}\n{small.source()}{chains}"
 
 
@@ -191,9 +228,11 @@ def start_worker():
     gc.freeze()
 
 
-def run_seed(seed):
-    outcome = judge(grammar.Recipe.of(seed), seed)
-    return outcome.verdict, failure_text(grammar.Recipe.of(seed), seed) if outcome.verdict == "WRONG" else ""
+def run_seed(part, seed):
+    if part == "generation":
+        return generation.run_seed(seed)
+    outcome = judge(recipe := grammar.Recipe.of(seed, part), seed)
+    return outcome.verdict, failure_text(recipe, seed) if outcome.verdict == "WRONG" else ""
 
 
 def hunt(fault, seeds):

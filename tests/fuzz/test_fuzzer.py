@@ -6,7 +6,7 @@ import pytest
 
 from tests.fuzz.faults import FAULTS
 from tests.fuzz.grammar import Recipe
-from tests.fuzz.oracle import failure_text, judge, shrink
+from tests.fuzz.oracle import failure_text, judge, run_seed, shrink
 from tests.support.marks import slow_except
 
 pytestmark = pytest.mark.thorough
@@ -18,6 +18,13 @@ def test_random_models_match_eager(first):
     failures = [failure_text(Recipe.of(seed), seed) for seed, verdict in verdicts.items() if verdict == "WRONG"]
     assert not failures, "\n".join(failures)
     assert list(verdicts.values()).count("packed") >= 7
+
+
+@pytest.mark.parametrize("part", ["hooks", "changes", "processes", "generation"])
+def test_random_situations_match_eager(part):
+    verdicts, failures = zip(*(run_seed(part, seed) for seed in range(10)), strict=True)
+    assert not any(failures), "\n".join(failures)
+    assert "packed" in verdicts
 
 
 @pytest.mark.parametrize("name", FAULTS)

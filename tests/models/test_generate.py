@@ -225,3 +225,14 @@ def test_a_memory_that_is_attended_and_then_written_gets_its_real_entries():
     assert_same(model(*inputs, *own), eager(*inputs, *expected), keep)
     assert_same(own, expected)
     assert stats(model).packed_calls == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("positions", [torch.arange(24) % 12, torch.arange(24) % 20, torch.arange(24)])
+def test_alike_prompts_with_no_mask_keep_their_documents_apart(positions):
+    eager = stock("llama", "AutoModelForCausalLM", **DECODER | {"num_hidden_layers": 1})
+    given = {"input_ids": torch.arange(5, 29).repeat(2, 1), "position_ids": positions.repeat(2, 1), "use_cache": False}
+    given |= {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    model = compiled_copy(eager)
+    assert_same(*(each.generate(**given).logits for each in (model, eager)))
+    assert ragged_compile.stats(model).packed_calls == (positions[-1] == 23)

@@ -69,9 +69,9 @@ def first_column(out):
 
 
 @torch.enable_grad()
-def train(model, loss_of, after_step, **settings):
+def train(model, loss_of, after_step, kind=torch.optim.SGD, **settings):
     torch.manual_seed(0)
-    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.05, **settings), []
+    optimizer, seen = kind(model.parameters(), lr=0.05, **settings), []
     for step, batch in enumerate(batches() * 2):
         loss_of(out := model(**batch)).backward()
         optimizer.step()
@@ -96,10 +96,16 @@ def test_a_training_loop(name, fused):
     assert stats(model).packed_calls and stats(model).finished
 
 
-def test_a_loop_that_only_keeps_its_last_output_finishes_nothing():
+class Nested(torch.optim.SGD):
+    def step(self):
+        torch.optim.SGD(self.param_groups).step()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, Nested])
+def test_a_loop_that_only_keeps_its_last_output_finishes_nothing(kind):
     eager = Encoder(layers=1)
     model = compiled_copy(eager)
-    assert_same(*(train(each, first_column, lambda step, out: None) for each in (model, eager)))
+    assert_same(*(train(each, first_column, lambda step, out: None, kind) for each in (model, eager)))
     assert stats(model).saved_work > 0.5 and not stats(model).finished
 
 

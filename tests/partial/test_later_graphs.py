@@ -76,6 +76,8 @@ def test_the_cache_that_generate_hands_out_is_eagers(own):
     eager = stock("llama", "AutoModelForCausalLM", **DECODER | {"num_hidden_layers": 1})
     settings = dict(min_new_tokens=4, max_new_tokens=4, return_dict_in_generate=True, **own)
     settings |= batches("left")[0]
-    got, want = (each.generate(**settings) for each in (compiled_copy(eager), eager))
+    model = compiled_copy(eager)
+    got, want = (each.generate(**settings) for each in (model, eager))
+    model.model.norm.register_forward_hook(lambda *given: pytest.fail("finishing ran a later hook"))
     assert all(lacks_rows(x) for _, x in leaves(got.past_key_values)) and torch.equal(got.sequences, want.sequences)
     assert_same(got.past_key_values, want.past_key_values)

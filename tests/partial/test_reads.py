@@ -19,7 +19,15 @@ from torch.utils import dlpack
 
 import ragged_compile
 from ragged_compile import stats
-from tests.support.checks import assert_same, compiled_copy, lacks_rows, reading_pad_rows, shared_pair, work_of
+from tests.support.checks import (
+    assert_same,
+    check_trains,
+    compiled_copy,
+    lacks_rows,
+    reading_pad_rows,
+    shared_pair,
+    work_of,
+)
 from tests.support.models import DECODER, ENCODER, WIDTH, Encoder, batch_of, batches, keep_of, stock
 
 
@@ -39,6 +47,12 @@ def saved_and_loaded(hidden, mask):
 def as_data(hidden, mask):
     (holder := torch.zeros(1)).data = hidden
     return holder
+
+
+def written_under_a_view(hidden, mask):
+    longest = hidden[mask.sum(1).argmax()]
+    hidden += hidden.flip(0) + hidden.roll(1, 0)
+    return longest
 
 
 def labels_for(mask):
@@ -70,6 +84,13 @@ READS_PAD_ROWS = {
     "torch.save": saved_and_loaded,
     "pickle": lambda hidden, mask: pickle.loads(pickle.dumps(hidden)),
     "deep copy": lambda hidden, mask: copy.deepcopy(hidden).sum(1),
+    "deep copies of many": lambda hidden, mask: torch.stack(copy.deepcopy([hidden + step for step in range(30)])),
+    "a tensor of its elements": lambda hidden, mask: torch.tensor([row[-1] for row in hidden.argmax(-1)]),
+    "an unusual type": lambda hidden, mask: hidden.argmax(-1).to(torch.uint16).numpy().astype(int),
+    "a sparse product": lambda hidden, mask: torch.eye(mask.numel()).to_sparse() @ hidden.flatten(0, 1),
+    "vmap": lambda hidden, mask: torch.vmap(lambda w: F.linear(hidden, w).mean(1))(weight(2, 3, WIDTH)),
+    "torch.export": lambda hidden, mask: torch.export.export(nn.Tanh(), (hidden,)).module()(hidden).sum(1),
+    "a view that is out before a write": written_under_a_view,
     "as data": as_data,
     "as a subclass": lambda hidden, mask: hidden.as_subclass(torch.Tensor),
     "reshaped in place": lambda hidden, mask: hidden.unsqueeze_(0),
@@ -97,6 +118,8 @@ LEAVES_PAD_ROWS = {
     "ctc_loss": lambda hidden, mask: F.ctc_loss(
         hidden.log_softmax(-1).transpose(0, 1), mask[:, :1], input_lengths=mask.sum(1), target_lengths=mask[:, 0]
     ),
+    "a weighted loss": lambda hidden, mask: F.binary_cross_entropy_with_logits(hidden[..., 0], mask / 2, mask.float()),
+    "padded and repeated": lambda hidden, mask: F.pad(hidden, (0, 0, 0, 2)).repeat(2, 1, 1)[:, 0],
     "its sizes": lambda hidden, mask: [
         *hidden.shape,
         hidden.numel(),
@@ -215,6 +238,43 @@ def test_a_read_outside_the_calls_mode(mode, entry):
         got, want = compiled_copy(eager, entry)(**batch), eager(**batch)
     with reading_pad_rows():
         assert_same(got.mean(1), want.mean(1), tolerance=2e-2)
+
+
+def test_a_head_in_full_precision_after_a_model_in_half():
+    eager, head = stock("bert", **ENCODER | {"hidden_size": 64}).bfloat16(), nn.Linear(64, 8)
+    model = compiled_copy(eager)
+    with reading_pad_rows():
+        for batch in batches():
+            assert_same(*(head(each(**batch)[0].float()).mean(1) for each in (model, eager)), tolerance=0.1)
+
+
+@pytest.mark.shares_compiles
+@torch.enable_grad()
+def test_a_leaf_keeps_its_gradient_and_its_hooks_when_its_data_is_set():
+    (eager, compiled), batch, gradients = settled_pair(), batches()[0], []
+    with reading_pad_rows():
+        for model in compiled, eager:
+            with torch.no_grad():
+                leaf = model(**batch).last_hidden_state.detach()
+            leaf.requires_grad_().register_hook(torch.neg)
+            for _ in range(2):
+                leaf[:, 0].square().sum().backward()
+                leaf.data = leaf.data + leaf.grad
+            gradients.append([leaf.grad, copy.deepcopy(leaf).grad])
+    assert_same(*gradients, tolerance=1e-3)
+
+
+POOLINGS = {
+    "attention": lambda h, keep: (h * (h @ weight(WIDTH)).masked_fill(~keep, -torch.inf).softmax(1)[..., None]).sum(1),
+    "a maximum of the features": lambda h, keep: h.max(-1).values * keep,
+    "the largest features": lambda h, keep: h.topk(3).values[keep],
+}
+
+
+@pytest.mark.parametrize("name", POOLINGS)
+def test_a_masked_pooling_stays_packed_in_its_backward(name):
+    batch = batches()[2]
+    check_trains(Encoder(layers=1), [batch], 0.45, lambda h: POOLINGS[name](h, batch["attention_mask"].bool()).sum())
 
 
 def test_every_kind_of_output():

@@ -46,6 +46,11 @@ def own_samples():
     )
     for function in *activations, *others, lambda t: F.mse_loss(t, x * 2, reduction="none"):
         yield functools.partial(_gradient, function, real), (x,), {}
+    yield functools.partial(_gradient, lambda t: t.max(-1, keepdim=True).values.expand(3, 4, 6), real), (x,), {}
+    yield functools.partial(_gradient, lambda t: t.gather(2, t.argsort(-1)), real), (x,), {}
+    yield functools.partial(_gradient, lambda t: t * t.masked_fill(~real, -math.inf).softmax(1), real), (x,), {}
+    yield lambda t: aten.scatter_add(x * real, 2, t.argsort(-1), x * real), (x,), {}
+    yield lambda t: F.binary_cross_entropy_with_logits(t, x.sigmoid(), real.float()), (x,), {}
     yield lambda t: F.cross_entropy(t.mT, labels), (x,), {}
     yield lambda t: F.cross_entropy(t.flatten(0, 1), labels.flatten(), reduction="none"), (x,), {}
     yield lambda t: torch.nn.utils.rnn.pack_padded_sequence(t, [3, 2, 1], batch_first=True).data, (x,), {}

@@ -48,8 +48,14 @@ def check_operands(*tensors):
         assert not (tensor.stride(0) % 8 or tensor.stride(1) % 8 or tensor.data_ptr() % 16), "misaligned rows"
 
 
-def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, *, scale, **window):
+def _flash_edges(window):
+    """As in `set_params_fprop` of flash_api.cpp, any negative edge means no limit."""
     edges = window.get("window_size_left"), window.get("window_size_right")
+    return [None if edge is None or edge < 0 else edge for edge in edges]
+
+
+def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, *, scale, **window):
+    edges = _flash_edges(window)
     check_operands(q, k, v)
     assert q.shape[2] == v.shape[2] <= 256 and q.shape[2] % 8 == 0 and len(q_offsets) > 1
     assert max_q > 1 or q.shape[1] == k.shape[1], "with grouped heads, max_q=1 assumes one query per segment"
@@ -57,7 +63,7 @@ def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal,
     for queries, keys in spans(q_offsets, k_offsets):
         if queries.stop - queries.start <= max_q and keys.stop - keys.start <= max_k:
             out[queries], lse.t()[queries] = attention(q[queries], k[keys], v[keys], causal, scale, *edges)
-    return out, lse, torch.zeros(2), torch.zeros(2), torch.zeros(2)
+    return out, lse.nan_to_num(NAN, neginf=math.inf), torch.zeros(2), torch.zeros(2), torch.zeros(2)
 
 
 def _flash_into(out, *arguments, **settings):

@@ -55,7 +55,7 @@ class Store:
     def _graph_of(self, stored: Stored) -> Any:
         return pickle.loads(stored.graph).callable(self.options)
 
-    def adopt(self, miss: _compat.Miss) -> Any:
+    def adopt(self, miss: _compat.Miss, assumed: _compat.Reads) -> Any:
         """None if no frame fits. If one was for this very kind of call, the model has changed, and that is reported."""
         if self._process != os.getpid():  # a forked worker that changes its threads would have Dynamo trace again
             self.loaded, self._compiled, self._process = self.export()[0], [], os.getpid()
@@ -66,6 +66,7 @@ class Store:
             except Exception as error:  # such as a class that is gone
                 found = _compat.Mismatch(first_line(error), in_model=True)
             if not isinstance(found, _compat.Mismatch):
+                assumed |= _compat.changeable(stored.frame.reads())
                 return found
             log.info("a saved graph doesn't fit this call: %s", found.detail)
             stale = stale or (found.detail if found.in_model else None)

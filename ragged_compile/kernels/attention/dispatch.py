@@ -12,6 +12,7 @@ from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.base import AttentionKernel
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, empty_lse
 from ragged_compile.kernels.attention.cpp import CppKernel
+from ragged_compile.kernels.attention.edge_probe import probing_the_edges
 from ragged_compile.kernels.attention.family import AttentionFamily
 from ragged_compile.kernels.attention.flashinfer_prefill import FlashInferKernel
 from ragged_compile.kernels.attention.plan import Plan
@@ -80,6 +81,11 @@ class _Backward(Family[_BackwardCall]):
         return FORWARD.size_class(call.forward)
 
     def is_right(self, kernel: Kernel[_BackwardCall], trial: _BackwardCall) -> bool:
+        TORCH.run(probe := probing_the_edges(trial.forward))
+        delta = (trial.d_out.to(trial.delta.dtype) * probe.out).sum(2)
+        return self._agrees(kernel, _BackwardCall(probe, trial.d_out, delta)) and self._agrees(kernel, trial)
+
+    def _agrees(self, kernel: Kernel[_BackwardCall], trial: _BackwardCall) -> bool:
         sides = (each.run(trial)[2:] for each in (kernel, self.oracle))
         # With one key a query, q and k have no gradient but rounding, so all are judged at the largest's scale.
         return agree(*(torch.cat([x.flatten() for x in side if x is not None]).to(trial.d_out.dtype) for side in sides))

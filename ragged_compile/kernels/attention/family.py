@@ -7,6 +7,7 @@ import torch
 from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.base import library_reluctance
 from ragged_compile.kernels.attention.call import AttentionCall
+from ragged_compile.kernels.attention.edge_probe import probing_the_edges
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.registry import Family, Kernel
 
@@ -35,8 +36,11 @@ class AttentionFamily(Family[AttentionCall]):
         return _size_class(call.plan)
 
     def is_right(self, kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
-        kernel.run(trial)
-        return oracle.spot_check(trial)
+        for call in (probing_the_edges(trial), trial) if trial.plan.k_offsets[-1] else (trial,):
+            kernel.run(call)
+            if not oracle.spot_check(call):
+                return False
+        return True
 
     def describe(self, call: AttentionCall) -> str:
         return f"{call.config.heads} heads of {call.config.head_dim} over {call.plan.size} tokens"

@@ -132,6 +132,8 @@ class Decode(Captured):
             sight, caches = values[layer.plan].sight, (values[layer.keys], values[layer.values])
             if sight.bias is not None:
                 return "a mask adds a bias"
+            if sight.score_limit:
+                return "the scores are checked against a mask's fill"
             are_ours = layer.new_keys is not None and sight.column is None and caches[0].stride() == caches[1].stride()
             if not (are_ours or _lies_in_rows(*caches)):
                 return "a cache is laid out otherwise"

@@ -1,0 +1,53 @@
+"""Notices scores that are large enough to outweigh a mask's finite fill, such as -10000.
+
+The padded model would then give weight to hidden keys, so the call must run padded. Each attention counts on its own
+device whether a row's largest score has passed a limit, and the call looks at that count once, at its end.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ragged_compile.core.remarks import Reason, Refusal
+
+_OUTWEIGHS_ALL = -1e30
+_MARGIN = 10  # A hidden key's score is taken to be at most this many times the largest that is seen.
+
+
+def strong_fill(dtype: torch.dtype) -> float:
+    """No score or bias undoes a fill at or below this."""
+    return max(_OUTWEIGHS_ALL, torch.finfo(dtype).min / 2)
+
+
+def limit_for(fill: float, dtype: torch.dtype) -> float:
+    """The size of score up to which a fill hides its keys. It is 0 if the fill always does."""
+    return -fill / _MARGIN if fill > strong_fill(dtype) else 0.0
+
+
+@functools.cache
+def _count_on(device: torch.device) -> Tensor:
+    """It only rises, so that no call can hide another's. A CUDA graph writes to it at this one address."""
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=torch.int64, device=device)
+
+
+def note_scores(largest: Tensor, limit: float) -> None:
+    """`largest` has each row's largest score, or its log-sum-exp, and -inf where a row sees no key."""
+    if largest.numel():
+        _count_on(largest.device).add_(largest.detach().nan_to_num(0, math.inf, 0).abs_().amax() > limit)
+
+
+class ScoreWatch:
+    """Made before a call's first attention."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._before = _count_on(device).clone()
+
+    def has_passed_a_limit(self) -> bool:
+        return bool(_count_on(self._before.device) != self._before)
+
+
+def refusal(source: str) -> Refusal:
+    return Refusal(Reason.LARGE_SCORES, "attention's scores are large enough to outweigh its mask's fill", source)

@@ -1,0 +1,109 @@
+"""A model, or its process, changes after `compile`. The next call is that of the model as it now is."""
+
+import copy
+import io
+import os
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ragged_compile
+from tests.fuzz.situations import PROCESSES
+from tests.support.checks import assert_same, compiled_copy, traced_graphs
+from tests.support.models import DECODER, WIDTH, Encoder, Layer, batches, stock
+
+
+def pooled(x, keep):
+    return (x * keep[..., None]).sum(1)
+
+
+def of_its_own_class():
+    def forward(self, input_ids, attention_mask, scale=1):
+        return Encoder.forward(self, input_ids, attention_mask) * scale
+
+    torch.manual_seed(0)
+    return type("Own", (Encoder,), {"forward": forward})(head=pooled, layers=1)
+
+
+def tripled(self, input_ids, attention_mask, scale=1):
+    return Encoder.forward(self, input_ids, attention_mask) * 3
+
+
+def with_new_layers(twin):
+    torch.manual_seed(1)
+    twin._modules = twin._modules | {"layers": nn.ModuleList([Layer()])}
+    return twin
+
+
+def by_its_dict(model):
+    vars(twin := object.__new__(type(model))).update(vars(model))
+    return twin
+
+
+CHANGES = {
+    "a swapped class": lambda model: setattr(model, "__class__", type("New", (Encoder,), {"forward": tripled})),
+    "a patched class": lambda model: setattr(type(model), "forward", tripled),
+    "code that was reloaded in place": lambda model: setattr(
+        type(model).forward, "__code__", tripled.__code__.replace()
+    ),
+    "a new default": lambda model: setattr(type(model).forward, "__defaults__", (5,)),
+    "a shallow copy": lambda model: with_new_layers(copy.copy(model)),
+    "a copy of a copy": lambda model: with_new_layers(copy.copy(copy.copy(model))),
+    "a copy of its dict": lambda model: with_new_layers(by_its_dict(model)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_next_call_follows_a_change_and_packs(name):
+    models, batch = [ragged_compile.compile(of_its_own_class(), compiler="eager"), of_its_own_class()], batches()[0]
+    before = [model(**batch) for model in models]
+    changed = [CHANGES[name](model) or model for model in models]
+    got, want = (model(**batch) for model in changed)
+    assert_same(got, want)
+    assert not torch.allclose(want, before[1]) and ragged_compile.stats(changed[0]).packed_calls == 2
+    assert_same(*(model(**batch) for model in models))
+    assert_same(ragged_compile.restore(changed[0])(**batch), want)
+
+
+def test_a_shallow_copy_generates_with_its_own_head():
+    eager = stock("llama", "AutoModelForCausalLM", **DECODER | {"num_hidden_layers": 1})
+    head, twins = nn.Linear(WIDTH, DECODER["vocab_size"]), [copy.copy(compiled_copy(eager)), copy.copy(eager)]
+    for twin in twins:
+        twin._modules = twin._modules | {"lm_head": head}
+    settings = batches("left")[0] | {"min_new_tokens": 2, "max_new_tokens": 2}
+    assert_same(*(twin.generate(**settings) for twin in twins))
+    assert ragged_compile.stats(twins[0]).packed_calls == 2
+
+
+def test_a_pickle_holds_no_method_that_is_bound_to_the_model():
+    torch.save(compiled_copy(Encoder(layers=1)), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert not any(isinstance(x, types.MethodType | types.BuiltinMethodType) for x in vars(loaded).values())
+
+
+READS = {
+    "the world's size": ("in-a-group", lambda: dist.get_world_size() if dist.is_initialized() else 1),
+    "the rank": ("in-a-group", lambda: 1 + dist.get_rank() if dist.is_initialized() else 1),
+    "a group's rank": ("in-a-group", lambda: 1 + dist.get_rank(group=None) if dist.is_initialized() else 1),
+    "a variable": ("with-a-variable", lambda: int(os.environ.get("FUZZED_SCALE", "1"))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*stale-program")
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("name", READS)
+def test_a_call_that_dynamo_folded_is_asked_again(name, is_loaded, tmp_path):
+    (process, read), batch = READS[name], batches()[0]
+    eager = Encoder(head=lambda x, keep: pooled(x, keep) / read(), layers=1)
+    before = (model := compiled_copy(eager))(**batch)
+    with traced_graphs() as traced:
+        assert torch.equal(model(**batch), before) and not traced
+    if is_loaded:
+        ragged_compile.save(model, tmp_path / "program")
+    with PROCESSES[process]():
+        model = ragged_compile.load(copy.deepcopy(eager), tmp_path / "program") if is_loaded else model
+        assert_same(model(**batch), want := eager(**batch))
+    assert not torch.allclose(want, before) and ragged_compile.stats(model).packed_calls

@@ -1,0 +1,84 @@
+"""Where scores outweigh a finite fill, eager gives weight to hidden keys, and so must we."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ragged_compile
+from tests.support.checks import assert_same, check_packs, compiled_copy, step_of
+from tests.support.models import Encoder, additive, batches, key_mask
+
+sdpa = F.scaled_dot_product_attention
+SPELLINGS = {
+    "added": lambda q, k, v, shown: sdpa(q, k, v, (~shown).double() * -10000),
+    "filled": lambda q, k, v, shown: (q @ k.mT).masked_fill(~shown, -1e4).softmax(-1) @ v,
+    "a fill of -1e9": lambda q, k, v, shown: ((q * 1e5) @ k.mT + torch.where(shown, 0.0, -1e9)).softmax(-1) @ v,
+    "scores by distance": lambda q, k, v, shown: (
+        (-(q[:, :, :, None] - k[:, :, None]).square().sum(-1)).masked_fill(~shown, -1e4).softmax(-1) @ v
+    ),
+}
+
+
+def pooled(x, keep):
+    return (x * keep[..., None]).sum(1)
+
+
+def enlarged(*models):
+    for model in models:
+        model.layers[0].qkv.weight.mul_(300)
+
+
+def too_large():
+    return pytest.warns(ragged_compile.FallbackWarning, match="large-scores|hidden-row")
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_it_packs_until_the_scores_grow(name):
+    eager, batch = Encoder(head=pooled, layers=1, attend=SPELLINGS[name]).double(), batches()[0]
+    model = check_packs(eager, [batch], real=None)
+    enlarged(model, eager)
+    with too_large():
+        assert_same(model(**batch), eager(**batch))
+
+
+def test_in_training_and_with_a_write_that_must_happen_once():
+    class Counting(Encoder):
+        def forward(self, **batch):
+            self.calls.add_(1)
+            return super().forward(**batch).square().mean()
+
+    eager, batch = Counting(head=pooled, layers=1, attend=SPELLINGS["added"]).double(), batches()[0]
+    eager.register_buffer("calls", torch.zeros(()))
+    enlarged(eager)
+    with too_large():
+        assert_same(step_of(model := compiled_copy(eager), batch), step_of(eager, batch))
+    assert model.calls == 1
+
+
+class Given(Encoder):
+    def forward(self, input_ids, mask):
+        return self.layers[0](self.token(input_ids), mask)[:, 0]
+
+
+@pytest.mark.parametrize("fill", [-1e4, torch.finfo(torch.float64).min])
+def test_a_fill_that_is_known_only_by_value(fill, recwarn):
+    eager, (ids, mask) = Given(layers=1).double(), batches()[0].values()
+    enlarged(eager)
+    mask = torch.zeros(()).double().masked_fill(~key_mask(mask.bool()), fill)
+    assert_same((model := compiled_copy(eager))(ids, mask), eager(ids, mask))
+    assert ragged_compile.stats(model).packed_calls == (fill < -1e4)
+
+
+def test_a_decode_step():
+    def step(x, keys, values, mask):
+        q, k, v = project(x).view(-1, 1, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+        return sdpa(q, keys, values, mask), keys, values
+
+    project, x, compiled = torch.nn.Linear(5, 48), torch.randn(4, 1, 5), compiled_copy(step)
+    mask = additive(key_mask(torch.arange(10) > torch.arange(4)[:, None]), -1e4)
+    others = torch.randn(4, 2, 9, 8), torch.randn(4, 2, 9, 8), mask
+    assert_same(compiled(x, *others), step(x, *others))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    with too_large():
+        assert_same(compiled(x * 1e5, *others), step(x * 1e5, *others))
