@@ -74,6 +74,8 @@ def _may_be_zero(tensor: torch.Tensor, keep: torch.Tensor, subsampled: bool) -> 
         return ~keep.repeat(1, sizes[1] // width)[..., None]  # a feature map, line after line
     if len(sizes) == 4 and sizes[0] == rows and DECODER_TOKENS < sizes[2] <= width and not subsampled:
         return ~keep[:, None, -sizes[2] :, None]
+    if subsampled and len(sizes) == 4 and sizes[2] == DECODER_TOKENS:  # A transducer pairs frames with tokens.
+        return _may_be_zero(tensor[:, :, 0], keep, subsampled)[..., None]
     if subsampled and len(sizes) in (3, 4) and sizes[0] == rows:
         # These models count frames from the start, whichever side is padded, and convolutions lose one or two.
         frames = torch.arange(sizes[-2]) >= keep.sum(1, keepdim=True) * sizes[-2] // width - 2

@@ -20,11 +20,10 @@ FAMILIES = {
     "eager-attention": ("llama", {"attn_implementation": "eager"}),
     "window": ("mistral", {"sliding_window": 6}),
 }
-_CALLS_OF_ONE_MODEL = 150  # After these, its kinds of call could near the recompile limit.
 
 
-@functools.lru_cache(maxsize=len(FAMILIES))
-def _pair(family, generation):
+@functools.cache
+def _pair(family):
     torch.manual_seed(0)
     name, settings = FAMILIES[family]
     eager = stock(name, "AutoModelForCausalLM", **DECODER | settings | {"num_hidden_layers": 1}).double()
@@ -81,7 +80,7 @@ def run_seed(seed):
     family, prompts, settings = rng.choice(list(FAMILIES)), _prompts(rng), _settings(rng)
     owns_cache = rng.random() < 0.3 and not settings.keys() & {"use_cache", "cache_implementation"}
     others = owns_cache, rng.choice(["none"] * 4 + list(PROCESSORS)), rng.random() < 0.05
-    eager, model = _pair(family, seed // _CALLS_OF_ONE_MODEL)
+    eager, model = _pair(family)
     try:
         want = _generated(eager, prompts, settings, *others)
     except (RuntimeError, IndexError, ValueError, TypeError, AttributeError):
@@ -91,7 +90,7 @@ def run_seed(seed):
         with warnings.catch_warnings(action="ignore"):
             assert_same(_generated(model, prompts, settings, *others), want, tolerance=1e-5)
         after = ragged_compile.stats(model)
-        assert after.fallbacks.get("internal-error") == before.fallbacks.get("internal-error"), after
+        assert not after.fallbacks.keys() & {"internal-error", "recompile-limit"}, after
     except Exception as error:
         return "WRONG", f"seed {seed} ({family}, {settings}, {others}): {type(error).__name__}: {str(error)[:300]}"
     return "packed" if after.packed_calls > before.packed_calls else "padded", ""

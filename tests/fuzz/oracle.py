@@ -9,7 +9,9 @@ import linecache
 import math
 import os
 import random
+import sys
 import tempfile
+import types
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -62,10 +64,12 @@ def flex(q, k, v, allowed):
 
 def model_of(recipe):
     source, names = recipe.source(), {"torch": torch, "F": F, "math": math, "sdpa": F.scaled_dot_product_attention}
-    names |= {"untraced": untraced, "flex": flex, "os": os, "__name__": __name__}
+    names |= {"untraced": untraced, "flex": flex, "os": os}
     linecache.cache["<fuzzed>"] = len(source), None, source.splitlines(keepends=True), "<fuzzed>"
-    exec(compile(source, "<fuzzed>", "exec"), names)
-    return type("Fuzzed", (Parts,), {"forward": names["forward"]})()
+    module = sys.modules.setdefault("fuzzed", types.ModuleType("fuzzed"))  # A saved program names its modules.
+    vars(module).update(names)
+    exec(compile(source, "<fuzzed>", "exec"), vars(module))
+    return type("Fuzzed", (Parts,), {"forward": module.forward})()
 
 
 def batches_of(recipe, seed):

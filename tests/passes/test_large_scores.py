@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import ragged_compile
-from tests.support.checks import assert_same, check_packs, compiled_copy, step_of
+from tests.support.checks import assert_same, compiled_copy, step_of
 from tests.support.models import Encoder, additive, batches, key_mask
 
 sdpa = F.scaled_dot_product_attention
@@ -35,7 +35,8 @@ def too_large():
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_it_packs_until_the_scores_grow(name):
     eager, batch = Encoder(head=pooled, layers=1, attend=SPELLINGS[name]).double(), batches()[0]
-    model = check_packs(eager, [batch], real=None)
+    assert_same((model := compiled_copy(eager))(**batch), eager(**batch))
+    assert ragged_compile.stats(model).saved_work > 0.4
     enlarged(model, eager)
     with too_large():
         assert_same(model(**batch), eager(**batch))
