@@ -26,6 +26,7 @@ from ragged_compile.passes.graph.gradients import refuse_unseen_writes
 from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
 from ragged_compile.passes.lower import custom_backward, flex
 from ragged_compile.passes.lower.batching import Region, vmap_regions
+from ragged_compile.passes.lower.checkpoints import checkpointed
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 from ragged_compile.passes.lower.quantized import composites_for, is_quantized, refuse_closed_weights
 from ragged_compile.passes.rules import Op, is_a
@@ -43,10 +44,6 @@ def _is_idle(dropout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
     by_default = dropout not in (F.alpha_dropout, F.feature_alpha_dropout)
     return given.get("training", given.get("train", by_default)) is False or given.get("p") == 0
-
-
-def _is_checkpoint(target: Any) -> bool:
-    return isinstance(target, _compat.HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
 
 
 def _is_opaque(target: Any) -> bool:
@@ -99,6 +96,16 @@ class _Interpreter(fx.Interpreter):
         self.env |= given
         return result
 
+    def _run_checkpoint(self, block: fx.GraphModule, *operands: Any) -> Any:
+        own = next(_checkpoints) if torch.is_grad_enabled() else None
+        tensors = [x for x in operands if isinstance(x, Tensor)] if own else []
+        versions = list(map(_compat.version_of, tensors))
+        results = _Interpreter(block, self._lowering, self._checkpoint or own).run(*operands)
+        if versions != list(map(_compat.version_of, tensors)):
+            detail = "a checkpointed block writes to a tensor from outside it, and would do so again in the backward"
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(self._node))
+        return results
+
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in _compat.INFERENCE_MODE_SWITCHES:
             return None
@@ -112,9 +119,8 @@ class _Interpreter(fx.Interpreter):
             return args[0] if args else kwargs["input"]
         if target is _compat.GET_DATA:
             return args[0].detach()
-        if _is_checkpoint(target):  # its steps are wrapped again once the graph is split
-            own = next(_checkpoints) if torch.is_grad_enabled() else None
-            return _Interpreter(args[0], self._lowering, self._checkpoint or own).run(*args[1:])
+        if target is checkpointed:  # its steps are wrapped again once the graph is split
+            return self._run_checkpoint(*args)
         if _is_opaque(target):
             return self._lowering.calls.trace(self._node, args, kwargs)
         if spelling := self._lowering.spellings.get(self._node):
@@ -126,7 +132,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """With those of its checkpoints."""
     for node in module.graph.nodes:
         yield node
-        if _is_checkpoint(node.target):
+        if node.target is checkpointed:
             yield from _nodes(module.get_submodule(node.args[0].target))  # type: ignore[arg-type]
 
 
@@ -159,7 +165,7 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mo
     for node in _nodes(module):
         if lowering.trains and _drives_autograd(node):
             raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
-        known = _is_checkpoint(node.target) or _is_opaque(node.target) or node in lowering.spellings
+        known = node.target is checkpointed or _is_opaque(node.target) or node in lowering.spellings
         if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
         if _compat.starts_transform(node.target) and node not in lowering.regions:

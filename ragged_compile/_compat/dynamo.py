@@ -20,6 +20,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat import features, patches
+from ragged_compile._compat.checkpoints import allowing_undone_effects
 from ragged_compile._compat.frames import find_caller
 from ragged_compile._compat.messages import reordering_messages
 from ragged_compile._compat.recompiles import Floats
@@ -130,7 +131,6 @@ class _ConfiguredCallback:
             "skip_nnmodule_hook_guards": False,
             "skip_fsdp_guards": False,  # or a sharded module's integers, such as its head size, would be dynamic
             "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
-            "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers' layers have one
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
         }
@@ -147,6 +147,7 @@ class _ConfiguredCallback:
                     config.patch(settings | attempt),
                     features.FEW_RECOMPILES.optional(self._floats.varying),
                     features.SUBSTITUTES.optional(reordering_messages),
+                    features.SUBSTITUTES.optional(allowing_undone_effects),
                     features.QUICK_TRACING.optional(remembering_size_arithmetic),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):

@@ -59,7 +59,8 @@ PARTIAL = Feature("partial", "every output is computed whole, as under pad_rows=
 SAVING = Feature("saving", "programs can't be saved, loaded or compiled in the background")
 SUBSTITUTES = Feature(
     "substitutes",
-    "ctc_loss, causal hints and log messages break the graph, and nn.TransformerEncoder doesn't zero its pad rows",
+    "ctc_loss, causal hints, log messages and transformers' checkpoints break the graph, "
+    "and nn.TransformerEncoder doesn't zero its pad rows",
 )
 SHARDING = Feature("sharding", "the hooks of FSDP2 and of tensor parallelism break the graph")
 FEW_RECOMPILES = Feature("few_recompiles", "a float that changes, or a second thread, may cause more compiles")

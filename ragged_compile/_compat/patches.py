@@ -114,6 +114,10 @@ PRINTS = _substitutes(
 LOGS = _substitutes(
     Lifetime.TRACE, "_dynamo.variables.misc:LoggingLoggerVariable", "call_method", "Traces through log messages"
 )
+EFFECTS = _substitutes(
+    Lifetime.TRACE, "_dynamo.side_effects:SideEffects", "check_allowed_side_effect",
+    "Traces through transformers' checkpoints, but through no other with a side effect",
+)  # fmt: skip
 
 FLOATS = _few_recompiles(Lifetime.TRACE, _BUILDER, "_wrap", "Keeps a float constant until this model changes it")
 CACHE_ORDER = _few_recompiles(

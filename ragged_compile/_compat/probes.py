@@ -18,9 +18,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import utils
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import checkpoint
 
 from ragged_compile._compat import (
     autograd,
+    checkpoints,
     dynamo,
     features,
     frames,
@@ -181,6 +183,16 @@ def _substitutes() -> None:
         result = backend.compiled(function)(_ones(2, 2))
     expect(backend.seen == [None], "a log message doesn't break the graph")
     expect(result[0, 0] == 6, "a substitute is traced")
+
+    def block(x: Tensor) -> Tensor:
+        runs.append(1)
+        return x.sin()
+
+    runs: list[int] = []
+    backend = _Backend(lambda module, inputs: list(module.children()))
+    with checkpoints.allowing_undone_effects():
+        backend.compiled(lambda x: checkpoint(block, x, use_reentrant=False))(_ones(1))
+    expect(not any(backend.seen), "a checkpoint with a side effect stays out of the graph")
 
 
 def _few_recompiles() -> None:

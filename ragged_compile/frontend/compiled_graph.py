@@ -29,6 +29,7 @@ from ragged_compile.partial.probe import can_hand_out_partials
 from ragged_compile.partial.tensor import make_plain
 from ragged_compile.partial.weights import before_changing
 from ragged_compile.passes import pipeline
+from ragged_compile.passes.lower.checkpoints import use_eager_checkpoints
 from ragged_compile.passes.lower.dropout import use_positional_dropout
 from ragged_compile.passes.lower.trace import may_hold_attention
 from ragged_compile.passes.needs.analysis import Analysis, Surroundings
@@ -56,6 +57,7 @@ class CompiledGraph:
         self.analysis: Analysis | None = None
         is_worth_analysing = may_hold_attention(module)
         use_positional_dropout(module)
+        use_eager_checkpoints(module)
         if is_worth_analysing:  # most of a broken model's graphs don't
             try:
                 with _compat.compiling(), _compat.outside_checkpoints():

@@ -136,21 +136,21 @@ class Visibility:
         first, end = first.masked_fill(idle, len(column)).amin(1, True), end.masked_fill(idle, 0).amax(1, True)
         return self.keys & (column >= first) & (column < end)
 
-    def blinds_a_needed_query(self) -> bool:
+    def blinds_a_needed_query(self, *more_gaps: Tensor) -> bool:
         if not self.spec.must_see_a_key.terms:
             return False
         first, end = self.runs
-        if self.gaps:  # rare enough to afford a second read
-            device = self.gaps[0].device
+        if dense := [*self.gaps, *more_gaps]:  # rare enough to afford a second read
+            device = dense[0].device
             first, end, keys = (host_transfer.to_device(x.contiguous(), device) for x in (first, end, self.keys))
             column = torch.arange(keys.shape[1], device=device)
-            parts, heads = [], max(gap.shape[1] for gap in self.gaps)
+            parts, heads = [], max(gap.shape[1] for gap in dense)
             for start in range(
                 0, first.shape[1], step := _queries_per_block(len(first), heads, first.shape[1], len(column))
             ):
                 block = slice(start, start + step)
                 inside = (column >= first[:, block, None]) & (column < end[:, block, None]) & keys[:, None]
-                gaps = (gap.expand(-1, -1, first.shape[1], -1)[:, :, block] for gap in self.gaps)
+                gaps = (gap.expand(-1, -1, first.shape[1], -1)[:, :, block] for gap in dense)
                 parts.append(functools.reduce(torch.logical_and, gaps, inside[:, None]).any(3).all(1))
             (sees,) = host_transfer.to_host([torch.cat(parts, 1)])
         else:
@@ -169,11 +169,14 @@ class Visibility:
 
         With no term it stays boolean, and shows the pairs that are seen: floats would take four times the memory.
         """
-        terms = [*terms, *self._shifts]
+        is_computed, terms = bool(terms), [*terms, *self._shifts]
         allowed = functools.reduce(torch.logical_and, self.gaps) if self.gaps else None
         if not terms:
             return allowed
         total = functools.reduce(torch.add, terms)
         if self.spec.fill > strong_fill(total.dtype) and total.numel() and total.max() > -self.spec.fill / 2:
             raise Refusal(Reason.UNSUPPORTED_ATTENTION, "a bias is large enough to undo the mask", self.spec.source)
+        may_blind = is_computed and self.spec.must_see_a_key.terms and total.numel() and total.amin() <= HIDES
+        if may_blind and self.blinds_a_needed_query(total > HIDES):
+            raise Refusal(Reason.HIDDEN_ROW, "a bias hides every key of a row that the model reads", self.spec.source)
         return total if allowed is None else torch.where(allowed, total, float("-inf"))

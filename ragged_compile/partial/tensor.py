@@ -44,6 +44,8 @@ class Partial(Wrapper):
         meets_another_subclass = len(types) > 1 and any(kind not in (cls, Tensor) for kind in types)
         if meets_another_subclass or isinstance(function, _compat.HigherOrderOperator):
             handler = _on_whole
+        elif function in _UNDER_CHECKPOINTS and _compat.has_saved_tensor_hooks():
+            handler = _UNDER_CHECKPOINTS[function]
         if handler is None or _compat.is_dynamo_at_work():
             handler = _as_it_is
         return handler(function, args, kwargs or {})
@@ -264,6 +266,9 @@ _HANDLERS: dict[Any, Callable[[Any, Any, Any], Any]] = {
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
 }
+# A checkpoint's second run may find the tensor finished, and must save the same tensors as its first. So these give
+# up the handlers that would save others than torch's own op does.
+_UNDER_CHECKPOINTS = {F.linear: _as_it_is, F.dropout: _as_it_is, F.ctc_loss: _on_whole}
 
 
 def _give_memory(source: Tensor) -> None:

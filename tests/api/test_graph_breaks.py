@@ -346,3 +346,29 @@ def test_a_batch_that_the_model_trims_to_its_longest_sequence(spelling):
 
     model = with_forward(forward, {"own": torch.nn.MultiheadAttention(32, 4, batch_first=True)}).train()
     check_packs(model, [batch_of(keep_of(lengths, 24)) for lengths in ([21, 2, 5], [3, 17, 1])], real=None, share=0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*(pad-rows-read|block writes):ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("effect", ["a counter", "a hook", "a buffer"])
+def test_a_checkpoints_side_effect_is_repeated_in_the_backward(effect):
+    def block(self, x, mask):
+        if effect == "a counter":
+            self.runs += 1
+        if effect == "a buffer":
+            self.seen.add_(1)
+        return self.second(x, mask)
+
+    def forward(self, input_ids, attention_mask, labels):
+        mask = key_mask(attention_mask.bool())
+        x = checkpoint(block, self, self.first(self.token(input_ids), mask), mask, use_reentrant=False)
+        return token_loss(self.head(x), labels)
+
+    eager, batch = with_forward(forward).double(), labelled(batches()[0])
+    eager.runs, eager.log = 0, []
+    eager.register_buffer("seen", torch.zeros(()))
+    model = compiled_copy(eager)
+    for each in (eager, model) if effect == "a hook" else ():
+        each.second.register_forward_pre_hook(lambda *unused, log=each.log: log.append(1))
+    assert_same(step_of(model, batch), step_of(eager, batch))
+    assert model.runs + len(model.log) + model.seen == eager.runs + len(eager.log) + eager.seen == 2
+    assert bool(ragged_compile.stats(model).packed_calls) == (effect != "a buffer")

@@ -67,6 +67,7 @@ class NeverPatched:
     """As if torch still had these names, but no longer called them."""
 
     __init__ = call_function = load_builtin = _wrap = call_method = compile_check_fn = lambda self: None
+    check_allowed_side_effect = __init__
 
 
 def ignoring(patch):
@@ -91,6 +92,7 @@ QUIET_CHANGES = {
     "reads of a builtin": ("saving", "no guard", ignoring(patches.BUILTIN_READS)),
     "a folded function's mark": ("saving", "folded", replacing(probes._folded, "_dynamo_marked_constant", None)),
     "a logger's methods": ("substitutes", "message", ignoring(patches.LOGS)),
+    "a checkpoint's effects": ("substitutes", "checkpoint", ignoring(patches.EFFECTS)),
     "the wrapping of floats": ("few_recompiles", "float", ignoring(patches.FLOATS)),
     "a size": ("quick_tracing", "sizes", replacing(size_arithmetic, "_remembering", lambda _: lambda a, b: a)),
 }  # fmt: skip

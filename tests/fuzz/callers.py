@@ -109,6 +109,8 @@ GRADIENTS = {
     "retained": "t.requires_grad and (t.retain_grad(), retained.append(t))",
     "by-itself": "t.requires_grad and seen.extend(torch.autograd.grad((t * real).sin().sum(), t, retain_graph=True))",
     "custom-function": "t = Reversed.apply(t)",
+    "checkpointed-read": "t = torch.utils.checkpoint.checkpoint("
+    "lambda x: (y := torch.nn.functional.linear(x, w)) - y.mean(), t, use_reentrant=False)",
     "checkpointed": "t = torch.utils.checkpoint.checkpoint(lambda x: (x @ w).tanh(), t, use_reentrant=False)",
 }
 GRAPHS = {  # Each of these is compiled by our backend, if the model is.

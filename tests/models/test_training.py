@@ -433,3 +433,21 @@ def test_a_second_derivative_is_eagers(pools_inside):
     with contextlib.nullcontext() if pools_inside else reading_pad_rows():
         assert_same(step(model := compiled_copy(eager), batch, penalised), want, tolerance=1e-6)
     assert stats(model).packed_calls == 1
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("why", ["finished", "refused"])
+def test_dropout_repeats_in_a_checkpoint_that_runs_padded(why, monkeypatch):
+    def step(reentrant):
+        model = compiled_copy(Checkpointed(reentrant, 0.3))
+        model.load_state_dict(weights)
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            model(**batches()[2]).square().mean().backward()
+        assert bool(ragged_compile.stats(model).finished) == (why == "finished")
+        return [weight.grad for weight in model.parameters()]
+
+    weights = Checkpointed(None).state_dict()
+    if why == "refused":
+        monkeypatch.setattr("ragged_compile.passes.pipeline.analyse", None)
+    assert_same(step(False), step(None))

@@ -83,3 +83,21 @@ def test_a_decode_step():
     assert ragged_compile.stats(compiled).packed_calls == 1
     with too_large():
         assert_same(compiled(x * 1e5, *others), step(x * 1e5, *others))
+
+
+@pytest.mark.parametrize(
+    ("fill", "low"), [(-1e4, -torch.inf), (-1e300, -torch.inf), (-torch.inf, -torch.inf), (-1e9, -1e10)]
+)
+def test_a_computed_bias_that_hides_every_key_of_a_row(fill, low):
+    def attend(q, k, v, shown):
+        weak = (q.sum(-1, keepdim=True) < threshold) & shown
+        bias = k.sum(-1)[:, :, None] + torch.where(weak, depth, 0)
+        return ((q @ k.mT + bias).masked_fill(~shown, fill)).softmax(-1) @ v
+
+    threshold, depth = torch.tensor(-100.0), torch.tensor(low).double()
+    eager, batch = Encoder(head=pooled, layers=1, attend=attend).double(), batches()[0]
+    assert_same((model := compiled_copy(eager))(**batch), eager(**batch))
+    assert ragged_compile.stats(model).packed_calls == 1
+    threshold.zero_()
+    with too_large():
+        torch.testing.assert_close(model(**batch), eager(**batch), equal_nan=True)

@@ -1,0 +1,46 @@
+"""Lets Dynamo trace a checkpointed block of transformers, although it has a side effect.
+
+Eager repeats a block's side effects when it computes the block again in the backward, and a graph doesn't. Those of
+transformers are undone within the block, so nobody can tell. Any other still breaks the graph, and so is repeated.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ragged_compile._compat import patches
+
+_UNDO_THEIR_EFFECTS = "transformers", "kernels"
+_ACT_FOR_THEIR_CALLERS = {"torch", *sys.stdlib_module_names}
+
+
+def _acting_package(translator: Any) -> str:
+    while True:
+        package = translator.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _ACT_FOR_THEIR_CALLERS or translator.parent is None:
+            return package
+        translator = translator.parent
+
+
+def _only_if_undone(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def check_allowed_side_effect(effects: Any, *change: Any) -> Any:
+        graph = effects.output_graph_weakref()
+        if not effects.should_allow_side_effects_in_hop() or _acting_package(graph.current_tx) in _UNDO_THEIR_EFFECTS:
+            return stock(effects, *change)
+        with mock.patch.object(graph.current_tracer, "allow_side_effects_in_hop", False):
+            return stock(effects, *change)
+
+    return check_allowed_side_effect
+
+
+@contextlib.contextmanager
+def allowing_undone_effects() -> Iterator[None]:
+    with (
+        torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+        patches.EFFECTS.applied(_only_if_undone),
+    ):
+        yield
