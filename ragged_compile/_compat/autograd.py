@@ -16,7 +16,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _TorchDispatchModeKey,
 )
-from torch._C._autograd import (
+from torch._C._autograd import (  # type: ignore[attr-defined]
     _get_current_graph_task_keep_graph,
     _pop_saved_tensors_default_hooks,
     _push_saved_tensors_default_hooks,

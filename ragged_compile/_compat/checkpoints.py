@@ -8,7 +8,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -31,8 +30,11 @@ def _only_if_undone(stock: Callable[..., Any]) -> Callable[..., Any]:
         graph = effects.output_graph_weakref()
         if not effects.should_allow_side_effects_in_hop() or _acting_package(graph.current_tx) in _UNDO_THEIR_EFFECTS:
             return stock(effects, *change)
-        with mock.patch.object(graph.current_tracer, "allow_side_effects_in_hop", False):
+        graph.current_tracer.allow_side_effects_in_hop = False
+        try:
             return stock(effects, *change)
+        finally:
+            graph.current_tracer.allow_side_effects_in_hop = True
 
     return check_allowed_side_effect
 

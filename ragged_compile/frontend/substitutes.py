@@ -11,7 +11,7 @@ from ragged_compile import _compat
 from ragged_compile.core.stand_in import ModuleCall
 from ragged_compile.ops import ctc
 
-_HARMLESS = "activation", _compat.REPLICATE
+_HARMLESS = "activation", "__reduce_ex__", _compat.REPLICATE
 
 
 def ctc_loss(
@@ -112,7 +112,7 @@ def compiled_flex_attention(
 
     names = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
     lists = [getattr(block_mask, name.replace("kv", side)) for side in ("kv", "q") for name in names]
-    own = BlockMask(block_mask.seq_lengths, *lists, block_mask.BLOCK_SIZE, shows)
+    own = BlockMask(block_mask.seq_lengths, *lists, block_mask.BLOCK_SIZE, shows)  # type: ignore[call-arg, arg-type]
     return flex_attention(query, key, value, score_mod, own, *args, **kwargs)
 
 

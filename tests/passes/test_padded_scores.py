@@ -54,8 +54,8 @@ def test_it_trains():
 
 def test_a_hidden_key_that_still_gets_weight_sends_the_call_back():
     def attend(q, k, v, mask):
-        scores = (q @ k.mT).sin() - 1e9 * (q[..., :1] > 0)  # as low as the fill, for some queries
-        return scores.masked_fill(~mask, -1e4).softmax(-1) @ v
+        scores = (q @ k.mT).sin() - 1e36 * (q[..., :1] > 0)  # as low as the fill, for some queries
+        return scores.masked_fill(~mask, -1e35).softmax(-1) @ v
 
     with pytest.warns(match="gives weight to a hidden key"):
         check_padded(Encoder(attend=attend, layers=1), batches()[:1], "hidden-row")

@@ -4,6 +4,9 @@ On a model's own operands, one key among hundreds changes less than rounding doe
 each query points straight at a key on an edge of its interval, just inside or just outside.
 """
 
+import math
+import random
+
 import torch
 from torch import Tensor
 
@@ -19,13 +22,16 @@ def _in_place_of(keys: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
     return own.index_put_((visible,), rows.to(own))
 
 
+def _signs(source: random.Random, *shape: int) -> Tensor:
+    """torch's own random ops are refused in the backward of a batch of gradients, where a first check may fall."""
+    drawn = torch.frombuffer(bytearray(source.randbytes(math.prod(shape) + 1)), dtype=torch.int8)  # Never empty.
+    return (drawn[1:] & 1).view(shape) * 2 - 1
+
+
 def probing_the_edges(call: AttentionCall) -> AttentionCall:
     config, plan, device = call.config, call.plan, call.q.device
-    generator, count = torch.Generator().manual_seed(0), plan.k_offsets[-1]
-    k, v = (
-        (torch.randint(2, (count, config.kv_heads, size), generator=generator, device="cpu") * 2 - 1).to(device)
-        for size in (config.head_dim, config.value_dim)
-    )
+    source, count = random.Random(0), plan.k_offsets[-1]
+    k, v = (_signs(source, count, config.kv_heads, size).to(device) for size in (config.head_dim, config.value_dim))
     lo, hi = (bound[: len(call.q), None].long() for bound in plan.intervals)
     rows, heads = (torch.arange(size, device=device) for size in call.q.shape[:2])
     edges = torch.cat([hi, hi - 1, lo - 1, lo], 1).clamp(0, count - 1)
