@@ -112,6 +112,7 @@ with features.CORE.needs():
     from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (
+        leave_backwards_to_eager,
         settle_flag,
         substitute,
         substitute_causal_hint,

@@ -60,7 +60,7 @@ SAVING = Feature("saving", "programs can't be saved, loaded or compiled in the b
 SUBSTITUTES = Feature(
     "substitutes",
     "ctc_loss, causal hints, log messages and transformers' checkpoints break the graph, "
-    "and nn.TransformerEncoder doesn't zero its pad rows",
+    "custom backwards are traced, and nn.TransformerEncoder doesn't zero its pad rows",
 )
 SHARDING = Feature("sharding", "the hooks of FSDP2 and of tensor parallelism break the graph")
 FEW_RECOMPILES = Feature("few_recompiles", "a float that changes, or a second thread, may cause more compiles")

@@ -108,6 +108,13 @@ FLAGS = _substitutes(
     Lifetime.PROCESS, "_dynamo.variables:TorchInGraphFunctionVariable", "_get_handlers",
     "Lets a comparison of sizes be attention's `is_causal`",
 )  # fmt: skip
+CUSTOM_BACKWARDS = _substitutes(
+    Lifetime.PROCESS, "_dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable", "call_function",
+    "Leaves a custom backward to eager",
+)  # fmt: skip
+TENSOR_HOOKS = _substitutes(
+    Lifetime.PROCESS, "_dynamo.variables:TensorVariable", "method_register_hook", "Leaves a tensor hook to eager"
+)
 PRINTS = _substitutes(
     Lifetime.TRACE, "_dynamo.variables.misc:DebuggingVariable", "call_function", "Traces through prints and warnings"
 )

@@ -170,6 +170,19 @@ def _replacing_method(self: _Substituted) -> int:
     return 2 + self.original()
 
 
+class _Negated(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: -x)
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+_Negated.backward.__module__ = "model"  # Our own backwards would be traced.
+
+
+def _with_backwards(x: Tensor) -> Tensor:
+    (y := x.sin()).register_hook(torch.neg)
+    return _Negated.apply(y.cos()).exp()
+
+
 def _substitutes() -> None:
     def function(x: Tensor) -> Tensor:
         x = x * _original() * holder.original()
@@ -193,6 +206,10 @@ def _substitutes() -> None:
     with checkpoints.allowing_undone_effects():
         backend.compiled(lambda x: checkpoint(block, x, use_reentrant=False))(_ones(1))
     expect(not any(backend.seen), "a checkpoint with a side effect stays out of the graph")
+    backend, as_a_models = _Backend(), types.FunctionType(_with_backwards.__code__, globals() | {"__name__": "model"})
+    with torch.enable_grad():
+        backend.compiled(as_a_models)(_ones(1).requires_grad_())
+    expect(len(backend.seen) >= 3, "a tensor hook and a custom backward each break the graph")
 
 
 def _few_recompiles() -> None:

@@ -5,8 +5,10 @@ from typing import Any
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
+from ragged_compile._compat.unguarded_reads import preceded_by
 
 with SUBSTITUTES.needs():
+    from torch._dynamo.exc import unimplemented
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.polyfills import getattr_and_trace
     from torch._dynamo.source import AttrSource
@@ -85,3 +87,23 @@ def settle_flag(function: Callable[..., Any], name: str) -> None:
 
     handlers = patches.FLAGS.target()()
     stock, handlers[function] = handlers.get(function), handler
+
+
+def _breaking(why: str, applies: Callable[[Any, Any], bool]) -> Callable[..., Any]:
+    """A patch for a method of one of Dynamo's variables. Under `fullgraph=True` the user has asked for no break."""
+
+    def before(variable: Any, tx: Any, *unused: Any, **settings: Any) -> None:
+        if applies(variable, tx) and SUBSTITUTES.is_on and is_our_compile(tx) and not tx.output.root_tx.one_graph:
+            unimplemented(gb_type=why, context="", explanation="Only eager gets that right.", hints=[])
+
+    return preceded_by(before)
+
+
+def _is_foreign(module: str | None) -> bool:
+    return str(module).partition(".")[0] not in ("torch", "ragged_compile")
+
+
+def leave_backwards_to_eager() -> None:
+    """Traced, a model's own backward would keep the Python values of the forward's time, and have no derivative."""
+    patches.CUSTOM_BACKWARDS.install(_breaking("a custom backward", lambda x, tx: _is_foreign(x.bwd_fn.__module__)))
+    patches.TENSOR_HOOKS.install(_breaking("a tensor hook", lambda x, tx: _is_foreign(tx.f_globals.get("__name__"))))

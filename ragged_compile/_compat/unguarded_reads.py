@@ -5,8 +5,11 @@ import hashlib
 import os
 import re
 import sys
+import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
@@ -60,6 +63,34 @@ class FoldedCall(NamedTuple):
             return f"a {type(error).__name__}"
 
 
+class Definition(NamedTuple):
+    """A function or a `forward` of torch's. Dynamo takes it that nobody patches those."""
+
+    module: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def fact(self) -> str:
+        found: Any = sys.modules.get(self.module)
+        for name in self.path.split("."):
+            found = getattr(found, name, None)
+        code = getattr(found, "__code__", None)
+        return f"the {code.co_name} of line {code.co_firstlineno}" if code else f"a {type(found).__name__}"
+
+
+def _definition_of(function: Any) -> Definition | None:
+    called = vars(function := function.realize()).get("value", vars(function).get("fn"))
+    is_layer = isinstance(called, nn.Module)
+    if not (is_layer or isinstance(called, types.FunctionType)):
+        return None
+    owner: Any = type(called) if is_layer else called
+    if not str(owner.__module__).startswith("torch.nn."):
+        return None
+    return Definition(owner.__module__, f"{owner.__qualname__}.forward" if is_layer else owner.__qualname__)
+
+
 def _folded_call(function: Any, args: Any, kwargs: Any, result: Any) -> FoldedCall | None:
     """None for a call that was traced, whose result follows from guarded values, or that mustn't be made again."""
     if not isinstance(function := function.realize(), TorchInGraphFunctionVariable | SkipFunctionVariable):
@@ -85,20 +116,18 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-Reads = dict[Read | FoldedCall, str]
+Reads = dict[Read | FoldedCall | Definition, str]
+
+
+def _may_change(read: Read | FoldedCall | Definition) -> bool:
+    if isinstance(read, FoldedCall):
+        return str(getattr(read.function, "__module__", "")).startswith("torch")
+    return isinstance(read, Definition) or read.module is None
 
 
 def changeable(reads: Reads) -> Reads:
     """Those that may change within a process, as torch's own state and the environment do. They are quick to ask."""
-    return {
-        read: fact
-        for read, fact in reads.items()
-        if (
-            read.module is None
-            if isinstance(read, Read)
-            else str(getattr(read.function, "__module__", "")).startswith("torch")
-        )
-    }
+    return {read: fact for read, fact in reads.items() if _may_change(read)}
 
 
 @contextlib.contextmanager
@@ -118,6 +147,8 @@ def recording_reads() -> Iterator[Reads]:
         is_lookup = len(args) > 1 and _looks_a_name_up(function) and args[1].is_python_constant()
         if is_lookup and isinstance(args[0].realize(), PythonModuleVariable):
             note(args[0].value.__name__, str(args[1].as_python_constant()))
+        if definition := _definition_of(function):
+            reads[definition] = definition.fact()
 
     def around_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         def call_function(translator: Any, function: Any, args: Any, kwargs: Any) -> None:

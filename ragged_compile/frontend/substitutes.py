@@ -121,4 +121,5 @@ def install() -> None:
     _compat.substitute_method(_torchs_encoder, transformer_encoder)
     _compat.substitute(F.ctc_loss, ctc_loss, None)
     _compat.substitute_causal_hint(causal_hint, _has_torchs_own_layers)
+    _compat.leave_backwards_to_eager()
     _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
 import ragged_compile
@@ -107,3 +108,21 @@ def test_a_call_that_dynamo_folded_is_asked_again(name, is_loaded, tmp_path):
         model = ragged_compile.load(copy.deepcopy(eager), tmp_path / "program") if is_loaded else model
         assert_same(model(**batch), want := eager(**batch))
     assert not torch.allclose(want, before) and ragged_compile.stats(model).packed_calls
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (nn.Linear, "forward", lambda self, x: F.linear(x, self.weight)),
+        (nn.LayerNorm, "forward", lambda self, x: x.tanh()),
+        (F, "layer_norm", lambda x, *settings: x.tanh()),
+    ],
+)
+def test_a_patch_to_torch_itself(owner, name, replacement, monkeypatch):
+    eager, batch = Encoder(head=pooled, layers=1), batches()[0]
+    before = (model := compiled_copy(eager))(**batch)
+    monkeypatch.setattr(owner, name, replacement)
+    assert_same(model(**batch), eager(**batch))
+    monkeypatch.undo()
+    assert_same(model(**batch), before)
+    assert ragged_compile.stats(model).packed_calls == 3

@@ -15,7 +15,17 @@ from torch._dynamo.variables import base
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile._compat import autograd, features, frames, graphs, patches, probes, size_arithmetic, tensors
+from ragged_compile._compat import (
+    autograd,
+    features,
+    frames,
+    graphs,
+    patches,
+    probes,
+    size_arithmetic,
+    substitutes,
+    tensors,
+)
 from ragged_compile.core import availability, running
 from ragged_compile.frontend.preparation import prepare_torch
 from ragged_compile.partial import probe
@@ -93,6 +103,7 @@ QUIET_CHANGES = {
     "a folded function's mark": ("saving", "folded", replacing(probes._folded, "_dynamo_marked_constant", None)),
     "a logger's methods": ("substitutes", "message", ignoring(patches.LOGS)),
     "a checkpoint's effects": ("substitutes", "checkpoint", ignoring(patches.EFFECTS)),
+    "a backward's home": ("substitutes", "backward", replacing(substitutes, "_is_foreign", lambda module: False)),
     "the wrapping of floats": ("few_recompiles", "float", ignoring(patches.FLOATS)),
     "a size": ("quick_tracing", "sizes", replacing(size_arithmetic, "_remembering", lambda _: lambda a, b: a)),
 }  # fmt: skip

@@ -278,9 +278,60 @@ def partly_without_gradient(x, keep):
     return x * scale + same + x.detach().cos() + x.data.tanh()
 
 
-@pytest.mark.parametrize("between, share", [(reversed_gradient, 0.75), (hooked, 0.75), (partly_without_gradient, 0.5)])
-def test_custom_backwards_hooks_and_detaches_are_kept(between, share):
-    check_trains(Encoder(between=between, head=pooled), plain_loss, share=share)
+def test_detaches_are_kept():
+    check_trains(Encoder(between=partly_without_gradient, head=pooled), plain_loss, share=0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*pad-rows-read:ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("between", [reversed_gradient, hooked])
+def test_custom_backwards_and_hooks_that_reach_pad_rows_are_kept(between, fullgraph):
+    if fullgraph and between is hooked and torch.__version__ < (2, 12):
+        pytest.skip("Dynamo can't trace a hook there")
+    eager, batch = Encoder(between=between, head=pooled), batches()[2]
+    model = torch.compile(copy.deepcopy(eager), backend="ragged", fullgraph=fullgraph, options={"compiler": "eager"})
+    assert work_of(lambda: step(model, batch, plain_loss)).runs
+    assert_same(*(list(step(each, batch, plain_loss).values()) for each in (model, eager)))
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient * context.saved_tensors[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*pad-rows-read:ragged_compile.FallbackWarning")
+def test_a_custom_backward_has_a_second_derivative_and_still_packs():
+    def penalty(model, batch):
+        (gradient,) = torch.autograd.grad(plain_loss(model, batch), model.token.weight, create_graph=True)
+        return gradient.square().sum()
+
+    eager = Encoder(between=lambda x, keep: Square.apply(x), head=pooled).double()
+    model = compiled_copy(eager)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        got, want = (step(each, batches()[0], penalty) for each in (model, eager))
+    assert_same(got, want)
+    assert stats(model).packed_calls == 1
+
+
+def test_a_hook_sees_what_has_changed_since_the_forward():
+    def between(x, keep):
+        x.register_hook(lambda gradient: gradient * factors[0])
+        return x
+
+    def loss_then_a_change(model, batch):
+        factors[0] = 1.0
+        loss = plain_loss(model, batch)
+        factors[0] = -3.0
+        return loss
+
+    factors = [1.0]
+    check_trains(Encoder(between=between, head=pooled), loss_then_a_change, share=0.5)
 
 
 def clamps_unseen(x, keep):
