@@ -312,9 +312,9 @@ def test_a_custom_backward_has_a_second_derivative_and_still_packs():
         return gradient.square().sum()
 
     eager = Encoder(between=lambda x, keep: Square.apply(x), head=pooled).double()
-    model = compiled_copy(eager)
+    model, batch = compiled_copy(eager), batches()[0]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        got, want = (step(each, batches()[0], penalty) for each in (model, eager))
+        got, want = (step(each, batch, penalty) for each in (model, eager))
     assert_same(got, want)
     assert stats(model).packed_calls == 1
 
