@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame, external_utils
+from torch._dynamo import eval_frame, external_utils, output_graph
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies each module
@@ -81,7 +81,8 @@ def line_outside(*packages: str) -> str:
 def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: False) -> Caller:
     """Reads the stack between the function that calls this, a backend's result, and torch.compile's wrapper."""
     frame: types.FrameType | None = sys._getframe(2)
-    while frame and frame.f_code.co_filename == _WRAPPER_FILE:
+    # From torch 2.16 on, a graph that runs under a mode such as `torch.device` has a second wrapper.
+    while frame and frame.f_code.co_filename in (_WRAPPER_FILE, output_graph.__file__):
         frame = frame.f_back
     frames = []
     while frame and not is_compile_wrapper(frame):

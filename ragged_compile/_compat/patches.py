@@ -113,7 +113,7 @@ CUSTOM_BACKWARDS = _substitutes(
     "Leaves a custom backward to eager",
 )  # fmt: skip
 TENSOR_HOOKS = _substitutes(
-    Lifetime.PROCESS, "_dynamo.variables:TensorVariable", "method_register_hook", "Leaves a tensor hook to eager"
+    Lifetime.PROCESS, "_dynamo.variables:TensorVariable", "_method_register_hook", "Leaves a tensor hook to eager"
 )
 PRINTS = _substitutes(
     Lifetime.TRACE, "_dynamo.variables.misc:DebuggingVariable", "call_function", "Traces through prints and warnings"

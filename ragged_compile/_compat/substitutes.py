@@ -60,8 +60,9 @@ def substitute_method(original: Callable[..., Any], ours: Callable[..., Any], on
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         def inline(tx: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            is_original = isinstance(function, UserFunctionVariable) and function.fn is original
-            is_original = is_original and (not only_if_compiled or _is_under_torch_compile(tx))
+            is_original = function.get_code() is original.__code__ and (
+                not only_if_compiled or _is_under_torch_compile(tx)
+            )
             if is_original and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
                 source = AttrSource(tx.import_source(ours.__module__), ours.__name__)
                 function = UserFunctionVariable(ours, source=source)  # type: ignore[arg-type]
@@ -103,7 +104,13 @@ def _is_foreign(module: str | None) -> bool:
     return str(module).partition(".")[0] not in ("torch", "ragged_compile")
 
 
+def _module_at_work(tx: Any) -> str | None:
+    """A mode such as `torch.device` only passes a call on."""
+    is_passing_on = tx.f_code.co_name == "__torch_function__" and tx.parent
+    return _module_at_work(tx.parent) if is_passing_on else tx.f_globals.get("__name__")
+
+
 def leave_backwards_to_eager() -> None:
     """Traced, a model's own backward would keep the Python values of the forward's time, and have no derivative."""
     patches.CUSTOM_BACKWARDS.install(_breaking("a custom backward", lambda x, tx: _is_foreign(x.bwd_fn.__module__)))
-    patches.TENSOR_HOOKS.install(_breaking("a tensor hook", lambda x, tx: _is_foreign(tx.f_globals.get("__name__"))))
+    patches.TENSOR_HOOKS.install(_breaking("a tensor hook", lambda x, tx: _is_foreign(_module_at_work(tx))))

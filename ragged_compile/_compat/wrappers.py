@@ -30,7 +30,9 @@ with PARTIAL.needs():
     from torch.utils._mode_utils import no_dispatch
     from torch.utils._python_dispatch import _disable_current_modes
 
-_set_refusal = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Only CUDA builds have it.
+# Only CUDA builds can set the error's text, and only those after 2.11 can lift it again.
+_lift_refusal = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
+_set_refusal = _lift_refusal and getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -59,6 +61,8 @@ def memoryless(kind: type, like: Tensor, refusal: str) -> Any:
 def give_memory(wrapper: Tensor, source: Tensor) -> None:
     """From here on, C++ that reaches for the wrapper's memory finds that of `source`."""
     with DisableTorchFunctionSubclass(), no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        if _lift_refusal:
+            _lift_refusal(wrapper.untyped_storage()._cdata)
         wrapper.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
 
 
