@@ -20,12 +20,16 @@ def products(trace):
     "family, settings, launches, layers",
     [pytest.param("bert", ENCODER, 7, 4, marks=pytest.mark.slow), ("qwen3", DECODER | dict(use_cache=False), 5, 5)],
 )
-def test_a_call_is_one_replay_one_sync_and_a_few_launches_at_any_shape(gpu, family, settings, launches, layers):
-    model = on_gpu(stock(family, **settings | ONE_LAYER), torch.bfloat16, compiler="inductor")
+@pytest.mark.parametrize("pad_rows", ["auto", "zero"])
+def test_a_call_is_one_replay_one_sync_and_a_few_launches_at_any_shape(
+    gpu, family, settings, launches, layers, pad_rows
+):
+    model = on_gpu(stock(family, **settings | ONE_LAYER), torch.bfloat16, compiler="inductor", pad_rows=pad_rows)
+    copies = 2 + len(list(model.buffers())) if pad_rows == "auto" else 0  # A partial output keeps its call's inputs.
     call(gpu, model, batch([20, 9, 7]))
     for given in batch([20, 9, 7]), batch([11, 8, 5, 9, 3], 17):
         trace = call(gpu, model, given)
-        assert (len(trace.replays), len(trace.syncs)) == (1, 1) and len(trace.launches) <= launches, trace
+        assert (len(trace.replays), len(trace.syncs)) == (1, 1) and len(trace.launches) <= launches + copies, trace
     assert products(trace) == layers and not any(
         "captured copy" in event or "clone" in event for event in trace.captured
     )
@@ -59,10 +63,10 @@ def test_a_pinned_input_is_copied_before_the_call_returns(gpu):
         pytest.param("deberta-v2", dict(relative_attention=True, pos_att_type=["p2c", "c2p"]), marks=pytest.mark.slow),
     ],
 )
-def test_a_bias_that_is_made_on_the_host_costs_no_sync(gpu, family, settings):
+def test_a_bias_that_is_made_on_the_host_costs_only_the_sync_that_checks_it(gpu, family, settings):
     model = on_gpu(stock(family, **ENCODER | ONE_LAYER | settings), torch.float16)
     trace = warm_call(gpu, model, batch([9, 3]))
-    assert len(trace.syncs) == 1 and trace.replays
+    assert len(trace.syncs) == 2 and trace.replays  # One reads the mask, and one sees that the bias hides no row.
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,9 @@ def flashinfer(gpu):
         return tensor
 
     class Event:
+        def query(self):
+            return False  # So that whoever asks must wait.
+
         """From 0.7.8 on, the wrapper fences its own staging buffers."""
 
         def __init__(self, **settings):
