@@ -292,6 +292,7 @@ def _unnoticed() -> Iterator[None]:
             torch.compiler.set_stance("default"),
             torch._dynamo.config.patch(usual),
             _disable_current_modes(),
+            autograd.outside_checkpoints(),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):

@@ -157,15 +157,18 @@ def _difference(recipe, got, want):
 
 def _first_difference(recipe, model, actual, expected):
     """The kept tensors are read last, so a result that a later call has overwritten shows."""
+    # Registering a parametrisation writes to the weight in place, so the contract lets earlier calls' outputs raise.
+    last_write = max((at for at, name in recipe.changes if name == "weight-parametrised"), default=0)
     for call, ((got, _), (want, _)) in enumerate(zip(actual, expected, strict=True)):
         for at, pair in enumerate(zip(got, want, strict=True)):
-            if difference := _difference(recipe, *pair):
-                return f"in call {call}, seen value {at} of {len(got)} {difference}"
+            with contextlib.suppress(*[ragged_compile.LateReadError] * (call < last_write)):
+                if difference := _difference(recipe, *pair):
+                    return f"in call {call}, seen value {at} of {len(got)} {difference}"
     for weight in model.parameters() if recipe.overwrites else ():
         weight.data += torch.randn_like(weight)
     for call, ((_, got), (_, want)) in enumerate(zip(actual, expected, strict=True)):
         for at, pair in enumerate(zip(got, want, strict=True)):
-            with contextlib.suppress(*[ragged_compile.LateReadError] * recipe.overwrites):
+            with contextlib.suppress(*[ragged_compile.LateReadError] * (recipe.overwrites or call < last_write)):
                 if difference := _difference(recipe, *pair):
                     return f"after call {call}, kept tensor {at} of {len(got)} {difference}"
     return None

@@ -135,9 +135,11 @@ def test_two_live_plans_take_turns_at_one_wrapper(flashinfer):
 
 def test_the_stand_in_catches_the_staging_race(flashinfer, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "fence", lambda: lambda: None)
+    monkeypatch.setattr("flashinfer.prefill.torch.cuda.Event.query", lambda _: True)  # Its own fence, from 0.7.8 on.
     check_kernel("flashinfer", padding([5, 3]), torch.float16)
     with pytest.raises(AssertionError, match="staging buffer"):
-        check_kernel("flashinfer", padding([2, 6]), torch.float16)
+        for lengths in [2, 6], [1, 7]:  # Some releases take turns between two buffers.
+            check_kernel("flashinfer", padding(lengths), torch.float16)
 
 
 def wrong(self, call):

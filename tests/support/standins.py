@@ -193,9 +193,6 @@ def flashinfer(gpu):
         return tensor
 
     class Event:
-        def query(self):
-            return False  # So that whoever asks must wait.
-
         """From 0.7.8 on, the wrapper fences its own staging buffers."""
 
         def __init__(self, **settings):
@@ -203,6 +200,9 @@ def flashinfer(gpu):
 
         def record(self, stream=None):
             pass
+
+        def query(self):
+            return not gpu.in_flight
 
         def synchronize(self):
             gpu.in_flight.clear()
