@@ -6,7 +6,6 @@ import functools
 from collections.abc import Mapping
 from unittest import mock
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -70,6 +69,8 @@ def assert_same(got, want, real=None, tolerance=1e-4, zeroed=False):
 
 def reading_pad_rows():
     """For a block that must read an output's pad rows, which warns."""
+    import pytest  # The benchmarks use this file too, in environments that lack it.
+
     return pytest.warns(ragged_compile.FallbackWarning, match="pad-rows-read")
 
 
