@@ -84,13 +84,18 @@ def _may_be_zero(tensor: torch.Tensor, keep: torch.Tensor, subsampled: bool) -> 
     return torch.tensor(False)
 
 
+def _draft_of(x: Partial) -> torch.Tensor:
+    x.memory.clean()  # Until then, its missing rows may hold other values than zeros.
+    return x.draft.clone()
+
+
 def _mismatch(got: Any, want: Any, keep: torch.Tensor, subsampled: bool) -> str:
     got, want = list(_tensors(got)), list(_tensors(want))
     if [(t.shape, t.dtype) for t in got] != [(t.shape, t.dtype) for t in want]:
         return "the outputs differ in structure"
     with running.unrecorded():
         # A draft must have its real rows, or its call would count as packed for less work than it owes.
-        drafts = [(x.draft.clone(), y, True) for x, y in zip(got, want, strict=True) if type(x) is Partial]
+        drafts = [(_draft_of(x), y, True) for x, y in zip(got, want, strict=True) if type(x) is Partial]
         pairs = [*drafts, *((whole(x), y, False) for x, y in zip(got, want, strict=True))]
     for actual, expected, is_draft in pairs:
         scale = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
