@@ -85,6 +85,7 @@ def test_torch_compile_of_a_module_has_stats_too():
     assert ragged_compile.stats(compiled).packed_calls == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*pad-rows-read")  # torch 2.11 gives the inner model a graph of its own.
 def test_a_compiled_module_inside_another_compile_keeps_its_pad_rows():
     eager, batch = Encoder(), batches()[0]
     inner = compiled_copy(eager)
