@@ -172,7 +172,7 @@ def _replacing_method(self: _Substituted) -> int:
 
 class _Negated(torch.autograd.Function):
     forward = staticmethod(lambda context, x: -x)
-    backward = staticmethod(lambda context, gradient: -gradient)
+    backward = staticmethod(lambda context, *gradients: -gradients[0])  # type: ignore[assignment]
 
 
 _Negated.backward.__module__ = "model"  # Our own backwards would be traced.
