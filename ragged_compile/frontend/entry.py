@@ -26,6 +26,7 @@ from ragged_compile.frontend.handover import name_outputs
 from ragged_compile.frontend.hook_sets import HookSets, models_of
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
 from ragged_compile.frontend.preparation import prepare_torch
+from ragged_compile.frontend.replaced_functions import replaced_function
 from ragged_compile.frontend.saving.background import Background
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.callers import caller_masks_in_numpy
@@ -137,7 +138,7 @@ class Entry:
         running.report(self._why_no_graph)
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
-        if remark := _why_plain(args, kwargs):
+        if remark := _why_plain(args, kwargs) or replaced_function():
             with call:
                 if self.options.strict and not remark.reason.quiet:
                     raise NotPackedError(str(remark))

@@ -115,7 +115,6 @@ def test_a_call_that_dynamo_folded_is_asked_again(name, is_loaded, tmp_path):
     [
         (nn.Linear, "forward", lambda self, x: F.linear(x, self.weight)),
         (nn.LayerNorm, "forward", lambda self, x: x.tanh()),
-        (F, "layer_norm", lambda x, *settings: x.tanh()),
     ],
 )
 def test_a_patch_to_torch_itself(owner, name, replacement, monkeypatch):
@@ -126,3 +125,15 @@ def test_a_patch_to_torch_itself(owner, name, replacement, monkeypatch):
     monkeypatch.undo()
     assert_same(model(**batch), before)
     assert ragged_compile.stats(model).packed_calls == 3
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "embedding"])
+def test_a_wrapper_around_one_of_torchs_functions_runs_once(name, monkeypatch):
+    eager, batch, original = Encoder(layers=1), batches()[0], getattr(F, name)
+    (model := compiled_copy(eager))(**batch)
+    monkeypatch.setattr(F, name, lambda *args, **kwargs: original(*args, **kwargs) * 2)
+    with pytest.warns(ragged_compile.FallbackWarning, match=f"{name} has been replaced"):
+        assert_same(model(**batch), eager(**batch))
+    monkeypatch.undo()
+    model(**batch)
+    assert ragged_compile.stats(model).packed_calls == 2
