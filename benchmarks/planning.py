@@ -25,11 +25,12 @@ def planner(rows: int, columns: int, device: torch.device) -> Callable[[], None]
         torch.no_grad(),
     ):
         model(input_ids=mask, attention_mask=mask.clone())
-    runner, arguments = spy.call_args.args
+    runner, arguments, _ = spy.call_args.args
 
     def plan() -> None:
-        _, selection = runner.select(arguments)
-        runner.dispatch(selection)
+        _, selection = runner.bound.select(arguments)
+        if runner.graphs:
+            runner.graphs.round_up(selection)
         selection.rows(0)
         facts, settings, _ = selection.plan_inputs(0)
         torch.ops.ragged.plan.default(facts, settings, device)

@@ -10,7 +10,7 @@ from ragged_compile import _compat
 from ragged_compile.core.autocast import autocast_state
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Refusal
-from ragged_compile.kernels.cpp import build as cpp_build
+from ragged_compile.kernels.cpu import build as cpp_build
 from ragged_compile.passes import checks
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.gradients import learned_values
@@ -35,8 +35,8 @@ from ragged_compile.passes.mixers.decode import as_decode_step
 from ragged_compile.passes.mixers.gated_delta import GatedDelta
 from ragged_compile.passes.mixers.padded_scores import PaddedScores
 from ragged_compile.passes.needs.analysis import Analysis, Surroundings, activations, input_values
-from ragged_compile.passes.needs.handed_out import Policy, is_cache_entry
 from ragged_compile.passes.needs.labelled import labelled_rows
+from ragged_compile.passes.needs.outputs import Policy, is_cache_entry
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.chunked_loss import chunk_losses

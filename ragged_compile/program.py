@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ragged_compile.kernels.native.instructions import RowProgram
+from ragged_compile.kernels.cpu.instructions import RowProgram
 from ragged_compile.ops.select import Selector
 
 Slots = tuple[int, ...]

@@ -11,7 +11,7 @@ import torch
 
 from ragged_compile._compat import FakeTensorMode
 from ragged_compile.kernels import registry
-from ragged_compile.kernels.native import cpp
+from ragged_compile.kernels.cpu import cpp_pieces
 from ragged_compile.passes import pipeline
 from tests.support import checks, simulator, standins
 
@@ -83,7 +83,7 @@ def rewrites(monkeypatch):
 @pytest.fixture
 def native_calls(monkeypatch):
     """The name of each call that runs pieces in C++."""
-    seen, library = [], cpp.functions()
+    seen, library = [], cpp_pieces.functions()
     for name in ("run_piece", "run_stages"):
         own = getattr(library, name)
         monkeypatch.setattr(library, name, lambda *given, name=name, own=own: seen.append(name) or own(*given))

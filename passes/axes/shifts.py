@@ -39,7 +39,7 @@ def setting_along(node: fx.Node, name: str, dim: int) -> Any:
 def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     assert layout.column
     dim, kernel = layout.column.dim, shape(operand(node, 1))
-    if len(shape(node)) != len(kernel) or dim < 2 or (layout.row and layout.row.dim != 0):
+    if len(shape(node)) != len(kernel) or dim < 2 or (layout.sequence and layout.sequence.dim != 0):
         return None
     stride, padding, dilation = (setting_along(node, name, dim) for name in ("stride", "padding", "dilation"))
     if isinstance(padding, str):
@@ -56,14 +56,14 @@ def _unfolded(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
         1,
         0,
     ]
-    fits = is_narrow and layout.column and layout.column.dim == 2 and not (layout.row and layout.row.dim)
+    fits = is_narrow and layout.column and layout.column.dim == 2 and not (layout.sequence and layout.sequence.dim)
     return {operand(node): Shift(-padding, stride, taps, dilation)} if fits and not node.all_input_nodes[1:] else None
 
 
 def _skewed(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     assert layout.column
     rank = len(shape(node))
-    fits = layout.column.dim == rank - 2 and not (layout.row and layout.row.dim >= rank - 2)
+    fits = layout.column.dim == rank - 2 and not (layout.sequence and layout.sequence.dim >= rank - 2)
     return {operand(node): Shift(taps=argument(node, "reach"))} if fits else None
 
 
@@ -71,7 +71,7 @@ def _pad(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     assert layout.column
     widths = list(argument(node, "pad")) + [0] * 2 * len(shape(node))
     before, after = ({len(shape(node)) - 1 - i: width for i, width in enumerate(widths[side::2])} for side in (0, 1))
-    moves_rows = layout.row and (before[layout.row.dim] != 0 or after[layout.row.dim] != 0)
+    moves_rows = layout.sequence and (before[layout.sequence.dim] != 0 or after[layout.sequence.dim] != 0)
     crops = argument(node, "mode") != "constant" and not all(isinstance(w, int) and w >= 0 for w in widths)
     if moves_rows or crops or not isinstance(before[layout.column.dim], int):
         return None
@@ -129,7 +129,7 @@ def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     if node.target is write_columns:
         fits = (
             layout.column.dim == argument(node, "dim")
-            and not (layout.row and layout.row.dim)
+            and not (layout.sequence and layout.sequence.dim)
             and node.args[0] is not node.args[3]
         )
         return {operand(node): Shift(), operand(node, 3): Shift(columns=operand(node, 2))} if fits else None

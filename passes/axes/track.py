@@ -29,7 +29,7 @@ from ragged_compile.passes.rules import Op, is_a
 class Space:
     """A grid of tokens: `rows` sequences by `columns`. With one sequence, a layout has no place for it."""
 
-    rows: Any
+    sequences: Any
     columns: Any
     device: torch.device
     merged_into: "Space | None" = None
@@ -45,10 +45,10 @@ class Space:
         return self.merged_into.root if self.merged_into else self
 
     def layout(self, row_dim: int, column_dim: int) -> Layout:
-        return Layout(None if self.rows == 1 else Place(row_dim), Place(column_dim))
+        return Layout(None if self.sequences == 1 else Place(row_dim), Place(column_dim))
 
     def spans(self, layout: Layout) -> bool:
-        return layout.column is not None and (layout.row is not None or self.rows == 1)
+        return layout.column is not None and (layout.sequence is not None or self.sequences == 1)
 
 
 class Tokens(NamedTuple):
@@ -57,7 +57,7 @@ class Tokens(NamedTuple):
 
 
 def carry(move: Any, tokens: Tokens) -> Layout | None:
-    sizes = tokens.space.rows, tokens.space.columns
+    sizes = tokens.space.sequences, tokens.space.columns
     places = [place and move(place, size) for place, size in zip(tokens.layout, sizes, strict=True)]
     if rules.MIXED in places:
         return None
@@ -92,7 +92,7 @@ class Axes:
         self.spaces = list(dict.fromkeys(space.root for pair in self._spaces.values() for space in pair))
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
         self.is_step = any(space.is_step for space in self.spaces)
-        self._token_symbols = _symbols(size for space in self.spaces for size in (space.rows, space.columns))
+        self._token_symbols = _symbols(size for space in self.spaces for size in (space.sequences, space.columns))
         self.operand_layouts = {node: found for node in self.tokens if (found := self._check(node))}
         self.convolutions = set(filter(self._can_pack_convolution, self.shifts))
         self.fitting = {mixer for mixer in mixers if self._fits(mixer)}  # those whose sizes allow packing
@@ -117,7 +117,7 @@ class Axes:
             queries, keys = self.spaces_of(mixer)
             for side, space in enumerate((keys, queries) if queries.columns == 1 else (keys,)):
                 if queries is not keys and mixer.mask_source is not None:
-                    other = first.setdefault((mixer.mask_source, side, space.rows, space.columns), space).root
+                    other = first.setdefault((mixer.mask_source, side, space.sequences, space.columns), space).root
                     if other is not space.root:
                         space.root.merged_into = other
 
@@ -133,7 +133,7 @@ class Axes:
         if (
             old is not new
             and node in self._data
-            and (known.layout, old.rows, old.columns) == (tokens.layout, new.rows, new.columns)
+            and (known.layout, old.sequences, old.columns) == (tokens.layout, new.sequences, new.columns)
         ):
             new.merged_into = old
 
@@ -142,7 +142,7 @@ class Axes:
         for source, link in self.links.get(node, {}).items():
             layout = carry(link.to_operand, tokens)
             # In a batch of one sequence, any table over positions looks like tokens.
-            if layout and tokens.space.spans(layout) and (tokens.layout.row or source in self._data):
+            if layout and tokens.space.spans(layout) and (tokens.layout.sequence or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
         if node in self.routes and node is self.routes[node].sink and operand(node) in self._data:
             self._label(operand(node), tokens)
@@ -165,20 +165,20 @@ class Axes:
             elif onward and self._is_window(user, tokens) and user not in self.windows:
                 self.windows.add(user)
                 assert tokens.layout.column
-                space = Space(tokens.space.rows, shape(user)[tokens.layout.column.dim], tokens.space.device)
+                space = Space(tokens.space.sequences, shape(user)[tokens.layout.column.dim], tokens.space.device)
                 self._label(user, Tokens(space, tokens.layout))
 
     def _shifts(self, node: fx.Node, tokens: Tokens) -> dict[fx.Node, Shift]:
         column = tokens.layout.column
         if column is None or column.inner != 1 or not is_tensor(node) or len(shape(node)) <= column.dim:
             return {}
-        if tokens.layout.row and tokens.layout.row.dim == column.dim:
+        if tokens.layout.sequence and tokens.layout.sequence.dim == column.dim:
             return {}
         if self.tokens.get(node) is tokens and not is_whole_axis(node, column, tokens.space.columns):
             return {}
         shifts = shifts_of(node, tokens.layout) or {}
         by_sequence = any(shift.columns and len(shape(shift.columns)) > 1 for shift in shifts.values())
-        if by_sequence and shape(node)[0] != tokens.space.rows:
+        if by_sequence and shape(node)[0] != tokens.space.sequences:
             return {}
         return shifts if self._build.can_compute(*(shift.offset for shift in shifts.values())) else {}
 
@@ -188,7 +188,7 @@ class Axes:
         space, width = tokens.space, shape(node)[tokens.layout.column.dim]
         if width not in (0, 1) and self._build.can_compute(width):
             same = width == space.columns and shift.columns is None and (shift.taps > 1 or shift.offset == 0)
-            self._label(node, Tokens(space if same else Space(space.rows, width, space.device), tokens.layout))
+            self._label(node, Tokens(space if same else Space(space.sequences, width, space.device), tokens.layout))
 
     def is_per_token(self, node: fx.Node) -> bool:
         if node not in self.links or node not in self.tokens:
@@ -206,7 +206,7 @@ class Axes:
         return (
             on_columns
             and whole
-            and (space.rows, layout) == (source.space.rows, source.layout)
+            and (space.sequences, layout) == (source.space.sequences, source.layout)
             and width != 1
             and self._build.can_compute(width)
         )
@@ -220,7 +220,7 @@ class Axes:
         is_pointwise = rules.rule_of(node) is rules.pointwise
         for source, link in links.items():
             layout = carry(link.to_operand, tokens)
-            if layout is None or (layout.row and not layout.column and not is_pointwise):
+            if layout is None or (layout.sequence and not layout.column and not is_pointwise):
                 return None
             layouts[source] = layout
         if not any(any(layout) for layout in layouts.values()):
@@ -239,7 +239,7 @@ class Axes:
             return False
         whole = all(
             layout == space.layout(0, dim)
-            and (shape(each)[0], shape(each)[dim]) == (space.rows, space.columns)
+            and (shape(each)[0], shape(each)[dim]) == (space.sequences, space.columns)
             and space.columns != 1
             for each, space, layout in sides
         )
@@ -252,7 +252,7 @@ class Axes:
             return False
         ports, space = mixer.ports(), self.spaces_of(mixer)[0]
         for node, dim, _ in ports[:1] if mixer.has_masks else ports:
-            whole_axes = (shape(node)[0] if dim else 1, shape(node)[dim]) == (space.rows, space.columns)
+            whole_axes = (shape(node)[0] if dim else 1, shape(node)[dim]) == (space.sequences, space.columns)
             if not whole_axes or self.tokens.get(node) != (space, space.layout(0, dim)):
                 return False
         features = [size for port in ports for dim, size in enumerate(shape(port.node)) if dim not in (0, port.dim)]
@@ -262,7 +262,7 @@ class Axes:
         """Specialises the sizes that aren't the sequence or the column, as pieces vary only in their token count."""
         for dim, size in enumerate(tensor_of(node).shape):
             features = expression(size)
-            for place, factor in zip(layout, (space.rows, space.columns), strict=True):
+            for place, factor in zip(layout, (space.sequences, space.columns), strict=True):
                 if place and place.dim == dim and features is not None:
                     features = rules.quotient(features, factor)
             if features is None or not self._specialise(features):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from torch import fx
 
 from ragged_compile.core.remarks import Remark
-from ragged_compile.ops.decode_plan import StepSpec
+from ragged_compile.ops.decode.plan import StepSpec
 from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.visibility import MaskSpec
 from ragged_compile.passes.graph.nodes import Builder

@@ -132,7 +132,7 @@ def source_line(node: fx.Node) -> str:
 def attribute_path(source: str) -> str:
     """Dynamo's `L['self']._modules['head']._parameters['weight']`, as `head.weight`."""
     path = _compat.with_dots(source)
-    path = path.replace(f".{_compat.CALL}.module", "")  # see `ModuleCall`
+    path = path.replace(f".{_compat.CALL}._module", "")  # See `Watcher`.
     return re.sub(r"^[LG]\.(?:(?:self|kwargs|args\.0(?=\.))(?:\.|$))?", "", path)
 
 

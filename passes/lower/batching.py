@@ -12,7 +12,7 @@ from ragged_compile import _compat
 from ragged_compile.core.autocast import autocast_state
 
 
-class Region(NamedTuple):
+class VmapRegion(NamedTuple):
     """From an outermost `vmap` of Dynamo's graph to its end."""
 
     nodes: list[fx.Node]
@@ -32,7 +32,7 @@ def _is_plain(node: fx.Node) -> bool:
     return not (other_transform or has_subgraph or node.target in switches)
 
 
-def _region(nodes: list[fx.Node], mode: _compat.FakeTensorMode) -> Region:
+def _region(nodes: list[fx.Node], mode: _compat.FakeTensorMode) -> VmapRegion:
     inside, graph = set(nodes), fx.Graph()
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
     results = [node for node in nodes if not inside.issuperset(node.users)]
@@ -43,10 +43,10 @@ def _region(nodes: list[fx.Node], mode: _compat.FakeTensorMode) -> Region:
     run = fx.Interpreter(fx.GraphModule({}, graph)).run
     with autocast_state({}):  # the plain ops then run under the model's own
         plain = _compat.trace_below_transforms(lambda *given: run(*given), list(map(example_of, inputs)), mode)
-    return Region(nodes, inputs, results, plain)
+    return VmapRegion(nodes, inputs, results, plain)
 
 
-def vmap_regions(graph: fx.Graph, mode: _compat.FakeTensorMode) -> Iterator[Region]:
+def vmap_regions(graph: fx.Graph, mode: _compat.FakeTensorMode) -> Iterator[VmapRegion]:
     """Those that hold nothing but ops."""
     depth, nodes = 0, []
     for node in graph.nodes:

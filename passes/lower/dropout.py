@@ -14,22 +14,22 @@ from ragged_compile import _compat
 from ragged_compile.ops import dropout
 
 
-class _Form(NamedTuple):
+class _Replacement(NamedTuple):
     ours: Callable[..., Any]
     settings: dict[str, tuple[int, Any]]  # The position and the default of each argument that is zero if nothing drops.
 
 
 _FORMS = {
-    F.dropout: _Form(dropout.dropout, {"p": (1, 0.5), "training": (2, True)}),
-    torch.dropout: _Form(dropout.torch_dropout, {"p": (1, None), "train": (2, None)}),
-    F.scaled_dot_product_attention: _Form(dropout.scaled_dot_product_attention, {"dropout_p": (4, 0)}),
-    F.multi_head_attention_forward: _Form(
+    F.dropout: _Replacement(dropout.dropout, {"p": (1, 0.5), "training": (2, True)}),
+    torch.dropout: _Replacement(dropout.torch_dropout, {"p": (1, None), "train": (2, None)}),
+    F.scaled_dot_product_attention: _Replacement(dropout.scaled_dot_product_attention, {"dropout_p": (4, 0)}),
+    F.multi_head_attention_forward: _Replacement(
         dropout.multi_head_attention_forward, {"dropout_p": (10, None), "training": (13, True)}
     ),
 }
 
 
-def _drops(node: fx.Node, form: _Form) -> bool:
+def _drops(node: fx.Node, form: _Replacement) -> bool:
     return all(
         node.args[at] if at < len(node.args) else node.kwargs.get(name, default)
         for name, (at, default) in form.settings.items()

@@ -28,7 +28,6 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
-from ragged_compile.passes.lower.custom_backward import is_opaque_call
 from ragged_compile.passes.rules import Op, is_a
 
 _WHOLE_WRITE = aten.slice_scatter.default
@@ -62,7 +61,6 @@ def _sees_layout(node: fx.Node) -> bool:
     """Whether a user, directly or through views, may depend on how the node lies in memory."""
     return any(
         is_foreign(user)
-        or is_opaque_call(user)
         or packet(user) in (aten.view, aten.view_as_complex)
         or (is_random(user) and has_effects(user))  # it draws in memory order
         or (is_a(user, Op.VIEW | Op.COPY) and _sees_layout(user))

@@ -2,7 +2,7 @@
 
     y = F.linear(x, w).relu()   ->   y = aten.relu(aten.linear(x, w))
 
-The lowering would silently drop tensor hooks and custom backwards, so those go through it opaque.
+The lowering would silently drop tensor hooks and custom backwards, so a graph that holds one is refused.
 Where the call has gradients, an op under `no_grad` gets detached operands.
 """
 
@@ -24,8 +24,8 @@ from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
 from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
-from ragged_compile.passes.lower import custom_backward, flex
-from ragged_compile.passes.lower.batching import Region, vmap_regions
+from ragged_compile.passes.lower import flex
+from ragged_compile.passes.lower.batching import VmapRegion, vmap_regions
 from ragged_compile.passes.lower.checkpoints import checkpointed
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 from ragged_compile.passes.lower.quantized import composites_for, is_quantized, refuse_closed_weights
@@ -46,15 +46,10 @@ def _is_idle(dropout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     return given.get("training", given.get("train", by_default)) is False or given.get("p") == 0
 
 
-def _is_opaque(target: Any) -> bool:
-    return isinstance(target, _compat.HigherOrderOperator) and target.name() in custom_backward.NAMES
-
-
 @dataclasses.dataclass
 class _Lowering:
     trains: bool
-    calls: custom_backward.OpaqueCalls
-    regions: dict[fx.Node, Region]  # by each of their nodes
+    regions: dict[fx.Node, VmapRegion]  # by each of their nodes
     spellings: dict[fx.Node, Callable[..., Any]]
 
 
@@ -121,8 +116,6 @@ class _Interpreter(fx.Interpreter):
             return args[0].detach()
         if target is checkpointed:  # its steps are wrapped again once the graph is split
             return self._run_checkpoint(*args)
-        if _is_opaque(target):
-            return self._lowering.calls.trace(self._node, args, kwargs)
         if spelling := self._lowering.spellings.get(self._node):
             return spelling(*args)
         return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
@@ -158,14 +151,14 @@ def _drives_autograd(node: fx.Node) -> bool:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     if name == "requires_grad_":  # transformers asks for it on embeddings that have a gradient already
         return node.args[0].meta["example_value"].grad_fn is None or not all((*node.args[1:], *node.kwargs.values()))  # type: ignore[union-attr]
-    return (name in _AUTOGRAD_CALLS and not _is_opaque(node.target)) or node.target in _compat.INFERENCE_MODE_SWITCHES
+    return name in _AUTOGRAD_CALLS or node.target in _compat.INFERENCE_MODE_SWITCHES
 
 
 def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mode: _compat.FakeTensorMode) -> None:
     for node in _nodes(module):
         if lowering.trains and _drives_autograd(node):
             raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
-        known = node.target is checkpointed or _is_opaque(node.target) or node in lowering.spellings
+        known = node.target is checkpointed or node in lowering.spellings
         if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
         if _compat.starts_transform(node.target) and node not in lowering.regions:
@@ -190,11 +183,11 @@ def _refuse_hidden_state(node: fx.Node) -> None:
 
 
 def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
-    grad_mode, trains, calls = torch.is_grad_enabled(), _records_gradients(module), custom_backward.OpaqueCalls()
+    grad_mode, trains = torch.is_grad_enabled(), _records_gradients(module)
     graphs = dict.fromkeys(node.graph for node in _nodes(module))
     regions = {node: region for graph in graphs for region in vmap_regions(graph, mode) for node in region.nodes}
     spellings = {node: flex.spelled_out(node, mode) for node in _nodes(module) if flex.is_flex_attention(node.target)}
-    lowering = _Lowering(trains, calls, regions, spellings)
+    lowering = _Lowering(trains, regions, spellings)
     _scan(module, inputs, lowering, mode)
     autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
@@ -214,7 +207,6 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
         _refuse_hidden_state(node)
         if node.target in (_compat.SET_GRAD_ENABLED, _compat.ENTER_AUTOCAST, _compat.EXIT_AUTOCAST):
             lowered.graph.erase_node(node)
-    calls.restore(lowered.graph)
     lowered.meta["eager_calls"] = [
         node.args[1] for node in lowered.graph.find_nodes(op="call_function", target=eagerly)
     ]

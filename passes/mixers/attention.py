@@ -167,7 +167,7 @@ class Attention(Mixer):
         queries, keys = axes.spaces_of(self)
         return (
             queries is keys
-            and 1 not in (queries.rows, queries.columns)
+            and 1 not in (queries.sequences, queries.columns)
             and (self.mask.is_causal or bool(self.mask.pairs))
         )
 
@@ -224,7 +224,7 @@ class Attention(Mixer):
     def _sides(self, node: fx.Node, need: Need, needs: Needs) -> Sides:
         """`node` is [B, H, Q, K] or [B * H, Q, K], and may broadcast."""
         (queries, keys), sizes = needs.axes.spaces_of(self), shape(node)
-        row = None if queries.rows == 1 else Place(0, shape(self.given.query)[1] if len(sizes) == 3 else 1)
+        row = None if queries.sequences == 1 else Place(0, shape(self.given.query)[1] if len(sizes) == 3 else 1)
         sides = [(queries, QUERY, need), (keys, KEY, self.keys_for(need, needs))]
         return tuple(
             (Tokens(space, Layout(row, Place(axis - 4 + len(sizes)))), rows)

@@ -117,7 +117,7 @@ def head_count(query: fx.Node) -> Any:
     return 1
 
 
-class Replay:
+class ScoreRebuilder:
     def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
         self.build, self.batch, self.heads = build, batch, heads
         self._is_shifted = False  # by each query's highest score, which only a softmax over those scores alone undoes
@@ -249,7 +249,7 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     if len(leading) > 1 or math.prod(shapes[3][:-2]) != math.prod(shape(chain[0])[:-2]):
         return None
 
-    replay = Replay(build.before(product), *leading.pop())
+    replay = ScoreRebuilder(build.before(product), *leading.pop())
     keys = build.call(aten.permute.default, keys, [*range(len(shapes[1]) - 2), -1, -2])
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
     if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the sequences

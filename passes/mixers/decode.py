@@ -1,6 +1,6 @@
 """Attention in a decode step, as a mixer. Here the *sequences* are what is packed: one row each, for those that live.
 
-    K = cat([cache, k], 2); y = sdpa(q, K, V, mask)   ->   K = extended(cache); y' = decode.run(q', k', v', K, V, plan)
+    K = cat([cache, k], 2); y = sdpa(q, K, V, mask)   ->   K = extended(cache); y' = step.run(q', k', v', K, V, plan)
 
 The run writes the new entries itself, so no eager step lies between two layers. K is whole only after it, and so
 nothing but attention, slices and the graph's results may read K.
@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Self
 from torch import fx
 
 from ragged_compile._compat import aten, expression
-from ragged_compile.ops import decode, rooms
-from ragged_compile.ops.decode_plan import StepSpec
+from ragged_compile.ops.decode import rooms
+from ragged_compile.ops.decode import step as decode_step
+from ragged_compile.ops.decode.plan import StepSpec
 from ragged_compile.ops.large_scores import limit_for
 from ragged_compile.ops.layout import Place
 from ragged_compile.ops.row_expressions import Need
@@ -112,7 +113,7 @@ def _slices_of(node: fx.Node, used: set[fx.Node]) -> list[fx.Node] | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class DecodePlan(PlanSpec):
+class DecodeSpec(PlanSpec):
     space: Space
     mask: fx.Node | None
     column: fx.Node | None
@@ -125,7 +126,7 @@ class DecodePlan(PlanSpec):
         return StepSpec(row_sets.index(self.space), *read, self.blind_rows_are_zero, source, self.score_limit)
 
 
-class Decode(Mixer):
+class DecodeAttention(Mixer):
     kind, has_masks = "attention", True
     live: fx.Node
 
@@ -200,12 +201,12 @@ class Decode(Mixer):
 
         return {cache.before: grown(cache) for cache in self.own_caches}
 
-    def plan(self, row_sets: RowSets) -> DecodePlan:
+    def plan(self, row_sets: RowSets) -> DecodeSpec:
         space = row_sets.tokens(self.output).space
         limit = limit_for(self.given.fill, value(self.given.query).dtype)
-        return DecodePlan(space, self.given.mask, self.caches[0].column, self.given.softmax is None, limit)
+        return DecodeSpec(space, self.given.mask, self.caches[0].column, self.given.softmax is None, limit)
 
-    def emit(self, builder: PackedBuilder, plan: DecodePlan) -> fx.Node:
+    def emit(self, builder: PackedBuilder, plan: DecodeSpec) -> fx.Node:
         given, space = self.given, plan.space
         tokens, rows = Tokens(space, space.layout(0, 0)), builder.ask(Selection.rows, space)
         planned = builder.once(Selection.decode_plan, builder.selection, list(builder.row_sets.steps).index(plan), rows)
@@ -217,7 +218,7 @@ class Decode(Mixer):
         scores: dict[str, Any] = {"softcap": given.softcap} if given.softcap else {}
         scores |= {"sinks": builder.padded[given.sinks]} if given.sinks else {}
         caches = (builder.padded[cache.node] for cache in self.caches)
-        run = builder.call(decode.run, q, k, v, *caches, planned, given.scale, builder.kernel, **scores)
+        run = builder.call(decode_step.run, q, k, v, *caches, planned, given.scale, builder.kernel, **scores)
         builder.mark_run(run, self, plan, [planned], is_capturable=False)
         if plan.score_limit or (given.mask and value(given.mask).is_floating_point()):
             builder.last_limited = run
@@ -239,7 +240,7 @@ class Decode(Mixer):
         return Attention(self.given).flops(size, packs, ran)
 
 
-def _used_nodes(graph: fx.Graph, steps: Sequence[Decode]) -> set[fx.Node]:
+def _used_nodes(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> set[fx.Node]:
     """Those that something reads, once attention reads only what its mixer says."""
     sources = {
         step.node: [*(port.node for port in step.ports()), *step.read_whole, *step.planned_from] for step in steps
@@ -252,7 +253,7 @@ def _used_nodes(graph: fx.Graph, steps: Sequence[Decode]) -> set[fx.Node]:
     return used
 
 
-def _claim_caches(graph: fx.Graph, steps: Sequence[Decode]) -> bool:
+def _claim_caches(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> bool:
     used, attentions = _used_nodes(graph, steps), {step.node for step in steps}
     if not attentions <= used or not attentions.isdisjoint(ancestors(x for step in steps for x in step.planned_from)):
         return False
@@ -280,7 +281,7 @@ def _claim_caches(graph: fx.Graph, steps: Sequence[Decode]) -> bool:
 def as_decode_step(build: Builder, mixers: list[Mixer]) -> list[Mixer]:
     """The mixers as a decode step's, if each has one query a sequence over a cache. Otherwise as they are."""
     graph, writes = build.graph, final_writes(build.graph)
-    found = [Decode.of(mixer.given, writes) for mixer in mixers if isinstance(mixer, Attention)]
+    found = [DecodeAttention.of(mixer.given, writes) for mixer in mixers if isinstance(mixer, Attention)]
     steps = [step for step in found if step]
     others = [mixer for mixer in mixers if not isinstance(mixer, Attention)]
     if not steps or len(steps) < len(found) or learned_values(graph) or any(map(is_random, graph.nodes)):
@@ -290,7 +291,7 @@ def as_decode_step(build: Builder, mixers: list[Mixer]) -> list[Mixer]:
     if not _claim_caches(graph, steps):
         return mixers
     build.before(next(node for node in graph.nodes if node.op != "placeholder"), like=steps[0].node)
-    live = functools.cache(lambda count: build.call(decode.live_sequences, build.size(count)))
+    live = functools.cache(lambda count: build.call(decode_step.live_sequences, build.size(count)))
     for step in steps:
         step.live = live(shape(step.node)[0])
         for node in step.written:

@@ -39,7 +39,7 @@ from ragged_compile.passes.masks.terms import Mask, MaskReader
 from ragged_compile.passes.mixers.attention_operands import standard_result
 from ragged_compile.passes.mixers.attention_patterns import (
     PRODUCTS,
-    Replay,
+    ScoreRebuilder,
     Spelled,
     head_count,
     on_last_axis,
@@ -85,7 +85,7 @@ def _has_a_product(node: fx.Node) -> bool:
     return any(is_a(source, Op.MATMUL) for source in ancestors([node]))
 
 
-def _mask_of(scores: fx.Node, replay: Replay) -> Spelled | None:
+def _mask_of(scores: fx.Node, replay: ScoreRebuilder) -> Spelled | None:
     """What the last steps before the softmax hide."""
     chain = [scores]
     while len(chain) < _LONGEST and (sources := score_operands(chain[0])):
@@ -107,7 +107,7 @@ class _NoPlan(PlanSpec):
 class PaddedScores(Mixer):
     kind, has_masks = "attention", True
 
-    def __init__(self, product: fx.Node, steps: list[fx.Node], found: Spelled, replay: Replay) -> None:
+    def __init__(self, product: fx.Node, steps: list[fx.Node], found: Spelled, replay: ScoreRebuilder) -> None:
         """The scores and the values are [sequences, heads, tokens, ...]."""
         self.steps, self.given_mask, self.mask = steps, found.mask, Mask()
         self.scores, self.values = (
@@ -140,7 +140,7 @@ class PaddedScores(Mixer):
         scores = shape(steps[0]) if steps else ()
         if not steps or scores not in ((batch, heads, *sizes[-2:]), (batch * heads, *sizes[-2:])):
             return None
-        replay = Replay(build.before(product), batch, heads)
+        replay = ScoreRebuilder(build.before(product), batch, heads)
         found = _mask_of(operand(steps[0]), replay)
         return cls(product, steps, found, replay) if found else None
 

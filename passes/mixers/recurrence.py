@@ -57,7 +57,7 @@ class Recurrence(Mixer):
         state, (space, layout) = self.initial_state, zeros.analysis.axes.tokens[self.output]
         if state is None or state in zeros.analysis.computed:
             return NONE if state is None else ALL
-        return zeros.inputs.marked(state, Tokens(space, Layout(layout.row, None)))
+        return zeros.inputs.marked(state, Tokens(space, Layout(layout.sequence, None)))
 
     def refusal(self, needs: Needs) -> Remark | None:
         """Packed, its pad rows would join every layer's row set."""

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ragged_compile.kernels.native import instructions
-from ragged_compile.kernels.native.instructions import TYPES, Op, RowProgram, Rows
+from ragged_compile.kernels.cpu import instructions
+from ragged_compile.kernels.cpu.instructions import TYPES, Opcode, RowFormat, RowProgram
 from ragged_compile.passes.native.fusion import fused
-from ragged_compile.passes.native.steps import Buffer, Place, Step, encoded, needed
+from ragged_compile.passes.native.steps import Address, Buffer, RowOp, encoded, needed
 from ragged_compile.program import Spec
 
 TOKENS = 1_000_003  # a prime that no feature size is a multiple of
 _MOST_UNROLLED = 64
-_BY_GROUP = (Op.SUM, Op.LARGEST, Op.SMALLEST, Op.NORMALIZE, Op.TO_WORDS)
+_BY_GROUP = (Opcode.SUM, Opcode.LARGEST, Opcode.SMALLEST, Opcode.NORMALIZE, Opcode.TO_WORDS)
 
 
 class Unsupported(Exception):
@@ -31,7 +31,7 @@ def require(condition: object) -> None:
         raise Unsupported
 
 
-class Value(NamedTuple):
+class BufferView(NamedTuple):
     buffer: Buffer
     view: Tensor
     owed: torch.dtype | None = None  # a cast that isn't made yet, as a product can make it on the way
@@ -40,7 +40,7 @@ class Value(NamedTuple):
     def token_dim(self) -> int | None:
         return self.view.shape.index(TOKENS) if TOKENS in self.view.shape else None
 
-    def viewed(self, view: Tensor) -> "Value":
+    def viewed(self, view: Tensor) -> "BufferView":
         return self._replace(view=view)
 
 
@@ -55,11 +55,11 @@ def _by_token(sizes: Sequence[int]) -> Tensor:
     return torch.empty_strided(sizes, strides, device="meta")
 
 
-def _rows_of(value: Value) -> Rows:
+def _rows_of(value: BufferView) -> RowFormat:
     assert value.token_dim is not None
     sizes, width = _features(value.view.shape), value.buffer.width
     strides = [width if size == 1 else stride for size, stride in zip(sizes, value.view.stride(), strict=True)]
-    return Rows(tuple(sizes), tuple(strides), value.token_dim, value.buffer.dtype)
+    return RowFormat(tuple(sizes), tuple(strides), value.token_dim, value.buffer.dtype)
 
 
 def _axes(views: Sequence[Tensor], keeps_last: bool) -> list[tuple[int, tuple[int, ...]]]:
@@ -79,26 +79,28 @@ def _axes(views: Sequence[Tensor], keeps_last: bool) -> list[tuple[int, tuple[in
 
 class Assembler:
     def __init__(self) -> None:
-        self._steps: list[Step] = []
-        self._inputs: list[tuple[Spec, Value]] = []
+        self._steps: list[RowOp] = []
+        self._inputs: list[tuple[Spec, BufferView]] = []
         self._constants: list[float] = []
         self._constant_buffer = Buffer(torch.float32, 0, instructions.CONSTANTS)
-        self._made: dict[Any, Value] = {}
+        self._made: dict[Any, BufferView] = {}
 
-    def input(self, spec: Spec) -> Value:
+    def input(self, spec: Spec) -> BufferView:
         require(spec.dtype in TYPES and spec.device.type == "cpu" and 0 not in spec.shape)
         sizes, home = spec.sizes(TOKENS), instructions.TENSORS + len(self._inputs)
         view = _by_token(sizes) if spec.stride is None else torch.empty_strided(sizes, spec.stride, device="meta")
         width = 0 if spec.token_dim is None else math.prod(spec.shape)
-        self._inputs.append((spec, Value(Buffer(spec.dtype, width, home), view)))
+        self._inputs.append((spec, BufferView(Buffer(spec.dtype, width, home), view)))
         return self._inputs[-1][1]
 
-    def new(self, sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
+    def new(self, sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> BufferView:
         features = _features(sizes)
         require(TOKENS in sizes or math.prod(features) == max(features, default=1))  # or each row would redo a matrix
-        return Value(Buffer(dtype, math.prod(features)), _by_token(sizes))
+        return BufferView(Buffer(dtype, math.prod(features)), _by_token(sizes))
 
-    def emit(self, op: Op, out: Value, *operands: Value, precision: torch.dtype = torch.float32) -> Value:
+    def emit(
+        self, op: Opcode, out: BufferView, *operands: BufferView, precision: torch.dtype = torch.float32
+    ) -> BufferView:
         sizes = torch.broadcast_shapes(*(value.view.shape for value in (out, *operands)))
         values = [value.viewed(value.view.expand(sizes)) for value in (out, *operands)]
         *outer, (groups, group_strides), (width, steps) = _axes([value.view for value in values], op in _BY_GROUP)
@@ -108,52 +110,52 @@ class Assembler:
             for at, value in enumerate(values):
                 offset = sum(position * strides[at] for position, (_, strides) in zip(index, outer, strict=True))
                 places.append(
-                    Place(value.buffer, int(value.view.storage_offset()) + offset, group_strides[at], steps[at])
+                    Address(value.buffer, int(value.view.storage_offset()) + offset, group_strides[at], steps[at])
                 )
-            self._steps.append(Step(op, groups, width, precision, tuple(places)))
+            self._steps.append(RowOp(op, groups, width, precision, tuple(places)))
         return out
 
-    def _once(self, op: Op, value: Value, dtype: torch.dtype, precision: torch.dtype) -> Value:
+    def _once(self, op: Opcode, value: BufferView, dtype: torch.dtype, precision: torch.dtype) -> BufferView:
         view = value.view
         key = op, value.buffer, view.shape, view.stride(), view.storage_offset(), dtype, precision
         if key not in self._made:
             self._made[key] = self.emit(op, self.new(view.shape, dtype), value, precision=precision)
         return self._made[key]
 
-    def copied(self, value: Value, dtype: torch.dtype = torch.float32) -> Value:
+    def copied(self, value: BufferView, dtype: torch.dtype = torch.float32) -> BufferView:
         """In a new buffer, with its features in order and its cast made."""
         if value.owed not in (None, dtype):
             if value.owed == torch.bfloat16 and dtype == torch.float32:
-                return self._once(Op.COPY, value, dtype, value.owed)
-            value = self._once(Op.COPY, value, value.owed, torch.float32)
-        return self._once(Op.COPY, value, dtype, torch.float32)
+                return self._once(Opcode.COPY, value, dtype, value.owed)
+            value = self._once(Opcode.COPY, value, value.owed, torch.float32)
+        return self._once(Opcode.COPY, value, dtype, torch.float32)
 
-    def floats(self, value: Value | float) -> Value:
+    def floats(self, value: BufferView | float) -> BufferView:
         """As the instructions other than `COPY` take it."""
-        if not isinstance(value, Value):
+        if not isinstance(value, BufferView):
             require(isinstance(value, int | float))
             self._constants.append(value)
-            return Value(self._constant_buffer, torch.empty(len(self._constants), device="meta")[-1])
+            return BufferView(self._constant_buffer, torch.empty(len(self._constants), device="meta")[-1])
         sizes = _features(value.view.shape)
         step = next(
             (stride for size, stride in zip(sizes[::-1], value.view.stride()[::-1], strict=True) if size > 1), 1
         )
         return value if value.buffer.dtype == torch.float32 and not value.owed and step == 1 else self.copied(value)
 
-    def apply(self, op: Op, *given: Value | float) -> Value:
+    def apply(self, op: Opcode, *given: BufferView | float) -> BufferView:
         operands = [self.floats(operand) for operand in given]
         return self.emit(op, self.new(torch.broadcast_shapes(*(operand.view.shape for operand in operands))), *operands)
 
-    def rounded(self, value: Value) -> Value:
+    def rounded(self, value: BufferView) -> BufferView:
         """To bf16. `value` is a result that nothing else reads."""
         last = self._steps[-1]
         writers = sum(step.places[0].buffer is value.buffer for step in self._steps)
-        if last.op is Op.PRODUCT or last.places[0].buffer is not value.buffer or writers > 1:
+        if last.op is Opcode.PRODUCT or last.places[0].buffer is not value.buffer or writers > 1:
             return self.copied(value._replace(owed=torch.bfloat16))
         self._steps[-1] = last._replace(precision=torch.bfloat16)
         return value
 
-    def product(self, x: Value, weight: Value, bias: Value | None, precision: torch.dtype) -> Value:
+    def product(self, x: BufferView, weight: BufferView, bias: BufferView | None, precision: torch.dtype) -> BufferView:
         """`weight` is [outputs, inputs]."""
         require(weight.view.ndim == 2 and not weight.buffer.width and x.token_dim is not None)
         (outputs, inputs), sizes = weight.view.shape, x.view.shape
@@ -163,30 +165,30 @@ class Assembler:
         if precision != torch.int8:
             x = self.floats(x)
         if precision != torch.float32:
-            x = self._once(Op.TO_WORDS, x, torch.float32, precision)
+            x = self._once(Opcode.TO_WORDS, x, torch.float32, precision)
         out = self.new([*sizes[:-1], outputs])
-        places = [Place(out.buffer), Place(x.buffer, int(x.view.storage_offset()))]
-        places.append(Place(weight.buffer, int(weight.view.storage_offset()), *weight.view.stride()))
+        places = [Address(out.buffer), Address(x.buffer, int(x.view.storage_offset()))]
+        places.append(Address(weight.buffer, int(weight.view.storage_offset()), *weight.view.stride()))
         if bias and not bias.buffer.width and bias.view.shape == (outputs,) and self.floats(bias) is bias:
-            places.append(Place(bias.buffer, int(bias.view.storage_offset())))
+            places.append(Address(bias.buffer, int(bias.view.storage_offset())))
             bias = None
-        self._steps.append(Step(Op.PRODUCT, outputs, inputs, precision, tuple(places)))
-        return self.apply(Op.ADD, out, bias) if bias else out
+        self._steps.append(RowOp(Opcode.PRODUCT, outputs, inputs, precision, tuple(places)))
+        return self.apply(Opcode.ADD, out, bias) if bias else out
 
-    def _output(self, value: Value, dtype: torch.dtype, home: int) -> Rows:
+    def _output(self, value: BufferView, dtype: torch.dtype, home: int) -> RowFormat:
         require(value.token_dim is not None and dtype in TYPES)
         view, buffer = value.view, value.buffer
         is_whole = math.prod(_features(view.shape)) == buffer.width and view.permute(view.dim_order()).is_contiguous()
         if buffer.home is not None or buffer.dtype != dtype or value.owed or not is_whole:
-            value = self.emit(Op.COPY, self.new(view.shape, dtype), self.copied(value) if value.owed else value)
+            value = self.emit(Opcode.COPY, self.new(view.shape, dtype), self.copied(value) if value.owed else value)
         value.buffer.home = home
         return _rows_of(value)
 
-    def finish(self, results: Sequence[tuple[Value, torch.dtype]]) -> RowProgram:
+    def finish(self, results: Sequence[tuple[BufferView, torch.dtype]]) -> RowProgram:
         first = instructions.TENSORS + len(self._inputs)
         outputs = tuple(self._output(*result, home) for home, result in enumerate(results, first))
         steps = fused(needed(self._steps), self._constants)
-        products = [step for step in steps if step.op is Op.PRODUCT]
+        products = [step for step in steps if step.op is Opcode.PRODUCT]
         require(products)
         return RowProgram(
             encoded(steps, self._constants, len(self._inputs) + len(outputs)),
@@ -196,5 +198,5 @@ class Assembler:
             tuple(sorted({(step.places[2].buffer.home or 0) - instructions.TENSORS for step in products})),
             outputs,
             sum(step.groups * step.width for step in products),
-            any(step.precision != torch.float32 or step.op is Op.ROUND for step in steps),
+            any(step.precision != torch.float32 or step.op is Opcode.ROUND for step in steps),
         )

@@ -9,28 +9,28 @@ from collections.abc import Sequence
 
 import torch
 
-from ragged_compile.kernels.native.instructions import CONSTANTS, Op
-from ragged_compile.passes.native.steps import Step, needed
+from ragged_compile.kernels.cpu.instructions import CONSTANTS, Opcode
+from ragged_compile.passes.native.steps import RowOp, needed
 
 
-def _joined(chain: Sequence[Step], constants: Sequence[float]) -> Step | None:
+def _joined(chain: Sequence[RowOp], constants: Sequence[float]) -> RowOp | None:
     """Each step of `chain` gives the first operand of the next, and the last is the one to replace."""
     ops, last = [step.op for step in chain], chain[-1]
-    if ops[-4:] == [Op.MULTIPLY, Op.ROUND, Op.CLAMP, Op.TO_WORDS] and last.precision == torch.int8:
+    if ops[-4:] == [Opcode.MULTIPLY, Opcode.ROUND, Opcode.CLAMP, Opcode.TO_WORDS] and last.precision == torch.int8:
         (x, scale), bounds = chain[-4].places[1:], chain[-2].places[2:]
         fits = all(at.buffer.home == CONSTANTS and constants[at.offset] in range(-128, 128) for at in bounds)
         if fits and (x.step, scale.step) == (1, 0) and constants[bounds[0].offset] <= constants[bounds[1].offset]:
-            return last._replace(op=Op.QUANTIZE, places=(last.places[0], x, scale, *bounds))
-    if ops[-3:] == [Op.MULTIPLY, Op.MULTIPLY, Op.ADD]:
+            return last._replace(op=Opcode.QUANTIZE, places=(last.places[0], x, scale, *bounds))
+    if ops[-3:] == [Opcode.MULTIPLY, Opcode.MULTIPLY, Opcode.ADD]:
         operands = *chain[-3].places[1:], chain[-2].places[2], last.places[2]
         if [place.step for place in operands] == [1, 0, 1, 1]:
-            return last._replace(op=Op.RESCALE, places=(last.places[0], *operands))
+            return last._replace(op=Opcode.RESCALE, places=(last.places[0], *operands))
     return None
 
 
-def fused(steps: Sequence[Step], constants: Sequence[float]) -> list[Step]:
+def fused(steps: Sequence[RowOp], constants: Sequence[float]) -> list[RowOp]:
     uses = collections.Counter(place.buffer for step in steps for place in step.places)
-    chains: dict[object, list[Step]] = {}  # by the place, width and groups of a result that one step alone reads
+    chains: dict[object, list[RowOp]] = {}  # by the place, width and groups of a result that one step alone reads
     result = []
     for step in steps:
         chain = [*chains.get((step.places[1], step.groups, step.width), ()), step]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ragged_compile.kernels.native import instructions
-from ragged_compile.kernels.native.instructions import LINE, TYPES, Instruction, Op, Operand
-from ragged_compile.kernels.native.memory import lay_out
+from ragged_compile.kernels.cpu import instructions
+from ragged_compile.kernels.cpu.instructions import LINE, TYPES, Instruction, Opcode, Operand
+from ragged_compile.kernels.cpu.memory import lay_out
 
 
 @dataclasses.dataclass(eq=False)
@@ -18,22 +18,22 @@ class Buffer:
     home: int | None = None  # None: in the workspace
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     buffer: Buffer
     offset: int = 0  # these count elements
     group_stride: int = 0
     step: int = 1
 
 
-class Step(NamedTuple):
-    op: Op
+class RowOp(NamedTuple):
+    op: Opcode
     groups: int
     width: int
     precision: torch.dtype
-    places: tuple[Place, ...]
+    places: tuple[Address, ...]
 
 
-def needed(steps: Sequence[Step]) -> list[Step]:
+def needed(steps: Sequence[RowOp]) -> list[RowOp]:
     kept, read = [], set[Buffer]()
     for step in reversed(steps):
         if step.places[0].buffer.home is not None or step.places[0].buffer in read:
@@ -42,22 +42,22 @@ def needed(steps: Sequence[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def encoded(steps: Sequence[Step], constants: Sequence[float], tensors: int) -> bytes:
+def encoded(steps: Sequence[RowOp], constants: Sequence[float], tensors: int) -> bytes:
     """What lives only between two products needs room for one row, and the rest for a block of them."""
     uses = [[place.buffer for place in step.places if place.buffer.home is None] for step in steps]
     spans: dict[Buffer, set[int]] = {}
     products = 0
     for step, buffers in zip(steps, uses, strict=True):
-        products += step.op is Op.PRODUCT
+        products += step.op is Opcode.PRODUCT
         for buffer in buffers:
-            spans.setdefault(buffer, set()).update((products, products - (step.op is Op.PRODUCT)))
+            spans.setdefault(buffer, set()).update((products, products - (step.op is Opcode.PRODUCT)))
     # Words are followed by up to a line of zeros: see `end_words`.
     sizes = {buffer: (buffer.width * buffer.dtype.itemsize + 2 * LINE - 1) // LINE * LINE for buffer in spans}
     in_row, row_bytes = lay_out(uses, {buffer: size for buffer, size in sizes.items() if len(spans[buffer]) == 1})
     in_block, stride = lay_out(uses, {buffer: size for buffer, size in sizes.items() if buffer not in in_row})
     stride |= LINE  # an odd number of lines spreads the rows over the cache's sets
 
-    def operand(place: Place) -> Operand:
+    def operand(place: Address) -> Operand:
         buffer, size = place.buffer, place.buffer.dtype.itemsize
         if buffer.home is not None:
             home, start, row_stride = buffer.home, 0, buffer.width * size

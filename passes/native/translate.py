@@ -13,9 +13,9 @@ from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten
-from ragged_compile.kernels.native.instructions import TYPES, RowProgram
+from ragged_compile.kernels.cpu.instructions import TYPES, RowProgram
 from ragged_compile.passes.graph.nodes import operand
-from ragged_compile.passes.native.assembler import TOKENS, Assembler, Unsupported, Value, require
+from ragged_compile.passes.native.assembler import TOKENS, Assembler, BufferView, Unsupported, require
 from ragged_compile.passes.native.spellings import ARITHMETIC, MOVES, PRODUCTS
 from ragged_compile.program import Spec
 
@@ -35,14 +35,14 @@ def spec_of(node: fx.Node) -> Spec | None:
     )
 
 
-def _cast(new: Assembler, x: Value, dtype: torch.dtype) -> Value:
+def _cast(new: Assembler, x: BufferView, dtype: torch.dtype) -> BufferView:
     if x.owed not in (None, dtype):
         x = new.floats(x)
     narrows = dtype.itemsize < x.buffer.dtype.itemsize
     return x._replace(owed=dtype) if narrows else x
 
 
-def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Any]) -> Value:
+def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Any]) -> BufferView:
     spec, op = spec_of(node), node.target
     if spec is None or not set(node.kwargs).isdisjoint(("self", "input", "other", "tensors")):
         raise Unsupported

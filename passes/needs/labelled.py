@@ -6,7 +6,7 @@ import operator
 from ragged_compile.ops.row_expressions import ALL, NONE, Need, reads_of, up_to
 from ragged_compile.passes.axes.track import Space
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.handed_out import Policy
+from ragged_compile.passes.needs.outputs import Policy
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.rules import Op, is_a

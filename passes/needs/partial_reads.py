@@ -29,7 +29,7 @@ class Reader:
         self.tokens = analysis.axes.tokens[source]
         self.space = inputs.index(self.tokens.space)
         row, column = self.tokens.layout
-        self.row_dim = row.dim if row and is_whole_axis(source, row, self.tokens.space.rows) else None
+        self.row_dim = row.dim if row and is_whole_axis(source, row, self.tokens.space.sequences) else None
         self.column_dim = column.dim if column and is_whole_axis(source, column, self.tokens.space.columns) else None
 
     def rows_read(self, need: Need) -> Need:
@@ -54,7 +54,7 @@ class Reader:
 
     def shifted(self, need: Need) -> Need:
         own, shift = self.analysis.axes.tokens[self.node], self.analysis.axes.shifts[self.node][self.source]
-        if own.layout != self.tokens.layout or own.space.rows != self.tokens.space.rows:
+        if own.layout != self.tokens.layout or own.space.sequences != self.tokens.space.sequences:
             return ALL
         return self.inputs.moved(need, own.space, self.tokens.space, shift)
 
@@ -97,7 +97,7 @@ class Reader:
     def gather(self, need: Need) -> Need | None:
         index = argument(self.node, "index")
         if not (self._along_columns() and self._known_early(index)) or (
-            self.tokens.layout.row and self.row_dim is None
+            self.tokens.layout.sequence and self.row_dim is None
         ):
             return None
         return Need.of(Gathered(self.space, self.inputs.ref(index), self.row_dim))
@@ -160,7 +160,7 @@ class Reader:
             return None
         if value(mask).dtype == torch.bool:
             return self.inputs.marked(mask, Tokens(space, layout), equal=where_zero)
-        per_token = rules.quotient(math.prod(shape(mask)), space.rows * space.columns) == 1
+        per_token = rules.quotient(math.prod(shape(mask)), space.sequences * space.columns) == 1
         return self.inputs.marked(mask, Tokens(space, layout), equal=where_zero) if per_token else None
 
 

@@ -33,8 +33,8 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.lower.mutation import whole_of
 from ragged_compile.passes.needs.analysis import Analysis
-from ragged_compile.passes.needs.handed_out import HandedOut, Policy
 from ragged_compile.passes.needs.known_zeros import Zeros
+from ragged_compile.passes.needs.outputs import HandedOut, Policy
 from ragged_compile.passes.needs.partial_reads import Reader
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.rules import Op, is_a
@@ -248,7 +248,7 @@ class Needs:
         (queries, table), space = arguments(node), self.axes.tokens[node].space
         is_shared = table not in self.analysis.computed and len(shape(table)) > 1 and shape(table)[:-3] in ((), (1,))
         lines_up = self.axes.tokens[node] == self.axes.tokens.get(queries) == Tokens(space, space.layout(0, 2))
-        whole = shape(queries)[:3] == shape(node)[:3] and shape(node)[::2] == (space.rows, space.columns)
+        whole = shape(queries)[:3] == shape(node)[:3] and shape(node)[::2] == (space.sequences, space.columns)
         return is_shared and lines_up and whole and self._is_activation(queries)
 
     def _visit_writer(self, node: fx.Node, need: Need) -> None:

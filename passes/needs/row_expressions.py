@@ -103,7 +103,10 @@ class SelectInputs:
         for node, shifts in self.axes.shifts.items():  # new tokens are seen from the cache that they join
             cache = self.axes.tokens[node]
             for source, shift in shifts.items() if cache.space is not space and is_a(node, Op.JOIN) else ():
-                joins = self.axes.tokens.get(source) == Tokens(space, cache.layout) and space.rows == cache.space.rows
+                joins = (
+                    self.axes.tokens.get(source) == Tokens(space, cache.layout)
+                    and space.sequences == cache.space.sequences
+                )
                 if joins and node in self.attended and (seen := self._seen_in_cache(cache.space)) != NONE:
                     need |= self.moved(seen, cache.space, space, shift)
         return self._real_rows_of_window(space) if need == NONE else need

@@ -23,7 +23,7 @@ from ragged_compile.passes.pack.shapes import Form, static_spec
 from ragged_compile.program import Spec
 
 
-class Run(NamedTuple):
+class MixerInfo(NamedTuple):
     """`meta["run"]` of a mixer's ragged op."""
 
     layer: str  # the name of the mixer's output, in the padded graph
@@ -89,7 +89,7 @@ class PackedBuilder:
         space, hint = tokens.space, self._hint
         layout = Layout(*(place and Place(place.dim, hint(place.inner)) for place in tokens.layout))
         return Form.of(
-            node, [hint(size) for size in sizes or shape(node)], layout, hint(space.rows), hint(space.columns)
+            node, [hint(size) for size in sizes or shape(node)], layout, hint(space.sequences), hint(space.columns)
         )
 
     def places(self, layout: Layout) -> layout_ops.Places:
@@ -191,4 +191,4 @@ class PackedBuilder:
         for node in planned:
             node.meta["plan"] = name
         row_set = self.row_sets.index(self.row_sets.tokens(mixer.output).space)
-        run.meta["run"] = Run(mixer.output.name, row_set, name, is_capturable)
+        run.meta["run"] = MixerInfo(mixer.output.name, row_set, name, is_capturable)

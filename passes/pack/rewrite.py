@@ -171,7 +171,7 @@ class _Packer:
             rows = new.on(source, Tokens(tokens.space, layout))
             relies_on_layout = is_foreign(node) and is_tensor(source) and is_contiguous(value(source))
             return new.in_piece(tokens.space, None, aten.contiguous.default, rows) if relies_on_layout else rows
-        if layout.row:
+        if layout.sequence:
             return self._per_sequence(node, source, tokens)
         if value(source).device == tokens.space.device:
             return new.padded[source]

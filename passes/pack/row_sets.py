@@ -70,7 +70,7 @@ class RowSets:
     def _narrow(self, space: Space, chosen: list[fx.Node], nodes: list[fx.Node]) -> Space | None:
         if len(chosen) == len(nodes) or not any(is_a(node, Op.MATMUL) for node in chosen):
             return None
-        narrow = Space(space.rows, space.columns, space.device)
+        narrow = Space(space.sequences, space.columns, space.device)
         self.members[narrow] = functools.reduce(operator.or_, map(self.needs.rows_run, chosen))
         self.wide[narrow] = space
         self._narrowed |= dict.fromkeys(chosen, narrow)
@@ -101,7 +101,10 @@ class RowSets:
         """Whether a token's values follow from the gathered inputs of its own sequence, up to itself."""
         analysis, spaces_of = self._analysis, self._axes.spaces_of
         mixers = [mixer for mixers in self.plans.values() for mixer in mixers if space in spaces_of(mixer)]
-        if not (self.specialises and mixers and space.device.type == "cpu" and space.rows != 1) or self.needs.convolved:
+        if (
+            not (self.specialises and mixers and space.device.type == "cpu" and space.sequences != 1)
+            or self.needs.convolved
+        ):
             return False
         repeatable = not (analysis.is_random or analysis.learned or self._for_keys)
         return repeatable and all(mixer.shares_prefixes and spaces_of(mixer) == (space, space) for mixer in mixers)
@@ -110,7 +113,7 @@ class RowSets:
         ref = self.needs.inputs.ref
         masks = tuple(plan.mask_spec(self, self.plans[plan]) for plan in self.masks)
         spaces = tuple(
-            SpaceSpec(ref(space.rows), ref(space.columns), space.device, need, space in self.wide)
+            SpaceSpec(ref(space.sequences), ref(space.columns), space.device, need, space in self.wide)
             for space, need in self.members.items()
         )
         decodes = all(space.columns == 1 for space, need in self.members.items() if need != NONE)

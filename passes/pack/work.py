@@ -82,5 +82,5 @@ def work_per_token(row_sets: RowSets) -> list[int]:
     for node, count in _layers(row_sets.needs.analysis).items():
         if node in row_sets.needs.packed:
             space = row_sets.tokens(node).space
-            totals[row_sets.index(space)] += hint(count) // hint(space.rows * space.columns)
+            totals[row_sets.index(space)] += hint(count) // hint(space.sequences * space.columns)
     return totals

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from ragged_compile._compat import OpOverload
-from ragged_compile.kernels.native.instructions import RowProgram
+from ragged_compile.kernels.cpu.instructions import RowProgram
 from ragged_compile.passes.graph.nodes import operand, outputs
 from ragged_compile.passes.native.translate import translate
 from ragged_compile.passes.split.cpu_linear import use_linear_op

@@ -47,6 +47,7 @@ with features.CORE.needs():
         RECOMPILE_LIMIT,
         Miss,
         between_compiles,
+        guard_unguarded_reads,
         is_skipped,
         keep_address,
         may_vary,
@@ -78,7 +79,7 @@ with features.CORE.needs():
         with_dots,
     )
     from ragged_compile._compat.graphs import (
-        Store,
+        StoredValues,
         break_message,
         given_to_untraced_code,
         graph_break_of,
@@ -168,7 +169,7 @@ with features.CORE.needs():
         wants_graph_code,
     )
     from ragged_compile._compat.triton import TritonLauncher
-    from ragged_compile._compat.unguarded_reads import Reads, changeable, recording_reads
+    from ragged_compile._compat.unguarded_reads import replaced_function
     from ragged_compile._compat.wrappers import (
         as_plain_tensors,
         before_taking_data,

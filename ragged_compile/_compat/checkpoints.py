@@ -12,23 +12,17 @@ from typing import Any
 import torch
 
 from ragged_compile._compat import patches
+from ragged_compile._compat.frames import acting_package
 
 _UNDO_THEIR_EFFECTS = "transformers", "kernels"
 _ACT_FOR_THEIR_CALLERS = {"torch", *sys.stdlib_module_names}
 
 
-def _acting_package(translator: Any) -> str:
-    while True:
-        package = translator.f_globals.get("__name__", "").partition(".")[0]
-        if package not in _ACT_FOR_THEIR_CALLERS or translator.parent is None:
-            return package
-        translator = translator.parent
-
-
 def _only_if_undone(stock: Callable[..., Any]) -> Callable[..., Any]:
     def check_allowed_side_effect(effects: Any, *change: Any) -> Any:
         graph = effects.output_graph_weakref()
-        if not effects.should_allow_side_effects_in_hop() or _acting_package(graph.current_tx) in _UNDO_THEIR_EFFECTS:
+        actor = acting_package(graph.current_tx, lambda package, _: package in _ACT_FOR_THEIR_CALLERS)
+        if not effects.should_allow_side_effects_in_hop() or actor in _UNDO_THEIR_EFFECTS:
             return stock(effects, *change)
         graph.current_tracer.allow_side_effects_in_hop = False
         try:

@@ -21,12 +21,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat import features, patches
 from ragged_compile._compat.checkpoints import allowing_undone_effects
-from ragged_compile._compat.frames import find_caller
+from ragged_compile._compat.frames import find_caller, is_our_backend
 from ragged_compile._compat.messages import reordering_messages
 from ragged_compile._compat.recompiles import Floats
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
 from ragged_compile._compat.size_arithmetic import remembering_size_arithmetic
 from ragged_compile._compat.tools import quiet_fake_errors
+from ragged_compile._compat.unguarded_reads import add_guard, recording_reads, replaced_function
 
 RECOMPILE_LIMIT = 128
 _through_values = contextvars.ContextVar("ragged_through_values", default=False)
@@ -191,6 +192,30 @@ def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
         return True
 
     patches.LIMIT_LOG.target().addFilter(watch)
+
+
+def guard_unguarded_reads(on_replaced: Callable[[Any], None]) -> None:
+    """From here on, each frame that is traced for our backend gets a guard on what Dynamo read without one.
+
+    While a function of torch's is replaced, nothing is traced, and `on_replaced` is given the `Caller.context`.
+    """
+
+    def guarding(stock: Callable[..., ConvertFrameReturn]) -> Callable[..., ConvertFrameReturn]:
+        def convert(converter: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+            if not is_our_backend(converter):
+                return stock(converter, *args, **kwargs)
+            if replaced_function():
+                on_replaced(find_caller().context)
+                return Miss.run_eagerly()
+            with convert_frame.compile_lock, features.SAVING.optional(recording_reads) as reads:
+                result = stock(converter, *args, **kwargs)
+            if result.guarded_code:
+                add_guard(result.guarded_code.guard_manager, reads if isinstance(reads, dict) else {})
+            return result
+
+        return convert
+
+    patches.FRAMES.install(guarding)
 
 
 def keep_address(tensor: Tensor) -> None:

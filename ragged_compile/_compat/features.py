@@ -56,7 +56,11 @@ class Feature:
 
 CORE = Feature("core", "nothing can be compiled")
 PARTIAL = Feature("partial", "every output is computed whole, as under pad_rows='exact'")
-SAVING = Feature("saving", "programs can't be saved, loaded or compiled in the background")
+SAVING = Feature(
+    "saving",
+    "programs can't be saved, loaded or compiled in the background, "
+    "and a later change to torch's own layers or to an environment variable isn't noticed",
+)
 SUBSTITUTES = Feature(
     "substitutes",
     "ctc_loss, causal hints, log messages and transformers' checkpoints break the graph, "

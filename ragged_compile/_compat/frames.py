@@ -113,13 +113,31 @@ def compile_context(compiled: Any) -> Any:
     return function.__closure__[function.__code__.co_freevars.index("self")].cell_contents
 
 
-def backend_settings(context: Any, backend: Any) -> tuple[dict[str, Any], str | None]:
-    """The `options` and `mode` that a torch.compile call gives `backend`; empty if it uses another."""
-    wrapper: Any = getattr(context, "callback", None)
-    while hasattr(wrapper, "_torchdynamo_orig_backend"):
-        wrapper = wrapper._torchdynamo_orig_backend
-    settings = wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else {}
+def _innermost(converter: Any) -> Any:
+    """Returns the backend behind Dynamo's wrappers. Under `torch.compile`, that has it as its `compiler_fn`."""
+    while hasattr(converter, "_torchdynamo_orig_backend"):
+        converter = converter._torchdynamo_orig_backend
+    return converter
+
+
+def is_our_backend(converter: Any) -> bool:
+    backend = _innermost(converter)
+    return getattr(getattr(backend, "compiler_fn", backend), "__name__", "") == "ragged"
+
+
+def backend_settings(context: Any) -> tuple[dict[str, Any], str | None]:
+    """Returns the `options` and `mode` that a `torch.compile` call gives our backend. Another's are left out."""
+    wrapper = _innermost(getattr(context, "callback", None))
+    settings = getattr(wrapper, "kwargs", {}) if is_our_backend(wrapper) else {}
     return settings.get("options", {}), settings.get("mode")
+
+
+def acting_package(translator: Any, acts_for_its_caller: Callable[[str, str], bool]) -> str:
+    """Names the package whose code Dynamo is tracing. The test takes a package's name and a function's."""
+    package = translator.f_globals.get("__name__", "").partition(".")[0]
+    if translator.parent and acts_for_its_caller(package, translator.f_code.co_name):
+        return acting_package(translator.parent, acts_for_its_caller)
+    return package
 
 
 def before_torch_compile(function: Any) -> Any:

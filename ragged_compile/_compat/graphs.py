@@ -81,7 +81,7 @@ def _name_of(source: Any) -> str:
         return ""
 
 
-class Store(NamedTuple):
+class StoredValues(NamedTuple):
     """Values of a graph that Dynamo will put into an object which was there before the call."""
 
     nodes: set[fx.Node]
@@ -108,7 +108,7 @@ def holds_a_tensor(variables: Sequence[Any]) -> bool:
     return any(isinstance(node.meta.get("example_value"), Tensor) for node in _nodes_within(realized))
 
 
-def stores_of(graph: fx.GraphModule) -> list[Store]:
+def stores_of(graph: fx.GraphModule) -> list[StoredValues]:
     """While the graph is being compiled. A list or a dict that the caller passed in doesn't count."""
     effects, stores = InstructionTranslator.current_tx().output.side_effects, []
     for holder in effects._get_modified_vars():
@@ -121,7 +121,7 @@ def stores_of(graph: fx.GraphModule) -> list[Store]:
         in_attribute = any(isinstance(link, AttrSource) and link.member != "data" for link in _chain_of(source))
         if attributes or not is_argument or in_attribute:
             nodes = _nodes_within([*attributes.values()] if attributes else holder)
-            stores.append(Store(nodes, type(vars(holder).get("value")), _name_of(source)))
+            stores.append(StoredValues(nodes, type(vars(holder).get("value")), _name_of(source)))
     return stores
 
 

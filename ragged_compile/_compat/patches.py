@@ -14,7 +14,7 @@ from ragged_compile._compat.features import Feature
 
 
 class Lifetime(enum.Enum):
-    TRACE = "While `compile` traces a frame"
+    TRACE = "While a frame is traced for us"
     PROCESS = "From the first compile on, for our backend alone"
     PARTIAL = "From the first compile on, for partial tensors alone"
     THREADED = "From the call of a second thread on"
@@ -74,6 +74,9 @@ _BUILDER = "_dynamo.variables.builder:VariableBuilder"
 _TRANSLATOR = "_dynamo.symbolic_convert:InstructionTranslatorBase"
 
 LIMIT_LOG = _core(Lifetime.PROCESS, "_dynamo.convert_frame", "log", "Hears that the recompile limit was hit")
+FRAMES = _core(
+    Lifetime.PROCESS, "_dynamo.convert_frame:CatchErrorsWrapper", "__call__", "Guards what Dynamo reads with no guard"
+)
 COMPILING_FLAG = _core(
     Lifetime.TRACE, "compiler", "_is_compiling_flag", "Tells other threads of a trace, on torch 2.11", True
 )

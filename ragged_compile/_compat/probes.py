@@ -10,6 +10,7 @@ import dataclasses
 import logging
 import math
 import os
+import pickle
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ from ragged_compile._compat import (
     tensors,
 )
 from ragged_compile._compat.features import expect
-from ragged_compile._compat.unguarded_reads import FoldedCall, Read
+from ragged_compile._compat.unguarded_reads import FoldedCall, NameRead
 
 _log = logging.Logger("ragged_compile.probe", logging.CRITICAL)  # It lies outside the tree that users configure.
 
@@ -48,7 +49,7 @@ def _ones(*sizes: int) -> Tensor:
 
 
 @dataclasses.dataclass(eq=False)
-class _Backend:
+class _ProbeBackend:
     """Keeps what `look` says of each graph, and who called each. Its name switches our patches on."""
 
     look: Callable[[fx.GraphModule, Sequence[Any]], Any] = lambda module, inputs: module
@@ -112,7 +113,7 @@ def _breaking_hook(module: nn.Module, given: Any, result: Tensor) -> Tensor:
 
 
 def _core() -> None:
-    backend, model = _Backend(_look_at_keeper), _Keeper()
+    backend, model = _ProbeBackend(_look_at_keeper), _Keeper()
     compiled = backend.configured(_Keeper.forward, dynamo.Miss.compile)
     compiled(model, _ones(2))
     expect(len(backend.seen) == 1 and backend.seen[0]["break"] is None, "a plain function makes one unbroken graph")
@@ -122,7 +123,7 @@ def _core() -> None:
     expect((seen["vmap"], seen["transforms"]) == ([1, -1], [1, 1]), "a vmap's start and end are noticed")
     expect(caller.context is frames.compile_context(compiled) and not caller.reader, "a graph's caller is found")
 
-    backend, inner = _Backend(_look_for_a_break), model.inner
+    backend, inner = _ProbeBackend(_look_for_a_break), model.inner
     compiled = backend.configured(lambda x: inner(x + 1) * 1, dynamo.Miss.compile)
     compiled(_ones(2))
     inner.register_forward_hook(_breaking_hook)
@@ -148,7 +149,7 @@ def _partial() -> None:
         kept = x.cos()
         return _untraced(x.sin()), kept
 
-    backend = _Backend(lambda module, inputs: {node.target for node in graphs.given_to_untraced_code(module)})
+    backend = _ProbeBackend(lambda module, inputs: {node.target for node in graphs.given_to_untraced_code(module)})
     backend.compiled(function)(_ones(2))
     expect(backend.seen[0] == {"sin"}, "the arguments of a function that isn't traced are noticed")
 
@@ -191,7 +192,7 @@ def _substitutes() -> None:
 
     substitutes.substitute(_original, _replacement, None)
     substitutes.substitute_method(_Substituted.original, _replacing_method)
-    backend, holder = _Backend(_look_for_a_break), _Substituted()
+    backend, holder = _ProbeBackend(_look_for_a_break), _Substituted()
     with messages.reordering_messages():
         result = backend.compiled(function)(_ones(2, 2))
     expect(backend.seen == [None], "a log message doesn't break the graph")
@@ -202,7 +203,7 @@ def _substitutes() -> None:
         return x.sin()
 
     runs: list[int] = []
-    backend = _Backend(lambda module, inputs: list(module.children()))
+    backend = _ProbeBackend(lambda module, inputs: list(module.children()))
     with checkpoints.allowing_undone_effects():
         backend.compiled(lambda x: checkpoint(block, x, use_reentrant=False))(_ones(1))
     expect(not any(backend.seen), "a checkpoint with a side effect stays out of the graph")
@@ -213,7 +214,7 @@ def _substitutes() -> None:
 
 
 def _few_recompiles() -> None:
-    backend = _Backend()
+    backend = _ProbeBackend()
     compiled = backend.compiled(lambda x, scale: x * scale)
     with torch._dynamo.config.patch(specialize_float=True), recompiles.Floats().varying():
         results = [compiled(_ones(1), scale).item() for scale in (2.0, 3.0, 4.0)]
@@ -241,7 +242,7 @@ def _saving() -> None:
             + torch.distributed.is_available()
         )
 
-    backend, recorded, outcomes = _Backend(), list[Any](), list[Any]()
+    backend, recorded, outcomes = _ProbeBackend(), list[Any](), list[Any]()
 
     def record(miss: dynamo.Miss) -> Any:
         result, frame = miss.compile_and_record()
@@ -255,9 +256,12 @@ def _saving() -> None:
         return miss.run_eagerly() if isinstance(outcomes[-1], saved_frames.Mismatch) else outcomes[-1]
 
     expected = backend.configured(function, record)(_ones(2), "ab")
-    saved, reads = recorded[0].saved(), {Read(None, "RAGGED_PROBE"), Read("math", "probe"), Read(__name__, "abs")}
+    saved, reads = (
+        recorded[0].saved(),
+        {NameRead(None, "RAGGED_PROBE"), NameRead("math", "probe"), NameRead(__name__, "abs")},
+    )
     expect(
-        {*reads, FoldedCall(torch.distributed.is_available, (), ())} <= saved.reads().keys(),
+        {*reads, FoldedCall(torch.distributed.is_available, (), ())} <= pickle.loads(saved.body).reads.keys(),
         "what Dynamo reads with no guard is recorded",
     )
     loaded = backend.configured(function, adopt)

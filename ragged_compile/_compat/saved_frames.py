@@ -25,7 +25,7 @@ import torch
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
 from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
-from ragged_compile._compat.unguarded_reads import Reads, preceded_by, recording_reads
+from ragged_compile._compat.unguarded_reads import Reads, add_guard, preceded_by, recording_reads
 
 with SAVING.needs():
     from torch._dynamo import convert_frame, guards, output_graph, utils
@@ -305,9 +305,6 @@ class SavedFrame:
     body: bytes
     packages: frozenset[str]
 
-    def reads(self) -> Reads:
-        return pickle.loads(self.body).reads
-
     def adopt(self, frame: Any, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
         state, device = convert_frame.GlobalStateGuard(), torch.utils._device.CURRENT_DEVICE
         modes, dual_level = torch.overrides._get_current_function_mode_stack(), torch.autograd.forward_ad._current_level
@@ -340,6 +337,7 @@ class SavedFrame:
             )
         if not manager.guard_manager.check(scope["L"]):
             return Mismatch(str(manager.guard_manager.check_verbose(scope["L"]).verbose_code_parts[:1]), False)
+        add_guard(manager.guard_manager, body.reads)
         name = f"{_GRAPH}_{uuid.uuid4().hex}"
         code = body.bytecode.replace(
             co_names=tuple(name if n == body.graph_name else n for n in body.bytecode.co_names)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
+from ragged_compile._compat.frames import acting_package, is_our_backend
 from ragged_compile._compat.unguarded_reads import preceded_by
 
 with SUBSTITUTES.needs():
@@ -18,10 +19,7 @@ with SUBSTITUTES.needs():
 
 
 def is_our_compile(tx: Any) -> bool:
-    backend = tx.output.compiler_fn
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    return getattr(getattr(backend, "compiler_fn", backend), "__name__", "") == "ragged"
+    return is_our_backend(tx.output.compiler_fn)
 
 
 def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Callable[[Any], bool] | None) -> None:
@@ -100,17 +98,15 @@ def _breaking(why: str, applies: Callable[[Any, Any], bool]) -> Callable[..., An
     return preceded_by(before)
 
 
-def _is_foreign(module: str | None) -> bool:
-    return str(module).partition(".")[0] not in ("torch", "ragged_compile")
-
-
-def _module_at_work(tx: Any) -> str | None:
-    """A mode such as `torch.device` only passes a call on."""
-    is_passing_on = tx.f_code.co_name == "__torch_function__" and tx.parent
-    return _module_at_work(tx.parent) if is_passing_on else tx.f_globals.get("__name__")
-
-
 def leave_backwards_to_eager() -> None:
     """Traced, a model's own backward would keep the Python values of the forward's time, and have no derivative."""
-    patches.CUSTOM_BACKWARDS.install(_breaking("a custom backward", lambda x, tx: _is_foreign(x.bwd_fn.__module__)))
-    patches.TENSOR_HOOKS.install(_breaking("a tensor hook", lambda x, tx: _is_foreign(_module_at_work(tx))))
+
+    def is_foreign_function(variable: Any, tx: Any) -> bool:
+        return not str(variable.bwd_fn.__module__).startswith("ragged_compile.")
+
+    def is_foreign_hook(variable: Any, tx: Any) -> bool:
+        # A mode such as `torch.device` only passes a call on.
+        return acting_package(tx, lambda _, name: name == "__torch_function__") not in ("torch", "ragged_compile")
+
+    patches.CUSTOM_BACKWARDS.install(_breaking("a custom backward", is_foreign_function))
+    patches.TENSOR_HOOKS.install(_breaking("a tensor hook", is_foreign_hook))

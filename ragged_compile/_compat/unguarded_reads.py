@@ -1,7 +1,9 @@
 """What a trace reads with no guard, as Dynamo takes it to be fixed for the life of a process."""
 
 import contextlib
+import functools
 import hashlib
+import inspect
 import os
 import re
 import sys
@@ -9,6 +11,7 @@ import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
 from ragged_compile._compat import patches
@@ -25,7 +28,7 @@ _NOT_ASKED_AGAIN = re.compile(
 )
 
 
-class Read(NamedTuple):
+class NameRead(NamedTuple):
     """Whether a module has a name. With no module, it is of an environment variable."""
 
     module: str | None
@@ -116,18 +119,48 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-Reads = dict[Read | FoldedCall | Definition, str]
+Reads = dict[NameRead | FoldedCall | Definition, str]
+
+_last_look: tuple[dict[str, object], str | None] = {}, None
 
 
-def _may_change(read: Read | FoldedCall | Definition) -> bool:
+@functools.cache
+def _functionals_written_in_python() -> list[str]:
+    return re.findall(r"^def ([a-z]\w*)\(", inspect.getsource(F), re.MULTILINE)
+
+
+def _is_torchs_own(function: object) -> bool:
+    """Goes by the function's globals, since `functools.wraps` copies its module's name."""
+    return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+
+
+def replaced_function() -> str | None:
+    """Names a Python function of `torch.nn.functional` that the program has replaced, if there is one.
+
+    Graphs and tensor subclasses call such a function by its name, so a wrapper around the original would run twice.
+    """
+    global _last_look
+    if _last_look[0] != vars(F):
+        names = (name for name in _functionals_written_in_python() if name in vars(F))
+        _last_look = dict(vars(F)), next((name for name in names if not _is_torchs_own(vars(F)[name])), None)
+    return _last_look[1]
+
+
+def _may_change(read: NameRead | FoldedCall | Definition) -> bool:
+    """Tells the reads that may change within a process, as torch's own state and the environment do."""
     if isinstance(read, FoldedCall):
         return str(getattr(read.function, "__module__", "")).startswith("torch")
     return isinstance(read, Definition) or read.module is None
 
 
-def changeable(reads: Reads) -> Reads:
-    """Those that may change within a process, as torch's own state and the environment do. They are quick to ask."""
-    return {read: fact for read, fact in reads.items() if _may_change(read)}
+def add_guard(guard_manager: Any, reads: Reads) -> None:
+    """Has a compiled frame serve a call only while those reads still give what they gave when it was traced."""
+    facts = [(read, fact) for read, fact in reads.items() if _may_change(read)]
+
+    def holds(local_variables: object) -> bool:
+        return not replaced_function() and all([read.fact() == fact for read, fact in facts])
+
+    guard_manager.root.add_epilogue_lambda_guard(holds, ["torch's functions and the environment are unchanged"], None)
 
 
 @contextlib.contextmanager
@@ -136,7 +169,7 @@ def recording_reads() -> Iterator[Reads]:
     reads: Reads = {}
 
     def note(module: str | None, name: str) -> None:
-        if (read := Read(module, name)) not in reads:
+        if (read := NameRead(module, name)) not in reads:
             reads[read] = read.fact()
 
     def before_inlining(translator: Any, parent: Any, code: Any, names: Any, *args: Any, **kwargs: Any) -> None:

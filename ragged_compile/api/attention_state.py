@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.api.key_layout import Integers, KeyLayout, Pool, Sight
+from ragged_compile.api.key_layout import Integers, KeyLayout, Pool, Reach
 from ragged_compile.core import running
 from ragged_compile.core.options import is_count, parse_options
 from ragged_compile.kernels import cuda
@@ -75,7 +75,7 @@ class AttentionState:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype={dtype!r} is not a floating-point torch.dtype")
         self._heads, self._kv_heads, self._head_dim = num_heads, num_kv_heads, head_dim
-        self._sight = Sight(bool(causal), window, chunk)
+        self._sight = Reach(bool(causal), window, chunk)
         self._kernel = parse_options({"kernel": kernel}, None, KERNEL_NAMES).kernel
         self._scale = head_dim**-0.5 if scale is None else float(scale)
         self._dtype = dtype

@@ -11,23 +11,13 @@ from torch import nn
 from ragged_compile import _compat
 from ragged_compile.core import availability
 from ragged_compile.core.options import Options, parse_options
-from ragged_compile.core.stand_in import StandIn
-from ragged_compile.core.stats import PROCESS, Ledger, Stats
-from ragged_compile.frontend import backend
-from ragged_compile.frontend.entry import (
-    CompiledForward,
-    compiled_forward,
-    compiled_stand_in,
-    decorate,
-    decorated_state,
-    uncompiled,
-)
+from ragged_compile.core.stats import PROCESS, Stats
+from ragged_compile.frontend.calls import ledger_of
+from ragged_compile.frontend.entry import uncompiled
+from ragged_compile.frontend.model import CompiledModel, decorate, find, release, switch_off
 from ragged_compile.frontend.saving.store import Store
-from ragged_compile.frontend.side_doors import close_door, forward_behind_doors, open_doors
-from ragged_compile.integrations.accelerate import load_weights_in_graph
-from ragged_compile.integrations.libraries import calls_the_backbone_itself, candidates_in, targets_of
-from ragged_compile.integrations.transformers import add_overrides
-from ragged_compile.integrations.transformers_encoder import pack_encoder_in_generate
+from ragged_compile.frontend.watchers import unwatch_backbone
+from ragged_compile.integrations.libraries import targets_of
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -35,27 +25,14 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 def _compile(model: Any, options: Options) -> Any:
     model = _compat.original_module(model)
-    targets = targets_of(model)
-    if not targets:
+    if not (targets := targets_of(model)):
         require_function(model, "compile")
-        return decorate(uncompiled(model), options)
-    _remove_compiled_forwards(model)
-    store, ledger = Store(options), Ledger(PROCESS)
+        return decorate(uncompiled(model), Store(options))
+    release(model)
+    compiled = CompiledModel(Store(options))
     for target in targets:
-        forward = CompiledForward(target, target.forward, store, ledger)
-        if not calls_the_backbone_itself(target):
-            StandIn.install(target, "forward", forward)
-        integrate(forward)
+        compiled.take_over(target)
     return model
-
-
-def integrate(forward: CompiledForward) -> None:
-    """Replaces the other methods that a library's model needs replaced."""
-    module = forward.module
-    compiled = functools.partial(CompiledForward, store=forward.entry.store, ledger=forward.entry.ledger)
-    forward.overrides = add_overrides(module) + pack_encoder_in_generate(module, compiled)
-    forward.overrides += load_weights_in_graph(module)
-    open_doors(forward)
 
 
 def require_function(model: Any, verb: str) -> None:
@@ -68,27 +45,6 @@ def require_function(model: Any, verb: str) -> None:
             f"{verb} takes an nn.Module instance, a transformers pipeline, a forward method or a function, "
             f"not {what}{advice}"
         )
-
-
-def _stand_ins(model: Any) -> dict[nn.Module, StandIn]:
-    """A library's model may have changed since it was compiled, so its targets aren't worked out again."""
-    return {module: found for module in candidates_in(model) if (found := compiled_stand_in(module))}
-
-
-def _covered_forwards(model: Any) -> list[CompiledForward]:
-    return list(filter(None, map(forward_behind_doors, candidates_in(model))))
-
-
-def _remove_compiled_forwards(model: Any) -> None:
-    for module, stand_in in _stand_ins(model).items():
-        if (forward := compiled_forward(stand_in)) and stand_in.module is module:  # not a shallow copy's
-            for override in (*forward.overrides, *forward.side_doors):
-                override.remove()
-        stand_in.remove(module)
-    for forward in _covered_forwards(model):
-        forward.is_removed = True
-        for override in (*forward.overrides, *forward.side_doors):
-            override.remove()
 
 
 @overload
@@ -110,45 +66,27 @@ def compile(model: Any = None, /, **options: Any) -> Any:
 
 def restore(model: Model) -> Model:
     """Undoes `compile`, and returns the model or the original function. Anything else is returned as it is."""
-    _remove_compiled_forwards(model)
+    release(model)
+    was_decorated = switch_off(model)
     if isinstance(model, nn.Module):
-        close_door(model)
-        if state := decorated_state(model.forward):
-            state.restored.add(model)
-    elif state := decorated_state(model):
-        state.enabled = False
-        return uncompiled(model)  # type: ignore[return-value]
-    return model
-
-
-def _function_of(model: Any) -> Any:
-    own = model.forward if isinstance(model, nn.Module) else model
-    return next(iter(_stand_ins(model).values()), None) or next(iter(_covered_forwards(model)), own)
-
-
-def store_of(model: Any) -> Store | None:
-    """None unless `compile` has been applied to it."""
-    function = _function_of(model)
-    holder = compiled_forward(function) or decorated_state(function)
-    return holder.entry.store if holder else None
+        unwatch_backbone(model)
+        return model
+    return uncompiled(model) if was_decorated else model  # type: ignore[return-value]
 
 
 def options_of(model: Any) -> Options:
-    """The options that `model` was compiled with, or the defaults."""
-    if store := store_of(model):
-        return store.options
-    return parse_options(*_compat.backend_settings(_compat.compile_context(model), backend.ragged), KERNEL_NAMES)
+    """Returns the options that `model` was compiled with, or the defaults."""
+    if compiled := find(model):
+        return compiled.options
+    return parse_options(*_compat.backend_settings(_compat.compile_context(model)), KERNEL_NAMES)
 
 
 def stats(model: Any = None) -> Stats:
-    """What a compiled model's calls have done so far. With no argument: the whole process."""
+    """Returns what a compiled model's calls have done so far. With no argument, it covers the whole process."""
     if model is None:
         return PROCESS.snapshot()
-    function = _function_of(model)
-    if forward := compiled_forward(function):
-        return forward.entry.ledger.snapshot()
-    if state := decorated_state(function):
-        return state.ledger_for(getattr(function, "__self__", None)).snapshot()
+    if compiled := find(model):
+        return compiled.ledger.snapshot()
     if (context := _compat.compile_context(model)) is not None:
-        return backend.ledger_of(context).snapshot()
+        return ledger_of(context).snapshot()
     raise ValueError(f"this {type(model).__name__} isn't compiled; pass it to ragged_compile.compile first")

@@ -19,7 +19,7 @@ class Pool(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sight:
+class Reach:
     causal: bool
     window: int | None
     chunk: int | None
@@ -56,7 +56,7 @@ def _first(wrong: Tensor) -> list[int] | None:
 class KeyLayout:
     """A segment's queries are the last of its keys. Keys that none sees aren't read, so their pages may be gone."""
 
-    def __init__(self, offsets: list[int], kv_lens: Integers | None, page_table: Integers | None, sight: Sight) -> None:
+    def __init__(self, offsets: list[int], kv_lens: Integers | None, page_table: Integers | None, sight: Reach) -> None:
         queries, segments = torch.tensor(offsets, device="cpu").diff(), len(offsets) - 1
         if page_table is not None and kv_lens is None:
             raise ValueError("a page_table needs kv_lens, the number of keys in each segment")

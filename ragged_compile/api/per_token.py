@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from ragged_compile import _compat
 from ragged_compile.passes import rules
 
-Op = TypeVar("Op")
+Declared = TypeVar("Declared")
 
 
-def per_token(op: Op, *, arguments: Sequence[str] | None = None, feature_dims: int = 1) -> Op:
+def per_token(op: Declared, *, arguments: Sequence[str] | None = None, feature_dims: int = 1) -> Declared:
     """Declares that a `torch.library` op computes each token's result from that token alone, so it can run packed.
 
     `arguments` names the tensors that hold tokens; the default is the first tensor. Their last `feature_dims`

@@ -14,7 +14,7 @@ from ragged_compile.core.options import is_count
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.recurrent import causal_conv, dispatch
 from ragged_compile.kernels.recurrent.delta_rule import Inputs
-from ragged_compile.kernels.recurrent.plan import Plan
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.ops import host_transfer
 
 Numbers = Tensor | Sequence[int]
@@ -90,7 +90,7 @@ class RecurrentState:
         self._buffer: Tensor | None = None  # the decodes' work, at a fixed address
         self._tokens: int | None = None
         self._decodes: _Work | None = None
-        self._prefills: tuple[_Work, Plan] | None = None
+        self._prefills: tuple[_Work, RecurrentPlan] | None = None
 
     @torch.compiler.disable
     def plan(
@@ -121,7 +121,7 @@ class RecurrentState:
         self._decodes = self._work(decodes) if decodes and (prefills or not self._max_segments) else None
         self._prefills = None
         if prefills:
-            plan = Plan(*torch.tensor([(offsets[row], lengths[row]) for row in prefills], device="cpu").t())
+            plan = RecurrentPlan(*torch.tensor([(offsets[row], lengths[row]) for row in prefills], device="cpu").t())
             self._prefills = self._work([entries[row] for row in prefills]), plan
         if self._max_segments:
             self._load_buffer([] if prefills else decodes, self._max_segments)

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from ragged_compile import _compat
 from ragged_compile.api import recipes
-from ragged_compile.api.compile import compile, store_of
+from ragged_compile.api.compile import compile
 from ragged_compile.api.warmup import warmup
 from ragged_compile.core import availability, running
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.core.remarks import FallbackWarning, Reason, Remark, first_line
+from ragged_compile.frontend.model import find
 from ragged_compile.frontend.saving import archive, setting
 from ragged_compile.frontend.saving.bundle import Bundle
 from ragged_compile.integrations.libraries import targets_of
@@ -37,11 +38,12 @@ def _warn(reason: Reason, detail: str) -> None:
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Writes all that `model` has compiled so far to one file, without its weights. Call `warmup` first."""
-    if not (store := store_of(model)):
+    if not (compiled := find(model)):
         raise ValueError(
             f"save takes a model from ragged_compile.compile or load, which this {type(model).__name__} isn't"
         )
     availability.require(_compat.features.SAVING)
+    store = compiled.store
     frames, causes = store.export()
     if not (frames or causes):
         raise ValueError(
@@ -107,8 +109,9 @@ def load(model: Model, path: str | os.PathLike[str], /, **options: Any) -> Model
     """
     manifest, bundle = archive.read(Path(path))
     compiled = compile(model, **_options_of(manifest, options))
-    store = store_of(compiled)
-    assert store
+    state = find(compiled)
+    assert state
+    store = state.store
     try:
         if not (cause := _why_stale(manifest, compiled, store.options)):
             pickle.loads(bundle).install(store)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.api.compile import stats, store_of
+from ragged_compile.api.compile import stats
 from ragged_compile.api.recipes import recipe_of
 from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.running import unrecorded, warming_up
+from ragged_compile.frontend.model import find
 from ragged_compile.integrations.libraries import usual_call
 
 log = logging.getLogger("ragged_compile")
@@ -114,7 +115,7 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     those settings, for a few tokens.
     """
     stats(model)  # raises if the model isn't compiled
-    recipe, store = recipe_of(args, kwargs), store_of(model)
+    recipe, compiled = recipe_of(args, kwargs), find(model)
     generates = "generate" in kwargs and hasattr(model, "generate")
     call = _generating(model, kwargs.pop("generate")) if generates else usual_call(model, args, kwargs)
     others = list(_other_calls((args, kwargs)))
@@ -127,8 +128,8 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
         with unrecorded():
             for other in _smaller_calls((args, kwargs)):
                 _try(call, *other)
-    if store and recipe and recipe not in store.warmups:
-        store.warmups.append(recipe)
+    if compiled and recipe and recipe not in compiled.store.warmups:
+        compiled.store.warmups.append(recipe)
 
 
 def _try(call: Callable[..., Any], args: Any, kwargs: Any) -> None:

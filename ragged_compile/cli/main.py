@@ -27,7 +27,7 @@ from ragged_compile.debug.verify import NothingToCompare, Verification
 DONE, DIFFERS, MISTAKE, NOT_PACKED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
 
-class _Outcome(NamedTuple):
+class _Reply(NamedTuple):
     code: int
     text: str
     data: Any  # for --json
@@ -44,7 +44,7 @@ def _device(name: str) -> torch.device:
         raise UsageError(f"can't use --device {name} ({first_line(error)})") from None
 
 
-class _Job:
+class _Setup:
     """The model and inputs that the flags name."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
@@ -83,7 +83,7 @@ def _report(flags: argparse.Namespace) -> Report:
     if flags.model.endswith(".json"):
         report = _load_report(flags.model)
     else:
-        job = _Job(flags)
+        job = _Setup(flags)
         for batch in _compat.progress(job.batches[:1], "tracing"):
             report = ragged_compile.explain(job.compiled(), *batch.args, **batch.kwargs)
     return report
@@ -98,7 +98,7 @@ def _require_writable(path: Path) -> None:
         raise UsageError(f"can't write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
 
 
-def _explain(flags: argparse.Namespace) -> _Outcome:
+def _explain(flags: argparse.Namespace) -> _Reply:
     if flags.html:
         _require_writable(flags.html)
     report = _report(flags)
@@ -108,39 +108,39 @@ def _explain(flags: argparse.Namespace) -> _Outcome:
         except OSError as error:
             raise UsageError(f"can't write {flags.html}: {error.strerror}") from None
         _tell(f"wrote {flags.html}")
-    return _Outcome(_status_of(report), str(report), json.loads(report.to_json()))
+    return _Reply(_status_of(report), str(report), json.loads(report.to_json()))
 
 
-def _diff(flags: argparse.Namespace) -> _Outcome:
+def _diff(flags: argparse.Namespace) -> _Reply:
     color = flags.color and not flags.json
     if flags.newer:
         changes = _load_report(flags.model).compare(_load_report(flags.newer), color=color)
-        return _Outcome(DIFFERS if changes else DONE, changes or "The reports agree.", {"diff": changes})
+        return _Reply(DIFFERS if changes else DONE, changes or "The reports agree.", {"diff": changes})
     report = _report(flags)
     changes = report.diff(flags.before, flags.after, color=color)
-    return _Outcome(_status_of(report), changes or "No change.", {"diff": changes})
+    return _Reply(_status_of(report), changes or "No change.", {"diff": changes})
 
 
-def _verify(flags: argparse.Namespace) -> _Outcome:
-    job, total = _Job(flags), Verification()
+def _verify(flags: argparse.Namespace) -> _Reply:
+    job, total = _Setup(flags), Verification()
     model = job.compiled()
     try:
         for batch in _compat.progress(job.batches, "verifying"):
             total += ragged_compile.verify(model, *batch.args, **batch.kwargs)
     except ragged_compile.MismatchError as mismatch:
-        return _Outcome(DIFFERS, str(mismatch), {"matches": False, "mismatch": str(mismatch)})
-    return _Outcome(DONE if total.packed else NOT_PACKED, str(total), {"matches": True, **dataclasses.asdict(total)})
+        return _Reply(DIFFERS, str(mismatch), {"matches": False, "mismatch": str(mismatch)})
+    return _Reply(DONE if total.packed else NOT_PACKED, str(total), {"matches": True, **dataclasses.asdict(total)})
 
 
-def _bench(flags: argparse.Namespace) -> _Outcome:
-    job = _Job(flags)
+def _bench(flags: argparse.Namespace) -> _Reply:
+    job = _Setup(flags)
     result = bench.measure(job.workload, job.texts, flags.batch_size, flags.rounds, job.options, flags.quick)
-    return _Outcome(NOT_PACKED if result["real_token_share"] is None else DONE, printable(bench.render(result)), result)
+    return _Reply(NOT_PACKED if result["real_token_share"] is None else DONE, printable(bench.render(result)), result)
 
 
-def _build(flags: argparse.Namespace) -> _Outcome:
+def _build(flags: argparse.Namespace) -> _Reply:
     _require_writable(flags.output)
-    job = _Job(flags)
+    job = _Setup(flags)
     job.options["freeze"] |= flags.freeze
     model = job.compiled()
     if flags.generate and not getattr(model, "can_generate", lambda: hasattr(model, "generate"))():
@@ -160,7 +160,7 @@ def _build(flags: argparse.Namespace) -> _Outcome:
         raise UsageError(f"can't write {flags.output}: {error.strerror or error}") from None
     stats, size = ragged_compile.stats(model), flags.output.stat().st_size
     text = printable(f"wrote {flags.output}: {counted(stats.graphs, 'graph')}, {size / 2**20:.1f} MiB")
-    return _Outcome(
+    return _Reply(
         DONE if stats.packed_calls else NOT_PACKED,
         text,
         {"file": str(flags.output), "graphs": stats.graphs, "bytes": size},

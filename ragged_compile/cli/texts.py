@@ -1,7 +1,6 @@
 """Reads texts from a text, CSV or JSON file."""
 
 import csv
-import io
 import json
 import random
 import re
@@ -19,6 +18,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _TEXT_NAMES = ("text", "texts", "sentence", "content", "body", "document", "passage", "prompt", "query", "question")
 _ONE_COLUMN = "\x1f"
 _DELIMITERS = _ONE_COLUMN + "\t;|,"  # in a tie, the first wins
+_SEPARATOR_LINE = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
+_MOST_LINES_ABOVE = 100
 
 Tell = Callable[[str], None]  # is told each guess, so that none is silent
 
@@ -54,21 +55,17 @@ def _ask_for_column(problem: str, names: Sequence[str]) -> UsageError:
     return UsageError(f"{problem}; choose one of {', '.join(repr(name[:40]) for name in names[:12])} with --column")
 
 
-def _json_values(text: str) -> list[Any]:
-    """One value, or one for each line. NaN is how pandas writes a blank."""
-    decoder, space, values, end = json.JSONDecoder(parse_constant=lambda _: None), re.compile(r"\s*"), [], 0
-    while (start := space.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            line = text.count("\n", 0, min(error.pos, len(text.rstrip()))) + 1
-            raise UsageError(f"line {line} isn't valid JSON ({error.msg})") from None
-        values.append(value)
-    return values
+def _parsed(text: str, first_line: int = 1) -> Any:
+    """Parses one JSON value. A file with a value on each line gives their list."""
+    try:
+        return json.loads(text, parse_constant=lambda _: None)  # NaN is how pandas writes a blank.
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and "\n" in text:
+            return [_parsed(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        raise UsageError(f"line {first_line + error.lineno - 1} isn't valid JSON ({error.msg})") from None
 
 
-def _json_items(values: list[Any], column: str | None, tell: Tell) -> list[Any]:
-    whole = values[0] if len(values) == 1 else values
+def _json_items(whole: Any, column: str | None, tell: Tell) -> list[Any]:
     if isinstance(whole, dict):
         named = [] if (at := _find(list(whole), column)) is None else [list(whole)[at]]
         lists = [name for name in named or whole if isinstance(whole[name], list)]
@@ -93,7 +90,7 @@ def _text_field(objects: list[dict[str, Any]], column: str | None) -> str:
 
 
 def _from_json(text: str, column: str | None, tell: Tell) -> list[str]:
-    items, name = _json_items(_json_values(text), column, tell), ""
+    items, name = _json_items(_parsed(text.rstrip()), column, tell), ""
     if objects := [item for item in items if isinstance(item, dict)]:
         name = _text_field(objects, column)
         tell(f"its texts are the field {name[:40]!r}")
@@ -109,23 +106,49 @@ def _from_json(text: str, column: str | None, tell: Tell) -> list[str]:
     return texts
 
 
-def _rows(text: str) -> tuple[str, list[tuple[int, list[str]]]]:
-    """The delimiter that is commonest in the first line, and each row that isn't blank, after its line number."""
+def _delimiter_of(line: str) -> str:
+    return max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", line).count)
+
+
+def _lines_above_the_header(lines: list[str], column: str | None) -> int:
+    """Counts the lines before the first that names the text's column, such as a title or Excel's `sep=` line."""
+    first = next((at for at, line in enumerate(lines) if line.strip() and not _SEPARATOR_LINE.fullmatch(line)), 0)
+    widths: list[int] = []
+    for at, line in enumerate(
+        lines[first : first + _MOST_LINES_ABOVE] if not (column or "").isdecimal() else (), first
+    ):
+        cells = [
+            cell for cell in next(csv.reader([line], delimiter=_delimiter_of(line), skipinitialspace=True)) if cell
+        ]
+        # A row of data may hold such a word too. It shows by a number in it, or by the like rows above it.
+        is_data = at > first and (any(map(str.isdecimal, cells)) or (len(cells) > 1 and widths.count(len(cells)) > 1))
+        if _find(cells, column) is not None and not is_data:
+            return at
+        widths.append(len(cells))
+    return first
+
+
+def _rows(text: str, column: str | None, tell: Tell) -> tuple[str, list[tuple[int, list[str]]]]:
+    """Returns the delimiter, and each row from the header on that isn't blank, with its line number."""
     csv.field_size_limit(MOST_MEBIBYTES << 20)
-    first_line = re.sub(r'"[^"]*"', "", text.lstrip("\n").partition("\n")[0])
-    delimiter, rows, line = max(_DELIMITERS, key=first_line.count), [], 1
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = text.split("\n")
+    if any(map(str.strip, lines[: (above := _lines_above_the_header(lines, column))])):
+        tell(f"its table starts at line {above + 1}")
+    delimiter, rows, line = _delimiter_of(lines[above]), [], above + 1
+    reader = csv.reader(
+        (each + "\n" for each in lines[above:]), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     try:
         for row in reader:
             rows += [(line, row)] if any(cell.strip() for cell in row) else []
-            line = reader.line_num + 1
+            line = above + reader.line_num + 1
     except csv.Error as error:  # read leniently, a stray quote would join all the rows up to the next one
         raise UsageError(f"the quotes from line {line} on don't pair up ({error}); double any inside a text") from None
     return delimiter, rows
 
 
 def _from_table(text: str, column: str | None, tell: Tell) -> list[str]:
-    delimiter, rows = _rows(text)
+    delimiter, rows = _rows(text, column, tell)
     if not rows:
         return []
     header = rows[0][1]
@@ -136,8 +159,8 @@ def _from_table(text: str, column: str | None, tell: Tell) -> list[str]:
         tell(f"its texts are column {column}, with the first line's among them")
         index = int(column) - 1
     else:
-        problem = f"its first line has no column {column!r}" if column else "its first line names no column 'text'"
-        raise _ask_for_column(f"{problem} (delete any lines above the header; with none, give a number)", header)
+        problem = f"no line names a column {column or 'text'!r}"
+        raise _ask_for_column(f"{problem} (if it has no header, give a number)", header)
     for line, row in rows:
         if any(cell.strip() for cell in row[len(header) :]):
             raise UsageError(

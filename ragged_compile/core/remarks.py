@@ -55,7 +55,6 @@ class Reason(enum.Enum):
     FEATURE_OFF = "feature-off", "Install one of those versions, or a newer ragged_compile."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
     NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
-    NO_SEGMENT_BOUND = "no-segment-bound", "None needed: a full graph needs no max_segments."
     TOO_SMALL = "too-small", "None needed: counting this batch's tokens would take longer than its padding.", True
     CAPTURED = "captured", "Call the model outside your capture: it replays graphs of its own."
     ALREADY_PACKED = "already-packed", "None needed.", True

@@ -1,79 +1,79 @@
-"""The call that is running: what it has counted and remarked, and what its caller has said of it."""
+"""The call that is running. Code at any depth adds its counts and its remarks to that call."""
 
 import collections
 import contextlib
 import contextvars
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Self, TypeVar
 
 from ragged_compile.core.remarks import FallbackWarning, Reason, Remark
 from ragged_compile.core.stats import Ledger
 
+Setting = TypeVar("Setting")
+
 _ACTIVE: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("ragged_call", default=None)
+_WARMING = contextvars.ContextVar("ragged_warming", default=False)
+_UNRECORDED = contextvars.ContextVar("ragged_unrecorded", default=False)
+active_call, is_warming_up, is_unrecorded = _ACTIVE.get, _WARMING.get, _UNRECORDED.get
 
 
 class Call:
-    """One call of a compiled function, which may run several graphs. A context manager."""
+    """One call of a compiled function, which may run several graphs. It is the active call within its `with` block."""
 
-    def __init__(self, ledger: Ledger, context: Any, explaining: bool = False) -> None:
-        self.ledger, self.context, self.explaining = ledger, context, explaining
+    def __init__(self, ledger: Ledger, explaining: bool = False) -> None:
+        self.ledger = ledger
+        self.explaining = explaining  # A tool is watching, so the call warns of nothing and keeps its details.
+        self.may_wait = True  # It may wait for work that only makes later calls faster, such as timing kernels.
         self.counts: dict[str, int] = collections.defaultdict(int)
         self.remarks: dict[Reason, Remark] = {}
-        self.graphs: list[Any] = []
-        self.runs: list[Any] = []  # for `explain`: what each graph did, in order
-        self.attended: dict[str, Any] = {}  # and, of the current one, what each attention did
-        self.arguments: Any = None  # given if it mustn't wait for a compile
-        self.masks_its_caches = False  # `generate` vouches that nothing reads the padding of a cache that it writes
-        self.has_partial_outputs = self.has_new_labels = False
-        self.offered_step: Any = None  # the `StepOffer` that `generate` vouches for
-        self.step: Any = None  # the same, while a graph that may take it runs
-        self.packed = False
-        self.saw_attention = False
+        self.graphs: list[object] = []
 
     def remark(self, remark: Remark) -> None:
         self.remarks.setdefault(remark.reason, remark)
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> Self:
         self._token = _ACTIVE.set(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         _ACTIVE.reset(self._token)
         if not _UNRECORDED.get():
-            self.ledger.add(self, warn=not self.explaining)
-
-
-active_call = _ACTIVE.get
-_WARMING = contextvars.ContextVar("ragged_warming", default=False)
-is_warming_up = _WARMING.get
-
-
-_UNRECORDED = contextvars.ContextVar("ragged_unrecorded", default=False)
-is_unrecorded = _UNRECORDED.get
+            self.ledger.add_call(self.counts, self.graphs)
+            for remark in self.remarks.values():
+                self.ledger.note(remark, warn=not self.explaining)
 
 
 @contextlib.contextmanager
-def _setting(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
-    token = flag.set(True)
+def setting(variable: contextvars.ContextVar[Setting], value: Setting) -> Iterator[None]:
+    """Gives a context variable this value until the block ends."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        flag.reset(token)
+        variable.reset(token)
 
 
 def warming_up() -> contextlib.AbstractContextManager[None]:
-    return _setting(_WARMING)
+    return setting(_WARMING, True)
 
 
 def unrecorded() -> contextlib.AbstractContextManager[None]:
-    """For calls on made-up inputs, and reads of outputs, that the user didn't ask for."""
-    return _setting(_UNRECORDED)
+    """Keeps calls and reads out of `stats`. It is for those that we make ourselves, as on made-up inputs."""
+    return setting(_UNRECORDED, True)
 
 
-def is_hurried() -> bool:
-    """Whether the running call mustn't wait for work that would only make later ones faster."""
-    return (call := active_call()) is not None and call.arguments is not None
+def uncounted() -> contextlib.AbstractContextManager[None]:
+    """Keeps work out of the active call's counts. It is for work that only checks that call."""
+    return setting(_ACTIVE, None)
+
+
+def may_wait() -> bool:
+    return (call := active_call()) is None or call.may_wait
+
+
+def is_explaining() -> bool:
+    return (call := active_call()) is not None and call.explaining
 
 
 def count(name: str, amount: int = 1) -> None:
@@ -81,17 +81,8 @@ def count(name: str, amount: int = 1) -> None:
         call.counts[name] += amount
 
 
-@contextlib.contextmanager
-def uncounted() -> Iterator[None]:
-    """For work that only checks the call's own."""
-    token = _ACTIVE.set(None)
-    try:
-        yield
-    finally:
-        _ACTIVE.reset(token)
-
-
 def report(remark: Remark) -> None:
+    """Adds a remark to the active call. Outside any call, it warns at once."""
     if call := active_call():
         call.remark(remark)
     elif not remark.reason.quiet:

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ragged_compile import _compat
+from ragged_compile.core.running import setting
 
 Method = Callable[..., Any]
 _REDUCE = "__reduce_ex__"  # Both `copy` and `pickle` look this up on the instance.
@@ -25,18 +26,16 @@ _IS_PLAIN = contextvars.ContextVar("ragged_plain", default=False)
 is_meant_plain = _IS_PLAIN.get
 
 
-@contextlib.contextmanager
-def meant_plain() -> Iterator[None]:
-    """For a tool that runs the plain model on purpose. No `ModuleCall` then does anything of its own."""
-    token = _IS_PLAIN.set(True)
-    try:
-        yield
-    finally:
-        _IS_PLAIN.reset(token)
+def meant_plain() -> contextlib.AbstractContextManager[None]:
+    """Keeps the watchers of a model's layers quiet, for a tool that runs the plain model on purpose."""
+    return setting(_IS_PLAIN, True)
 
 
-class ModuleCall:
-    """Set as a module's `_compat.CALL`. It is bound to that module, so a replica mustn't keep it."""
+class Attachment:
+    """An attribute that we have added to a module. A pickle and an `nn.DataParallel` replica don't keep it."""
+
+    def arrive(self, module: nn.Module) -> None:
+        """Is called in a worker, once `multiprocessing` has brought the module there with this attached."""
 
 
 class StandIn:
@@ -95,9 +94,9 @@ class StandIn:
                     self.original.remove(module)
         elif module is self.module:
             self.enabled = False
-        left = [item for item in vars(module).values() if isinstance(item, StandIn)]
-        if left and {item.name for item in left} <= {_compat.REPLICATE, _REDUCE}:
-            left[0].remove(module)
+        left = {name: item for name, item in vars(module).items() if isinstance(item, StandIn | Attachment)}
+        if left and left.keys() <= {_compat.REPLICATE, _REDUCE}:  # These two only serve the others.
+            vars(module)[next(iter(left))].remove(module)
 
     @contextlib.contextmanager
     def substituted(self, method: Method) -> Iterator[None]:
@@ -155,7 +154,7 @@ def give_own_stand_ins(twin: nn.Module) -> nn.Module:
             StandIn.override(twin, name, replacement.__func__)
         elif shared.enabled and hasattr(replacement, "for_twin"):
             StandIn.install(twin, name, replacement.for_twin(twin))
-    if isinstance(vars(twin).get(_compat.CALL), ModuleCall):
+    if isinstance(vars(twin).get(_compat.CALL), Attachment):
         delattr(twin, _compat.CALL)
     return twin
 
@@ -174,21 +173,25 @@ def _reduced(module: nn.Module, protocol: int) -> Any:
     reduced = type(module).__reduce_ex__(module, protocol)
     if caller.f_globals.get("__name__") == "copy" or len(reduced) < 3 or not isinstance(reduced[2], dict):
         return reduced
-    is_for_a_worker = caller.f_globals.get("__name__") == "multiprocessing.reduction"
-    state = {
-        name: x
-        for name, x in reduced[2].items()
-        if not isinstance(x, StandIn) or x.shadows or name != x.name or (is_for_a_worker and name == "forward")
-    }
+    state = {name: x for name, x in reduced[2].items() if not isinstance(x, StandIn) or x.shadows or name != x.name}
+    attached = {name: state.pop(name) for name, x in list(state.items()) if isinstance(x, Attachment)}
+    if attached and caller.f_globals.get("__name__") == "multiprocessing.reduction":
+        return *reduced[:2], (state, attached), None, None, _arrive
     return *reduced[:2], state, *reduced[3:]
+
+
+def _arrive(module: nn.Module, sent: tuple[dict[str, Any], dict[str, Attachment]]) -> None:
+    module.__setstate__(sent[0])
+    for attachment in sent[1].values():
+        attachment.arrive(module)
 
 
 def _plain_replica(module: nn.Module) -> nn.Module:
     """A replica starts as a copy of the module's `__dict__`, where stand-ins are bound to the module's own weights."""
     replica: nn.Module = getattr(type(module), _compat.REPLICATE)(module)
+    for name in [name for name, item in vars(replica).items() if isinstance(item, Attachment)]:
+        delattr(replica, name)
     for stand_in in [item for item in vars(replica).values() if isinstance(item, StandIn)]:
         stand_in.remove(replica)
         getattr(stand_in.replacement, "on_replica", lambda: None)()
-    if isinstance(vars(replica).get(_compat.CALL), ModuleCall):
-        delattr(replica, _compat.CALL)
     return replica

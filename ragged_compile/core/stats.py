@@ -5,12 +5,10 @@ import dataclasses
 import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ragged_compile.core.remarks import FallbackWarning, Remark
-
-if TYPE_CHECKING:
-    from ragged_compile.core.running import Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,34 +39,31 @@ class Ledger:
         self._finished: collections.Counter[str] = collections.Counter()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def add(self, call: "Call", warn: bool = True) -> None:
-        if self._parent:
-            self._parent.add(call, warn=False)
-        with self._lock:
-            counts = self._counts
-            for name, amount in call.counts.items():
-                counts[name] += amount
-            counts["calls"] += 1
-            counts["packed_calls"] += call.packed
-            for graph in call.graphs:
-                if graph not in self._graphs:
-                    counts["graphs"] += 1
-                    self._graphs.add(graph)
-        for remark in call.remarks.values():
-            self._count(remark, warn)
+    def __reduce__(self) -> Any:
+        """A copy of a model, here or in another process, starts counting from zero."""
+        return _fresh_ledger, ()
 
-    def _count(self, remark: Remark, warn: bool) -> None:
+    def add_call(self, counts: Mapping[str, int], graphs: Iterable[object]) -> None:
+        if self._parent:
+            self._parent.add_call(counts, graphs)
         with self._lock:
-            is_fresh = remark.reason.code not in self._fallbacks
-            self._fallbacks[remark.reason.code] += 1
-        if is_fresh and warn and not remark.reason.quiet:
-            warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=5)
+            self._counts["calls"] += 1
+            for name, amount in counts.items():
+                self._counts[name] += amount
+            for graph in graphs:
+                if graph not in self._graphs:
+                    self._counts["graphs"] += 1
+                    self._graphs.add(graph)
 
     def note(self, remark: Remark, warn: bool = True) -> None:
-        """Of something that happened outside any call."""
+        """Counts a fallback, and warns if it is the first of its kind."""
         if self._parent:
             self._parent.note(remark, warn=False)
-        self._count(remark, warn)
+        with self._lock:
+            is_first = remark.reason.code not in self._fallbacks
+            self._fallbacks[remark.reason.code] += 1
+        if is_first and warn and not remark.reason.quiet:
+            warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=4)
 
     def note_finished(self, output: str) -> None:
         if self._parent:
@@ -92,3 +87,7 @@ class Ledger:
 
 
 PROCESS = Ledger()
+
+
+def _fresh_ledger() -> Ledger:
+    return Ledger(PROCESS)

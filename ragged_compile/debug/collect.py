@@ -13,10 +13,10 @@ from torch import fx
 
 from ragged_compile.core.options import DEFAULT_BUCKETS, Options
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.core.running import Call
 from ragged_compile.debug.flops import count_flops
 from ragged_compile.debug.pictures import pictures_of
 from ragged_compile.debug.records import Graph, Layer, Note, Record, Region, RowSet
+from ragged_compile.frontend.calls import ModelCall
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.passes.graph.nodes import is_tensor, module_path
 from ragged_compile.program import Kind
@@ -35,7 +35,8 @@ def _finishing_note(finished: str) -> Note:
 def _layers(run: GraphRun) -> list[Layer]:
     layers = []
     for found in run.variant.findings:
-        remark, choice = found.remark or run.refusal, found.name in run.attended and run.attended[found.name].choice
+        remark = found.remark or run.refusal
+        choice = run.attended[found.name].choice if found.name in run.attended else None
         ran = (choice.kernel.name, choice.passed_over) if choice else ("", {})
         layers.append(
             Layer(found.kind, found.mask, found.module, found.source, _note(remark) if remark else None, *ran)
@@ -56,7 +57,7 @@ def _regions(run: GraphRun) -> list[Region]:
     parts, regions = run.variant.parts, list[Region]()
     graphs: list[Any] = [parts.get_submodule(n.target).graph for n in parts.graph.nodes if n.op == "call_module"]
     pieces: dict[Any, int] = {}
-    for step, graph in zip(run.variant.runner.steps, graphs, strict=True):
+    for step, graph in zip(run.variant.runner.bound.steps, graphs, strict=True):
         nodes = [node for node in graph.nodes if node.op == "call_function"]
         piece = pieces.setdefault(step.piece, len(pieces) + 1) if step.piece and step.piece.computes else None
         module = module_path(nodes[0]) if step.kind in (Kind.PIECE, Kind.RUN) else ""
@@ -103,7 +104,7 @@ class Collector:
         self._remarks: dict[Any, Remark] = {}
         self._padded_tokens = self._packed_tokens = 0
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ModelCall) -> None:
         self._padded_tokens += call.counts["padded_tokens"]
         self._packed_tokens += call.counts["packed_tokens"]
         self._remarks = call.remarks | self._remarks
@@ -132,6 +133,8 @@ class Collector:
             pictures=pictures_of(run.selection) if run.selection else [],
             regions=_regions(run),
             stages=list(run.variant.stages),
+            way=run.outcome.way if run.outcome else "",
+            ways_passed_over=run.outcome.passed_over if run.outcome else {},
         )
 
     def record(self, finished: Iterable[str]) -> Record:

@@ -1,15 +1,14 @@
 """`explain`: runs one call, and tells what was packed and why the rest wasn't."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-from ragged_compile.core.running import Call
 from ragged_compile.core.stats import Ledger
 from ragged_compile.debug.collect import Collector
 from ragged_compile.debug.report import Report
 from ragged_compile.debug.trial_call import Subject
 from ragged_compile.frontend.entry import Entry
+from ragged_compile.frontend.saving.store import Store
 
 
 def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -25,16 +24,6 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
         options = dataclasses.replace(options, token_buckets=(1,))
     collector, ledger = Collector(subject.name, subject.options), Ledger()
 
-    def substitute(forward: Callable[..., Any]) -> Callable[..., Any]:
-        entry = Entry(forward, options, explained=True)
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            call = Call(ledger, entry.context, explaining=True)
-            result = entry.run(call, args, kwargs)
-            collector.add(call)
-            return result
-
-        return run
-
-    subject.call(substitute, args, kwargs)
+    store = Store(options)
+    subject.call(lambda forward: Entry(forward, store, ledger, collector.add, keeps_stages=True), args, kwargs)
     return Report(collector.record([*subject.finished, *ledger.snapshot().finished]))

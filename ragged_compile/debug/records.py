@@ -1,6 +1,7 @@
 """What a report holds, as plain data, and its JSON form. docs/tools.md describes each field."""
 
 import dataclasses
+import inspect
 import json
 import types
 import typing
@@ -77,6 +78,8 @@ class Graph:
     pictures: list[Picture]
     regions: list[Region]
     stages: list[Stage]
+    way: str = ""  # How the packed program ran. The first reports of version 1 lack these two fields.
+    ways_passed_over: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +112,12 @@ def _read(kind: Any, data: Any, path: str) -> Any:
         raise ValueError(f"{path} is out of range")
     if origin in (int, str):
         return data
-    if missing := [field.name for field in dataclasses.fields(kind) if field.name not in data]:
+    fields = inspect.signature(kind).parameters
+    if missing := [name for name, field in fields.items() if name not in data and field.default is field.empty]:
         raise ValueError(f"{path} has no {missing[0]!r}")
-    return origin(**{f.name: _read(f.type, data[f.name], f"{path}.{f.name}") for f in dataclasses.fields(kind)})
+    return origin(
+        **{name: _read(fields[name].annotation, data[name], f"{path}.{name}") for name in fields if name in data}
+    )
 
 
 def from_json(text: str | bytes, name: str) -> Record:

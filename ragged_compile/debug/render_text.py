@@ -59,6 +59,9 @@ def graph_facts(graph: Graph) -> list[tuple[str, str]]:
     for each in graph.row_sets:
         bucket = f"on CUDA, bucket {each.bucket}" if each.bucket else "no bucket fits"
         facts.append(("tokens", f"{each.tokens} of {each.rows} x {each.columns} ({bucket})"))
+    if graph.way:
+        facts.append(("ran as", graph.way))
+        facts += [("", f"not {name}: {why}") for name, why in graph.ways_passed_over.items()]
     if graph.break_cause:
         facts.append(("break", graph.break_cause + f" at {graph.break_source}" * bool(graph.break_source)))
     return facts

@@ -14,7 +14,7 @@ from ragged_compile.api.compile import options_of, require_function, stats
 from ragged_compile.core.stand_in import StandIn, meant_plain
 from ragged_compile.frontend.entry import compiled_stand_in, uncompiled
 from ragged_compile.integrations.libraries import targets_of, usual_call
-from ragged_compile.integrations.transformers import add_overrides
+from ragged_compile.integrations.transformers.models import add_overrides
 
 Substitute = Callable[[Callable[..., Any]], Callable[..., Any]]  # made from an uncompiled forward
 _one_at_a_time = threading.RLock()

@@ -12,17 +12,18 @@ from torch import Tensor
 from ragged_compile.core import running
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.rounding import tolerance_for
-from ragged_compile.core.running import Call
 from ragged_compile.core.stats import Ledger
 from ragged_compile.debug.render_text import counted, printable
 from ragged_compile.debug.trial_call import Subject, keeping_state
+from ragged_compile.frontend.calls import ModelCall
 from ragged_compile.frontend.checking.compare import differs, tensors_in
 from ragged_compile.frontend.checking.first_mismatch import first_difference
-from ragged_compile.frontend.checking.paddings import excused, paddings_of
+from ragged_compile.frontend.checking.paddings import paddings_of, with_allowed_zeros
 from ragged_compile.frontend.entry import Entry
+from ragged_compile.frontend.saving.store import Store
 from ragged_compile.partial.memory import Draft
 from ragged_compile.partial.tensor import Partial, whole
-from ragged_compile.passes.needs.handed_out import Policy
+from ragged_compile.passes.needs.outputs import Policy
 
 
 class MismatchError(AssertionError):
@@ -61,7 +62,9 @@ class _Verifier:
         self._subject, self.result = subject, Verification()
 
     def substitute(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        entry = Entry(forward, dataclasses.replace(self._subject.options, strict=False, check=0, background=False))
+        options = dataclasses.replace(self._subject.options, strict=False, check=0, background=False)
+        calls: list[ModelCall] = []
+        entry = Entry(forward, Store(options), Ledger(), observe=calls.append)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             copies = {id(tensor): whole(tensor).detach().clone() for _, tensor in tensors_in((args, kwargs), "")}
@@ -71,14 +74,15 @@ class _Verifier:
                 expected = forward(*own_args, **own_kwargs)
             is_random = not torch.equal(seed, torch.get_rng_state()) or any(m.training for m in self._subject.modules)
             torch.set_rng_state(seed)
-            call = Call(Ledger(), entry.context, explaining=True)
-            actual = entry.run(call, args, kwargs)
+            actual, call = entry(*args, **kwargs), calls.pop()
             self._compare(_named(actual, args, kwargs), _named(expected, own_args, own_kwargs), call, is_random)
             return actual
 
         return run
 
-    def _compare(self, actual: dict[str, Tensor], expected: dict[str, Tensor], call: Call, is_random: bool) -> None:
+    def _compare(
+        self, actual: dict[str, Tensor], expected: dict[str, Tensor], call: ModelCall, is_random: bool
+    ) -> None:
         if actual.keys() != expected.keys():
             raise MismatchError(printable(f"only one of the models gives {sorted(actual.keys() ^ expected.keys())}"))
         given = [argument for run in call.runs for argument in run.arguments if isinstance(argument, Tensor)]
@@ -91,10 +95,8 @@ class _Verifier:
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 found, due = (f"{x.dtype} {tuple(x.shape)}" for x in (got, wanted))
                 raise MismatchError(printable(f"{path} is {found}, but the uncompiled model's is {due}"))
-            for padding, zeros in excused(got, wanted, paddings):
-                wanted = wanted.masked_fill(zeros, 0)
-                if got.shape == padding.tensor.shape and self._subject.options.pad_rows == "zero":
-                    zeroed = max(zeroed, int(padding.by_token(zeros).unsqueeze(-1).flatten(2).any(2).sum()))
+            wanted, changed = with_allowed_zeros(got, wanted, paddings)
+            zeroed = max(zeroed, changed) if self._subject.options.pad_rows == "zero" else 0
             wrong = differs(got, wanted, tolerance)
             gap = (got - wanted).abs().nan_to_num(0, 0) if got.is_floating_point() else torch.zeros(())
             if wrong.any():
@@ -103,9 +105,10 @@ class _Verifier:
                 text += f"at {list(first)} it is {got[first].item():.6g}, not {wanted[first].item():.6g}.\n"
                 raise MismatchError(printable(text + self._cause(call, tolerance, is_random)))
             largest = max(largest, float(gap.max()) if gap.numel() else 0.0)
-        self.result += Verification(sum(path.startswith("output") for path in expected), largest, zeroed, call.packed)
+        packed = bool(call.counts["packed_calls"])
+        self.result += Verification(sum(path.startswith("output") for path in expected), largest, zeroed, packed)
 
-    def _cause(self, call: Call, tolerance: float, is_random: bool) -> str:
+    def _cause(self, call: ModelCall, tolerance: float, is_random: bool) -> str:
         options, packed = self._subject.options, [run for run in call.runs if run.selection]
         if is_random and any(run.variant.needs and run.variant.needs.analysis.is_random for run in packed):
             return "The model draws random numbers, and packed dropout has a stream of its own. Call eval() first."

@@ -2,29 +2,35 @@
 
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.core.running import Call
-from ragged_compile.frontend.variant import Variant
+from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.ops.select import Selection, Tally
 
 _NOTHING_TO_SKIP = Remark(Reason.NOTHING_TO_SKIP, "every row of this batch is needed")
 _TOO_SMALL = Remark(Reason.TOO_SMALL, "the batch ran at its padded size")
 
 
-def why_nothing_is_saved(selection: Selection | Tally) -> Remark | None:
+def _why_nothing_is_saved(selection: Selection | Tally) -> Remark | None:
     if isinstance(selection, Selection):
         return _NOTHING_TO_SKIP if selection.skips_nothing else None
-    return {None: _TOO_SMALL, selection.rows * selection.columns: _NOTHING_TO_SKIP}.get(selection.tokens)
+    return {None: _TOO_SMALL, selection.sequences * selection.columns: _NOTHING_TO_SKIP}.get(selection.tokens)
 
 
-def count_packed(call: Call, variant: Variant, selection: Selection | Tally) -> int:
-    """Returns the multiplications that the run skipped."""
+def account_for(run: GraphRun, call: Call) -> int:
+    """Counts a packed run's tokens, or records why it saved none. Returns the multiplications that it skipped."""
+    assert run.outcome
+    selection, work_per_token = run.outcome.selection, run.variant.work_per_token
+    if remark := _why_nothing_is_saved(selection):
+        call.remark(remark)
+        run.refusal = remark
+        return 0
     if isinstance(selection, Tally):
-        before, after = selection.rows * selection.columns, selection.tokens or 0
-        skipped = variant.work_per_token[selection.space] * (before - selection.size)
+        before, after = selection.sequences * selection.columns, selection.tokens or 0
+        skipped = work_per_token[selection.space] * (before - selection.size)
     else:
         before, after = selection.tokens
-        row_sets = zip(variant.work_per_token, selection.shapes, selection.sizes, strict=True)
-        skipped = sum([work * (rows * columns - size) for work, (rows, columns), size in row_sets])
-    call.packed = True
+        row_sets = zip(work_per_token, selection.shapes, selection.sizes, strict=True)
+        skipped = sum([work * (sequences * columns - size) for work, (sequences, columns), size in row_sets])
+    call.counts["packed_calls"] = 1
     call.counts["padded_tokens"] += before
     call.counts["packed_tokens"] += after
     call.counts["skipped_work"] += skipped

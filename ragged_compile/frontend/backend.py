@@ -1,45 +1,42 @@
-"""The Dynamo backend."""
+"""The function that Dynamo gives each traced graph to. It notes what surrounds the graph, and compiles it."""
 
 import dataclasses
-import functools
-import weakref
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from ragged_compile import _compat
-from ragged_compile.core import running, stats
 from ragged_compile.core.options import Options, parse_options
-from ragged_compile.core.remarks import NotPackedError, Reason, Remark
-from ragged_compile.core.running import Call
-from ragged_compile.core.stats import Ledger
-from ragged_compile.frontend.compiled_graph import CompiledGraph
-from ragged_compile.frontend.value_sizes import sizes_attention_by_values
-from ragged_compile.integrations.transformers import is_handed_to_caller, passes_result_through
+from ragged_compile.frontend.graph import CompiledGraph
+from ragged_compile.integrations.transformers.models import is_handed_to_caller
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 from ragged_compile.partial.tensor import Partial
 from ragged_compile.passes.graph.nodes import outputs
 from ragged_compile.passes.lower.quantized import expose_parts
 from ragged_compile.passes.needs.analysis import Surroundings
 
-NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
-RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
-
-_ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()  # by torch.compile call
+_GUARD_IN_ATTENTION = re.compile("data-dependent.*(multi_head_attention|scaled_dot_product)", re.DOTALL)
 
 
-def ledger_of(context: Any) -> Ledger:
-    if context is None:
-        return Ledger(stats.PROCESS)
-    return _ledgers.get(context) or _ledgers.setdefault(context, Ledger(stats.PROCESS))
+def _may_be_masked_attention(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", node.target)
+    if name == "scaled_dot_product_attention":
+        return any([*node.args[3:4], node.kwargs.get("attn_mask")])
+    return node.op != "placeholder" and name in ("softmax", "multi_head_attention_forward")
 
 
-def note_missing_attention(call: Call, options: Options, remark: Remark = NO_ATTENTION) -> None:
-    if not call.saw_attention:
-        if options.strict:
-            raise NotPackedError(str(remark))
-        call.remark(remark)
+def _sizes_attention_by_values(module: fx.GraphModule) -> bool:
+    """Tells whether attention's sizes come from a tensor's values, as after `x[:, : lengths.max()]`.
+
+    Such an attention can't pack. After a graph break at the `.item()`, its sizes are ordinary ones.
+    """
+    examples = [node.meta.get("example_value") for node in module.graph.nodes if _may_be_masked_attention(node)]
+    results = (x for x in _compat.tree_leaves(examples) if isinstance(x, Tensor) and x.ndim > 2)
+    return any(map(_compat.is_sized_by_values, results)) or bool(
+        _GUARD_IN_ATTENTION.search(_compat.break_message(module))
+    )
 
 
 def _may_be_an_activation(example: Any) -> bool:
@@ -75,41 +72,16 @@ class Backend:
 
     options: Options
     explained: bool = False  # its graphs keep a listing of each stage
-    epoch: int = 0  # A new one shares no graph with the earlier ones.
     __name__ = "ragged"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if sizes_attention_by_values(module):
+        if _sizes_attention_by_values(module):
             _compat.retrace_breaking_at_values()
         _compat.guard_hooks(module)
         around = _surroundings(module, inputs)
         with _compat.as_plain_tensors([x for x in inputs if type(x) is Partial]):
             examples = [*inputs, *expose_parts(module, inputs)]
-            graph = CompiledGraph(module, examples, self.options, self.explained, around)
-
-        def run_ragged_graph(*arguments: Any) -> Any:
-            caller, call = _compat.find_caller(passes_result_through), running.active_call()
-            if call is not None and call.context is caller.context:
-                return graph.run(arguments, caller, call)
-            # Under plain torch.compile we see graphs, not calls, so each run counts as one.
-            with Call(ledger_of(caller.context), caller.context) as call:
-                result = graph.run(arguments, caller, call)
-                if not (graph.graph_break or caller.reader or caller.resumed):
-                    note_missing_attention(call, self.options)
-                return result
-
-        run_ragged_graph.compiled = graph  # type: ignore[attr-defined]
-        return run_ragged_graph
-
-
-@functools.cache
-def _watch_recompile_limit() -> None:
-    def record(context: Any) -> None:
-        if context is not None and context in _ledgers:
-            with Call(_ledgers[context], context) as call:
-                call.remark(RECOMPILE_LIMIT)
-
-    _compat.watch_recompile_limit(record)
+            return CompiledGraph(module, examples, self.options, self.explained, around).run
 
 
 def ragged(
@@ -120,7 +92,6 @@ def ragged(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(backend="ragged")`."""
-    _watch_recompile_limit()
     if (parsed := parse_options(options or {}, mode, KERNEL_NAMES)).background:
         raise ValueError("background=True needs ragged_compile.compile: torch.compile has traced before it asks us")
     return Backend(parsed)(module, inputs)

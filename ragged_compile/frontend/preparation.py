@@ -5,8 +5,19 @@ import functools
 from ragged_compile import _compat
 from ragged_compile._compat import features
 from ragged_compile.core import availability
-from ragged_compile.frontend import substitutes
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.frontend import calls, substitutes
 from ragged_compile.partial.probe import prepare_partials
+
+
+def replaced_function() -> Remark | None:
+    name = _compat.replaced_function()
+    return Remark(Reason.UNSUPPORTED_GRAPH, f"torch.nn.functional.{name} has been replaced") if name else None
+
+
+def _note_replaced_function(context: object) -> None:
+    if remark := replaced_function():
+        calls.ledger_of(context).note(remark)
 
 
 @functools.cache
@@ -15,6 +26,8 @@ def _prepare_once() -> None:
         prepare_partials()
         with features.SUBSTITUTES.needs():
             substitutes.install()
+        _compat.watch_recompile_limit(calls.note_recompile_limit)
+        _compat.guard_unguarded_reads(_note_replaced_function)
         _compat.run_probes()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ragged_compile import _compat
-from ragged_compile.core.stand_in import ModuleCall
+from ragged_compile.core.stand_in import Attachment
 from ragged_compile.ops import ctc
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 
@@ -36,7 +36,7 @@ def _has_torchs_own_layers(stack: Any) -> bool:
     if not all(type(layer) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) for layer in layers):
         return False
     set_on_layers = (own for layer in layers for name, own in vars(layer).items() if name not in _HARMLESS)
-    is_replaced = any(callable(own) and not isinstance(own, ModuleCall) for own in set_on_layers)
+    is_replaced = any(callable(own) and not isinstance(own, Attachment) for own in set_on_layers)
     attentions = [layer.self_attn for layer in layers]
     return not is_replaced and all(type(x) is nn.MultiheadAttention and "forward" not in vars(x) for x in attentions)
 

@@ -8,20 +8,22 @@ from typing import Any
 from torch import fx
 
 from ragged_compile.core.options import Options
+from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.remarks import Reason, Refusal, Remark
 from ragged_compile.frontend.stages import Stage, Stages
 from ragged_compile.integrations import depyf
 from ragged_compile.kernels import cuda
+from ragged_compile.ops.attention import Attended
 from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.needs.analysis import Analysis
 from ragged_compile.passes.needs.findings import Finding, findings_of, shared_scale
-from ragged_compile.passes.needs.handed_out import Policy
+from ragged_compile.passes.needs.outputs import Policy
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.pack.work import work_per_token
-from ragged_compile.runtime.runner import Runner
+from ragged_compile.runtime.runner import Outcome, Runner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,17 +49,23 @@ class Variant:
         return [*found, (self.caution, False)] if self.caution else found
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class GraphRun:
-    """What one call did with one graph, for `explain`, `verify` and `check`."""
+    """What one call did with one graph."""
 
-    graph: Any  # its CompiledGraph
+    graph: Any  # Its `CompiledGraph`.
     variant: Variant
-    refusal: Remark | None  # why it ran padded, or saved nothing
-    attended: dict[str, Any]  # what each packed attention did
-    selection: Selection | None  # None: it ran padded
-    arguments: Sequence[Any]  # as they were before the run
-    results: Sequence[Any]  # the outputs, then the inputs that were written
+    refusal: Remark | None  # Why it ran padded, or saved nothing.
+    arguments: Sequence[Any]  # As they were before the run. Those that it writes to are copies, if anything needs that.
+    outcome: Outcome | None = None  # It is None if the graph ran padded.
+    random_state: RandomState | None = None
+    attended: dict[str, Attended] = dataclasses.field(default_factory=dict)  # Only a tool's run has these last two.
+    results: Sequence[Any] = ()  # The outputs, and then the arguments that were written to.
+
+    @property
+    def selection(self) -> Selection | None:
+        """The rows that ran, where the host knows them all. It always does in a tool's packed run."""
+        return self.outcome.selection if self.outcome and isinstance(self.outcome.selection, Selection) else None
 
 
 def _why_no_capture(analysis: Analysis) -> str | None:

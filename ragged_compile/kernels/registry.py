@@ -21,7 +21,7 @@ from torch import Tensor
 from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError
 from ragged_compile.kernels import cuda, disk_cache
-from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.cpu import build
 
 log = logging.getLogger("ragged_compile")
 
@@ -76,6 +76,16 @@ class Kernel(abc.ABC, Generic[KernelCall]):
         """It may be run several times on one call, so it changes nothing but its results."""
 
 
+class FunctionKernel(Kernel[KernelCall]):
+    """A kernel that serves every call, and so is only a function."""
+
+    def __init__(self, name: str, function: Callable[[KernelCall], Any]) -> None:
+        self.name, self._function = name, function
+
+    def run(self, call: KernelCall) -> Any:
+        return self._function(call)
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     kernel: Any
@@ -83,35 +93,24 @@ class Choice:
     faults: tuple[Remark, ...] = ()
 
 
-class Family(abc.ABC, Generic[KernelCall]):
-    def __init__(self, name: str, kernels: Sequence[Kernel[KernelCall]], oracle: Kernel[KernelCall]) -> None:
-        """Without timing, the first of `kernels` that serves a call is taken. `oracle` serves if none does."""
-        self.name, self.kernels, self.oracle = name, kernels, oracle
+@dataclasses.dataclass(eq=False)
+class Family(Generic[KernelCall]):
+    """The kernels for one op, with the functions by which the registry tells its calls apart and checks a kernel."""
+
+    name: str
+    kernels: Sequence[Kernel[KernelCall]]  # Where nothing is timed, the first one that serves a call is taken.
+    oracle: Kernel[KernelCall]  # It is the op's plain definition, and serves if no other kernel does.
+    device: Callable[[KernelCall], torch.device]
+    # It gives all that a kernel's refusal or correctness can depend on, with the same `repr` in every process.
+    configuration: Callable[[KernelCall], Hashable]
+    is_right: Callable[[Kernel[KernelCall], KernelCall], bool]  # It runs a kernel, and compares it with the oracle.
+    size_class: Callable[[KernelCall], Hashable] = lambda call: None  # Calls of one class share their fastest kernel.
+    trial: Callable[[KernelCall], KernelCall] = lambda call: call  # It cuts a large call down for checks and timings.
+
+    def __post_init__(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
-        self._faults: dict[Hashable, Remark | None] = {}  # by kernel and configuration; None if it passed
+        self._faults: dict[Hashable, Remark | None] = {}  # By kernel and configuration. It is None if the check passed.
         _families.append(self)
-
-    @abc.abstractmethod
-    def device(self, call: KernelCall) -> torch.device: ...
-
-    @abc.abstractmethod
-    def configuration(self, call: KernelCall) -> Hashable:
-        """All that a kernel's refusal or correctness can depend on. Its `repr` is the same in every process."""
-
-    def size_class(self, call: KernelCall) -> Hashable:
-        """Calls of one class are taken to have the same fastest kernel."""
-        return None
-
-    def trial(self, call: KernelCall) -> KernelCall:
-        """The call on which kernels are checked and timed: a part of this one, if that is large."""
-        return call
-
-    @abc.abstractmethod
-    def is_right(self, kernel: Kernel[KernelCall], trial: KernelCall) -> bool:
-        """Runs the kernel, and compares it with the oracle."""
-
-    @abc.abstractmethod
-    def describe(self, call: KernelCall) -> str: ...
 
     def run(self, call: KernelCall) -> Any:
         return self.choose(call).kernel.run(call)
@@ -126,7 +125,7 @@ class Family(abc.ABC, Generic[KernelCall]):
                 passed = (k for k in self.candidates(call, named)[0] if (k.name, key[0]) in self._faults)
                 return Choice(next(passed, self.oracle), {})
             # No lock: one would be held across a GPU's turn. If two threads race, both take the first one's choice.
-            timing_key = None if is_fixed or running.is_hurried() else key[:3]
+            timing_key = key[:3] if running.may_wait() and not is_fixed else None
             choice = self._choices.setdefault(
                 key, self._adopt(call, named, key) or self._settle(call, named, timing_key)
             )
@@ -173,7 +172,7 @@ class Family(abc.ABC, Generic[KernelCall]):
                 chosen = first if first is self.oracle or self._passes(first, trial, configuration, named) else None
             else:
                 chosen, slower = self._fastest(rivals, trial, configuration, timing_key)
-        log.info("chose the %s kernel for %s, %s", chosen.name, self.name, self.describe(call))
+        log.info("chose the %s kernel for %s, %s", chosen.name, self.name, configuration)
         faults = (self._faults.get((name, configuration)) for name in passed_over)
         return Choice(chosen, passed_over | slower, tuple(filter(None, faults)))
 

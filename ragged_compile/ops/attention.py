@@ -1,5 +1,6 @@
 """`ragged::plan` and `ragged::run`: attention over packed tokens, with its backward."""
 
+import contextvars
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -141,6 +142,10 @@ class Attended(NamedTuple):
         return int((hi - lo).clamp(min=0).sum())
 
 
+# While a tool watches a graph, each attention is entered here under its layer's name.
+ATTENDED: contextvars.ContextVar[dict[str, Attended] | None] = contextvars.ContextVar("ragged_attended", default=None)
+
+
 def _run_step(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str,
     *, layer: str, out: Tensor | None = None, **scores: Any,
@@ -152,10 +157,10 @@ def _run_step(
     else:
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
         run_into(q, k, v, table, header, scale, kernel, out, **scores)
-    if (active := running.active_call()) and active.explaining:
+    if (attended := ATTENDED.get()) is not None:
         scores.pop("score_limit", None)
         call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, **scores)
-        active.attended[layer] = Attended(call.plan, call.plan.choices.get((kernel, call.config)))
+        attended[layer] = Attended(call.plan, call.plan.choices.get((kernel, call.config)))
     return (out,)
 
 

@@ -50,7 +50,7 @@ attend_and_drop = define_composite(
 
 def packed_seeds(row_seeds: Tensor, column_seeds: Tensor, queries: Rows, key_places: Tensor) -> Tensor:
     """The seeds that were drawn for padded attention weights, as the ragged kernels take them."""
-    by_query = row_seeds.view(queries.rows, -1, queries.columns)[queries.row, :, queries.column]
+    by_query = row_seeds.view(queries.sequences, -1, queries.columns)[queries.sequence, :, queries.column]
     return seed_table(by_query, column_seeds[key_places[:, 1]])
 
 

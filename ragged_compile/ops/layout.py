@@ -19,7 +19,7 @@ class Place(NamedTuple):
 class Layout(NamedTuple):
     """The places of the sequence and the column. None: the tensor is the same along that factor."""
 
-    row: Place | None
+    sequence: Place | None
     column: Place | None
 
 
@@ -55,7 +55,7 @@ def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Ten
     tensor = tensor.reshape(sizes)
     if axes != list(range(len(axes))):
         tensor = tensor.movedim(axes, list(range(len(axes))))
-    if layout.row is None:
+    if layout.sequence is None:
         tensor = tensor.unsqueeze(0)
     return tensor if layout.column else tensor.unsqueeze(1)
 
@@ -64,7 +64,7 @@ def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Ten
 class Rows:
     """One call's row set: which tokens of a [sequences, columns] batch are packed, in order."""
 
-    rows: int
+    sequences: int
     columns: int
     count: int  # rows past this are a bucket's filler, and copy a real row
     places: Tensor  # [tokens, 2]
@@ -74,7 +74,7 @@ class Rows:
     is_whole: bool = False  # every token is packed, once
 
     @functools.cached_property
-    def row(self) -> Tensor:
+    def sequence(self) -> Tensor:
         return self.places[:, 0]
 
     @functools.cached_property
@@ -83,20 +83,20 @@ class Rows:
 
     @functools.cached_property
     def flat(self) -> Tensor:
-        return torch.add(self.column, self.row, alpha=self.columns)
+        return torch.add(self.column, self.sequence, alpha=self.columns)
 
 
 @functools.lru_cache(maxsize=1024)
 def _sizes_by_token(shape: tuple[int, ...], places: Places, rows: int, columns: int) -> list[int] | None:
     layout = layout_of(places)
     sizes, axes = factor_axes(shape, layout, rows, columns)
-    is_in_order = axes == list(range(len(axes))) and layout.column and (layout.row or rows == 1)
+    is_in_order = axes == list(range(len(axes))) and layout.column and (layout.sequence or rows == 1)
     return [rows * columns, *sizes[len(axes) :]] if is_in_order else None
 
 
 def sizes_if_whole(shape: Sequence[int], rows: Rows, places: Places) -> list[int] | None:
     """Where packing is only a reshape, as it is for one query, the packed sizes."""
-    return _sizes_by_token(tuple(shape), tuple(places), rows.rows, rows.columns) if rows.is_whole else None
+    return _sizes_by_token(tuple(shape), tuple(places), rows.sequences, rows.columns) if rows.is_whole else None
 
 
 def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
@@ -104,15 +104,15 @@ def pack(padded: Tensor, rows: Rows, places: Places) -> Tensor:
     if sizes := sizes_if_whole(padded.shape, rows, places):
         return padded.clone(memory_format=torch.contiguous_format).view(sizes)
     layout = layout_of(places)
-    source = tokens_first(padded, layout, rows.rows, rows.columns)
-    if layout.row is None:
+    source = tokens_first(padded, layout, rows.sequences, rows.columns)
+    if layout.sequence is None:
         packed = source[0].index_select(0, rows.column)
     elif layout.column is None:
-        packed = source[:, 0].index_select(0, rows.row)
+        packed = source[:, 0].index_select(0, rows.sequence)
     elif source.is_contiguous():
-        packed = source.view(rows.rows * rows.columns, *source.shape[2:]).index_select(0, rows.flat)
+        packed = source.view(rows.sequences * rows.columns, *source.shape[2:]).index_select(0, rows.flat)
     else:
-        packed = source[rows.row, rows.column]
+        packed = source[rows.sequence, rows.column]
     return packed.contiguous()
 
 

@@ -2,13 +2,12 @@
 
 from torch import Tensor
 
-from ragged_compile.kernels.linear.call import LinearCall
-from ragged_compile.kernels.linear.dispatch import LINEAR
+from ragged_compile.kernels.cpu.linear import LINEAR, LinearCall
 from ragged_compile.ops.define import define
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
-    return LINEAR.run(LinearCall(x, weight, bias, len(weight), with_gelu))
+    return LINEAR.run(LinearCall(x, weight, bias, with_gelu)) if x.numel() else x.new_empty(*x.shape[:-1], len(weight))
 
 
 linear = define(

@@ -11,7 +11,7 @@ from torch import Tensor
 from ragged_compile.core import running
 from ragged_compile.kernels.recurrent import dispatch
 from ragged_compile.kernels.recurrent.delta_rule import Inputs, state_type
-from ragged_compile.kernels.recurrent.plan import Plan
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.ops.define import define
 
 
@@ -25,12 +25,14 @@ def _plan_recurrence(tokens: Tensor, positions: Tensor) -> Tensor:
 def _run_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: Tensor
 ) -> Tensor:
-    return dispatch.convolve(x, weight, bias, history, silu, Plan.of(plan))
+    return dispatch.convolve(x, weight, bias, history, silu, RecurrentPlan.of(plan))
 
 
 def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool) -> Tensor:
     rows, channels, columns = x.shape
-    packed = dispatch.convolve(x.mT.reshape(-1, channels), weight, bias, history, silu, Plan.whole(rows, columns))
+    packed = dispatch.convolve(
+        x.mT.reshape(-1, channels), weight, bias, history, silu, RecurrentPlan.whole(rows, columns)
+    )
     return packed.view(rows, columns, channels).mT
 
 
@@ -46,7 +48,7 @@ def _run_delta(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool, plan: Tensor
 ) -> tuple[Tensor, Tensor]:
     state = _zero_state(plan.shape[1], k, v) if state is None else state
-    out, state = dispatch.delta(Inputs(q, k, v, g, beta), state, normalize, Plan.of(plan))
+    out, state = dispatch.delta(Inputs(q, k, v, g, beta), state, normalize, RecurrentPlan.of(plan))
     return out, state.contiguous()
 
 
@@ -58,7 +60,7 @@ def _gated_delta(
     if columns == 1:
         out, state = dispatch.delta(inputs, state, normalize)
     else:
-        out, state = dispatch.delta(inputs, state, normalize, Plan.whole(rows, columns))
+        out, state = dispatch.delta(inputs, state, normalize, RecurrentPlan.whole(rows, columns))
     return out.contiguous().view(v.shape), state.contiguous()
 
 

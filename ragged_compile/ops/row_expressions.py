@@ -49,8 +49,10 @@ class Marked:
             marks = marks == self.mark if self.equal else marks != self.mark
         else:
             inverted = self.equal  # after the reduction, so that a dense mask isn't copied
-        height, width = rows if self.layout.row else 1, columns if self.layout.column else 1
-        in_order = not (self.layout.row and self.layout.column) or self.layout.row.dim < self.layout.column.dim
+        height, width = rows if self.layout.sequence else 1, columns if self.layout.column else 1
+        in_order = (
+            not (self.layout.sequence and self.layout.column) or self.layout.sequence.dim < self.layout.column.dim
+        )
         if in_order and marks.numel() == height * width:
             marks = marks.reshape(height, width)
         elif (marks := tokens_first(marks, concrete(self.layout, values), rows, columns)).ndim > 2:
@@ -63,13 +65,13 @@ class Picked:
     """The tokens that `x[row, column]` reads. With no `row`, the columns are read in every sequence."""
 
     space: int
-    row: Ref | None
+    sequence: Ref | None
     column: Ref
 
     def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
         column = values[self.column.index]
-        picked = torch.zeros(rows if self.row else 1, columns, dtype=torch.bool, device=column.device)
-        picked[values[self.row.index] if self.row else 0, column.long()] = picked.new_ones(())
+        picked = torch.zeros(rows if self.sequence else 1, columns, dtype=torch.bool, device=column.device)
+        picked[values[self.sequence.index] if self.sequence else 0, column.long()] = picked.new_ones(())
         return picked
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer, large_scores, prefixes
 from ragged_compile.ops.boundary import Boundary, TokenRows
-from ragged_compile.ops.decode_plan import DecodePlan, Sight, StepSpec
+from ragged_compile.ops.decode.plan import DecodePlan, Sight, StepSpec
 from ragged_compile.ops.late_gradients import PaddedBackward
 from ragged_compile.ops.layout import Layout, Rows, tokens_first
 from ragged_compile.ops.row_expressions import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
@@ -24,7 +24,7 @@ _FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE = 32, 0.25
 class SpaceSpec:
     """One row set. A space of tokens has one, and may have a second, narrow one for its last layers."""
 
-    rows: Ref | int
+    sequences: Ref | int
     columns: Ref | int
     device: torch.device
     packed: Need
@@ -57,7 +57,7 @@ class Tally(NamedTuple):
     """All that the host learns of a call that was planned on the device."""
 
     space: int
-    rows: int
+    sequences: int
     columns: int
     tokens: int | None  # None: the batch was too small for the count to be worth waiting for
     size: int
@@ -68,7 +68,7 @@ class Selection:
 
     def __init__(self, selector: Selector, values: tuple[Any, ...]) -> None:
         self.selector, self.values, self._cut = selector, values, False
-        self.shapes = [(resolve(s.rows, values), resolve(s.columns, values)) for s in selector.spaces]
+        self.shapes = [(resolve(s.sequences, values), resolve(s.columns, values)) for s in selector.spaces]
         facts = [atom.read(values, *self.shapes[atom.space]) for atom in selector.reads]
         facts += [fact for mask in selector.masks for fact in mask.device_facts(values)]
         facts += [fact for step in selector.steps for fact in step.device_facts(values)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile.kernels.attention.device_plan import Mark
+from ragged_compile.kernels.attention.triton.marks import Mark
 from ragged_compile.ops import attention, unpack
 from ragged_compile.ops.layout import Places, Rows, factor_axes, layout_of
 from ragged_compile.ops.row_expressions import Evaluator, resolve
@@ -20,7 +20,7 @@ class DeviceSelection:
         self, selector: Selector, values: Sequence[Any], space: int, places: Any = None, positions: Any = None
     ) -> None:
         self._selector, self._space, self._places, self._positions = selector, space, places, positions
-        shapes = [(resolve(each.rows, values), resolve(each.columns, values)) for each in selector.spaces]
+        shapes = [(resolve(each.sequences, values), resolve(each.columns, values)) for each in selector.spaces]
         reads = {atom: atom.read(values, *shapes[atom.space]) for atom in selector.reads}
         self.shape, device = shapes[space], selector.spaces[space].device
         if any(read.device != device for read in reads.values()):
@@ -56,7 +56,7 @@ def _unpack(
     assert rows.positions is not None
     kept = rows.positions >= 0 if dropped is None else (rows.positions >= 0) & ~dropped
     fetched = packed[rows.positions.clamp(min=0)].masked_fill(~kept[(..., *[None] * (packed.ndim - 1))], 0)
-    sizes, axes = factor_axes(shape, layout_of(places), rows.rows, rows.columns)
+    sizes, axes = factor_axes(shape, layout_of(places), rows.sequences, rows.columns)
     first = [sizes[axis] for axis in axes] + [size for axis, size in enumerate(sizes) if axis not in axes]
     padded = fetched.reshape(first).movedim(list(range(len(axes))), axes).reshape(shape)
     return padded.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])

@@ -20,12 +20,14 @@ def _scatter(
     for dim in reversed(order):
         strides[dim], stride = stride, stride * max(shape[dim], 1)
     padded = packed.new_empty_strided(shape, strides).zero_()  # made from `packed`, so that vmap can batch it
-    target = tokens_first(padded, layout_of(places), rows.rows, rows.columns)  # a view: axes are only split and moved
+    target = tokens_first(
+        padded, layout_of(places), rows.sequences, rows.columns
+    )  # a view: axes are only split and moved
     real = slice(rows.count)
     if target.is_contiguous():
-        target.view(rows.rows * rows.columns, *target.shape[2:]).index_copy_(0, rows.flat[real], packed[real])
+        target.view(rows.sequences * rows.columns, *target.shape[2:]).index_copy_(0, rows.flat[real], packed[real])
     else:
-        target[rows.row[real], rows.column[real]] = packed[real]
+        target[rows.sequence[real], rows.column[real]] = packed[real]
     if rows.repeats is not None:
         row, column, source = rows.repeats.unbind(1)
         target[row, column] = packed.index_select(0, source)

@@ -15,17 +15,17 @@ from ragged_compile.partial.finish import finish_unread, read
 from ragged_compile.partial.granules import Geometry, Table, is_dense, whole_memory
 from ragged_compile.partial.habit import Origin
 from ragged_compile.partial.memory import Draft, Memory, Moves
-from ragged_compile.partial.recipe import Recipe, Value, copy_of, is_small
-from ragged_compile.partial.rules import Arguments, Effect, tensor_of
+from ragged_compile.partial.recipe import Recipe, RecipeResult, copy_of, is_small
+from ragged_compile.partial.rules import Effect, NamedArguments, tensor_of
 
 LEAST_COPY_LIMIT = 1 << 20  # An operand of up to this many bytes, or as large as the result, is copied for its recipe.
 LONGEST_CHAIN = 2048  # recipes
 _NOT_FLAGGED = torch.full((), -1, device="cpu")
 
-Wrap = Callable[[Tensor, Memory], Tensor]
+MakePartial = Callable[[Tensor, Memory], Tensor]
 
 
-class Wrapper(Tensor):
+class DraftHolder(Tensor):
     """What this module needs of a partial tensor."""
 
     draft: Tensor
@@ -39,11 +39,11 @@ class Wrapper(Tensor):
         return Draft(self.draft, self.memory, missing) if missing.any() else self.draft
 
 
-def _mapped(function: Callable[[Any], Any], given: Arguments) -> Arguments:
+def _mapped(function: Callable[[Any], Any], given: NamedArguments) -> NamedArguments:
     return {name: list(map(function, x)) if isinstance(x, list | tuple) else function(x) for name, x in given.items()}
 
 
-def _leaves(given: Arguments) -> list[Any]:
+def _leaves(given: NamedArguments) -> list[Any]:
     return [leaf for x in given.values() for leaf in (x if isinstance(x, list | tuple) else [x])]
 
 
@@ -54,30 +54,30 @@ def _signature(op: Any) -> tuple[list[str], dict[str, Any]]:
     return [x.name for x in declared if not x.kwarg_only], {x.name: x.default_value for x in declared}
 
 
-class _Call:
+class _OpCall:
     """An op with its arguments by name, which calls it again just as it was called."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         names, self._defaults = _signature(op)
         self.op, self._positional = op, names[: len(args)]
-        self.given: Arguments = dict(zip(names, args, strict=False)) | kwargs
+        self.given: NamedArguments = dict(zip(names, args, strict=False)) | kwargs
 
-    def with_defaults(self, given: Arguments) -> Arguments:
+    def with_defaults(self, given: NamedArguments) -> NamedArguments:
         return self._defaults | given
 
-    def run(self, given: Arguments) -> Any:
+    def run(self, given: NamedArguments) -> Any:
         return _run(self.op, self._positional, _mapped(tensor_of, given))
 
-    def replay(self, given: Arguments) -> Callable[..., Any]:
+    def replay(self, given: NamedArguments) -> Callable[..., Any]:
         """A function of the leaves of `given`, which holds none of them."""
         return functools.partial(_run_on_leaves, self.op, self._positional, _mapped(lambda leaf: None, given))
 
 
-def _run(op: Any, positional: list[str], given: Arguments) -> Any:
+def _run(op: Any, positional: list[str], given: NamedArguments) -> Any:
     return op(*(given[name] for name in positional), **{name: x for name, x in given.items() if name not in positional})
 
 
-def _run_on_leaves(op: Any, positional: list[str], pattern: Arguments, *leaves: Any) -> Sequence[Any]:
+def _run_on_leaves(op: Any, positional: list[str], pattern: NamedArguments, *leaves: Any) -> Sequence[Any]:
     remaining = iter(leaves)
     result = _run(op, positional, _mapped(lambda _: next(remaining), pattern))
     return result if isinstance(result, list | tuple) else (result,)
@@ -92,7 +92,7 @@ def _hold(operands: Sequence[Any], result_bytes: int) -> tuple[list[Any], list[i
     """What a recipe holds for these operands, and the numbers of those that it only borrows."""
     held, borrowed = list(operands), []
     for at, x in enumerate(operands):
-        if isinstance(x, Wrapper):
+        if isinstance(x, DraftHolder):
             held[at] = x.memory.operand(x.draft) if type(x.as_operand()) is Draft else copy_of(x.draft)
         elif isinstance(x, Tensor) and is_small(x, max(result_bytes, LEAST_COPY_LIMIT)):
             held[at] = copy_of(x)
@@ -105,7 +105,7 @@ def _origins(drafts: Sequence[Draft]) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for draft in drafts for origin in draft.memory.origins))
 
 
-def _view(call: _Call, wrap: Wrap) -> Any:
+def _view(call: _OpCall, wrap: MakePartial) -> Any:
     """A view that lacks nothing is plain. autograd insists that `detach` keeps the type."""
     source = call.given["self"]
     memory, result = source.memory, call.run(call.given | {"self": source.draft})
@@ -123,7 +123,7 @@ def _view(call: _Call, wrap: Wrap) -> Any:
     return list(map(wrapped, result)) if isinstance(result, list) else wrapped(result)
 
 
-def _on_real_rows(call: _Call, given: Arguments) -> Tensor | None:
+def _on_real_rows(call: _OpCall, given: NamedArguments) -> Tensor | None:
     """A caller's linear layer skips the missing rows, as a compiled one does."""
     names = {aten.mm.default: ("self", "mat2"), aten.addmm.default: ("mat1", "mat2")}.get(call.op)
     if not names or [name for name, x in given.items() if type(x) is Draft] != [names[0]]:
@@ -137,7 +137,7 @@ def _on_real_rows(call: _Call, given: Arguments) -> Tensor | None:
     return computed.new_zeros(len(rows.tensor), weight.shape[1]).index_copy_(0, real, computed)
 
 
-def _as_moved(effect: Effect, call: _Call, drafts: Sequence[Draft], result: Any) -> Memory | None:
+def _as_moved(effect: Effect, call: _OpCall, drafts: Sequence[Draft], result: Any) -> Memory | None:
     """For a cache that grows or is reordered. With an ordinary recipe, each step would hold the one before."""
     if not effect.moves or len(drafts) != 1 or result.ndim < 3 or result.stride(-1) != 1 or not is_dense(result):
         return None
@@ -149,7 +149,7 @@ def _as_moved(effect: Effect, call: _Call, drafts: Sequence[Draft], result: Any)
     return draft.memory.moved_to(result, Moves.of(result, moved))
 
 
-def _computed(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effect) -> Any:
+def _computed(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect: Effect) -> Any:
     for draft in drafts if effect.needs_zeros else ():
         draft.memory.clean()
     result = call.run(given)
@@ -158,7 +158,7 @@ def _computed(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Ef
     return result
 
 
-def _derived(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effect, wrap: Wrap) -> Any:
+def _derived(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect: Effect, wrap: MakePartial) -> Any:
     packed = _on_real_rows(call, given)
     result = _computed(call, given, drafts, effect) if packed is None else packed
     results = list(result) if isinstance(result, tuple) else [result]
@@ -174,7 +174,7 @@ def _derived(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Eff
     for at in lacking:
         draft = results[at] if is_dense(results[at]) else results[at].clone()
         value, table = (
-            Value(recipe, at, Geometry.of(draft)) if recipe else None,
+            RecipeResult(recipe, at, Geometry.of(draft)) if recipe else None,
             functools.partial(Table.of, draft, flags[at]),
         )
         memory = Memory(draft, table, value, _origins(drafts), is_clean=packed is not None)
@@ -184,7 +184,7 @@ def _derived(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Eff
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-def _write(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effect) -> None:
+def _write(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect: Effect) -> None:
     """The target is partial. Its recipe becomes the old one, followed by this write."""
     target, others = call.given["self"], _leaves(call.given)[1:]
     memory = target.memory
@@ -202,7 +202,7 @@ def _write(call: _Call, given: Arguments, drafts: Sequence[Draft], effect: Effec
         finish_unread([memory], "at the end of a long chain of ops")
 
 
-def _effect_of(call: _Call, given: Arguments, drafts: Sequence[Draft]) -> Effect | None:
+def _effect_of(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft]) -> Effect | None:
     rule = rules.rule_of(call.op)
     has_one_kind = len({draft.memory.is_watched for draft in drafts}) == 1
     tensors = [x for x in _leaves(given) if isinstance(x, Tensor)]
@@ -212,20 +212,20 @@ def _effect_of(call: _Call, given: Arguments, drafts: Sequence[Draft]) -> Effect
 
 def _can_hold(target: Any, drafts: Sequence[Draft], missing: Any) -> bool:
     """Whether the target of a write can lack what that leaves missing. Rows that a plain view may show must stay."""
-    if not isinstance(target, Wrapper) or (memory := target.memory).is_whole:
+    if not isinstance(target, DraftHolder) or (memory := target.memory).is_whole:
         return False
     takes_from_a_view = memory.is_lent and (missing & ~memory.missing.seen_by(target.draft)).any()
     return memory.is_watched == drafts[0].memory.is_watched and not takes_from_a_view
 
 
-def run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wrap: Wrap) -> Any:
+def run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wrap: MakePartial) -> Any:
     if (result := _compat.decomposed(op, args, kwargs)) is not NotImplemented:
         return result
-    call, schema = _Call(op, args, kwargs), _compat.schema(op)
-    if (op.is_view or op is _compat.UNSAFE_VIEW) and isinstance(call.given.get("self"), Wrapper):
+    call, schema = _OpCall(op, args, kwargs), _compat.schema(op)
+    if (op.is_view or op is _compat.UNSAFE_VIEW) and isinstance(call.given.get("self"), DraftHolder):
         return _view(call, wrap)
-    wrappers = [x for x in _leaves(call.given) if isinstance(x, Wrapper)]
-    given = _mapped(lambda x: x.as_operand() if isinstance(x, Wrapper) else x, call.given)
+    wrappers = [x for x in _leaves(call.given) if isinstance(x, DraftHolder)]
+    given = _mapped(lambda x: x.as_operand() if isinstance(x, DraftHolder) else x, call.given)
     if op.overloadpacket in rules.SHAPE_ONLY:
         given["self"] = tensor_of(given["self"])
     drafts = [x for x in _leaves(given) if type(x) is Draft]

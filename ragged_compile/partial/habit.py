@@ -39,7 +39,7 @@ class Label:
 
 
 @dataclasses.dataclass(eq=False)
-class Run:
+class PartialRun:
     """One run of a graph that handed out partial tensors."""
 
     habit: Habit
@@ -52,7 +52,7 @@ class Run:
 class Origin(NamedTuple):
     """An output whose missing rows a partial tensor rests on."""
 
-    run: Run
+    run: PartialRun
     label: Label
 
 

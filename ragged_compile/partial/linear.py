@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten
-from ragged_compile.partial.dispatch import Wrap, Wrapper, run_op
+from ragged_compile.partial.dispatch import DraftHolder, MakePartial, run_op
 from ragged_compile.partial.memory import Draft
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, real: Tensor, wrap: Wrap) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, real: Tensor, wrap: MakePartial) -> Tensor:
         ctx.save_for_backward(x, weight, real)
         if bias is None:
             return run_op(aten.mm.default, (x, weight.t()), {}, wrap)
@@ -41,13 +41,13 @@ def _is_zero_outside(gradient: Tensor, rows: Tensor) -> bool:
         return False
 
 
-def packed_linear(wrap: Wrap, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def packed_linear(wrap: MakePartial, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """None where torch's own should run. That is as right, but its backward takes every row."""
     are_plain = all(
         type(x) in (Tensor, nn.Parameter) and x.dtype == input.dtype for x in (weight, bias) if x is not None
     )
     has_usual_sizes = weight.ndim == 2 and input.ndim > 1 and input.shape[-1] == weight.shape[1] and weight.numel()
-    if not (isinstance(input, Wrapper) and are_plain and has_usual_sizes and (bias is None or bias.ndim == 1)):
+    if not (isinstance(input, DraftHolder) and are_plain and has_usual_sizes and (bias is None or bias.ndim == 1)):
         return None
     if input.memory.is_watched or not input.is_floating_point() or torch.is_autocast_enabled(input.device.type):
         return None
@@ -55,7 +55,7 @@ def packed_linear(wrap: Wrap, input: Tensor, weight: Tensor, bias: Tensor | None
         return None
     rows = input.reshape(-1, input.shape[-1])
     if not (
-        isinstance(rows, Wrapper)
+        isinstance(rows, DraftHolder)
         and type(draft := rows.as_operand()) is Draft
         and draft.missing.shape == (len(rows), 1)
     ):

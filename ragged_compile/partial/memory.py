@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ragged_compile.partial.granules import Geometry, Table, whole_memory
 from ragged_compile.partial.habit import Origin
-from ragged_compile.partial.recipe import Checksum, Operand, Recipe, Results, Value, copy_of
+from ragged_compile.partial.recipe import Checksum, Recipe, RecipeResult, Results, ResultView, copy_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _lock = threading.RLock()  # Or one thread could clean rows that another has just filled.
@@ -64,7 +64,7 @@ class Memory:
     is_lent = False  # A plain view of its real rows is out, so those may no longer be what its recipe gives.
 
     def __init__(
-        self, draft: Tensor, find_missing: Callable[[], Table], value: Value | None, origins: tuple[Origin, ...],
+        self, draft: Tensor, find_missing: Callable[[], Table], value: RecipeResult | None, origins: tuple[Origin, ...],
         is_clean: bool = False, sources: Tensor | None = None,
     ) -> None:  # fmt: skip
         """`draft` is dense. It `is_clean` if its missing elements are finite.
@@ -119,22 +119,22 @@ class Memory:
                 _as_rows(whole_memory(self._draft), self.missing).index_fill_(0, places, 0)
                 self.is_clean = True
 
-    def operand(self, view: Tensor) -> Operand | Tensor:
+    def operand(self, view: Tensor) -> ResultView | Tensor:
         """What a recipe holds in order to have this view whole, as it is now."""
         with _lock:
             self.seal()
             if self.is_whole or self.is_watched:
                 return copy_of(view)
-            return Operand(self._value_of_all(), Geometry.of(view))
+            return ResultView(self._value_of_all(), Geometry.of(view))
 
-    def _value_of_all(self) -> Value:
+    def _value_of_all(self) -> RecipeResult:
         assert self.value
         if not (self.is_lent or self.has_moved):
             return self.value
         size, source_size = self._draft.numel(), math.prod(self.value.geometry.shape)
-        source = Operand(self.value, Geometry((source_size,), (1,), 0))
+        source = ResultView(self.value, Geometry((source_size,), (1,), 0))
         recipe = Recipe(_filled_copy, [whole_memory(self._draft).clone(), self.missing, self._sources, source], ())
-        return Value(recipe, 0, Geometry((size,), (1,), 0))
+        return RecipeResult(recipe, 0, Geometry((size,), (1,), 0))
 
     def sources_of(self, view: Tensor) -> Tensor | None:
         """For each run along the view's last axis, which such run of `value` it lacks, or -1.
@@ -171,7 +171,7 @@ class Memory:
                 return self.mark_whole()
             self.missing, self.origins, self._sources, self.is_clean = table, origins, None, self.is_watched
             if not self.is_watched:
-                self.value = Value(recipe(), 0, Geometry((self._draft.numel(),), (1,), 0))
+                self.value = RecipeResult(recipe(), 0, Geometry((self._draft.numel(),), (1,), 0))
                 self._is_sealed = not self.value.recipe.may_go_stale
                 if self.is_lent:
                     self.seal()

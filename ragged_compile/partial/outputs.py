@@ -14,7 +14,7 @@ from ragged_compile.ops.select import Selection
 from ragged_compile.partial.granules import Geometry, Table, is_dense
 from ragged_compile.partial.habit import Origin
 from ragged_compile.partial.memory import Memory
-from ragged_compile.partial.recipe import Recipe, Value
+from ragged_compile.partial.recipe import Recipe, RecipeResult
 from ragged_compile.partial.tensor import Partial, wrap_output
 
 # For each output that lacks rows, a function that gives their marks and its layout. Equal outputs share one.
@@ -63,7 +63,9 @@ def _wrapped(
         tables[key] = functools.cache(functools.partial(_table, marks, geometry))
     draft = dense.detach() if dense.requires_grad else dense
     return wrap_output(
-        output, dense, Memory(draft, tables[key], Value(recipe, position, geometry) if recipe else None, origins, True)
+        output,
+        dense,
+        Memory(draft, tables[key], RecipeResult(recipe, position, geometry) if recipe else None, origins, True),
     )
 
 

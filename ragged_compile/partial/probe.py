@@ -11,9 +11,9 @@ from ragged_compile._compat.features import PARTIAL
 from ragged_compile.core import availability, running
 from ragged_compile.core.stats import Ledger
 from ragged_compile.partial.granules import Geometry, Table
-from ragged_compile.partial.habit import Habit, Label, Origin, Run
+from ragged_compile.partial.habit import Habit, Label, Origin, PartialRun
 from ragged_compile.partial.memory import Memory
-from ragged_compile.partial.recipe import Recipe, Value
+from ragged_compile.partial.recipe import Recipe, RecipeResult
 from ragged_compile.partial.tensor import Partial, let_torch_take_partials, make_plain, wrap
 from ragged_compile.partial.weights import watch_weights
 
@@ -31,8 +31,8 @@ def _example() -> Partial:
     """It is all ones, and lacks its second row."""
     draft, missing = torch.tensor([[1.0, 1], [0, 0]], device="cpu"), torch.tensor([[False], [True]], device="cpu")
     origin, value = (
-        Origin(Run(Habit(), Ledger(), warns=False), Label("")),
-        Value(Recipe(_recipe, [], ()), 0, Geometry.of(draft)),
+        Origin(PartialRun(Habit(), Ledger(), warns=False), Label("")),
+        RecipeResult(Recipe(_recipe, [], ()), 0, Geometry.of(draft)),
     )
     return wrap(draft, Memory(draft, lambda: Table.of(draft, missing), value, (origin,), is_clean=True))
 

@@ -26,7 +26,7 @@ class TooLate(Exception):
     """Says why a recipe can no longer be run."""
 
 
-class Value(NamedTuple):
+class RecipeResult(NamedTuple):
     """One result of a recipe, laid out in memory as its draft is."""
 
     recipe: "Recipe"
@@ -43,10 +43,10 @@ class Value(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Operand:
+class ResultView:
     """A view of another recipe's value."""
 
-    value: Value
+    value: RecipeResult
     geometry: Geometry
 
 
@@ -113,7 +113,7 @@ class Recipe:
         """
         self.function, self.held, self.borrowed = function, held, borrowed
         self._stamps = self._stamps_now() if borrowed else None
-        self.parents = list(dict.fromkeys(x.value.recipe for x in held if type(x) is Operand))
+        self.parents = list(dict.fromkeys(x.value.recipe for x in held if type(x) is ResultView))
         self._tolerance: float = max([tolerance, *(parent._tolerance for parent in self.parents)])
         self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
         self.checksums: dict[int, Checksum] = {}  # By the result's position.
@@ -157,13 +157,13 @@ class Recipe:
     def operands(self, results: Results) -> list[Any]:
         if not self.is_fresh:
             raise TooLate("a weight or a large input of that call has been changed in place since")
-        return [x.geometry.on(x.value.flat(results)) if type(x) is Operand else x for x in self.held]
+        return [x.geometry.on(x.value.flat(results)) if type(x) is ResultView else x for x in self.held]
 
     def run(self, results: Results) -> Sequence[Any]:
         """`results` holds those of its parents."""
         own = self.function(*self.operands(results))
         for position, checksum in self.checksums.items():
-            if not checksum.matches(Value(self, position, checksum.geometry).flat({self: own}), self._tolerance):
+            if not checksum.matches(RecipeResult(self, position, checksum.geometry).flat({self: own}), self._tolerance):
                 raise TooLate("the real rows come out differently now, so a weight or a large input has been changed")
         return own
 

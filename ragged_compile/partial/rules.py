@@ -24,7 +24,7 @@ from ragged_compile.passes.rules import PROPERTIES, RULES, Op, along, pointwise,
 NOTHING = torch.zeros((), dtype=torch.bool, device="cpu")
 SWAMPS = 1e9  # Adding a term this large leaves nothing of an activation but rounding.
 
-Arguments = dict[str, Any]  # By name, with each operand that lacks elements as a `Draft`.
+NamedArguments = dict[str, Any]  # By name, with each operand that lacks elements as a `Draft`.
 TableOf = Callable[[Any], Tensor]
 
 
@@ -35,7 +35,7 @@ class Effect(NamedTuple):
     moves: Callable[[TableOf], Tensor] | None = None  # Where the op only moves elements: it moves a table likewise.
 
 
-Rule = Callable[[Any, Arguments], Effect | None]
+EffectRule = Callable[[Any, NamedArguments], Effect | None]
 
 
 def tensor_of(x: Any) -> Any:
@@ -90,30 +90,30 @@ def _pure_name(op: Any) -> str:
 # Ops on each element
 
 
-def _each(op: Any, given: Arguments) -> Effect | None:
+def _each(op: Any, given: NamedArguments) -> Effect | None:
     divides = PROPERTIES.get(getattr(aten, _pure_name(op), None), Op(0)) & Op.DIVIDES
     return None if divides and _may_divide_integers(given) else Effect(_union(given.values()))
 
 
-def _may_divide_integers(given: Arguments) -> bool:
+def _may_divide_integers(given: NamedArguments) -> bool:
     """A zero in a missing divisor would raise."""
     return type(given.get("other")) is Draft and not given["other"].tensor.is_floating_point()
 
 
-def _product(op: Any, given: Arguments) -> Effect:
+def _product(op: Any, given: NamedArguments) -> Effect:
     flags = _union(operands := (given["self"], given["other"]))
     hidden = _all_equal(operands[0], 0, flags) | _all_equal(operands[1], 0, flags)
     return Effect(flags & ~hidden, needs_zeros=bool((flags & hidden).any()))
 
 
-def _either(op: Any, given: Arguments) -> Effect:
+def _either(op: Any, given: NamedArguments) -> Effect:
     flags = _union(operands := (given["self"], given["other"]))
     if any(getattr(tensor_of(x), "dtype", None) != torch.bool for x in operands):
         return Effect(flags)
     return Effect(flags & ~(_all_equal(operands[0], True, flags) | _all_equal(operands[1], True, flags)))
 
 
-def _linear_in_first(op: Any, given: Arguments) -> Effect | None:
+def _linear_in_first(op: Any, given: NamedArguments) -> Effect | None:
     """A quotient, or an activation's backward, is zero wherever its first operand is."""
     if _may_divide_integers(given):
         return None
@@ -122,7 +122,7 @@ def _linear_in_first(op: Any, given: Arguments) -> Effect | None:
     return Effect(flags & ~hidden, is_zero=hidden if hidden.any() else None)
 
 
-def _sum(op: Any, given: Arguments) -> Effect:
+def _sum(op: Any, given: NamedArguments) -> Effect:
     """An additive mask hides an element as a fill does."""
     flags, terms = _union(given.values()), [x for x in (given["self"], given["other"]) if type(x) is not Draft]
     is_plain_sum = given.get("alpha", 1) == 1 and len(terms) == 1 and isinstance(terms[0], Tensor)
@@ -146,7 +146,7 @@ def _choice(condition: Any, chosen: Any, otherwise: Any) -> Effect:
     return Effect(_missing(chosen) & ever | _missing(otherwise) & ~always)
 
 
-def _unreduced_loss(op: Any, given: Arguments) -> Effect | None:
+def _unreduced_loss(op: Any, given: NamedArguments) -> Effect | None:
     flags = _union(given.values())
     if given.get("weight") is not None and not (flags & ~_all_equal(given["weight"], 0, flags)).any():
         return Effect(NOTHING, needs_zeros=True)
@@ -169,7 +169,7 @@ def _across(flags: Tensor, dims: Iterable[int]) -> Tensor | None:
     return some if torch.equal(some, flags.all(varying, keepdim=True)) else None
 
 
-def _along(op: Any, given: Arguments) -> Effect | None:
+def _along(op: Any, given: NamedArguments) -> Effect | None:
     first, *others = given.values()
     if type(first) is not Draft or any(isinstance(x, Tensor | Draft) for x in others):
         return None
@@ -180,14 +180,14 @@ def _along(op: Any, given: Arguments) -> Effect | None:
     return Effect(flags if given.get("keepdim", True) else flags.squeeze(dims))
 
 
-def _norm(op: Any, given: Arguments) -> Effect | None:
+def _norm(op: Any, given: NamedArguments) -> Effect | None:
     if not _are_whole(given["weight"], given.get("bias")):
         return None
     flags = _across(given["input"].missing, range(-len(given["normalized_shape"]), 0))
     return None if flags is None else Effect(flags)
 
 
-def _backward_of_rows(op: Any, given: Arguments) -> Effect | None:
+def _backward_of_rows(op: Any, given: NamedArguments) -> Effect | None:
     """Of a softmax or a norm. A row whose gradient is zero adds nothing."""
     gradient, *others = given.values()
     dims = [given["dim"]] if "dim" in given else range(-len(given["normalized_shape"]), 0)
@@ -200,7 +200,7 @@ def _backward_of_rows(op: Any, given: Arguments) -> Effect | None:
     return None if (flags & ~_all_equal(gradient, 0, flags)).any() else Effect(NOTHING, needs_zeros=True)
 
 
-def _negative_log_likelihood(op: Any, given: Arguments) -> Effect | None:
+def _negative_log_likelihood(op: Any, given: NamedArguments) -> Effect | None:
     scores, target = given["self"], given["target"]
     if not _are_whole(target, given["weight"]) or scores.tensor.ndim < 2:
         return None
@@ -223,7 +223,7 @@ def _side_of_product(own: Any, other: Any, summed: int) -> Tensor | None:
     return None if (terms & ~_all_equal(other, 0, terms)).any() else NOTHING
 
 
-def _matrix_product(op: Any, given: Arguments) -> Effect | None:
+def _matrix_product(op: Any, given: NamedArguments) -> Effect | None:
     *added, left, right = (x for x in given.values() if isinstance(x, Tensor | Draft))
     from_left, from_right = _side_of_product(left, right, -1), _side_of_product(right, left, -2)
     if from_left is None or from_right is None:
@@ -232,7 +232,7 @@ def _matrix_product(op: Any, given: Arguments) -> Effect | None:
     return Effect(from_left | from_right | _union(added), needs_zeros=is_hidden)
 
 
-def _matrix_times_vector(op: Any, given: Arguments) -> Effect | None:
+def _matrix_times_vector(op: Any, given: NamedArguments) -> Effect | None:
     if type(given["vec"]) is Draft or (flags := _across(given["self"].missing, [1])) is None:
         return None
     return Effect(flags[:, 0])
@@ -256,7 +256,7 @@ def _spread(table: Tensor, like: Tensor, dims: Iterable[int]) -> Tensor:
     return table.expand(sizes)
 
 
-def _join(op: Any, given: Arguments) -> Effect:
+def _join(op: Any, given: NamedArguments) -> Effect:
     stacks, dim = op.overloadpacket is aten.stack, given["dim"]
     parts = [x for x in given["tensors"] if stacks or tensor_of(x).shape != (0,)]  # `cat` passes these over.
     rank = tensor_of(parts[0]).ndim
@@ -269,7 +269,7 @@ def _join(op: Any, given: Arguments) -> Effect:
     return _moving(move, keeps_last_axis=not stacks and dim % rank != rank - 1)
 
 
-def _select_along(op: Any, given: Arguments) -> Effect | None:
+def _select_along(op: Any, given: NamedArguments) -> Effect | None:
     x, dim, index = given["self"], given["dim"], given["index"]
     if type(index) is Draft:
         return None
@@ -281,7 +281,7 @@ def _select_along(op: Any, given: Arguments) -> Effect | None:
     return _moving(move, keeps_last_axis=dim % x.tensor.ndim != x.tensor.ndim - 1)
 
 
-def _gather(op: Any, given: Arguments) -> Effect | None:
+def _gather(op: Any, given: NamedArguments) -> Effect | None:
     x, dim, index = given["self"], given["dim"], given["index"]
     if type(index) is Draft or index.ndim != x.tensor.ndim:
         return None
@@ -290,7 +290,7 @@ def _gather(op: Any, given: Arguments) -> Effect | None:
     return Effect(x.missing.expand(x.tensor.shape).gather(dim, index.cpu()))
 
 
-def _scatter(op: Any, given: Arguments) -> Effect | None:
+def _scatter(op: Any, given: NamedArguments) -> Effect | None:
     """The backward of a maximum puts zeros among zeros in a missing row, wherever its indices point."""
     x, index, source = given["self"], given["index"], given.get("src")
     if type(index) is not Draft or source is None or not _are_whole(x, source) or given.get("reduce"):
@@ -303,13 +303,13 @@ def _scatter(op: Any, given: Arguments) -> Effect | None:
     return Effect(NOTHING, needs_zeros=True) if is_hidden else None
 
 
-def _pad(op: Any, given: Arguments) -> Effect:
+def _pad(op: Any, given: NamedArguments) -> Effect:
     x, widths = given["self"], given["pad"]
     dims = [-1 - at // 2 for at, width in enumerate(widths) if width]
     return Effect(op(_spread(x.missing, x.tensor, dims), widths, False))
 
 
-def _repeat(op: Any, given: Arguments) -> Effect:
+def _repeat(op: Any, given: NamedArguments) -> Effect:
     flags, times = given["self"].missing, given["repeats"]
     flags = flags[(None,) * (len(times) - flags.ndim)]
     is_spelled_out = [size > 1 for size in flags.shape]
@@ -326,18 +326,18 @@ def _indexed_flags(x: Any, indices: Sequence[Any]) -> tuple[Tensor, list[Tensor 
     return _spread(x.missing, x.tensor, dims), [index if index is None else index.cpu() for index in indices]
 
 
-def _index(op: Any, given: Arguments) -> Effect | None:
+def _index(op: Any, given: NamedArguments) -> Effect | None:
     return Effect(op(*_indexed_flags(given["self"], given["indices"]))) if _are_whole(*given["indices"]) else None
 
 
-def _index_put(op: Any, given: Arguments) -> Effect | None:
+def _index_put(op: Any, given: NamedArguments) -> Effect | None:
     if not _are_whole(given["values"], *given["indices"]):
         return None
     flags, indices = _indexed_flags(given["self"], given["indices"])
     return Effect(flags if given["accumulate"] else aten.index_put(flags, indices, NOTHING))
 
 
-def _masked_select(op: Any, given: Arguments) -> Effect | None:
+def _masked_select(op: Any, given: NamedArguments) -> Effect | None:
     flags = _missing(given["self"])
     return (
         None
@@ -346,7 +346,7 @@ def _masked_select(op: Any, given: Arguments) -> Effect | None:
     )
 
 
-def _pack_for_recurrence(op: Any, given: Arguments) -> Effect | None:
+def _pack_for_recurrence(op: Any, given: NamedArguments) -> Effect | None:
     x, lengths = given["input"], given["lengths"]
     if type(lengths) is Draft:
         return None
@@ -355,16 +355,16 @@ def _pack_for_recurrence(op: Any, given: Arguments) -> Effect | None:
     return None if (flags & taken).any() else Effect(NOTHING)
 
 
-def _copy(op: Any, given: Arguments) -> Effect:
+def _copy(op: Any, given: NamedArguments) -> Effect:
     source = given["self"] if "src" not in given else given["src"]
     return _moving(lambda table_of: table_of(source), keeps_last_axis=op is aten.clone.default)
 
 
-def _fill(op: Any, given: Arguments) -> Effect | None:
+def _fill(op: Any, given: NamedArguments) -> Effect | None:
     return Effect(NOTHING) if _are_whole(given.get("value")) else None
 
 
-_FAMILIES: list[tuple[Rule, str]] = [
+_FAMILIES: list[tuple[EffectRule, str]] = [
     (_copy, "clone _to_copy copy"),
     (_fill, "fill zero"),
     (_product, "mul bitwise_and logical_and"),
@@ -400,7 +400,7 @@ SHAPE_ONLY = frozenset(getattr(aten, name) for name in _SHAPE_ONLY.split())
 
 
 @functools.cache
-def rule_of(op: Any) -> Rule | None:
+def rule_of(op: Any) -> EffectRule | None:
     schema = _compat.schema(op)
     written = [each.name for each in schema.arguments if each.is_write]
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or written not in ([], ["self"]):

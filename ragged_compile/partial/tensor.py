@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.ops import ctc
-from ragged_compile.partial.dispatch import Wrapper, run_op
+from ragged_compile.partial.dispatch import DraftHolder, run_op
 from ragged_compile.partial.finish import read
 from ragged_compile.partial.linear import packed_linear
 from ragged_compile.partial.memory import Draft, Memory
@@ -26,7 +26,7 @@ _NO_MEMORY = (
 )
 
 
-class Partial(Wrapper):
+class Partial(DraftHolder):
     identity: tuple[Tensor, Any] | None = (
         None  # The graph's own output, and the node that leads from it to this tensor.
     )

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import running
-from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.core.remarks import Remark
 from ragged_compile.program import PieceStep, Spec
+from ragged_compile.runtime.by_size import BySize, without_inductor
 from ragged_compile.runtime.code import as_module
 
 log = logging.getLogger("ragged_compile")
@@ -34,9 +34,8 @@ class Piece:
         self._to_compile = step.to_compile
         self.number = next(_numbers)  # names it in profiles and dumps
         self._loose = [position for position, spec in enumerate(step.specs) if spec.stride is None]
-        self._variants: dict[Learned, list[tuple[Callable[..., Any], Callable[[int], bool]]]] = {}
+        self._forms: dict[Learned, BySize] = {}
         self._failure: Remark | None = None
-        self._for_size = functools.lru_cache(maxsize=4096)(self._find)
         # Compiling a piece that only reshapes would gain nothing.
         calls = [node for node in self.module.graph.nodes if node.op == "call_function"]
         self.computes = not all(getattr(node.target, "is_view", True) for node in calls)
@@ -54,56 +53,38 @@ class Piece:
             return self._run(size, tensors)
 
     def _run(self, size: int, tensors: tuple[Tensor, ...]) -> Any:
-        learned = tuple([tensor.requires_grad for tensor in tensors]) if torch.is_grad_enabled() else ()
-        learned = learned if any(learned) else ()
-        compiled = self._for_size(size, learned) if self._to_compile and self.computes and size > 1 else None
-        if compiled is None:
-            if self._failure:
-                running.report(self._failure)
+        if not (self._to_compile and self.computes and size > 1):
             return self.module.forward(size, *tensors)
+        learned = tuple([tensor.requires_grad for tensor in tensors]) if torch.is_grad_enabled() else ()
+        if (learned := learned if any(learned) else ()) not in self._forms:
+            self._forms.setdefault(learned, BySize(functools.partial(self._compile, learned), [_TYPICAL_TOKENS]))
         arguments = list(tensors)
         for position in self._loose:
             arguments[position] = arguments[position].contiguous()
-        return compiled(size, *arguments)
+        return self._forms[learned].find(size)(size, *arguments)
 
-    def _find(self, size: int, learned: Learned) -> Callable[..., Any] | None:
-        """Dynamo never sees a piece's guards, so they are checked here."""
-        variants = self._variants.setdefault(learned, [])
+    def _uncompiled(self, size: int, *tensors: Tensor) -> Any:
+        assert self._failure
+        running.report(self._failure)
+        return self.module.forward(size, *tensors)
 
-        def known() -> Callable[..., Any] | None:
-            return next((compiled for compiled, serves in variants if serves(size)), None)
-
-        if not (known() or self._failure):  # a new size alone mustn't wait for another model's compile
-            with _compat.compiling():
-                hints = iter((size,) if variants else (_TYPICAL_TOKENS, size))
-                while not (known() or self._failure):
-                    self._add_variant(next(hints), learned)
-        return known()
-
-    def _add_variant(self, hint: int, learned: Learned) -> None:
-        try:
-            self._variants[learned].append(self._compile(hint, learned))
-        except Exception as error:
-            cause = f"Inductor couldn't compile a piece ({type(error).__name__}: {str(error).strip()[:300]})"
-            if self._compiler == "inductor":
-                raise UnavailableError(f"{cause}. compiler='auto' or 'eager' runs without it.") from error
-            self._failure = Remark(Reason.EAGER_PIECES, f"{cause}, so it runs packed but uncompiled")
-
-    def _compile(self, hint: int, learned: Learned) -> tuple[Callable[..., Any], Callable[[int], bool]]:
+    def _compile(self, learned: Learned, mode: _compat.FakeTensorMode, sizes: list[Any]) -> Callable[..., Any]:
         assert self._to_compile
-        start = time.perf_counter()
+        if self._failure:
+            return self._uncompiled
         log.info("compiling a piece of %d ops", len(self._to_compile.operations))
-        if self.specs[0].device.type == "cpu":
-            _compat.require_cpp_compiler()
-        mode, (tokens,) = _compat.symbolic_sizes([hint])
-        with torch.inference_mode(False), torch.set_grad_enabled(bool(learned)), _compat.outside_checkpoints():
-            with mode:
-                inputs: list[Any] = [tokens, *(_example(spec, tokens) for spec in self.specs)]
-                for example, wanted in zip(inputs[1:], learned, strict=False):
-                    example.requires_grad_(wanted)
-            compiled = _compat.inductor_compile(as_module(self._to_compile, takes_size=True), mode, inputs)
-        log.info("compiled it in %.1f s", time.perf_counter() - start)
-        return compiled, _compat.size_test(mode, [tokens])
+        try:
+            if self.specs[0].device.type == "cpu":
+                _compat.require_cpp_compiler()
+            with torch.inference_mode(False), torch.set_grad_enabled(bool(learned)), _compat.outside_checkpoints():
+                with mode:
+                    examples = [_example(spec, *sizes) for spec in self.specs]
+                    for example, wanted in zip(examples, learned, strict=False):
+                        example.requires_grad_(wanted)
+                return _compat.inductor_compile(as_module(self._to_compile, takes_size=True), mode, sizes + examples)
+        except Exception as error:
+            self._failure = without_inductor("a piece", error, self._compiler)
+            return self._uncompiled
 
 
 def _example(spec: Spec, tokens: Any) -> Tensor:
@@ -113,4 +94,4 @@ def _example(spec: Spec, tokens: Any) -> Tensor:
 
 
 def any_compiled() -> bool:
-    return any(any(piece._variants.values()) for piece in list(_pieces.values()))
+    return any(piece._forms and not piece._failure for piece in list(_pieces.values()))

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from ragged_compile.ops.define import STEP_FORMS
+from ragged_compile.ops.select import Selection
 from ragged_compile.program import EagerStep, Kind, PieceStep, Program, RunStep, SelectStep, Slots, Step
 from ragged_compile.runtime.code import as_module, filled, op_of
-from ragged_compile.runtime.frozen_weights import FrozenPiece
-from ragged_compile.runtime.native_piece import NativePiece
+from ragged_compile.runtime.cpu.frozen_weights import FrozenPiece
+from ragged_compile.runtime.cpu.native_piece import NativePiece
 from ragged_compile.runtime.pieces import Piece
 
 
@@ -29,11 +30,10 @@ class BoundStep:
     piece: Piece | None = None
     run: "MixerRun | None" = None
 
-    def compute(self, values: list[Any], sizes: Sequence[int]) -> Sequence[Any]:
-        arguments = [values[slot] for slot in self.inputs]
-        if self.kind is Kind.PIECE:
-            return self.function(sizes[self.row_set], *arguments)
-        return self.function(*arguments)
+    def arguments(self, values: list[Any], sizes: Sequence[int]) -> list[Any]:
+        """Gathers what `function` takes. A piece takes its token count first."""
+        inputs = [values[slot] for slot in self.inputs]
+        return [sizes[self.row_set], *inputs] if self.kind is Kind.PIECE else inputs
 
     def finish(self, values: list[Any], results: Sequence[Any]) -> None:
         for slot, result in zip(self.outputs, results, strict=True):
@@ -44,7 +44,7 @@ class BoundStep:
 
 def run_steps(steps: Sequence[BoundStep], values: list[Any], sizes: Sequence[int]) -> None:
     for step in steps:
-        step.finish(values, step.compute(values, sizes))
+        step.finish(values, step.function(*step.arguments(values, sizes)))
 
 
 def summary_of(steps: Sequence[BoundStep]) -> BoundStep:
@@ -104,3 +104,18 @@ class StepMaker:
             assert isinstance(step, RunStep)
             bound.function = bound.run = MixerRun(step)
         return bound
+
+
+class BoundProgram:
+    """A program whose steps all have their functions."""
+
+    def __init__(self, program: Program, compiler: str, show: Callable[[str, fx.GraphModule], None]) -> None:
+        maker, self.program = StepMaker(program, compiler, show), program
+        self.steps = [maker.bind(number, step) for number, step in enumerate((*program.head, *program.body))]
+        self.head, self.body = self.steps[: len(program.head)], self.steps[len(program.head) :]
+
+    def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:
+        """Finds a call's rows. Nothing has been written yet, so the call may still run padded instead."""
+        values = [*arguments, *self.program.initial]
+        run_steps(self.head, values, ())
+        return values, values[self.head[-1].outputs[0]]

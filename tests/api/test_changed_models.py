@@ -110,30 +110,46 @@ def test_a_call_that_dynamo_folded_is_asked_again(name, is_loaded, tmp_path):
     assert not torch.allclose(want, before) and ragged_compile.stats(model).packed_calls
 
 
+@pytest.mark.parametrize("entry", ["compile", "backend"])
 @pytest.mark.parametrize(
     ("owner", "name", "replacement"),
     [
         (nn.Linear, "forward", lambda self, x: F.linear(x, self.weight)),
         (nn.LayerNorm, "forward", lambda self, x: x.tanh()),
+        (nn.Embedding, "forward", lambda self, ids: self.weight[ids].sin()),
     ],
 )
-def test_a_patch_to_torch_itself(owner, name, replacement, monkeypatch):
+def test_a_patch_to_torch_itself(entry, owner, name, replacement, monkeypatch):
     eager, batch = Encoder(head=pooled, layers=1), batches()[0]
-    before = (model := compiled_copy(eager))(**batch)
+    before = (model := compiled_copy(eager, entry))(**batch)
     monkeypatch.setattr(owner, name, replacement)
-    assert_same(model(**batch), eager(**batch))
+    assert_same(model(**batch), want := eager(**batch))
     monkeypatch.undo()
     assert_same(model(**batch), before)
-    assert ragged_compile.stats(model).packed_calls == 3
+    assert not torch.allclose(want, before) and ragged_compile.stats(model).packed_calls == 3
 
 
+@pytest.mark.parametrize("entry", ["compile", "backend"])
+@pytest.mark.parametrize("calls_before", [0, 1])
 @pytest.mark.parametrize("name", ["layer_norm", "embedding"])
-def test_a_wrapper_around_one_of_torchs_functions_runs_once(name, monkeypatch):
+def test_a_wrapper_around_one_of_torchs_functions_runs_once(entry, calls_before, name, monkeypatch):
     eager, batch, original = Encoder(layers=1), batches()[0], getattr(F, name)
-    (model := compiled_copy(eager))(**batch)
+    model = compiled_copy(eager, entry)
+    for _ in range(calls_before):
+        model(**batch)
     monkeypatch.setattr(F, name, lambda *args, **kwargs: original(*args, **kwargs) * 2)
     with pytest.warns(ragged_compile.FallbackWarning, match=f"{name} has been replaced"):
         assert_same(model(**batch), eager(**batch))
     monkeypatch.undo()
     model(**batch)
-    assert ragged_compile.stats(model).packed_calls == 2
+    assert ragged_compile.stats(model).packed_calls == 1 + calls_before
+
+
+@pytest.mark.parametrize("name", READS)
+def test_the_backend_asks_a_folded_call_again(name):
+    (process, read), batch = READS[name], batches()[0]
+    eager = Encoder(head=lambda x, keep: pooled(x, keep) / read(), layers=1)
+    before = (model := compiled_copy(eager, "backend"))(**batch)
+    with PROCESSES[process]():
+        assert_same(model(**batch), want := eager(**batch))
+    assert not torch.allclose(want, before) and ragged_compile.stats(model).packed_calls == 2

@@ -70,13 +70,13 @@ LOADS = """
 import copy, sys, torch, ragged_compile
 from tests.support.checks import run_both
 from tests.support.models import ENCODER, batches, stock
-from ragged_compile.kernels.native import cpp
+from ragged_compile.kernels.cpu import cpp_pieces
 torch.set_grad_enabled(False), torch.set_num_threads(3)
 stock("roberta", **ENCODER)  # a process may hold other models
 eager = stock("bert", **ENCODER)
 run_both(eager, model := ragged_compile.load(copy.deepcopy(eager), sys.argv[1]), batches())
 stats = ragged_compile.stats(model)
-assert stats.packed_calls == 3 and not stats.fallbacks and cpp.functions.cache_info().currsize, stats
+assert stats.packed_calls == 3 and not stats.fallbacks and cpp_pieces.functions.cache_info().currsize, stats
 assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
 """
 

@@ -54,7 +54,8 @@ def test_a_thread_finds_its_graph_when_another_hits_it_meanwhile():
     eager, given = Encoder(layers=1), [batches()[0], batch_of(keep_of([3], 5))]
     model = compiled_copy(eager)
     run_both(eager, model, given)
-    code = torch._dynamo.eval_frame.innermost_fn(model.forward.replacement.entry._copies.compiled(())).__code__
+    entry = model.forward.replacement
+    code = torch._dynamo.eval_frame.innermost_fn(entry._copies.compiled(entry.function, ())).__code__
     front, back = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
     batch = given[back.compile_id.frame_compile_id]
     with ThreadPoolExecutor(2) as pool:

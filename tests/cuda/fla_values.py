@@ -9,13 +9,13 @@ from triton.runtime.autotuner import Autotuner
 
 from ragged_compile.kernels.recurrent.delta_rule import DeltaCall, Inputs
 from ragged_compile.kernels.recurrent.fla import FlaKernel
-from ragged_compile.kernels.recurrent.plan import Plan
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from tests.support.recurrence import delta_inputs, plain_delta
 
 
 def check(starts, lengths, is_decode):
     inputs, states = Inputs(*delta_inputs(starts[-1] + lengths[-1])), torch.randn(len(starts), 4, 16, 32)
-    plan = None if is_decode else Plan(torch.tensor(starts), torch.tensor(lengths))
+    plan = None if is_decode else RecurrentPlan(torch.tensor(starts), torch.tensor(lengths))
     out, finals = FlaKernel().run(DeltaCall(inputs, states, True, plan))
     for start, length, state, final in zip(starts, lengths, states, finals, strict=True):
         rows = slice(start, start + length)

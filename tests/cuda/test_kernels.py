@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.recurrent import delta_rule, fla
-from ragged_compile.kernels.recurrent.plan import Plan
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.ops import attention
 from tests.null_gpu import device
 from tests.support import plans
@@ -83,7 +83,7 @@ def test_flash_linear_attention_takes_our_calls_and_never_waits():
     state = torch.zeros(2, 4, 16, 32, device=device.DEVICE)
 
     def prefill(lengths):
-        plan = Plan(torch.tensor([0, lengths[0]]), torch.tensor(lengths))
+        plan = RecurrentPlan(torch.tensor([0, lengths[0]]), torch.tensor(lengths))
         with device.Values(), device.traced() as trace:
             out, final = fla.FlaKernel().run(delta_rule.DeltaCall(inputs, state, True, plan))
         assert (out.shape, final.shape) == (inputs.v.shape, state.shape)

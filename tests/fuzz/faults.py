@@ -13,10 +13,10 @@ from ragged_compile.partial.memory import Memory
 from ragged_compile.partial.recipe import Recipe
 from ragged_compile.passes.graph.nodes import packet
 from ragged_compile.passes.lower import trace
-from ragged_compile.passes.mixers.attention_patterns import Replay
+from ragged_compile.passes.mixers.attention_patterns import ScoreRebuilder
 from tests.fuzz.grammar import AS_ROWS
 
-_step = Replay.step
+_step = ScoreRebuilder.step
 
 
 class Fault(NamedTuple):
@@ -42,11 +42,11 @@ FAULTS = {
         lambda: mock.patch.object(trace, "ambient_state", dict), lambda recipe: recipe.autocast in ("layers", "head")
     ),
     "maximum-before-sink": Fault(
-        lambda: mock.patch.object(Replay, "step", _forgets_the_maximum),
+        lambda: mock.patch.object(ScoreRebuilder, "step", _forgets_the_maximum),
         lambda recipe: recipe.attention == "maximum-then-sink",
     ),
     "floor-then-scale": Fault(
-        lambda: mock.patch.object(Replay, "step", _forgets_the_floor),
+        lambda: mock.patch.object(ScoreRebuilder, "step", _forgets_the_floor),
         lambda recipe: recipe.attention == "floor-then-scale",
     ),
     "product-always-hides": Fault(

@@ -141,6 +141,10 @@ LAYERS = {  # rebind `x`
     "first-column": "x = x + x[:, :1]",
     "masked-context": f"x = x + (x * {_REAL}).mean(1, keepdim=True)",
     "noise": "x = x + torch.randn(16) * 0.1",
+    "checkpoint": "x = x + checkpoint(lambda t: self.a(t).tanh(), x, use_reentrant=False)",
+    "checkpoint-that-counts": "x = checkpoint(self.counted, x, use_reentrant=False)",
+    "custom-backward": "x = Reversed.apply(x)",
+    "tensor-hook": "x = x * 1; x.requires_grad and x.register_hook(lambda gradient: gradient * 3 + 0.01)",
     "graph-break": "torch._dynamo.graph_break()",
 }
 MIXING_LAYERS = {  # these read every row

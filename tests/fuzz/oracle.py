@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import ragged_compile
 from ragged_compile.kernels import registry
@@ -49,6 +50,16 @@ class Parts(nn.Module):
         self.register_buffer("memory", torch.zeros(5, 16, 16))
         self.last, self.history = None, [torch.zeros(2, 2, 16)]
 
+    def counted(self, x):
+        """Has a side effect, which a checkpoint repeats in the backward."""
+        self.memory[4, 15, 15] += 1
+        return x.tanh()
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 1)
+    backward = staticmethod(lambda context, gradient: -0.5 * gradient)
+
 
 @torch.compiler.disable
 def untraced(function, x):
@@ -64,7 +75,7 @@ def flex(q, k, v, allowed):
 
 def model_of(recipe):
     source, names = recipe.source(), {"torch": torch, "F": F, "math": math, "sdpa": F.scaled_dot_product_attention}
-    names |= {"untraced": untraced, "flex": flex, "os": os}
+    names |= {"untraced": untraced, "flex": flex, "os": os, "checkpoint": checkpoint, "Reversed": Reversed}
     linecache.cache["<fuzzed>"] = len(source), None, source.splitlines(keepends=True), "<fuzzed>"
     module = sys.modules.setdefault("fuzzed", types.ModuleType("fuzzed"))  # A saved program names its modules.
     vars(module).update(names)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -97,6 +98,8 @@ PROCESSES = {
     "with-a-variable": lambda: mock.patch.dict(os.environ, FUZZED_SCALE="3"),
     "with-more-threads": lambda: _setting(torch.set_num_threads, torch.get_num_threads(), torch.get_num_threads() + 1),
     "deterministic": lambda: _setting(torch.use_deterministic_algorithms, False, True),
+    "with-a-layer-patched": lambda: mock.patch.object(nn.Linear, "forward", lambda self, x: F.linear(x, self.weight)),
+    "with-a-function-wrapped": lambda: mock.patch.object(F, "embedding", lambda *x, own=F.embedding: own(*x) / 2),
 }
 PROCESS_READS = {
     "none": "",

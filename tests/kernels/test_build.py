@@ -13,7 +13,7 @@ import torch
 import ragged_compile
 from ragged_compile.kernels import disk_cache
 from ragged_compile.kernels.attention.plan import Plan
-from ragged_compile.kernels.cpp import build, compiler
+from ragged_compile.kernels.cpu import build, compiler
 from ragged_compile.ops import attention
 from tests.support.checks import compiled_copy, run_both
 from tests.support.models import Encoder, batches
@@ -132,7 +132,7 @@ def test_a_truncated_or_foreign_library_is_built_again(tmp_path):
     """In a process of its own, since loading one kills it."""
     program = f"""
 import pathlib, sys
-from ragged_compile.kernels.cpp import build, compiler
+from ragged_compile.kernels.cpu import build, compiler
 source = pathlib.Path(sys.argv[1], "answer.cpp")
 compiler.SOURCES[:], build.identity = [source], source.read_bytes
 for answer, damage in enumerate([lambda whole: whole[:4096], lambda whole: b"", lambda whole: foreign]):

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.cpp import CppKernel
 from ragged_compile.kernels.attention.plan import Plan
-from ragged_compile.kernels.native.dispatch import PIECES
-from ragged_compile.kernels.native.instructions import Op
+from ragged_compile.kernels.cpu.dispatch import PIECES
+from ragged_compile.kernels.cpu.instructions import Opcode
 from ragged_compile.ops.attention_plan import plan_lengths
 from tests.support import native
 from tests.support.native import call_of, program_of
@@ -144,8 +144,8 @@ def test_more_rows_than_a_block_on_several_threads(three_threads):
 def test_the_steps_around_an_integer_product_are_fused():
     code = program_of(*PRODUCTS["quantised"][:2]).code
     count, size = struct.unpack_from("q", code)[0], 8 * (4 + 5 * 6)
-    ops = [Op(struct.unpack_from("q", code, 32 + at * size)[0]) for at in range(count)]
-    assert ops[-3:] == [Op.QUANTIZE, Op.PRODUCT, Op.RESCALE]
+    ops = [Opcode(struct.unpack_from("q", code, 32 + at * size)[0]) for at in range(count)]
+    assert ops[-3:] == [Opcode.QUANTIZE, Opcode.PRODUCT, Opcode.RESCALE]
 
 
 @pytest.mark.parametrize(

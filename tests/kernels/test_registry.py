@@ -10,9 +10,8 @@ import torch.nn.functional as F
 import ragged_compile
 from ragged_compile.kernels import disk_cache, registry
 from ragged_compile.kernels.attention import dispatch
-from ragged_compile.kernels.cpp import build
-from ragged_compile.kernels.linear.call import LinearCall
-from ragged_compile.kernels.linear.dispatch import LINEAR
+from ragged_compile.kernels.cpu import build
+from ragged_compile.kernels.cpu.linear import LINEAR, LinearCall
 from ragged_compile.kernels.recurrent import causal_conv, delta_rule
 from ragged_compile.ops import linear as linear_ops
 from tests.support import recurrence
@@ -47,24 +46,16 @@ class Doubler(registry.Kernel):
         return call * self.factor
 
 
-class Doubling(registry.Family):
-    def __init__(self, *kernels):
-        super().__init__("doubling", kernels, Doubler("oracle", 1))
-
-    def device(self, call):
-        return call.device
-
-    def configuration(self, call):
-        return call.dtype
-
-    def size_class(self, call):
-        return len(call) > 100
-
-    def is_right(self, kernel, trial):
-        return registry.agree(kernel.run(trial), trial * 2)
-
-    def describe(self, call):
-        return f"{len(call)} numbers"
+def doubling(*kernels):
+    return registry.Family(
+        "doubling",
+        kernels,
+        Doubler("oracle", 1),
+        device=lambda call: call.device,
+        configuration=lambda call: call.dtype,
+        is_right=lambda kernel, trial: registry.agree(kernel.run(trial), trial * 2),
+        size_class=lambda call: len(call) > 100,
+    )
 
 
 X = torch.arange(5.0)
@@ -87,14 +78,14 @@ def clock(timed, monkeypatch):
 def test_the_fastest_right_kernel_wins(clock):
     kernels = Doubler("slow", 3e-3), Doubler("wrong", 1e-5, 3), Doubler("fast", 2e-3), Doubler("unfit", 0, refuses="no")
     with pytest.warns(ragged_compile.FallbackWarning, match="wrong kernel disagrees with the oracle, in doubling"):
-        choice = Doubling(*kernels).choose(X)
+        choice = doubling(*kernels).choose(X)
     assert choice.kernel.name == "fast" and [kernel.runs for kernel in kernels[1::2]] == [1, 0]
     assert "slower" in choice.passed_over["slow"] and choice.passed_over["unfit"] == "no"
 
 
 def test_a_choice_never_changes_and_each_size_class_has_its_own(clock):
     first, second = Doubler("first", 1e-3), Doubler("second", 2e-3)
-    family = Doubling(first, second)
+    family = doubling(first, second)
     assert family.choose(X).kernel is first
     first.seconds, runs = 9e-3, second.runs
     assert family.choose(X[:2]).kernel is first and second.runs == runs
@@ -102,40 +93,40 @@ def test_a_choice_never_changes_and_each_size_class_has_its_own(clock):
 
 
 def test_a_later_process_checks_the_stored_winner_and_times_nothing(clock, monkeypatch):
-    Doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3)).choose(X)
+    doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3)).choose(X)
     slow, fast = Doubler("slow", 1e-3), Doubler("fast", 3e-3)
-    assert Doubling(slow, fast).choose(X).kernel is fast and (slow.runs, fast.runs) == (0, 1)
+    assert doubling(slow, fast).choose(X).kernel is fast and (slow.runs, fast.runs) == (0, 1)
     with pytest.warns(ragged_compile.FallbackWarning, match="fast kernel disagrees"):
-        assert Doubling(slow, Doubler("fast", 0, factor=3)).choose(X).kernel is slow
+        assert doubling(slow, Doubler("fast", 0, factor=3)).choose(X).kernel is slow
     monkeypatch.setattr(disk_cache, "processor", lambda: "another")
-    assert Doubling(slow, fast).choose(X).kernel is slow
+    assert doubling(slow, fast).choose(X).kernel is slow
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"slow" + data[4:]])
 def test_a_damaged_choice_is_timed_again(clock, timed, damage):
     kernels = Doubler("slow", 3e-3), Doubler("fast", 1e-3)
-    Doubling(*kernels).choose(X)
+    doubling(*kernels).choose(X)
     (file,) = timed.iterdir()
     whole, runs = file.read_bytes(), kernels[0].runs
     file.write_bytes(damage(whole))
-    assert Doubling(*kernels).choose(X).kernel.name == "fast" and kernels[0].runs > runs and file.read_bytes() == whole
+    assert doubling(*kernels).choose(X).kernel.name == "fast" and kernels[0].runs > runs and file.read_bytes() == whole
 
 
 def test_a_cache_that_cant_be_written_costs_only_time(clock, timed, monkeypatch):
     (timed / "file").touch()
     monkeypatch.setattr(disk_cache, "folder", lambda: timed / "file" / "ragged")
-    assert Doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3)).choose(X).kernel.name == "fast"
+    assert doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3)).choose(X).kernel.name == "fast"
 
 
 def test_a_name_wins_and_no_build_starts_for_a_timing(clock):
     unbuilt = Doubler("unbuilt", 0, needs_build="it takes minutes")
-    family = Doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3), unbuilt)
+    family = doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3), unbuilt)
     assert family.choose(X).kernel.name == "fast" and not unbuilt.runs
     assert [family.choose(X, name).kernel.name for name in ("slow", "unbuilt")] == ["slow", "unbuilt"]
 
 
 def test_deterministic_mode_takes_the_fixed_order(clock):
-    family = Doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3))
+    family = doubling(Doubler("slow", 3e-3), Doubler("fast", 1e-3))
     assert family.choose(X).kernel.name == "fast"
     torch.use_deterministic_algorithms(True)
     try:
@@ -147,7 +138,7 @@ def test_deterministic_mode_takes_the_fixed_order(clock):
 def test_nothing_is_checked_or_timed_during_a_capture(clock, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "seconds", registry._host_seconds)  # the test's own clock
     kernels, chosen = (Doubler("slow", 3e-3), Doubler("fast", 1e-3)), []
-    family = Doubling(*kernels)
+    family = doubling(*kernels)
     gpu.capture_as_user(lambda: chosen.append(family.choose(X).kernel.name))
     assert chosen == ["oracle"] and not any(kernel.runs for kernel in kernels)
     assert family.choose(X).kernel.name == "fast"
@@ -158,7 +149,7 @@ def test_nothing_is_checked_or_timed_during_a_capture(clock, gpu, monkeypatch):
 def test_each_linear_kernel_equals_linear(kernel, rows):
     x, weight = torch.randn(1, rows, 406)[..., ::2], torch.randn(403, 203)
     for bias, finish in ((None, torch.clone), (torch.randn(806)[::2], F.gelu)):
-        actual = kernel.run(LinearCall(x, weight, bias, 403, finish is F.gelu))
+        actual = kernel.run(LinearCall(x, weight, bias, finish is F.gelu))
         torch.testing.assert_close(actual, finish(F.linear(x, weight, bias)), atol=1e-4, rtol=1e-5)
         assert actual.is_contiguous()
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import ragged_compile
-from ragged_compile.kernels.attention import device_plan, triton_launch
+from ragged_compile.kernels.attention.triton import device_plan
+from ragged_compile.kernels.attention.triton import launch as triton_launch
 from tests.ops.test_ops import random_case
 from tests.support.checks import check_packs
 from tests.support.marks import slow_except

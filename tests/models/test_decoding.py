@@ -12,9 +12,9 @@ import ragged_compile
 from ragged_compile import stats
 from ragged_compile.core.running import warming_up
 from ragged_compile.kernels.attention import cascade
-from ragged_compile.ops import decode
 from ragged_compile.ops.caches import pitch_of
-from ragged_compile.ops.shared_keys import find_shared
+from ragged_compile.ops.decode import step as decode_step
+from ragged_compile.ops.decode.shared_keys import find_shared
 from tests.support.checks import assert_same, compiled_copy, shared_pair, work_of
 from tests.support.marks import slow_except
 from tests.support.models import DECODER, batch_of, keep_of, stock
@@ -76,13 +76,13 @@ def cache_of(output):
 @pytest.fixture(scope="module")
 def recorded_steps():
     """One spy serves the whole module, as a shared model keeps the one that it was compiled with."""
-    seen, own = [], decode.STEP_FORMS[decode.run]
+    seen, own = [], decode_step.STEP_FORMS[decode_step.run]
 
     def spy(*x, **rest):
         seen.append((x[5].count, x[3], x[5]))
         return own(*x, **rest)
 
-    with mock.patch.dict(decode.STEP_FORMS, {decode.run: spy}):
+    with mock.patch.dict(decode_step.STEP_FORMS, {decode_step.run: spy}):
         yield seen
 
 

@@ -290,7 +290,9 @@ def test_custom_backwards_and_hooks_that_reach_pad_rows_are_kept(between, fullgr
         pytest.skip("Dynamo can't trace a hook there")
     eager, batch = Encoder(between=between, head=pooled), batches()[2]
     model = torch.compile(copy.deepcopy(eager), backend="ragged", fullgraph=fullgraph, options={"compiler": "eager"})
-    assert work_of(lambda: step(model, batch, plain_loss)).runs
+    padded = pytest.warns(ragged_compile.FallbackWarning, match="unsupported-graph|gradients")
+    with padded if fullgraph else contextlib.nullcontext():
+        assert bool(work_of(lambda: step(model, batch, plain_loss)).runs) is not fullgraph
     assert_same(*(list(step(each, batch, plain_loss).values()) for each in (model, eager)))
 
 

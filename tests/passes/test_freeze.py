@@ -6,16 +6,15 @@ import weakref
 import torch
 
 import ragged_compile
-from ragged_compile.kernels.cpp import build
-from ragged_compile.kernels.native import cpp
-from ragged_compile.runtime import frozen_weights
+from ragged_compile.kernels.cpu import build, cpp_pieces
+from ragged_compile.runtime.cpu import frozen_weights
 from tests.support.checks import assert_same, compiled_copy, run_both
 from tests.support.models import Encoder, batches
 
 
 def test_weights_are_packed_once_until_they_change_and_go_with_the_model(monkeypatch):
-    packs, pack = [], cpp.pack_weights
-    monkeypatch.setattr(cpp, "pack_weights", lambda *given: (packs.append(1), pack(*given))[1])
+    packs, pack = [], cpp_pieces.pack_weights
+    monkeypatch.setattr(cpp_pieces, "pack_weights", lambda *given: (packs.append(1), pack(*given))[1])
     eager = Encoder(layers=1)
     model = compiled_copy(eager, freeze=True)
     run_both(eager, model, batches())

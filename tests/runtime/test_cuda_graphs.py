@@ -8,7 +8,7 @@ import torch
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.kernels.attention.static_plan import StaticPlan
-from ragged_compile.runtime.strategies import buffers, stretch
+from ragged_compile.runtime.cuda import buffers, stretch
 from tests.api.test_serving import call_from_threads, check_weight_updates
 from tests.passes.test_needed_rows import Convolution
 from tests.support import simulator

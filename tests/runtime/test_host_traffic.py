@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ragged_compile import _compat
 from ragged_compile.kernels.cuda import Gpu
 from ragged_compile.ops import host_transfer
-from ragged_compile.runtime.strategies import capture
+from ragged_compile.runtime.cuda import capture
 from tests.passes.test_masks import BY_VALUE, SYMBOLIC
 from tests.support import simulator
 from tests.support.checks import compiled_copy

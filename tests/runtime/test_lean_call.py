@@ -8,9 +8,9 @@ import torch
 
 import ragged_compile
 from ragged_compile import FallbackWarning
-from ragged_compile.kernels.attention import device_plan
-from ragged_compile.kernels.attention.device_plan import DevicePlanner
-from ragged_compile.runtime.lean.fused import Fused
+from ragged_compile.kernels.attention.triton import device_plan
+from ragged_compile.kernels.attention.triton.device_plan import DevicePlanner
+from ragged_compile.runtime.cuda.lean.fused import Fused
 from tests.support.checks import assert_same, compiled_copy, real_of, run_both
 from tests.support.marks import slow_except
 from tests.support.models import (
@@ -98,14 +98,14 @@ def test_outputs_keep_their_axes_and_strides(gpu, order):
 @pytest.fixture
 def compiled(monkeypatch):
     """Sends the steps around the graph through Inductor, and lists them."""
-    compiled, variant = [], Fused._variant
+    compiled, variant = [], Fused._compile
 
-    def on_inductor(self, hints):
+    def on_inductor(self, *sizes):
         self._compiler = "inductor"  # the pieces stay eager, as the simulator can't see Inductor's kernels
         compiled.append(self)
-        return variant(self, hints)
+        return variant(self, *sizes)
 
-    monkeypatch.setattr(Fused, "_variant", on_inductor)
+    monkeypatch.setattr(Fused, "_compile", on_inductor)
     return compiled
 
 

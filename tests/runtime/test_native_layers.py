@@ -5,8 +5,8 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile.kernels.native import cpp
-from ragged_compile.kernels.native.dispatch import PIECES
+from ragged_compile.kernels.cpu import cpp_pieces
+from ragged_compile.kernels.cpu.dispatch import PIECES
 from tests.support.checks import check_packs, compiled_copy, run_both
 from tests.support.marks import slow_except
 from tests.support.models import DECODER, ENCODER, Encoder, batch_of, batches, causal, keep_of, stock, with_holes
@@ -79,8 +79,8 @@ def test_an_op_with_no_spelling_stays_in_torch_between_native_ones(native_calls)
 
 
 def test_a_wrong_kernel_is_passed_over_and_reported_on_every_call(monkeypatch, native_calls):
-    run = cpp.CppKernel.run
-    monkeypatch.setattr(cpp.CppKernel, "run", lambda self, call: [-x for x in run(self, call)])
+    run = cpp_pieces.ByOutputsKernel.run
+    monkeypatch.setattr(cpp_pieces.ByOutputsKernel, "run", lambda self, call: [-x for x in run(self, call)])
     with pytest.warns(ragged_compile.FallbackWarning, match="cpp-.* kernel disagrees"):
         model = check_packs(Encoder(), batches(), compiler="auto")
     assert ragged_compile.stats(model).fallbacks["kernel-failed"] >= 3 and "run_stages" not in native_calls

@@ -5,7 +5,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import _compat
-from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.cpu import build
 from ragged_compile.ops import linear as linear_ops
 from ragged_compile.passes import checks
 from tests.api.test_serving import call_from_threads

@@ -6,7 +6,7 @@ import torch
 import ragged_compile
 from ragged_compile.kernels.attention.static_plan import StaticPlan
 from ragged_compile.ops import attention, unpack
-from ragged_compile.runtime.strategies.stretch import Stretch
+from ragged_compile.runtime.cuda.stretch import Stretch
 from tests.support.checks import compiled_copy, run_both
 from tests.support.models import Encoder, batch_of, batches, keep_of
 from tests.support.plans import padding

@@ -14,7 +14,7 @@ from ragged_compile.api.compile import options_of
 from ragged_compile.core import running
 from ragged_compile.core.stats import Ledger
 from ragged_compile.frontend.backend import Backend
-from ragged_compile.frontend.entry import compiled_forward
+from ragged_compile.frontend.model import find
 from ragged_compile.partial.memory import Draft
 from ragged_compile.partial.tensor import Partial, whole
 from tests.support.without_dynamo import compiled_without_dynamo
@@ -136,7 +136,7 @@ def _pair(build):
 def shared_pair(build):
     """A model and its compiled copy, with its counters at zero. Tests marked `shares_compiles` compile it once."""
     eager, compiled = _pair(build)
-    compiled_forward(compiled.forward).entry.ledger = Ledger()
+    find(compiled).ledger = compiled.forward.replacement.ledger = Ledger()
     return eager, compiled
 
 

@@ -9,9 +9,8 @@ from unittest import mock
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ragged_compile.kernels.cpp import build, compiler
-from ragged_compile.kernels.native import cpp
-from ragged_compile.kernels.native.call import PieceCall
+from ragged_compile.kernels.cpu import build, compiler, cpp_pieces
+from ragged_compile.kernels.cpu.call import PieceCall
 from ragged_compile.passes.native.translate import translate
 from ragged_compile.program import Spec
 
@@ -44,7 +43,7 @@ def program_of(function, inputs):
 
 
 def call_of(program, rows, tensors, frozen=False):
-    packed = cpp.pack_weights(program, [tensors[at] for at in program.weights]) if frozen else None
+    packed = cpp_pieces.pack_weights(program, [tensors[at] for at in program.weights]) if frozen else None
     return PieceCall(program, rows, tensors, packed, None, None)
 
 
@@ -56,9 +55,9 @@ def compile_command(command, flags):
 def built_with(command, flags, folder):
     subprocess.run([*compile_command(command, flags), "-shared", "-o", folder / "kernels.so"], check=True)
     library = build.on_torchs_threads(ctypes.CDLL(str(folder / "kernels.so")))
-    cpp.functions.cache_clear()
+    cpp_pieces.functions.cache_clear()
     try:
         with mock.patch.object(build, "library", lambda: library):
             yield
     finally:
-        cpp.functions.cache_clear()
+        cpp_pieces.functions.cache_clear()

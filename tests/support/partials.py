@@ -6,16 +6,19 @@ import torch
 
 from ragged_compile.core.stats import Ledger
 from ragged_compile.partial.granules import Geometry, Table
-from ragged_compile.partial.habit import Habit, Label, Origin, Run
+from ragged_compile.partial.habit import Habit, Label, Origin, PartialRun
 from ragged_compile.partial.memory import Memory
-from ragged_compile.partial.recipe import Recipe, Value
+from ragged_compile.partial.recipe import Recipe, RecipeResult
 from ragged_compile.partial.tensor import wrap
 
 
 def partial_of(true, missing, stand_in=0):
     """`missing` broadcasts to the tensor's shape."""
-    draft, origin = true.masked_fill(missing, stand_in), Origin(Run(Habit(), Ledger(), warns=False), Label("output"))
-    value = Value(Recipe(lambda: (true,), [], ()), 0, Geometry.of(draft))
+    draft, origin = (
+        true.masked_fill(missing, stand_in),
+        Origin(PartialRun(Habit(), Ledger(), warns=False), Label("output")),
+    )
+    value = RecipeResult(Recipe(lambda: (true,), [], ()), 0, Geometry.of(draft))
     return wrap(draft, Memory(draft, lambda: Table.of(draft, missing), value, (origin,)))
 
 

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.call import AttentionCall
-from ragged_compile.kernels.attention.device_plan import DevicePlanner, Mark
 from ragged_compile.kernels.attention.dropout import kept as dropout_mask
 from ragged_compile.kernels.attention.dropout import seed_table
 from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.kernels.attention.triton.device_plan import DevicePlanner
+from ragged_compile.kernels.attention.triton.marks import Mark
 from ragged_compile.ops import attention
 from tests.support.models import keep_of
 

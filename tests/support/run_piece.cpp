@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "../../ragged_compile/kernels/cpp/threads.h"
+#include "../../ragged_compile/kernels/cpu/cpp/threads.h"
 
 extern "C" int64_t workspace_bytes(const void *, int64_t, int64_t);
 extern "C" void run_piece(const void *, char *const *, int64_t, int64_t, char *);

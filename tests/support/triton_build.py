@@ -12,9 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ragged_compile.kernels.attention.call import Config
-from ragged_compile.kernels.attention.triton_backward import attention_backward
-from ragged_compile.kernels.attention.triton_forward import attention
-from ragged_compile.kernels.attention.triton_tiles import backward_constants, forward_constants, forward_tilings
+from ragged_compile.kernels.attention.triton.backward import attention_backward
+from ragged_compile.kernels.attention.triton.forward import attention
+from ragged_compile.kernels.attention.triton.tiles import backward_constants, forward_constants, forward_tilings
 
 TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -4,6 +4,7 @@ So it serves tests of the passes alone, on a model that branches on nothing, and
 """
 
 import itertools
+from unittest import mock
 
 import torch
 from torch import fx
@@ -12,8 +13,7 @@ import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.core import running
 from ragged_compile.core.stand_in import meant_plain
-from ragged_compile.frontend.compiled_graph import CompiledGraph
-from ragged_compile.frontend.entry import compiled_forward
+from ragged_compile.frontend.graph import CompiledGraph
 from ragged_compile.passes.needs.analysis import Surroundings
 
 
@@ -21,7 +21,12 @@ class _Traced:
     """Stands where Dynamo's compiled function would. Axes that are equal in the first call share a size."""
 
     def __init__(self, model, entry):
-        self._model, self._forward, self._options, self._by_dynamo = model, entry.original, entry.options, entry._call
+        self._model, self._forward, self._options, self._by_dynamo = (
+            model,
+            entry.original,
+            entry.options,
+            entry._copies.compiled,
+        )
         self._graph = None
 
     def _state(self):
@@ -54,17 +59,19 @@ class _Traced:
         self._is_general = not any(isinstance(_compat.expression(size), int) for size in sizes)
         return traced
 
-    def __call__(self, args, given):
+    def __call__(self, *args, **given):
         self._graph, call = self._graph or self._trace(given), running.active_call()
         if not self._is_general:  # Plain Python fixes a size that is used as an index, where Dynamo keeps it symbolic.
-            return self._by_dynamo(args, given)
+            return self._by_dynamo(self._forward, args)(*args, **given)
         sizes = [given[name].shape[dim] for name, dim in self._size_places]
         arguments = [*sizes, *self._state().values(), *given.values()]
-        results = self._graph.run(arguments, _compat.Caller(call.context, None, False), call)
+        with mock.patch.object(_compat, "find_caller", lambda _: _compat.Caller(call.context, None, False)):
+            results = self._graph.run(*arguments)
         return _compat.tree_unflatten(list(results), self._structure)
 
 
 def compiled_without_dynamo(model, **options):
-    entry = compiled_forward(ragged_compile.compile(model, **options).forward).entry
-    entry._call = _Traced(model, entry)
+    entry = ragged_compile.compile(model, **options).forward.replacement
+    traced = _Traced(model, entry)
+    entry._copies.compiled = lambda function, args: traced
     return model

@@ -1,5 +1,6 @@
 """The option `check`: compares one packed run of a graph with the model's own ops, and leaves no trace of that."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,8 @@ from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.frontend.checking.compare import differs
 from ragged_compile.frontend.checking.first_mismatch import first_difference
-from ragged_compile.frontend.checking.paddings import excused, paddings_of
-from ragged_compile.frontend.variant import GraphRun, Variant
-from ragged_compile.ops.select import Selection
+from ragged_compile.frontend.checking.paddings import paddings_of, with_allowed_zeros
+from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.passes.graph.nodes import outputs, source_line
 from ragged_compile.passes.lower.mutation import final_writes, whole_of
 
@@ -35,14 +35,15 @@ class Check:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._arguments[at].is_leaf):
                 self._arguments[at].copy_(self._before[at])
 
-    def mismatch(self, graph: Any, variant: Variant, selection: Selection, results: Any, kernel: str) -> Remark | None:
-        assert variant.needs
-        analysis, actual = variant.needs.analysis, [*results, *(self._arguments[at] for at in self._written)]
-        run, lowered = GraphRun(graph, variant, None, {}, selection, self._before, actual), analysis.module.graph
-        tolerance, culprit = graph.traits.tolerance, None
+    def mismatch(self, packed: GraphRun, kernel: str) -> Remark | None:
+        """Compares the packed run with the model's own ops, and names the first node that differs, if any does."""
+        assert packed.variant.needs and packed.outcome
+        results = [*packed.outcome.outputs, *(self._arguments[at] for at in self._written)]
+        run = dataclasses.replace(packed, arguments=self._before, results=results)
+        lowered, tolerance, culprit = packed.variant.needs.analysis.module.graph, run.graph.traits.tolerance, None
         # The extra runs count in no statistic, and a checkpoint around the model mustn't see what they save.
         with (
-            running.Call(stats.Ledger(), None, explaining=True),
+            running.Call(stats.Ledger(), explaining=True),
             _compat.outside_checkpoints(),
             RandomState(self._before),
         ):
@@ -69,9 +70,7 @@ class Check:
                     got, wanted = (torch.as_tensor(0 if x is None else x, device="cpu") for x in (got, wanted))
                 if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                     return at
-                for _, zeros in excused(got, wanted, paddings):
-                    wanted = wanted.masked_fill(zeros, 0)
-                if differs(got, wanted, tolerance).any():
+                if differs(got, with_allowed_zeros(got, wanted, paddings)[0], tolerance).any():
                     return at
         return None
 

@@ -61,8 +61,13 @@ def paddings_of(run: GraphRun) -> Iterator[Padding]:
             yield Padding(tensor, by_token, dropped)
 
 
-def excused(actual: Tensor, expected: Tensor, paddings: list[Padding]) -> Iterator[tuple[Padding, Tensor]]:
-    """For each padding that lies in `actual`'s memory, where that holds a zero in place of the expected value."""
+def with_allowed_zeros(actual: Tensor, expected: Tensor, paddings: list[Padding]) -> tuple[Tensor, int]:
+    """Returns `expected` with a zero wherever `actual` holds one that it may, and how many tokens that changed."""
+    changed = 0
     for padding in paddings:
         if _compat.storage_id(padding.tensor) == _compat.storage_id(actual):
-            yield padding, padding.within(actual) & (actual == 0) & (expected != 0)
+            zeros = padding.within(actual) & (actual == 0) & (expected != 0)
+            expected = expected.masked_fill(zeros, 0)
+            if actual.shape == padding.tensor.shape:
+                changed = max(changed, int(padding.by_token(zeros).unsqueeze(-1).flatten(2).any(2).sum()))
+    return expected, changed

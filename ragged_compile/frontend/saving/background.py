@@ -137,8 +137,8 @@ def _kind_of(arguments: Any) -> str:
 class Background:
     """One compile runs at a time. A call that comes meanwhile isn't queued: the next of its kind will start one."""
 
-    def __init__(self, store: Store, job: Job) -> None:
-        self._store, self._job, self._lock = store, job, threading.Lock()
+    def __init__(self, store: Store, make_job: Callable[[], Job]) -> None:
+        self._store, self._make_job, self._lock = store, make_job, threading.Lock()
         self._waiter: threading.Thread | None = None
         self._attempts: collections.Counter[str] = collections.Counter()
         self._failures: dict[str, str] = {}
@@ -177,7 +177,7 @@ class Background:
             raise RuntimeError("each graph that was compiled for it missed the next call")
         self._starter = id(arguments)
         file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        wait = (_forked if _can_fork() else _spawned)(self._job, arguments, file)
+        wait = (_forked if _can_fork() else _spawned)(self._make_job(), arguments, file)
         self._waiter = threading.Thread(
             target=self._collect, args=(kind, wait, file), name="ragged-background", daemon=True
         )

@@ -6,7 +6,7 @@ import torch
 
 from ragged_compile.frontend.saving.store import Store, Stored
 from ragged_compile.kernels import registry
-from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.cpu import build
 from ragged_compile.runtime import pieces
 
 

@@ -9,16 +9,15 @@ from typing import Any
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile.core import running
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.frontend.compiled_graph import ALL_ROWS_NEEDED, CompiledGraph
+from ragged_compile.frontend.graph import ALL_ROWS_NEEDED, CompiledGraph
 from ragged_compile.frontend.traits import Traits
 from ragged_compile.frontend.variant import Variant
 from ragged_compile.integrations import depyf
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.offloaded import fetch_weight
-from ragged_compile.passes.needs.handed_out import Policy
+from ragged_compile.passes.needs.outputs import Policy
 from ragged_compile.program import Program
 from ragged_compile.runtime.runner import Runner
 
@@ -84,19 +83,8 @@ class SavedGraph:
             variants[key] = bare, variant.runner.program if variant.runner else None
         return SavedGraph(_Source.of(graph.padded), graph.traits, variants)
 
-    def callable(self, options: Options) -> Callable[..., Any]:
-        """What the backend would have returned."""
-        graph = _LoadedGraph(self, options)
 
-        def run_saved_graph(*arguments: Any) -> Any:
-            call = running.active_call()
-            assert call
-            return graph.run(arguments, _compat.Caller(call.context, None, False), call)
-
-        return run_saved_graph
-
-
-class _LoadedGraph(CompiledGraph):
+class LoadedGraph(CompiledGraph):
     """It has no analysis, so it has only the variants that were saved."""
 
     def __init__(self, saved: SavedGraph, options: Options) -> None:

@@ -1,6 +1,7 @@
 """The frames that one model has compiled or loaded."""
 
 import functools
+import inspect
 import logging
 import os
 import pickle
@@ -10,7 +11,8 @@ from ragged_compile import _compat
 from ragged_compile.core import running
 from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import Reason, Remark, first_line
-from ragged_compile.frontend.saving.graphs import SavedGraph
+from ragged_compile.frontend.graph import CompiledGraph
+from ragged_compile.frontend.saving.graphs import LoadedGraph, SavedGraph
 
 log = logging.getLogger("ragged_compile")
 
@@ -20,10 +22,14 @@ class Stored(NamedTuple):
     graph: bytes
 
 
+def _graph_in(frame: _compat.CompiledFrame) -> CompiledGraph:
+    return inspect.unwrap(frame.graph).__self__
+
+
 def _stored(frame: _compat.CompiledFrame) -> Stored:
     if frame.graph is None:
         raise _compat.Unportable("the graph breaks before its first op")
-    return Stored(graph=_compat.dumps(SavedGraph.of(frame.graph.compiled), {}), frame=frame.saved())
+    return Stored(graph=_compat.dumps(SavedGraph.of(_graph_in(frame)), {}), frame=frame.saved())
 
 
 class Store:
@@ -34,6 +40,17 @@ class Store:
         self.reports_changes = False  # it was loaded from a file, whose user expects no compile
         self._compiled: list[_compat.CompiledFrame] = []
         self._process = os.getpid()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
+        """A copy of a model starts with the frames that were loaded, and compiles the others for itself."""
+        clone = Store(self.options)
+        clone.loaded = list(self.loaded)
+        return clone
+
+    @property
+    def has_dropout(self) -> bool:
+        graphs = (_graph_in(frame) for frame in self._compiled if frame.graph)
+        return any(graph.analysis and graph.analysis.has_dropout for graph in graphs)
 
     def export(self) -> tuple[list[Stored], list[str]]:
         """What can be saved, and why each other frame can't."""
@@ -53,9 +70,9 @@ class Store:
         return result
 
     def _graph_of(self, stored: Stored) -> Any:
-        return pickle.loads(stored.graph).callable(self.options)
+        return LoadedGraph(pickle.loads(stored.graph), self.options).run
 
-    def adopt(self, miss: _compat.Miss, assumed: _compat.Reads) -> Any:
+    def adopt(self, miss: _compat.Miss) -> Any:
         """None if no frame fits. If one was for this very kind of call, the model has changed, and that is reported."""
         if self._process != os.getpid():  # a forked worker that changes its threads would have Dynamo trace again
             self.loaded, self._compiled, self._process = self.export()[0], [], os.getpid()
@@ -66,7 +83,6 @@ class Store:
             except Exception as error:  # such as a class that is gone
                 found = _compat.Mismatch(first_line(error), in_model=True)
             if not isinstance(found, _compat.Mismatch):
-                assumed |= _compat.changeable(stored.frame.reads())
                 return found
             log.info("a saved graph doesn't fit this call: %s", found.detail)
             stale = stale or (found.detail if found.in_model else None)

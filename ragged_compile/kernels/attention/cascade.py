@@ -8,13 +8,12 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ragged_compile.kernels.attention import dispatch
 from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 from ragged_compile.kernels.attention.plan import Plan
-from ragged_compile.kernels.registry import Family, Kernel, agree
+from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,62 +22,55 @@ class Cascade:
     apart: Plan
     order: Tensor
     inverse: Tensor
-    kernels: dict[Any, Kernel["_Call"]] = dataclasses.field(default_factory=dict)  # by `Config`
+    kernels: dict[Any, Kernel["_CascadeCall"]] = dataclasses.field(default_factory=dict)  # by `Config`
 
 
-class _Call(NamedTuple):
+class _CascadeCall(NamedTuple):
     cascade: Cascade
     whole: AttentionCall
     kernel: str
 
 
-class _Plain(Kernel[_Call]):
-    name = "plain"
-
-    def run(self, call: _Call) -> None:
-        dispatch.attend(call.kernel, call.whole)
+def _attend_plainly(call: _CascadeCall) -> None:
+    dispatch.attend(call.kernel, call.whole)
 
 
-class _Cascaded(Kernel[_Call]):
-    name = "cascade"
-
-    def run(self, call: _Call) -> None:
-        (cascade, whole, kernel), count = call, call.cascade.together.size
-        q, own_lse = whole.q.index_select(0, cascade.order), empty_lse(whole.q)
-        out, lse = whole.out.new_empty(count, *whole.out.shape[1:]), empty_lse(q)
-        dispatch.attend(kernel, whole._replace(q=q, plan=cascade.together, out=out, lse=lse, sinks=None))
-        dispatch.attend(kernel, whole._replace(plan=cascade.apart, lse=own_lse))
-        share = (lse.index_select(0, cascade.inverse) - own_lse[:count]).sigmoid_()
-        whole.out[:count].lerp_(out.index_select(0, cascade.inverse), share[..., None].to(out.dtype))
+def _attend_in_two_parts(call: _CascadeCall) -> None:
+    (cascade, whole, kernel), count = call, call.cascade.together.size
+    q, own_lse = whole.q.index_select(0, cascade.order), empty_lse(whole.q)
+    out, lse = whole.out.new_empty(count, *whole.out.shape[1:]), empty_lse(q)
+    dispatch.attend(kernel, whole._replace(q=q, plan=cascade.together, out=out, lse=lse, sinks=None))
+    dispatch.attend(kernel, whole._replace(plan=cascade.apart, lse=own_lse))
+    share = (lse.index_select(0, cascade.inverse) - own_lse[:count]).sigmoid_()
+    whole.out[:count].lerp_(out.index_select(0, cascade.inverse), share[..., None].to(out.dtype))
 
 
-class _Family(Family[_Call]):
-    def device(self, call: _Call) -> torch.device:
-        return call.whole.config.device
-
-    def configuration(self, call: _Call) -> Hashable:
-        return call.whole.config, call.kernel, call.whole.sinks is None
-
-    def size_class(self, call: _Call) -> Hashable:
-        read = call.cascade.together.k_offsets[-1] + call.cascade.apart.k_offsets[-1]
-        return (call.whole.plan.k_offsets[-1] - read).bit_length(), read.bit_length() // 2
-
-    def is_right(self, kernel: Kernel[_Call], trial: _Call) -> bool:
-        self.oracle.run(trial)
-        expected = trial.whole.out.clone()
-        kernel.run(trial)
-        return agree(trial.whole.out, expected)
-
-    def describe(self, call: _Call) -> str:
-        return f"{call.cascade.together.size} queries over {call.cascade.together.k_offsets[-1]} shared keys"
+def _size_class(call: _CascadeCall) -> Hashable:
+    read = call.cascade.together.k_offsets[-1] + call.cascade.apart.k_offsets[-1]
+    return (call.whole.plan.k_offsets[-1] - read).bit_length(), read.bit_length() // 2
 
 
-_PLAIN = _Plain()
-CASCADES = _Family("a shared prefix", [_Cascaded(), _PLAIN], _PLAIN)
+def _is_right(kernel: Kernel[_CascadeCall], trial: _CascadeCall) -> bool:
+    _attend_plainly(trial)
+    expected = trial.whole.out.clone()
+    kernel.run(trial)
+    return agree(trial.whole.out, expected)
+
+
+_PLAIN = FunctionKernel("plain", _attend_plainly)
+CASCADES = Family(
+    "a shared prefix",
+    [FunctionKernel("cascade", _attend_in_two_parts), _PLAIN],
+    _PLAIN,
+    device=lambda call: call.whole.config.device,
+    configuration=lambda call: (call.whole.config, call.kernel, call.whole.sinks is None),
+    is_right=_is_right,
+    size_class=_size_class,
+)
 
 
 def attend(cascade: Cascade, whole: AttentionCall, kernel: str) -> None:
-    call = _Call(cascade, whole, kernel)
+    call = _CascadeCall(cascade, whole, kernel)
     if whole.config not in cascade.kernels:
         cascade.kernels[whole.config] = CASCADES.choose(call).kernel
     cascade.kernels[whole.config].run(call)

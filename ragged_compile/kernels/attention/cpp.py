@@ -9,7 +9,7 @@ from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention import dropout
 from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel, clear_filler_rows
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
-from ragged_compile.kernels.cpp import build
+from ragged_compile.kernels.cpu import build
 
 _CALL = struct.Struct("18P19q2d")  # `Call` in attention.h
 _TYPES = (torch.float32, torch.bfloat16)

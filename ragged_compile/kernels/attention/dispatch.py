@@ -1,6 +1,5 @@
 """Registers the attention kernels, forward and backward, and runs a call on the chosen one."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,11 @@ from ragged_compile.kernels.attention.base import AttentionKernel
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, empty_lse
 from ragged_compile.kernels.attention.cpp import CppKernel
 from ragged_compile.kernels.attention.edge_probe import probing_the_edges
-from ragged_compile.kernels.attention.family import AttentionFamily
+from ragged_compile.kernels.attention.family import attention_family
 from ragged_compile.kernels.attention.flashinfer_prefill import FlashInferKernel
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.attention.sdpa import TorchKernel
-from ragged_compile.kernels.attention.triton_launch import TritonKernel
+from ragged_compile.kernels.attention.triton.launch import TritonKernel
 from ragged_compile.kernels.attention.varlen_flash import VarlenFlashKernel
 from ragged_compile.kernels.registry import Choice, Family, Kernel, agree
 
@@ -70,34 +69,26 @@ class _BackwardOf(Kernel[_BackwardCall]):
         return gradients
 
 
-class _Backward(Family[_BackwardCall]):
-    def device(self, call: _BackwardCall) -> torch.device:
-        return FORWARD.device(call.forward)
-
-    def configuration(self, call: _BackwardCall) -> Hashable:
-        return FORWARD.configuration(call.forward)
-
-    def size_class(self, call: _BackwardCall) -> Hashable:
-        return FORWARD.size_class(call.forward)
-
-    def is_right(self, kernel: Kernel[_BackwardCall], trial: _BackwardCall) -> bool:
-        TORCH.run(probe := probing_the_edges(trial.forward))
-        delta = (trial.d_out.to(trial.delta.dtype) * probe.out).sum(2)
-        return self._agrees(kernel, _BackwardCall(probe, trial.d_out, delta)) and self._agrees(kernel, trial)
-
-    def _agrees(self, kernel: Kernel[_BackwardCall], trial: _BackwardCall) -> bool:
-        sides = (each.run(trial)[2:] for each in (kernel, self.oracle))
+def _has_right_gradients(kernel: Kernel[_BackwardCall], trial: _BackwardCall) -> bool:
+    def agrees(call: _BackwardCall) -> bool:
+        sides = (each.run(call)[2:] for each in (kernel, BACKWARD.oracle))
         # With one key a query, q and k have no gradient but rounding, so all are judged at the largest's scale.
-        return agree(*(torch.cat([x.flatten() for x in side if x is not None]).to(trial.d_out.dtype) for side in sides))
+        return agree(*(torch.cat([x.flatten() for x in side if x is not None]).to(call.d_out.dtype) for side in sides))
 
-    def describe(self, call: _BackwardCall) -> str:
-        return FORWARD.describe(call.forward)
+    TORCH.run(probe := probing_the_edges(trial.forward))
+    delta = (trial.d_out.to(trial.delta.dtype) * probe.out).sum(2)
+    return agrees(_BackwardCall(probe, trial.d_out, delta)) and agrees(trial)
 
 
-FORWARD = AttentionFamily("attention", list(KERNELS.values()), _Oracle())
-# The torch kernel's backward is the oracle's own, a block at a time.
-BACKWARD = _Backward(
-    "attention's backward", [_BackwardOf(k) for k in KERNELS.values() if k is not TORCH], _BackwardOf(TORCH)
+FORWARD = attention_family("attention", list(KERNELS.values()), _Oracle())
+BACKWARD: Family[_BackwardCall] = Family(
+    "attention's backward",
+    [_BackwardOf(kernel) for kernel in KERNELS.values() if kernel is not TORCH],
+    _BackwardOf(TORCH),  # The torch kernel's backward is the oracle's own, a block at a time.
+    device=lambda call: FORWARD.device(call.forward),
+    configuration=lambda call: FORWARD.configuration(call.forward),
+    is_right=_has_right_gradients,
+    size_class=lambda call: FORWARD.size_class(call.forward),
 )
 
 

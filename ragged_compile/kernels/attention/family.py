@@ -1,8 +1,6 @@
 """How the registry tells attention's calls apart, and checks a forward kernel."""
 
-from collections.abc import Hashable
-
-import torch
+from collections.abc import Hashable, Sequence
 
 from ragged_compile.kernels.attention import oracle
 from ragged_compile.kernels.attention.base import library_reluctance
@@ -25,22 +23,27 @@ def kind_of(plan: Plan) -> Hashable:
     return _pattern_of(plan), _size_class(plan)
 
 
-class AttentionFamily(Family[AttentionCall]):
-    def device(self, call: AttentionCall) -> torch.device:
-        return call.config.device
+def _configuration(call: AttentionCall) -> Hashable:
+    return call.config, call.bias and call.bias.values.dtype, _pattern_of(call.plan)
 
-    def configuration(self, call: AttentionCall) -> Hashable:
-        return call.config, call.bias and call.bias.values.dtype, _pattern_of(call.plan)
 
-    def size_class(self, call: AttentionCall) -> Hashable:
-        return _size_class(call.plan)
+def _is_right(kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
+    for call in (probing_the_edges(trial), trial) if trial.plan.k_offsets[-1] else (trial,):
+        kernel.run(call)
+        if not oracle.spot_check(call):
+            return False
+    return True
 
-    def is_right(self, kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
-        for call in (probing_the_edges(trial), trial) if trial.plan.k_offsets[-1] else (trial,):
-            kernel.run(call)
-            if not oracle.spot_check(call):
-                return False
-        return True
 
-    def describe(self, call: AttentionCall) -> str:
-        return f"{call.config.heads} heads of {call.config.head_dim} over {call.plan.size} tokens"
+def attention_family(
+    name: str, kernels: Sequence[Kernel[AttentionCall]], fallback: Kernel[AttentionCall]
+) -> Family[AttentionCall]:
+    return Family(
+        name,
+        kernels,
+        fallback,
+        device=lambda call: call.config.device,
+        configuration=_configuration,
+        is_right=_is_right,
+        size_class=lambda call: _size_class(call.plan),
+    )

@@ -23,7 +23,7 @@ from ragged_compile.kernels.attention.base import (
 )
 from ragged_compile.kernels.attention.call import AttentionCall, Config
 from ragged_compile.kernels.attention.plan import Pattern, Plan
-from ragged_compile.kernels.attention.triton_launch import mend
+from ragged_compile.kernels.attention.triton.launch import mend
 from ragged_compile.kernels.triton_support import triton_refusal
 
 log = logging.getLogger("ragged_compile")
@@ -92,7 +92,7 @@ def _announce_build(backend: str, dtype: torch.dtype, size: int, windowed: bool)
         )
 
 
-class _Wrapper:
+class _PrefillWrapper:
     """One FlashInfer wrapper, which holds one layout at a time."""
 
     def __init__(self, backend: str, config: Config, plan: Plan, device: cuda.Gpu) -> None:
@@ -195,11 +195,11 @@ class FlashInferKernel(AttentionKernel):
             call.lse.mul_(math.log(2))
         clear_blind_rows(call.plan, call.out, call.lse)
 
-    def _wrapper(self, config: Config, plan: Plan, device: cuda.Gpu) -> _Wrapper:
+    def _wrapper(self, config: Config, plan: Plan, device: cuda.Gpu) -> _PrefillWrapper:
         own = plan.static and self.capturable
         wrappers, key = (plan.resources, (self, config)) if own else (self._shared, (config, plan.pattern, plan.window))
         if key not in wrappers:
-            wrappers[key] = _Wrapper(self._backend, config, plan if own else plan.transient(), device)
+            wrappers[key] = _PrefillWrapper(self._backend, config, plan if own else plan.transient(), device)
         return wrappers[key]
 
     def prepare(self, config: Config, plan: Plan) -> None:

@@ -32,7 +32,7 @@ class _Block:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Batch:
+class _ShortSegments:
     """Each segment is padded with its own last row, so that nothing leaks between them."""
 
     queries: Tensor  # [segments, width] row numbers
@@ -42,7 +42,7 @@ class _Batch:
     rows: Tensor  # and the output rows that they fill
 
 
-def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
+def _batch(plan: Plan, segments: list[Segment]) -> _ShortSegments:
     device = plan.table.device
     q_start, q_end, k_start, k_end = torch.tensor(segments, device=device).unsqueeze(2).unbind(1)
     queries = q_start + torch.arange(max(s.q_end - s.q_start for s in segments), device=device)
@@ -51,7 +51,7 @@ def _batch(plan: Plan, segments: list[Segment]) -> _Batch:
     queries = queries.minimum(q_end - 1)
     lo, hi = (bound[queries][:, None, :, None] for bound in plan.intervals)
     allowed = (keys[:, None, None] >= lo) & (keys[:, None, None] < hi)
-    return _Batch(queries, keys.minimum(k_end - 1), allowed, real, queries.flatten()[real])
+    return _ShortSegments(queries, keys.minimum(k_end - 1), allowed, real, queries.flatten()[real])
 
 
 def _is_fused(config: Config) -> bool:
@@ -78,7 +78,7 @@ def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockw
     return blocks
 
 
-def _schedule(plan: Plan, blockwise: bool, biased: bool) -> tuple[list[_Block], list[_Batch]]:
+def _schedule(plan: Plan, blockwise: bool, biased: bool) -> tuple[list[_Block], list[_ShortSegments]]:
     """`blockwise`: the scores will be built whole, so they are kept small."""
     on_host = plan.table.is_cpu  # elsewhere, reading the intervals back would wait for the device
     by_length = collections.defaultdict(list)
@@ -136,7 +136,7 @@ def _blind_to_minus_inf(lse: Tensor, added: Tensor) -> Tensor:
     return lse.masked_fill(added.isneginf().all(-1), float("-inf"))
 
 
-def _run_batch(call: AttentionCall, k: Tensor, v: Tensor, batch: _Batch) -> None:
+def _run_batch(call: AttentionCall, k: Tensor, v: Tensor, batch: _ShortSegments) -> None:
     added = _additive(batch.allowed, call.q)
     gathered = _gather(call.q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys)
     result, lse = _fused(*gathered, added, False, call.config.scale)
@@ -152,7 +152,7 @@ class TorchKernel(AttentionKernel):
     def is_last_resort(self, call: AttentionCall) -> bool:
         return cuda.of(call.config.device) is not None  # it launches several kernels for each segment
 
-    def _scheduled(self, call: AttentionCall, blockwise: bool) -> tuple[list[_Block], list[_Batch]]:
+    def _scheduled(self, call: AttentionCall, blockwise: bool) -> tuple[list[_Block], list[_ShortSegments]]:
         key = self, blockwise, call.config.biased
         if key not in call.plan.derived:
             call.plan.derived[key] = _schedule(call.plan, *key[1:])

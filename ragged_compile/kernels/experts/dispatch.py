@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels import cuda
-from ragged_compile.kernels.registry import Family, Kernel, agree
+from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agree
 from ragged_compile.kernels.triton_support import allows_tf32, dot_constants, launch, triton_refusal, triton_reluctance
 
 _BLOCK, _DEPTH = 64, 32
@@ -21,18 +21,15 @@ class ExpertCall(NamedTuple):
     offsets: Tensor  # int32; expert i has rows offsets[i] to offsets[i + 1], and any later rows give zeros
 
 
-class _Loop(Kernel[ExpertCall]):
-    name = "torch"
-
-    def run(self, call: ExpertCall) -> Tensor:
-        rows, weights, offsets = call
-        if (gpu := cuda.of(rows.device)) and gpu.is_capturing():
-            raise RuntimeError("without Triton, these experts read their row counts on the host")
-        products = rows.new_zeros(len(rows), weights.shape[2])
-        for weight, (start, end) in zip(weights, itertools.pairwise(offsets.tolist()), strict=True):
-            if start < end:
-                torch.mm(rows[start:end], weight, out=products[start:end])
-        return products
+def _loop_over_experts(call: ExpertCall) -> Tensor:
+    rows, weights, offsets = call
+    if (gpu := cuda.of(rows.device)) and gpu.is_capturing():
+        raise RuntimeError("without Triton, these experts read their row counts on the host")
+    products = rows.new_zeros(len(rows), weights.shape[2])
+    for weight, (start, end) in zip(weights, itertools.pairwise(offsets.tolist()), strict=True):
+        if start < end:
+            torch.mm(rows[start:end], weight, out=products[start:end])
+    return products
 
 
 class _GroupedMm(Kernel[ExpertCall]):
@@ -69,22 +66,17 @@ class _Triton(Kernel[ExpertCall]):
         return out
 
 
-class _Experts(Family[ExpertCall]):
-    def device(self, call: ExpertCall) -> torch.device:
-        return call.rows.device
-
-    def configuration(self, call: ExpertCall) -> Hashable:
-        weights = call.weights
-        return tuple(weights.shape), weights.stride(), weights.dtype, weights.device, allows_tf32(weights)
-
-    def size_class(self, call: ExpertCall) -> Hashable:
-        return len(call.rows).bit_length() // 3
-
-    def is_right(self, kernel: Kernel[ExpertCall], trial: ExpertCall) -> bool:
-        return agree(kernel.run(trial), self.oracle.run(trial))
-
-    def describe(self, call: ExpertCall) -> str:
-        return f"{len(call.rows)} rows over weights of {tuple(call.weights.shape)}"
+def _configuration(call: ExpertCall) -> Hashable:
+    weights = call.weights
+    return tuple(weights.shape), weights.stride(), weights.dtype, weights.device, allows_tf32(weights)
 
 
-EXPERTS = _Experts("the experts' product", [_GroupedMm(), _Triton()], _Loop())
+EXPERTS = Family(
+    "the experts' product",
+    [_GroupedMm(), _Triton()],
+    FunctionKernel("torch", _loop_over_experts),
+    device=lambda call: call.rows.device,
+    configuration=_configuration,
+    is_right=lambda kernel, trial: agree(kernel.run(trial), _loop_over_experts(trial)),
+    size_class=lambda call: len(call.rows).bit_length() // 3,
+)

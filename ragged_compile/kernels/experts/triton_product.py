@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from ragged_compile.kernels.attention.triton_forward import find_tile
+from ragged_compile.kernels.attention.triton.forward import find_tile
 
 
 @triton.jit(do_not_specialize=["size"])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.kernels.recurrent import plan as tables
-from ragged_compile.kernels.recurrent.plan import Plan
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 
 
 def _finished(total: Tensor, bias: Tensor | None, silu: bool, like: Tensor) -> Tensor:
@@ -28,7 +28,9 @@ def step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, silu: 
     return _finished((_wide(window) * weight).sum(2), bias, silu, x)
 
 
-def ragged(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: Plan) -> Tensor:
+def ragged(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: RecurrentPlan
+) -> Tensor:
     """`x` is [tokens, channels], `weight` [channels, taps], and `history` what came before each sequence."""
     taps, behind, wide = _wide(weight).t().contiguous(), weight.shape[1] - 1, _wide(x)
     total = wide * taps[-1]
@@ -45,7 +47,7 @@ def ragged(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | Non
     return _finished(total, bias, silu, x).index_fill_(0, outside, 0)
 
 
-def history_after(x: Tensor, history: Tensor, plan: Plan) -> Tensor:
+def history_after(x: Tensor, history: Tensor, plan: RecurrentPlan) -> Tensor:
     """Each sequence's last inputs, as many as `history` holds."""
     starts, lengths = (part.to(x.device, non_blocking=True)[:, None] for part in (plan.starts, plan.lengths))
     kept = history.shape[2]

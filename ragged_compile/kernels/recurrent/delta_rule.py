@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile.kernels.recurrent import plan as tables
-from ragged_compile.kernels.recurrent.plan import Chunks, Plan
+from ragged_compile.kernels.recurrent.plan import Chunks, RecurrentPlan
 
 
 class Inputs(NamedTuple):
@@ -28,7 +28,7 @@ class DeltaCall(NamedTuple):
     inputs: Inputs
     state: Tensor  # [sequences, heads, key size, value size]
     normalize: bool
-    plan: Plan | None = None  # None: one token for each sequence
+    plan: RecurrentPlan | None = None  # None: one token for each sequence
 
 
 def state_type(v: Tensor) -> torch.dtype:
@@ -60,7 +60,7 @@ def _in_chunks(x: Tensor, chunks: Chunks) -> Tensor:
     return x.masked_fill_(~chunks.inside.view(*x.shape[:2], *[1] * (x.ndim - 2)), 0).transpose(1, 2).contiguous()
 
 
-def chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: Plan) -> tuple[Tensor, Tensor]:
+def chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan) -> tuple[Tensor, Tensor]:
     """Within a chunk the steps are one triangular system, so only the chunks of a sequence go in turn."""
     out, final = inputs.v.new_zeros(inputs.v.shape), state.to(state_type(inputs.v), copy=True)
     if not plan.longest:

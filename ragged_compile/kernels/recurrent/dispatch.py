@@ -10,59 +10,44 @@ from torch import Tensor
 from ragged_compile.kernels.recurrent import causal_conv, delta_rule
 from ragged_compile.kernels.recurrent.delta_rule import DeltaCall, Inputs
 from ragged_compile.kernels.recurrent.fla import FlaKernel
-from ragged_compile.kernels.recurrent.plan import Plan
-from ragged_compile.kernels.registry import Family, Kernel, agree
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
+from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agree
 
 _CHECKED_SEQUENCES, _CHECKED_TOKENS = 2, 72  # the oracles go a token at a time; this many span two chunks
 
 
-def _checked_part(plan: Plan) -> tuple[Tensor, Plan]:
+def _checked_part(plan: RecurrentPlan) -> tuple[Tensor, RecurrentPlan]:
     longest = plan.lengths.argsort(descending=True, stable=True)[:_CHECKED_SEQUENCES]
-    return longest, Plan(plan.starts[longest], plan.lengths[longest].clamp(max=_CHECKED_TOKENS))
+    return longest, RecurrentPlan(plan.starts[longest], plan.lengths[longest].clamp(max=_CHECKED_TOKENS))
 
 
-class _ChunkedDelta(Kernel[DeltaCall]):
-    name = "torch"
-
-    def run(self, call: DeltaCall) -> tuple[Tensor, Tensor]:
-        return delta_rule.step(*call[:3]) if call.plan is None else delta_rule.chunked(*call[:3], call.plan)
+def _delta_in_chunks(call: DeltaCall) -> tuple[Tensor, Tensor]:
+    return delta_rule.step(*call[:3]) if call.plan is None else delta_rule.chunked(*call[:3], call.plan)
 
 
-class _DeltaOracle(Kernel[DeltaCall]):
-    name = "oracle"
-
-    def run(self, call: DeltaCall) -> tuple[Tensor, Tensor]:
-        inputs, state, normalize, plan = call
-        if plan is None:
-            return delta_rule.step(inputs, state, normalize)
-        out, state = torch.zeros_like(inputs.v), state.to(delta_rule.state_type(inputs.v), copy=True)
-        for offset in range(plan.longest):
-            going = (plan.lengths > offset).nonzero()[:, 0]
-            rows = plan.starts[going] + offset
-            out[rows], state[going] = delta_rule.step(Inputs(*(x[rows] for x in inputs)), state[going], normalize)
-        return out, state
+def _delta_by_token(call: DeltaCall) -> tuple[Tensor, Tensor]:
+    inputs, state, normalize, plan = call
+    if plan is None:
+        return delta_rule.step(inputs, state, normalize)
+    out, state = torch.zeros_like(inputs.v), state.to(delta_rule.state_type(inputs.v), copy=True)
+    for offset in range(plan.longest):
+        going = (plan.lengths > offset).nonzero()[:, 0]
+        rows = plan.starts[going] + offset
+        out[rows], state[going] = delta_rule.step(Inputs(*(x[rows] for x in inputs)), state[going], normalize)
+    return out, state
 
 
-class _Delta(Family[DeltaCall]):
-    def device(self, call: DeltaCall) -> torch.device:
-        return call.state.device
+def _delta_configuration(call: DeltaCall) -> Hashable:
+    operands = tuple((x.shape[1:], x.dtype) for x in call.inputs[:3])
+    return operands, call.state.device, call.normalize, call.plan is None
 
-    def configuration(self, call: DeltaCall) -> Hashable:
-        operands = tuple((x.shape[1:], x.dtype) for x in call.inputs[:3])
-        return operands, call.state.device, call.normalize, call.plan is None
 
-    def size_class(self, call: DeltaCall) -> Hashable:
-        return len(call.inputs.v).bit_length() // 3
-
-    def is_right(self, kernel: Kernel[DeltaCall], trial: DeltaCall) -> bool:
-        if trial.plan is not None:
-            sequences, plan = _checked_part(trial.plan)
-            trial = trial._replace(state=trial.state[sequences], plan=plan)
-        pairs = zip(kernel.run(trial), self.oracle.run(trial), strict=True)
-        return all(agree(*(x.to(trial.inputs.v.dtype) for x in pair)) for pair in pairs)
-
-    def describe(self, call: DeltaCall) -> str:
-        return f"{call.state.shape[1]} heads over {len(call.inputs.v)} tokens"
+def _is_right_delta(kernel: Kernel[DeltaCall], trial: DeltaCall) -> bool:
+    if trial.plan is not None:
+        sequences, plan = _checked_part(trial.plan)
+        trial = trial._replace(state=trial.state[sequences], plan=plan)
+    pairs = zip(kernel.run(trial), _delta_by_token(trial), strict=True)
+    return all(agree(*(x.to(trial.inputs.v.dtype) for x in pair)) for pair in pairs)
 
 
 class ConvCall(NamedTuple):
@@ -73,59 +58,59 @@ class ConvCall(NamedTuple):
     bias: Tensor | None
     history: Tensor | None
     silu: bool
-    plan: Plan
+    plan: RecurrentPlan
 
 
-class _ShiftedSums(Kernel[ConvCall]):
-    name = "torch"
-
-    def run(self, call: ConvCall) -> Tensor:
-        return causal_conv.ragged(*call)
-
-
-class _ConvOracle(Kernel[ConvCall]):
-    name = "oracle"
-
-    def run(self, call: ConvCall) -> Tensor:
-        x, weight, bias, history, silu, plan = call
-        out, taps = torch.zeros_like(x), weight.shape[1]
-        for sequence, (start, length) in enumerate(zip(plan.starts.tolist(), plan.lengths.tolist(), strict=True)):
-            if length:
-                before = x.new_zeros(1, x.shape[1], 0) if history is None else history[sequence, None]
-                columns = torch.cat([causal_conv.recent(before, taps - 1)[0], x[start : start + length].t()], 1)
-                total = (columns.double().unfold(1, taps, 1) * weight[:, None]).sum(2).t() + (
-                    0 if bias is None else bias
-                )
-                out[start : start + length] = F.silu(total) if silu else total
-        return out
+def _convolve_by_sequence(call: ConvCall) -> Tensor:
+    x, weight, bias, history, silu, plan = call
+    out, taps = torch.zeros_like(x), weight.shape[1]
+    for sequence, (start, length) in enumerate(zip(plan.starts.tolist(), plan.lengths.tolist(), strict=True)):
+        if length:
+            before = x.new_zeros(1, x.shape[1], 0) if history is None else history[sequence, None]
+            columns = torch.cat([causal_conv.recent(before, taps - 1)[0], x[start : start + length].t()], 1)
+            total = (columns.double().unfold(1, taps, 1) * weight[:, None]).sum(2).t()
+            total = total if bias is None else total + bias
+            out[start : start + length] = F.silu(total) if silu else total
+    return out
 
 
-class _Conv(Family[ConvCall]):
-    def device(self, call: ConvCall) -> torch.device:
-        return call.x.device
-
-    def configuration(self, call: ConvCall) -> Hashable:
-        return call.weight.shape, call.x.dtype, call.x.device, call.bias is None, call.history is None, call.silu
-
-    def is_right(self, kernel: Kernel[ConvCall], trial: ConvCall) -> bool:
-        sequences, plan = _checked_part(trial.plan)
-        trial = trial._replace(history=None if trial.history is None else trial.history[sequences], plan=plan)
-        return agree(kernel.run(trial), self.oracle.run(trial))
-
-    def describe(self, call: ConvCall) -> str:
-        return f"{call.x.shape[1]} channels"
+def _conv_configuration(call: ConvCall) -> Hashable:
+    return call.weight.shape, call.x.dtype, call.x.device, call.bias is None, call.history is None, call.silu
 
 
-DELTA = _Delta("the gated delta rule", [FlaKernel(), _ChunkedDelta()], _DeltaOracle())
-CONV = _Conv("the causal convolution", [_ShiftedSums()], _ConvOracle())
+def _is_right_conv(kernel: Kernel[ConvCall], trial: ConvCall) -> bool:
+    sequences, plan = _checked_part(trial.plan)
+    trial = trial._replace(history=None if trial.history is None else trial.history[sequences], plan=plan)
+    return agree(kernel.run(trial), _convolve_by_sequence(trial))
 
 
-def delta(inputs: Inputs, state: Tensor, normalize: bool, plan: Plan | None = None) -> tuple[Tensor, Tensor]:
+DELTA = Family(
+    "the gated delta rule",
+    [FlaKernel(), FunctionKernel("torch", _delta_in_chunks)],
+    FunctionKernel("oracle", _delta_by_token),
+    device=lambda call: call.state.device,
+    configuration=_delta_configuration,
+    is_right=_is_right_delta,
+    size_class=lambda call: len(call.inputs.v).bit_length() // 3,
+)
+CONV = Family(
+    "the causal convolution",
+    [FunctionKernel[ConvCall]("torch", lambda call: causal_conv.ragged(*call))],
+    FunctionKernel("oracle", _convolve_by_sequence),
+    device=lambda call: call.x.device,
+    configuration=_conv_configuration,
+    is_right=_is_right_conv,
+)
+
+
+def delta(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan | None = None) -> tuple[Tensor, Tensor]:
     call = DeltaCall(inputs, state, normalize, plan)
     with torch.autocast(state.device.type, enabled=False):
         return DELTA.run(call) if plan is None or plan.longest else DELTA.oracle.run(call)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: Plan) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: RecurrentPlan
+) -> Tensor:
     call = ConvCall(x.contiguous(), weight, bias, history, silu, plan)
     return CONV.run(call) if plan.longest else CONV.oracle.run(call)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.recurrent import plan as tables
 from ragged_compile.kernels.recurrent.delta_rule import DeltaCall, Inputs
-from ragged_compile.kernels.recurrent.plan import Plan
+from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.kernels.registry import Kernel
 
 _CHUNK_SIZE = 64
@@ -37,7 +37,7 @@ def _fla_step(inputs: Inputs, state: Tensor, normalize: bool) -> tuple[Tensor, T
     return out[:, 0], state
 
 
-def _adjoining(plan: Plan, chunk_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor, tuple[Tensor]]:
+def _adjoining(plan: RecurrentPlan, chunk_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor, tuple[Tensor]]:
     """It takes no gaps and no empty sequences. It caches by a tensor's identity, so each plan's are new."""
     present = plan.lengths.nonzero()[:, 0]
     offsets, firsts = (
@@ -48,7 +48,7 @@ def _adjoining(plan: Plan, chunk_size: int) -> tuple[Tensor, Tensor, Tensor, Ten
     return tables.tokens(plan, plan.longest)[0], present, offsets, chunks, (offsets,)  # the last stays on the host
 
 
-def _fla_chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: Plan) -> tuple[Tensor, Tensor]:
+def _fla_chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan) -> tuple[Tensor, Tensor]:
     rows, present, offsets, chunks, (on_host,) = plan.derive(_adjoining, _CHUNK_SIZE, state.device)
     packed = [x.index_select(0, rows)[None] for x in inputs]
     # Left to itself, it waits for the device twice: to read the offsets, and to send the chunks.

@@ -20,7 +20,7 @@ class Chunks(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Plan:
+class RecurrentPlan:
     """Sequence i is `lengths[i]` rows from `starts[i]`. Both are on the host. Other rows are no work."""
 
     starts: Tensor
@@ -28,15 +28,15 @@ class Plan:
     _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(table: Tensor) -> "Plan":
+    def of(table: Tensor) -> "RecurrentPlan":
         """The ops pass them as one [2, sequences] tensor. All layers share what is derived from it."""
         if not hasattr(table, "_plan"):
-            table._plan = Plan(*table.clone())  # type: ignore[attr-defined]
+            table._plan = RecurrentPlan(*table.clone())  # type: ignore[attr-defined]
         return table._plan  # type: ignore[attr-defined]
 
     @staticmethod
-    def whole(rows: int, columns: int) -> "Plan":
-        return Plan(torch.arange(rows, device="cpu") * columns, torch.full((rows,), columns, device="cpu"))
+    def whole(rows: int, columns: int) -> "RecurrentPlan":
+        return RecurrentPlan(torch.arange(rows, device="cpu") * columns, torch.full((rows,), columns, device="cpu"))
 
     @functools.cached_property
     def longest(self) -> int:
@@ -52,7 +52,7 @@ class Plan:
         return self._derived[build, size, device]
 
 
-def chunks(plan: Plan, size: int) -> Chunks:
+def chunks(plan: RecurrentPlan, size: int) -> Chunks:
     order = plan.lengths.argsort(descending=True, stable=True)[: int(plan.lengths.count_nonzero())]
     firsts = torch.arange(0, plan.longest, size, device="cpu")
     reaches = firsts[:, None] < plan.lengths[order]
@@ -63,13 +63,13 @@ def chunks(plan: Plan, size: int) -> Chunks:
     return Chunks(order, reaches.sum(1).tolist(), rows, inside, inside.flatten().nonzero()[:, 0])
 
 
-def tokens(plan: Plan, most: int) -> tuple[Tensor, Tensor, Tensor]:
+def tokens(plan: RecurrentPlan, most: int) -> tuple[Tensor, Tensor, Tensor]:
     """Up to `most` first tokens of every sequence: their rows, sequences and offsets."""
     sequence, offset = (torch.arange(most, device="cpu") < plan.lengths[:, None]).nonzero().unbind(1)
     return plan.starts[sequence] + offset, sequence, offset
 
 
-def outside(plan: Plan, size: int) -> tuple[Tensor]:
+def outside(plan: RecurrentPlan, size: int) -> tuple[Tensor]:
     """Those of `size` rows that are in no sequence."""
     free = torch.ones(size, dtype=torch.bool, device="cpu").index_fill_(0, tokens(plan, plan.longest)[0], False)
     return (free.nonzero()[:, 0],)

@@ -1,0 +1,134 @@
+"""What `compile` keeps for one model or function, how it is installed and removed, and how it is found again."""
+
+import copy
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ragged_compile.core.stand_in import Attachment, StandIn
+from ragged_compile.core.stats import PROCESS, Ledger
+from ragged_compile.frontend.entry import Entry, compiled_stand_in, entry_behind
+from ragged_compile.frontend.function_copies import Function
+from ragged_compile.frontend.saving.store import Store
+from ragged_compile.frontend.watchers import Watcher, watch_layers
+from ragged_compile.integrations.accelerate import load_weights_in_graph
+from ragged_compile.integrations.libraries import calls_the_backbone_itself, candidates_in
+from ragged_compile.integrations.transformers.encoder import pack_encoder_in_generate
+from ragged_compile.integrations.transformers.models import add_overrides
+
+_ATTRIBUTE = "_ragged_compiled"
+
+
+class CompiledModel(Attachment):
+    """The state of one compiled model. Each module that it has taken over holds it as an attribute."""
+
+    def __init__(self, store: Store, ledger: Ledger | None = None) -> None:
+        self.options, self.store, self.ledger = store.options, store, ledger or Ledger(PROCESS)
+        self._installed: list[tuple[nn.Module, list[StandIn | Watcher]]] = []
+
+    def entry_for(self, original: Function) -> Entry:
+        return Entry(original, self.store, self.ledger)
+
+    def take_over(self, module: nn.Module) -> None:
+        """Puts an entry in place of the module's `forward`, and replaces what its library needs replaced."""
+        vars(module)[_ATTRIBUTE] = self
+        added: list[StandIn | Watcher] = []
+        if not calls_the_backbone_itself(module):
+            added.append(StandIn.install(module, "forward", self.entry_for(module.forward)))
+        added += StandIn.keep_from_replicas(module)
+        added += add_overrides(module)
+        added += pack_encoder_in_generate(module, self.entry_for)
+        added += load_weights_in_graph(module)
+        added += watch_layers(module, self.store, self.ledger)
+        self._installed.append((module, added))
+
+    arrive = take_over
+
+    def release(self, module: nn.Module) -> None:
+        """Undoes `take_over`. A shallow copy has only its `forward` to give back, as its layers are the original's."""
+        del vars(module)[_ATTRIBUTE]
+        own = next((added for owner, added in self._installed if owner is module), None)
+        self._installed = [pair for pair in self._installed if pair[0] is not module]
+        for added in own or ():
+            added.remove()
+        if own is None and (forward := compiled_stand_in(module)):
+            forward.remove(module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
+        clone = memo[id(self)] = CompiledModel(*copy.deepcopy((self.store, self.ledger), memo))
+        clone._installed = copy.deepcopy(self._installed, memo)
+        return clone
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the plain model, so that it loads where this package is absent."""
+        return operator.getitem, ((None,), 0)
+
+
+class _DecoratedEntry(Entry):
+    """A decorated method is shared by all modules of its class, but each has its own ledger and can be restored."""
+
+    def __init__(self, original: Function, store: Store) -> None:
+        super().__init__(original, store, Ledger(PROCESS))
+        self.restored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._ledgers: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()
+
+    def ledger_of(self, owner: Any) -> Ledger:
+        if not isinstance(owner, nn.Module):
+            return self.ledger
+        return self._ledgers.get(owner) or self._ledgers.setdefault(owner, Ledger(self.ledger))
+
+    def ledger_for(self, args: tuple[Any, ...]) -> Ledger | None:
+        owner = args[0] if args else None
+        is_restored = not self.is_enabled or (isinstance(owner, nn.Module) and owner in self.restored)
+        return None if is_restored else self.ledger_of(owner)
+
+
+def decorate(original: Function, store: Store) -> Callable[..., Any]:
+    """Returns a real function, so that it can be a method and keeps the original's name and signature."""
+    entry = _DecoratedEntry(original, store)
+
+    @functools.wraps(original)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        return (original if torch.compiler.is_dynamo_compiling() else entry)(*args, **kwargs)
+
+    compiled._ragged = weakref.ref(compiled), entry  # type: ignore[attr-defined]
+    return compiled
+
+
+def _taken_over(model: Any) -> list[tuple[nn.Module, CompiledModel]]:
+    """Lists the modules in a model that are compiled. A library's model may have changed its targets since."""
+    found = ((module, vars(module).get(_ATTRIBUTE)) for module in candidates_in(model))
+    return [(module, compiled) for module, compiled in found if compiled]
+
+
+def find(model: Any) -> CompiledModel | None:
+    """Returns the state of a model, a function or a `forward` that `compile` was given, and None for any other."""
+    if found := _taken_over(model):
+        return found[0][1]
+    function = model.forward if isinstance(model, nn.Module) else model
+    if isinstance(entry := entry_behind(function), _DecoratedEntry):
+        return CompiledModel(entry.store, entry.ledger_of(getattr(function, "__self__", None)))
+    return CompiledModel(entry.store, entry.ledger) if entry else None
+
+
+def release(model: Any) -> None:
+    """Removes all that `compile` has installed in a model's modules."""
+    for module, compiled in _taken_over(model):
+        compiled.release(module)
+
+
+def switch_off(model: Any) -> bool:
+    """Makes a decorated function, or one module's decorated `forward`, run plainly. Returns whether it was one."""
+    is_module = isinstance(model, nn.Module)
+    if not isinstance(entry := entry_behind(model.forward if is_module else model), _DecoratedEntry):
+        return False
+    if is_module:
+        entry.restored.add(model)
+    else:
+        entry.is_enabled = False
+    return True

@@ -1,0 +1,204 @@
+"""What `generate` vouches for at each step: which sequences live, and that it alone holds the cache, under its mask.
+
+These are read from the variables of its own loop. With any other loop, or one whose names have changed, a step runs
+every sequence and copies the cache.
+"""
+
+import contextvars
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.core import running
+from ragged_compile.core.options import Options
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.core.stand_in import StandIn
+from ragged_compile.core.stats import Ledger
+from ragged_compile.integrations.accelerate import has_users_hook
+from ragged_compile.integrations.callers import callers
+from ragged_compile.integrations.transformers.caches import RoomyCache
+from ragged_compile.integrations.transformers.static import PrefillRecord, can_prefill_again, take_static_drafts
+from ragged_compile.kernels import cuda
+from ragged_compile.ops.decode.rooms import StepOffer
+from ragged_compile.partial.probe import can_hand_out_partials
+
+_HOME, _PREFILL = "transformers.generation.utils", "_prefill"
+_LOOPS = _PREFILL, "_sample", "_beam_search"
+_SHORTEST_PREFIX = 16
+_ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
+_CACHE_NAMES = "cache", "past_key_values"
+
+
+class Promises(NamedTuple):
+    """What `generate` vouches for in one call of the model."""
+
+    masks_its_caches: bool = False  # Nothing will read the padding of a cache that the call writes.
+    step: StepOffer | None = None
+
+
+def _are_the_librarys(items: Iterable[Any]) -> bool:
+    return all(getattr(item, "__module__", "").startswith("transformers.") for item in items)
+
+
+def _cache_in(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def _calling_loop() -> tuple[types.FrameType | None, str | None]:
+    """Also the first function that stands between, such as a wrapper, or a logits processor that calls the model."""
+    between = None
+    for home, frame in callers():
+        if home == _HOME and frame.f_code.co_name in _LOOPS:
+            return frame, between
+        if not home.startswith(_ONLY_PASSING_ON):
+            between = between or frame.f_code.co_qualname
+    return None, between
+
+
+def _live_sequences(loop: Mapping[str, Any], options: Options) -> Tensor | None:
+    """Without an end token, a finished sequence goes on generating."""
+    may_drop = loop.get("has_eos_stopping_criteria") and options.pad_rows != "exact"
+    return loop.get("unfinished_sequences") if may_drop else None
+
+
+def _note_finished(live: Tensor | None, why: str) -> None:
+    if live is not None and not live.all():
+        running.report(Remark(Reason.FINISHED_KEPT, f"finished sequences are still computed, as {why}"))
+
+
+class _Generation:
+    def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
+        self.model, self._has_users_cache = model, _cache_in(given) is not None
+        hooks = (hook for table in _compat.hook_tables(model.modules()) for hook in table.values())
+        self._is_hooked = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
+        self._cache: Any = None
+        self._roomy: RoomyCache | None = None
+        self._hands_out, self._masks_its_cache = True, False
+        self._prefill: PrefillRecord | None = None
+        self._obeys_its_mask = _are_the_librarys([type(getattr(model, "base_model", model))])
+
+    def _note_owner(self, cache: Any, config: Any) -> None:
+        self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
+        self._hands_out = self._has_users_cache or config.return_dict_in_generate
+
+    def prefill(self, loop: Mapping[str, Any], options: Options, ledger: Ledger, kwargs: Mapping[str, Any]) -> bool:
+        """Vouches for a static cache if only masked calls will read it, or if it can be finished for its receiver."""
+        self._note_owner(cache := _cache_in(kwargs), loop["generation_config"])
+        is_own = options.pad_rows == "auto" and self._obeys_its_mask and not (self._has_users_cache or self._is_hooked)
+        if is_own and self._hands_out and can_prefill_again(self.model, cache) and can_hand_out_partials():
+            name = next(name for name in _CACHE_NAMES if kwargs.get(name) is cache)
+            self._prefill = self._prefill or PrefillRecord(self.model, cache, name, ledger)
+            self._prefill.add(kwargs)
+        self._masks_its_cache = is_own and (not self._hands_out or self._prefill is not None)
+        if self._masks_its_cache:
+            take_static_drafts(cache)
+        return self._masks_its_cache
+
+    def _why_finished_rows_count(self, loop: Mapping[str, Any]) -> str | None:
+        if self._is_hooked:
+            return "the model has a hook"
+        if self._hands_out:
+            return "generate hands out its cache or its scores"
+        return None if _are_the_librarys(loop["logits_processor"]) else "a logits processor of your own sees them"
+
+    def _live(self, loop: Mapping[str, Any], options: Options) -> Tensor | None:
+        if (live := _live_sequences(loop, options)) is None:
+            return None
+        if not (why := self._why_finished_rows_count(loop)):
+            return live
+        if options.pad_rows == "zero":  # its last token is real, and belongs in the cache
+            return live | (loop["input_ids"][:, -2:] != loop["pad_token_id"]).any(1)
+        _note_finished(live, why)
+        return None
+
+    def step(self, loop: Mapping[str, Any], options: Options, kwargs: Mapping[str, Any]) -> StepOffer | None:
+        config, cache = loop["generation_config"], _cache_in(kwargs)
+        if cache is None:
+            return None
+        self._note_owner(cache, config)
+        step = StepOffer(self._live(loop, options))
+        if self._is_hooked:  # it may keep or change the cache's tensors
+            return step
+        if self._has_users_cache and not _are_the_librarys([*loop["logits_processor"], *loop["stopping_criteria"]]):
+            return step  # Those may read or change the cache between two steps.
+        if cache is not self._cache:
+            self._leave_rooms()
+            if self._masks_its_cache:
+                take_static_drafts(cache)
+            self._cache, self._roomy = cache, RoomyCache(cache, config.num_beams or 1, self._hands_out)
+            # The beams of a caller's cache may differ in their padding, and are then reordered.
+            if self._obeys_its_mask and not (self._has_users_cache and (config.num_beams or 1) > 1):
+                self._roomy.take_drafts(kwargs.get("attention_mask"))
+            self._roomy = None if self._roomy.is_partial else self._roomy
+        if self._roomy is None:
+            return step
+        is_one_graph = cuda.of(loop["input_ids"].device) and options.captures_whole_steps
+        self._roomy.offer(step, kwargs.get("attention_mask"), not is_one_graph)
+        return step
+
+    def _leave_rooms(self) -> None:
+        if self._roomy:
+            self._roomy.move_out()
+
+    def end(self) -> None:
+        self._leave_rooms()
+        if self._prefill:
+            self._prefill.hand_out()
+
+
+_running: contextvars.ContextVar[_Generation | None] = contextvars.ContextVar("ragged_generation", default=None)
+
+
+def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = _running.set(generation := _Generation(model, kwargs))
+    try:
+        return type(model).generate(model, *args, **kwargs)
+    finally:
+        _running.reset(token)
+        generation.end()
+
+
+def watch_generate(model: Any) -> list[StandIn]:
+    return StandIn.override(model, "generate", _generate) if hasattr(type(model), "generate") else []
+
+
+def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`generate` drops a mask that hides nothing. But only under a mask is a shared prefix computed once."""
+    ids, config = kwargs.get("input_ids"), loop["generation_config"]
+    if not (isinstance(ids, Tensor) and ids.is_cpu and ids.ndim == 2 and kwargs.get("attention_mask") is None):
+        return kwargs
+    is_whole = ids.shape[1] == getattr(config, "_mask_length", None) and config.cache_implementation is None
+    if not is_whole or ((cache := _cache_in(kwargs)) is not None and cache.get_seq_length()):  # as in prefix tuning
+        return kwargs
+    # With no mask, positions that start again begin a new document. And a model of your own may do anything.
+    positions = kwargs.get("position_ids")
+    if (positions is not None and (positions.diff(dim=-1) != 1).any()) or not _are_the_librarys([type(loop["self"])]):
+        return kwargs
+    if running.is_warming_up():  # which has masked calls too, and needs this kind
+        return kwargs
+    if ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
+        return kwargs
+    return {**kwargs, "attention_mask": torch.ones(ids.shape, dtype=torch.int64, device=ids.device)}
+
+
+def prepare_call(forward: Any, options: Options, ledger: Ledger, kwargs: dict[str, Any]) -> tuple[Any, Promises]:
+    """Returns the keywords with which to call `forward`, and what `generate` vouches for if it is the caller."""
+    if (generation := _running.get()) is None:
+        return kwargs, Promises()
+    frame, between = _calling_loop()
+    owner = getattr(forward, "__self__", None) or next(iter(getattr(forward, "args", ())), None)  # as in accelerate's
+    loop = frame.f_locals if frame else {}
+    if not (frame and owner is generation.model is loop.get("self") and "generation_config" in loop):
+        return kwargs, Promises()
+    if between:
+        _note_finished(_live_sequences(loop, options), f"{between} stands between generate and the model")
+        return kwargs, Promises()
+    if frame.f_code.co_name == _PREFILL:
+        promises = Promises(masks_its_caches=generation.prefill(loop, options, ledger, kwargs))
+        return _with_the_dropped_mask(loop, kwargs), promises
+    is_known_loop = all(name in loop for name in ("logits_processor", "stopping_criteria", "input_ids"))
+    return kwargs, Promises(step=generation.step(loop, options, kwargs) if is_known_loop else None)

@@ -1,0 +1,1 @@
+"""The attention kernels that are written in Triton, and the code that launches them."""

@@ -1,1 +1,0 @@
-"""The C++ sources, and their build."""

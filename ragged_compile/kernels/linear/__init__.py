@@ -1,1 +1,0 @@
-"""The CPU's linear kernels and their oracle."""

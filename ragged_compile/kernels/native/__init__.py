@@ -1,1 +1,0 @@
-"""Runs a CPU's pieces in C++, each from one call."""

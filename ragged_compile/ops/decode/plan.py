@@ -1,0 +1,160 @@
+"""Plans a decode step: which of a cache's keys each live sequence sees, and where its new entry goes.
+
+Real steps and the dummy ones of a warm-up are planned alike.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile.core import running
+from ragged_compile.core.remarks import Reason, Refusal
+from ragged_compile.kernels.attention.cascade import Cascade
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.ops import host_transfer
+from ragged_compile.ops.attention_plan import plan_groups
+from ragged_compile.ops.decode.rooms import active_step
+from ragged_compile.ops.decode.shared_keys import Shared
+from ragged_compile.ops.large_scores import limit_for, strong_fill
+from ragged_compile.ops.layout import Rows
+from ragged_compile.ops.row_expressions import Ref, resolve
+from ragged_compile.ops.visibility import HIDES
+
+_WEAK_FILLS = HIDES, -1e8, -math.inf  # A fill between two of these counts as the higher one.
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSpec:
+    space: int
+    mask: Ref | None  # as attention takes it, and read by value
+    column: Ref | None  # where a static cache takes the new entry; else that is the last
+    blind_rows_are_zero: bool
+    source: str
+    score_limit: float = 0.0  # That of a fill which the graph itself holds. See `large_scores`.
+
+    def full_mask(self, values: Sequence[Any]) -> Tensor | None:
+        mask = resolve(self.mask, values)
+        return mask if mask is None or mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
+
+    def device_facts(self, values: Sequence[Any]) -> list[Tensor]:
+        """What `Sight` needs on the host, in the order that it takes them."""
+        facts = [] if self.column is None else [values[self.column.index].int()]
+        if (mask := self.full_mask(values)) is None:
+            return facts
+        if mask.dtype == torch.bool:
+            return [*facts, mask.any(1)[:, 0] if mask.shape[1] > 1 else mask[:, 0, 0]]
+        hidden = (mask <= mask.amax(3, keepdim=True) + HIDES).all(1, keepdim=True)
+        weak = [(hidden & (mask > max(fill, strong_fill(mask.dtype)))).any() for fill in _WEAK_FILLS[1:]]
+        return [*facts, ~hidden[:, 0, 0], mask.masked_fill(hidden, 0).any(), *weak]
+
+
+class Sight:
+    """One mask on one step, on the host."""
+
+    def __init__(self, spec: StepSpec, values: Sequence[Any], facts: Iterator[Tensor]) -> None:
+        mask, self.spec = spec.full_mask(values), spec
+        self.column = None if spec.column is None else int(next(facts))
+        self.keys = None if mask is None else next(facts)  # [sequences or 1, columns or 1]
+        is_bias = mask is not None and (mask.shape[1] > 1 if mask.dtype == torch.bool else bool(next(facts)))
+        self.bias = mask if is_bias else None
+        self.score_limit = spec.score_limit
+        if mask is not None and mask.dtype != torch.bool:
+            limits = [limit_for(fill, torch.float32) for fill in _WEAK_FILLS[:-1] if next(facts)]
+            self.score_limit = min(filter(None, [spec.score_limit, *limits]), default=0.0)
+        self._blind_rows_are_zero = spec.blind_rows_are_zero and (mask is None or mask.dtype == torch.bool)
+
+    def check(self, live: Tensor) -> None:
+        if self._blind_rows_are_zero or self.keys is None:
+            return
+        is_boolean = self.bias is not None and self.bias.dtype == torch.bool
+        if (live & ~self.keys.any(1)).any() or (is_boolean and not self.bias.any(3).all()):  # type: ignore[union-attr]
+            raise Refusal(Reason.HIDDEN_ROW, "a row that the model reads has all its keys hidden", self.spec.source)
+
+    @property
+    def hides_a_key(self) -> bool:
+        return self.keys is not None and not self.keys.all()
+
+
+class CachePlan(NamedTuple):
+    """For the caches of one width and pitch. Key (sequence, column) is row sequence * pitch + column."""
+
+    table: Tensor
+    header: Tensor
+    column: int
+    scores: dict[str, Any]  # the arguments of `ragged::run` for a bias, or for a weak fill
+    cascade: Cascade | None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.of(self.table, self.header)
+
+
+class DecodePlan:
+    def __init__(self, sight: Sight, live: Tensor, size: int, rows: Rows) -> None:
+        """`live` is [sequences], on the host. The packed rows from its count to `size` are filler."""
+        self.sight, self._live, self._size, self._rows = sight, live, size, rows
+        self.count, self.is_whole, self._device = rows.count, rows.count == len(live), rows.places.device
+        self._step, self._plans = active_step(), dict[tuple[int, int, bool], CachePlan]()
+
+    @functools.cached_property
+    def sequences(self) -> Tensor:
+        """The sequence of each packed row but the filler, on the device."""
+        return self._rows.column[: self.count].contiguous()
+
+    def of(self, keys: Tensor, values: Tensor, pitch: int) -> CachePlan:
+        step = self._step
+        may_share = bool(step and step.shared and id(keys) in step.grown and id(values) in step.grown)
+        if (key := (keys.shape[2], pitch, may_share)) not in self._plans:
+            self._plans[key] = self._plan(key[0], pitch, step.shared if step and may_share else None)
+        return self._plans[key]
+
+    def _plan(self, width: int, pitch: int, shared: Shared | None) -> CachePlan:
+        column = width - 1 if self.sight.column is None else self.sight.column
+        if not 0 <= column < width:
+            raise Refusal(Reason.UNSUPPORTED_GRAPH, f"column {column} lies outside the cache", self.sight.spec.source)
+        running.count("plans")
+        live = self._live[:, None]
+        seen = (live if self.sight.keys is None else self.sight.keys & live).expand(len(live), width)
+        counts, places = seen.sum(1)[self._live].tolist(), seen.nonzero()
+        key_rows, scores, cascade = torch.add(places[:, 1], places[:, 0], alpha=pitch), dict[str, Any](), None
+        if self.sight.bias is not None:
+            asking = self._rows.places.flip(1).contiguous()
+            scores = {"bias": self.sight.bias, "q_places": asking, "k_places": self._upload(places.contiguous())}
+        elif shared and all(counts) and not self.sight.score_limit:
+            key_rows, cascade = self._cascade(shared, seen, places, key_rows, pitch)
+        scores |= {"score_limit": self.sight.score_limit} if self.sight.score_limit else {}
+        table, header = plan_groups([1] * len(counts), counts, self._size, key_rows)
+        return CachePlan(self._upload(table), header, column, scores, cascade)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return host_transfer.to_device(tensor, self._device)
+
+    def _cascade(
+        self, shared: Shared, seen: Tensor, places: Tensor, key_rows: Tensor, pitch: int
+    ) -> tuple[Tensor, Cascade | None]:
+        """Also the key rows, with each prefix read from its leader: that pays even where the cascade doesn't."""
+        leaders, starts, lengths = shared
+        column = torch.arange(seen.shape[1], device="cpu")
+        in_prefix = (column >= starts[:, None]) & (column < (starts + lengths)[:, None]) & self._live[:, None]
+        if (in_prefix & ~seen).any():
+            return key_rows, None
+        firsts, is_shared = leaders * pitch + starts[leaders], in_prefix[seen]
+        redirected = torch.where(is_shared, (firsts - starts)[places[:, 0]] + places[:, 1], key_rows)
+        groups, order = torch.where(lengths > 0, leaders, len(leaders))[self._live].sort(stable=True)
+        named, members = (each.tolist() for each in groups.unique_consecutive(return_counts=True))
+        spans = [(int(firsts[row]), int(lengths[row])) if row < len(leaders) else (0, 0) for row in named]
+        if not any(count > 1 and length for count, (_, length) in zip(members, spans, strict=True)):
+            return redirected, None
+        prefixes = torch.cat([torch.arange(first, first + length, device="cpu") for first, length in spans])
+        own_counts = (seen & ~in_prefix).sum(1)[self._live].tolist()
+        plans = (
+            plan_groups(members, [length for _, length in spans], self.count, prefixes),
+            plan_groups([1] * self.count, own_counts, self._size, key_rows[~is_shared]),
+        )
+        together, apart = (Plan.of(self._upload(table), header) for table, header in plans)
+        return redirected, Cascade(together, apart, self._upload(order), self._upload(order.argsort()))

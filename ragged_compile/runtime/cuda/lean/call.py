@@ -1,0 +1,182 @@
+"""Runs a whole call with its planning on the device.
+
+    marks -> plan -> stage -> (read the count) -> replay -> finish
+
+Everything up to the read is sized for the padded batch, so it is queued before the count is known.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.core import running
+from ragged_compile.core.remarks import Reason, Remark, first_line
+from ragged_compile.kernels.attention.plan import Plan
+from ragged_compile.kernels.attention.triton.device_plan import DevicePlanner, can_plan
+from ragged_compile.kernels.cuda import Replay
+from ragged_compile.ops.select import Tally
+from ragged_compile.program import Program
+from ragged_compile.runtime.cuda.buckets import Buckets
+from ragged_compile.runtime.cuda.capture import UncapturableKernel, checked_capture, settle_kernels
+from ragged_compile.runtime.cuda.lean.edges import Edges
+from ragged_compile.runtime.cuda.lean.fused import Unsuited
+from ragged_compile.runtime.cuda.stretch import Stretch
+from ragged_compile.runtime.steps import run_steps
+
+PlanEagerly = Callable[[Sequence[Any], int, int], list[Any]]  # the slots before the stretch, at a size and segments
+
+
+class _Key(NamedTuple):
+    size: int
+    segments: int
+    indexed: tuple[bool, ...]
+
+
+class _LeanGraph(NamedTuple):
+    replay: Replay
+    results: list[Tensor]
+
+
+class _StagedBatch(NamedTuple):
+    """A call that has been planned and staged."""
+
+    shape: tuple[int, int]
+    room: int
+    segments: int
+    positions: Tensor
+    kept: Sequence[Tensor]
+
+
+class LeanCall:
+    def __init__(
+        self, program: Program, stretch: Stretch, buckets: Buckets, compiler: str, plan_eagerly: PlanEagerly,
+        work_per_token: int,
+    ) -> None:  # fmt: skip
+        self._program, self._stretch, self._gpu, self._buckets = program, stretch, stretch.gpu, buckets
+        self._plan_eagerly, self._edges = plan_eagerly, Edges(program, stretch, compiler)
+        masks, self._space = program.selector.masks, stretch.summary.row_set
+        space = program.selector.spaces[self._space]
+        self._planner = DevicePlanner(self._gpu, space.device, [mask.band for mask in masks], buckets.largest)
+        with torch.inference_mode(False):
+            self._buffers = self._edges.buffers(buckets.largest)
+        self._may_index = tuple(mask.keys != space.packed for mask in masks)
+        # Up to here, the padding costs less than the wait to learn how much there is.
+        must_read = any(mask.must_see_a_key.terms for mask in masks) or not work_per_token
+        self._most_unread = 0 if must_read else self._gpu.work_of_a_read // work_per_token
+        self._views = functools.cache(self._views_of)
+
+    def _views_of(self, size: int) -> list[Tensor]:
+        """The row index and the staged inputs, for that many rows."""
+        specs = (self._program.specs[slot] for slot in self._edges.staged)
+        sized = (
+            x if spec.token_dim is None else x[: spec.sizes(size)[0]]
+            for x, spec in zip(self._buffers, specs, strict=True)
+        )
+        return [self._planner.places[:size], *sized]
+
+    def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Tally] | None:
+        """None if this call needs eager planning. Nothing of the caller's has then been written."""
+        sizes, tensors = self._edges.sizes_of(arguments), self._edges.tensors_of(arguments)
+        if any([tensors[at].is_pinned() for at in self._edges.on_host]):  # it might be rewritten before it is copied
+            return None
+        with self._gpu.turn():
+            batch = self._begin(sizes, tensors)
+            if batch is None:
+                return None
+            if batch.room <= self._most_unread and batch.shape[0] * batch.shape[1] <= batch.room:
+                tokens, key = None, _Key(batch.room, batch.segments, self._may_index)
+            else:
+                tokens, indexed, is_blind = self._planner.summary()
+                if is_blind or not 0 < tokens <= batch.room:
+                    return None
+                key = _Key(self._buckets.size_for(tokens), batch.segments, indexed)
+            graph = self._graph(key, arguments)
+            if graph is None:
+                return None
+            finish = self._edges.finish.for_sizes(*sizes, key.size)
+            graph.replay()
+            outputs = finish([*sizes, key.size, *tensors, batch.positions, *graph.results, *batch.kept])
+        if call := running.active_call():
+            call.counts["plans"] += len(key.indexed)
+            call.counts["replays"] += 1
+        return tuple(outputs), Tally(self._space, *batch.shape, tokens, key.size)
+
+    def _begin(self, sizes: tuple[int, ...], tensors: Sequence[Tensor], cut_to: int = 0) -> _StagedBatch | None:
+        """For warm-up, `cut_to` drops the tokens past that many, as `Selection.fit` does."""
+        marks, positions = self._edges.marks.for_sizes(*sizes)([*sizes, *tensors])
+        _, rows, columns = marks.shape
+        segments = self._buckets.segments_for(rows)
+        if not (segments and can_plan(max(rows, segments), 1) and can_plan(rows, columns)):
+            return None
+        if cut_to:
+            marks = marks * ((marks[0] & 1).flatten().cumsum(0) <= cut_to).view(rows, columns)
+        room = cut_to or self._buckets.size_for(min(rows * columns, self._buckets.largest))
+        try:
+            self._planner.plan(marks, positions, room, segments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # as when Triton finds no C compiler
+            cause = f"the planning kernel failed ({first_line(error)})"
+            running.report(Remark(Reason.KERNEL_FAILED, f"{cause}, so calls are planned on the host"))
+            raise Unsuited(cause) from error
+        kept = self._edges.stage.for_sizes(*sizes, room)([*sizes, room, *tensors, *self._views(room)])
+        return _StagedBatch((rows, columns), room, segments, positions, kept)
+
+    def _graph(self, key: _Key, arguments: Sequence[Any]) -> _LeanGraph | None:
+        recordings = self._stretch.recordings_for(arguments)
+        if recordings is None:
+            return None
+        found = recordings.get(key)
+        if found is None and self._stretch.was_warmed(recordings):
+            found = recordings.get(key._replace(indexed=self._may_index))
+        elif found is None:
+            self._stretch.make_room_for(key.size)
+            found = recordings[key] = self._record(key, arguments)
+        if isinstance(found, Remark):
+            running.report(found)
+            return None
+        return found
+
+    def _record(self, key: _Key, arguments: Sequence[Any]) -> _LeanGraph | Remark:
+        """The new graph, on the device's plan, must agree with plain steps on the host's."""
+        stretch, sizes = self._stretch, [key.size] * len(self._program.selector.spaces)
+        with running.uncounted():
+            on_host = self._plan_eagerly(arguments, key.size, key.segments)
+        values, plans = list(on_host), []
+        for mask, indexed in enumerate(key.indexed):
+            table, header = self._program.plans[f"plan_{mask}"]
+            host_plan = Plan.of(on_host[table], on_host[header])
+            values[table], values[header] = self._planner.as_static(mask, host_plan, indexed)
+            plans.append(Plan.of(values[table], values[header]))
+        for slot, buffer in zip(self._edges.staged, self._views(key.size)[1:], strict=True):
+            values[slot] = buffer
+
+        def compute() -> list[Tensor]:
+            own = list(values)
+            run_steps(stretch.steps, own, sizes)
+            return [own[slot].contiguous() for slot in stretch.summary.outputs]
+
+        def capture() -> tuple[_LeanGraph, Sequence[Tensor]]:
+            settle_kernels(compute, plans)
+            replay, results = self._gpu.capture(compute)
+            replay()
+            running.count("captures")
+            self._edges.result_types = [(result.shape[1:], result.dtype) for result in results]
+            return _LeanGraph(replay, [_compat.borrow_memory(result) for result in results]), results
+
+        if isinstance(graph := checked_capture("full", stretch, on_host, sizes, capture), UncapturableKernel):
+            raise Unsuited(graph.detail)
+        return graph
+
+    def warm_up(self, arguments: Sequence[Any], size: int) -> bool:
+        """Captures one bucket, for batches like this one and for any. False if this batch needs eager planning."""
+        sizes = self._edges.sizes_of(arguments)
+        if batch := self._begin(sizes, self._edges.tensors_of(arguments), cut_to=size):
+            for indexed in dict.fromkeys([self._planner.summary().indexed, self._may_index]):
+                if self._graph(_Key(size, batch.segments, indexed), arguments):
+                    self._edges.finish.for_sizes(*sizes, size)
+        return batch is not None

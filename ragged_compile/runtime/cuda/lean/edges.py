@@ -1,0 +1,152 @@
+"""The eager steps around a stretch, as three fused functions.
+
+    marks:   the masks                       ->  what the planner reads
+    stage:   the inputs, the row index       ->  the graph's input buffers
+    finish:  the graph's results, positions  ->  the outputs
+
+Each is traced from the program's first step on, and what it doesn't use is dropped.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile import _compat
+from ragged_compile.ops.select_on_device import SUBSTITUTES, DeviceSelection
+from ragged_compile.program import EagerStep, Kind, Program, SelectStep, Size, Step, TensorType
+from ragged_compile.runtime.code import filled, interpret
+from ragged_compile.runtime.cuda.lean.fused import Fused, Unsuited
+from ragged_compile.runtime.cuda.stretch import Stretch
+
+
+def _size(size: Size, sizes: Sequence[Any]) -> Any:
+    return size if isinstance(size, int) else _compat.evaluate_size(size, *sizes)
+
+
+def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    return operator.itemgetter(*slots) if len(slots) > 1 else lambda values: tuple([values[slot] for slot in slots])
+
+
+def eager_steps(program: Program) -> tuple[list[Step], list[Step]]:
+    """Of a program with one stretch: those before it, select among them, and those after it."""
+    packed = [at for at, step in enumerate(program.body) if step.kind is not Kind.EAGER]
+    return [*program.head, *program.body[: packed[0]]], list(program.body[packed[-1] + 1 :])
+
+
+class Edges:
+    def __init__(self, program: Program, stretch: Stretch, compiler: str) -> None:
+        assert program.signature
+        self._program, self._signature, self._space = program, program.signature, stretch.summary.row_set
+        self._before, self._after = eager_steps(program)
+        planned = {slot for slots in stretch.plan_slots for slot in slots}
+        self.staged = [slot for slot in stretch.summary.inputs if slot not in program.weights | planned]
+        self._results = stretch.summary.outputs
+        read_after = {*program.outputs, *(slot for step in self._after for slot in step.inputs)}
+        self._read = sorted(read_after.union(self.staged, *(step.inputs for step in self._before)))
+        self._kept = [slot for step in self._before for slot in step.outputs if slot in read_after]
+
+        self._types = {slot: kind for slot in self._read if isinstance(kind := self._type_of(slot), TensorType)}
+        self._constants = tuple(
+            program.initial[slot - program.arguments] for slot in self._types if slot >= program.arguments
+        )
+        self._pick = _picker([slot for slot in self._types if slot < program.arguments])
+        device = program.selector.spaces[self._space].device
+        self.on_host = [at for at, kind in enumerate(self._types.values()) if kind.device != device]  # of `tensors_of`
+        self.sizes_of = _picker(self._signature.sizes)
+        self.result_types: list[tuple[torch.Size, torch.dtype]] = []  # of one row of each; known once a graph has run
+        self.marks = Fused(self._marks, self._examples, compiler)
+        self.stage = Fused(self._stage, self._stage_examples, compiler, owned=len(self.staged))
+        self.finish = Fused(self._finish, self._finish_examples, compiler)
+
+    def tensors_of(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        """Those that all three functions take first."""
+        return self._pick(arguments) + self._constants
+
+    def _type_of(self, slot: int) -> Size | TensorType | None:
+        if slot < self._program.arguments:
+            if (kind := self._signature.arguments[slot]) is None:
+                raise Unsuited("an argument varies by more than the batch's sizes")
+            return kind
+        given = self._program.initial[slot - self._program.arguments]
+        return TensorType(given.shape, given.stride(), given.dtype, given.device) if isinstance(given, Tensor) else None
+
+    def _examples(self, sizes: Sequence[Any]) -> list[Tensor]:
+        def example(kind: TensorType) -> Tensor:
+            shape, stride = ([_size(size, sizes) for size in each] for each in (kind.shape, kind.stride))
+            return torch.empty_strided(shape, stride, dtype=kind.dtype, device=kind.device)
+
+        return [example(kind) for kind in self._types.values()]
+
+    def _run_before(
+        self, sizes: Sequence[Any], tensors: Sequence[Tensor], steps: int | None, **planned: Tensor
+    ) -> list[Any]:
+        kinds = self._signature.arguments
+        values = [_size(kind, sizes) if isinstance(kind, Size) else None for kind in kinds] + [*self._program.initial]
+        for slot, tensor in zip(self._types, tensors, strict=False):
+            values[slot] = tensor
+        return self._run(self._before[:steps], values, **planned)
+
+    def _run(self, steps: Sequence[Step], values: list[Any], **planned: Tensor) -> list[Any]:
+        for step in steps:
+            inputs = [values[slot] for slot in step.inputs]
+            if isinstance(step, SelectStep):
+                given = filled(step.arguments, inputs)
+                results = [DeviceSelection(self._program.selector, given, self._space, **planned)]
+            else:
+                assert isinstance(step, EagerStep)
+                results = interpret(step.code, inputs, SUBSTITUTES)
+            for slot, result in zip(step.outputs, results, strict=True):
+                values[slot] = result
+        return values
+
+    def _marks(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+        head = self._program.head
+        marks = self._run_before(sizes, tensors, len(head))[head[-1].outputs[0]].marks()
+        return [marks, self._on_device(*marks.shape[1:], dtype=torch.int32)]  # and room for the positions
+
+    # The other two take one more size, last: the packed rows.
+
+    def _on_device(self, *shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._program.selector.spaces[self._space].device)
+
+    def buffers(self, tokens: Any) -> list[Tensor]:
+        specs = [self._program.specs[slot] for slot in self.staged]
+        return [torch.zeros(spec.sizes(tokens), dtype=spec.dtype, device=spec.device) for spec in specs]
+
+    def _kept_of(self, values: list[Any]) -> list[int]:
+        """A view of an input is made again instead: `finish` may write to that input, and must know of the alias."""
+        inputs = {_compat.storage_id(values[slot]) for slot in self._types}
+        tensors = (slot for slot in self._kept if isinstance(values[slot], Tensor))
+        return [slot for slot in tensors if _compat.storage_id(values[slot]) not in inputs]
+
+    def _stage_examples(self, sizes: Sequence[Any]) -> list[Tensor]:
+        return [*self._examples(sizes[:-1]), self._on_device(sizes[-1], 2, dtype=torch.long), *self.buffers(sizes[-1])]
+
+    def _stage(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the tensors that `finish` reads again."""
+        places, *buffers = tensors[len(self._types) :]
+        values = self._run_before(sizes[:-1], tensors, None, places=places)
+        for slot, buffer in zip(self.staged, buffers, strict=True):
+            buffer.copy_(values[slot])
+        return [values[slot] for slot in self._kept_of(values)]
+
+    def _finish_examples(self, sizes: Sequence[Any]) -> list[Tensor]:
+        given = self._examples(sizes[:-1])
+        values = self._run_before(sizes[:-1], given, None, places=self._on_device(sizes[-1], 2, dtype=torch.long))
+        positions = self._on_device(*values[self._program.head[-1].outputs[0]].shape, dtype=torch.int32)
+        results = [self._on_device(sizes[-1], *shape, dtype=dtype) for shape, dtype in self.result_types]
+        kept = [values[slot] for slot in self._kept_of(values)]
+        return [*given, positions, *results, *(x.new_empty_strided(x.shape, x.stride()) for x in kept)]
+
+    def _finish(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+        positions, *made = tensors[len(self._types) :]
+        unread = self._on_device(sizes[-1], 2, dtype=torch.long)
+        values = self._run_before(sizes[:-1], tensors, None, places=unread, positions=positions)
+        kept = self._kept_of(values)
+        for slot, tensor in zip((*self._results, *kept), made, strict=True):
+            values[slot] = tensor
+        self._run(self._after, values)
+        return [values[slot] for slot in self._program.outputs]
