@@ -1,4 +1,4 @@
-"""Runs padded models on packed tokens. Only the names listed here are public."""
+"""A `torch.compile` backend that runs padded models on packed tokens. Only the names in `__all__` are public."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,8 @@ with _compat.features.CORE.needs():
     from ragged_compile.debug.verify import MismatchError, Verification, verify
 
     _keep_compiled_in_workers()
-    _compat.offer_backend("ragged", "ragged_compile.entry_point:ragged")  # A bare checkout has no entry point.
+    # A checkout that isn't installed has no entry point to register the backend.
+    _compat.offer_backend("ragged", "ragged_compile.entry_point:ragged")
 
 __all__ = [
     "AttentionState",
@@ -49,11 +50,12 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """A public name that couldn't be imported raises when it is called."""
+        """Returns a placeholder for a public name that couldn't be imported. Calling it raises with the reason."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-        class Unavailable(Exception):  # It also serves for `MismatchError` in an `except` clause.
+        # It is an exception so that it can also stand for `MismatchError` in an `except` clause.
+        class Unavailable(Exception):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 _availability.require(_compat.features.CORE)
 

@@ -1,4 +1,4 @@
-"""What `torch.compile(backend="ragged")` imports, once, when it is first asked for that name."""
+"""The entry point of `torch.compile(backend="ragged")`. torch imports it once, when first asked for that name."""
 
 from ragged_compile._compat import features
 from ragged_compile.core import availability
@@ -10,4 +10,5 @@ from ragged_compile.frontend.preparation import prepare_torch  # noqa: E402
 
 __all__ = ["ragged"]
 
-prepare_torch()  # A backend itself is called only after the trace, which is too late.
+# Dynamo calls a backend only after it has traced, which is too late to patch the tracing.
+prepare_torch()

@@ -1,1 +1,1 @@
-"""Private. Defines the functions and classes that `ragged_compile` exports."""
+"""The functions and classes that `ragged_compile` exports, apart from the debugging tools in `debug`."""

@@ -1,4 +1,4 @@
-"""Ragged attention for code that holds packed tokens already."""
+"""`AttentionState`: ragged attention for code that already holds packed tokens, such as a serving engine."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from ragged_compile.ops.caches import cache_rows, pitch_of
 
 
 def read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
+    """Returns `cu_seqlens` as a list of ints, after checking that it starts at 0 and never decreases."""
     if isinstance(cu_seqlens, Tensor):
         if cu_seqlens.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"cu_seqlens must have dtype int32 or int64, not {cu_seqlens.dtype}")
@@ -27,22 +28,30 @@ def read_offsets(cu_seqlens: Tensor | Sequence[int]) -> list[int]:
     if not (isinstance(cu_seqlens, Sequence) and all(type(offset) is int for offset in cu_seqlens)):
         raise TypeError("cu_seqlens must be an integer tensor or a list of ints")
     if not cu_seqlens or cu_seqlens[0] != 0:
-        raise ValueError(
-            f"cu_seqlens must start at 0, but it {f'starts at {cu_seqlens[0]}' if cu_seqlens else 'is empty'}"
-        )
+        problem = f"starts at {cu_seqlens[0]}" if cu_seqlens else "is empty"
+        raise ValueError(f"cu_seqlens must start at 0, but it {problem}")
     for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens)):
         if end < start:
             raise ValueError(f"cu_seqlens must never decrease, but it goes from {start} to {end} at index {index + 1}")
     return list(cu_seqlens)
 
 
-class AttentionState:
-    """Self-attention within segments of packed tokens: `plan` once per batch, then `run` once per layer.
+def planning_device(chosen: torch.device | None, cu_seqlens: Tensor | Sequence[int]) -> torch.device:
+    """Returns the device for a plan: `chosen`, or else that of the offsets. Raises during a CUDA graph capture."""
+    device = chosen or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
+    if (accelerator := cuda.of(device)) and accelerator.is_capturing():
+        raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
+    return device
 
-    `plan` goes outside any graph. `run` works eagerly and under torch.compile. Given `max_tokens` and
-    `max_segments`, it also works inside a CUDA graph, and one capture serves every layout within those bounds.
-    With no `dtype`, any floating type is taken. With no `device`, it is that of the first plan's offsets.
-    One state holds one layout, so give each thread its own.
+
+class AttentionState:
+    """Self-attention within segments of packed tokens. Call `plan` once per batch, then `run` once per layer.
+
+    Call `plan` outside any graph. `run` works eagerly and under torch.compile. Given `max_tokens` and `max_segments`,
+    it also works inside a CUDA graph, and one capture serves every layout within those bounds.
+
+    With no `dtype`, any floating-point type is accepted. With no `device`, the state uses that of the first plan's
+    offsets. A state holds one layout at a time, so give each thread its own.
     """
 
     def __init__(
@@ -75,36 +84,36 @@ class AttentionState:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype={dtype!r} is not a floating-point torch.dtype")
         self._heads, self._kv_heads, self._head_dim = num_heads, num_kv_heads, head_dim
-        self._sight = Reach(bool(causal), window, chunk)
+        self._reach = Reach(bool(causal), window, chunk)
         self._kernel = parse_options({"kernel": kernel}, None, KERNEL_NAMES).kernel
         self._scale = head_dim**-0.5 if scale is None else float(scale)
         self._dtype = dtype
-        self._device = None if device is None else torch.empty(0, device=device).device  # with its index
+        # An empty tensor resolves "cuda" to a device with an index, which compares equal to the inputs' device.
+        self._device = None if device is None else torch.empty(0, device=device).device
         self._max_tokens, self._max_segments = max_tokens, max_segments
         self._static: StaticPlan | None = None
         self._plan: tuple[Tensor, Tensor] | None = None
-        self._keys: KeyLayout | None = None  # unless they are the queries' own, all in sight
+        self._keys: KeyLayout | None = None  # This is None with no `kv_lens`, page table, window or chunk.
         self._is_paged = False
-        self._pool: Pool | None = None  # that the plan's rows are of
+        self._pool: Pool | None = None  # The paged cache that the plan's key rows point into.
 
     @torch.compiler.disable
     def plan(
         self, cu_seqlens: Tensor | Sequence[int], *, kv_lens: Integers | None = None, page_table: Integers | None = None
     ) -> None:
-        """Segment i is rows `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Offsets on the host don't wait for the device.
+        """Plans a batch in which segment i is the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`.
 
-        With `kv_lens`, a segment's queries are the last of that many keys. With a `page_table` too, which is
-        [segments, most pages], `run` reads them from a paged cache. If this raises, the previous plan still stands.
+        Pass the offsets on the host to avoid waiting for the device. With `kv_lens`, segment i has `kv_lens[i]` keys,
+        and its queries are the last of those positions. With a `page_table` too, of shape [segments, most pages], `run`
+        reads the keys from a paged cache. If this raises, the previous plan still stands.
         """
-        device = self._device or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
-        if (accelerator := cuda.of(device)) and accelerator.is_capturing():
-            raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
+        device = planning_device(self._device, cu_seqlens)
         offsets = read_offsets(cu_seqlens)
         tokens, segments = offsets[-1], len(offsets) - 1
-        if kv_lens is not None or page_table is not None or self._sight.window or self._sight.chunk:
+        if kv_lens is not None or page_table is not None or self._reach.window or self._reach.chunk:
             if self._max_tokens:
                 raise ValueError("a state with max_tokens takes no kv_lens, page_table, window or chunk")
-            return self._plan_keys(KeyLayout(offsets, kv_lens, page_table, self._sight), device)
+            return self._plan_keys(KeyLayout(offsets, kv_lens, page_table, self._reach), device)
         self._keys, self._is_paged = None, False
         if self._max_tokens and tokens > self._max_tokens:
             raise ValueError(f"the layout has {tokens} tokens, over max_tokens={self._max_tokens}")
@@ -112,7 +121,7 @@ class AttentionState:
             raise ValueError(f"the layout has {segments} segments, over max_segments={self._max_segments}")
         lengths = [end - start for start, end in itertools.pairwise(offsets)]
         table, header = attention_plan.plan_lengths(
-            lengths, self._sight.causal, self._max_tokens or tokens, self._max_segments or 0
+            lengths, self._reach.causal, self._max_tokens or tokens, self._max_segments or 0
         )
         table, self._device = host_transfer.to_device(table, device), device
         running.count("plans")
@@ -125,7 +134,7 @@ class AttentionState:
             self._static.load(table, header)
 
     def _plan_keys(self, keys: KeyLayout, device: torch.device, pool: Pool | None = None) -> None:
-        """A page table waits for the first `run`, which shows the size of a page."""
+        """Plans from a `KeyLayout`. With a page table, that waits for `run`, whose cache shows the page size."""
         plan = None
         if keys.pages is None or pool:
             table, header = keys.planned(pool)
@@ -136,6 +145,7 @@ class AttentionState:
 
     @torch.compiler.disable
     def _rows_of_pages(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns paged `k` and `v` as [rows, kv heads, head_dim], and plans again if the cache's layout is new."""
         for name, pages in ("k", k), ("v", v):
             if pages.ndim != 4 or pages.shape[:2] != k.shape[:2] or 0 in pages.shape:
                 raise ValueError(f"{name} has shape {tuple(pages.shape)}, not [pages, page size, kv heads, head_dim]")
@@ -149,23 +159,21 @@ class AttentionState:
         return cache_rows(k.transpose(1, 2), pitch), cache_rows(v.transpose(1, 2), pitch)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Takes [tokens, heads, head_dim] and returns q's shape.
+        """Computes attention over `q`, `k` and `v`, each [tokens, heads, head_dim]. The result has the shape of `q`.
 
-        After a plan with a page table, k and v are [pages, page size, kv heads, head_dim].
-        With bounds, there may be spare rows up to `max_tokens`, which come back as zeros. A capture needs them all.
+        After a plan with a page table, `k` and `v` are [pages, page size, kv heads, head_dim]. With `max_tokens`, the
+        inputs may have spare rows up to that bound, which come back as zeros. A CUDA graph capture needs all
+        `max_tokens` rows.
         """
         if self._is_paged:
             k, v = self._rows_of_pages(k, v)
         if self._plan is None:
             raise RuntimeError("run was called with no plan: call plan(cu_seqlens) first")
-        for name, tensor, heads in (
-            ("q", q, self._heads),
-            ("k", k, self._kv_heads),
-            ("v", v, self._kv_heads),
-        ):
-            self._check(name, tensor, heads, q)
+        self._check("q", q, self._heads, q)
+        self._check("k", k, self._kv_heads, q)
+        self._check("v", v, self._kv_heads, q)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v)):
-            if self._static is not None:  # the next plan would overwrite the one that the backward needs
+            if self._static is not None:  # The next plan would overwrite the one that the backward needs.
                 raise RuntimeError(
                     "a state with max_tokens has no backward; leave the bounds out, or use torch.no_grad()"
                 )

@@ -1,4 +1,4 @@
-"""`compile`, `restore` and `stats`."""
+"""`compile`, which makes a model run on packed tokens; `restore`, which undoes that; and `stats`."""
 
 import functools
 import inspect
@@ -36,6 +36,7 @@ def _compile(model: Any, options: Options) -> Any:
 
 
 def require_function(model: Any, verb: str) -> None:
+    """Raises a `TypeError` with advice if `model` is a class or isn't callable. `verb` names the public function."""
     if inspect.isclass(model) or not callable(model):
         what = f"the class {model.__name__}" if inspect.isclass(model) else f"a {type(model).__name__}"
         held = [name for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)]

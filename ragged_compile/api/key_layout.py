@@ -13,19 +13,23 @@ Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 
 class Pool(NamedTuple):
+    """The layout of a paged KV cache."""
+
     pages: int
     page_size: int
-    pitch: int  # the rows from one page to the next; other tensors may lie between them
+    pitch: int  # The number of rows from one page's start to the next. Other tensors may lie between pages.
 
 
 @dataclasses.dataclass(frozen=True)
 class Reach:
+    """The limits on which keys a query sees: a causal mask, a sliding window, and chunks."""
+
     causal: bool
     window: int | None
     chunk: int | None
 
     def bounds(self, position: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """The first key that a query at each position sees, and the one after its last."""
+        """Returns the first key that a query at each position sees, and the key after its last."""
         first, end = torch.zeros_like(position), position + 1 if self.causal else length
         if self.window:
             first, end = first.maximum(position - self.window + 1), end.minimum(position + self.window)
@@ -36,7 +40,7 @@ class Reach:
 
 
 def _integers(name: str, given: Integers, axes: int, segments: int) -> Tensor:
-    """A copy on the host, as an engine rewrites its tables."""
+    """Checks a user's table and returns an int64 copy on the host, because an engine rewrites its tables in place."""
     try:
         values = torch.as_tensor(given, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -50,13 +54,17 @@ def _integers(name: str, given: Integers, axes: int, segments: int) -> Tensor:
 
 
 def _first(wrong: Tensor) -> list[int] | None:
+    """Returns the index of the first true element, or None if there is none."""
     return wrong.nonzero()[0].tolist() if wrong.any() else None
 
 
 class KeyLayout:
-    """A segment's queries are the last of its keys. Keys that none sees aren't read, so their pages may be gone."""
+    """The keys of a batch in which each segment's queries are the last of its keys.
 
-    def __init__(self, offsets: list[int], kv_lens: Integers | None, page_table: Integers | None, sight: Reach) -> None:
+    Keys that no query sees aren't read, so their pages may already have been freed.
+    """
+
+    def __init__(self, offsets: list[int], kv_lens: Integers | None, page_table: Integers | None, reach: Reach) -> None:
         queries, segments = torch.tensor(offsets, device="cpu").diff(), len(offsets) - 1
         if page_table is not None and kv_lens is None:
             raise ValueError("a page_table needs kv_lens, the number of keys in each segment")
@@ -69,21 +77,24 @@ class KeyLayout:
         segment, self._own = torch.repeat_interleave(queries), (queries > 0).nonzero()[:, 0]
         ends = queries.cumsum(0)
         position = torch.arange(offsets[-1], device="cpu") + (self._lengths - ends)[segment]
-        first, end = sight.bounds(position, self._lengths[segment])
+        first, end = reach.bounds(position, self._lengths[segment])
+        # `_own` lists the segments that have queries. Each sees `_counts` keys, from position `_starts` on.
         self._starts = first[(ends - queries)[self._own]]
         self._counts = self._lengths[self._own] - self._starts
-        shift = torch.zeros_like(queries).index_copy_(
-            0, self._own, self._counts.cumsum(0) - self._counts - self._starts
-        )
-        self._intervals, self._queries = (first + shift[segment], end + shift[segment]), queries[self._own]
+        # The plan numbers only the keys that are seen, one segment after another.
+        keys_before = self._counts.cumsum(0) - self._counts
+        shift = torch.zeros_like(queries).index_copy_(0, self._own, keys_before - self._starts)
+        self._intervals = first + shift[segment], end + shift[segment]
+        self._queries = queries[self._own]
 
     def _places(self) -> tuple[Tensor, Tensor]:
-        """The segment and the position of each key that is seen."""
+        """Returns the segment and the position of each key that some query sees."""
         at = torch.repeat_interleave(self._counts)
         shift = self._starts - self._counts.cumsum(0) + self._counts
         return self._own[at], torch.arange(len(at), device="cpu") + shift[at]
 
     def _rows_in_pages(self, pool: Pool) -> Tensor:
+        """Returns the paged cache's row for each key that some query sees."""
         page_size = pool.page_size
         assert self.pages is not None
         if at := _first(self._lengths > self.pages.shape[1] * page_size):
@@ -97,7 +108,7 @@ class KeyLayout:
         return pages * pool.pitch + position % page_size
 
     def planned(self, pool: Pool | None) -> tuple[Tensor, Tensor]:
-        """The plan's table and header. A page table needs its pool."""
+        """Returns the plan's table and header. A layout with a page table needs `pool`."""
         rows = None
         if pool:
             rows = self._rows_in_pages(pool)

@@ -1,4 +1,4 @@
-"""`per_token`: tells the passes about a user's own op."""
+"""`per_token`, which tells the passes that a user's own op can run on packed tokens."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -27,11 +27,10 @@ def per_token(op: Declared, *, arguments: Sequence[str] | None = None, feature_d
         if schema.is_mutable:
             raise ValueError(f"{schema.name} writes to an argument, so it can't run packed")
         tensors = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
-        names = declared[overload] = (
-            tensors[:1] if arguments is None else [arguments] if isinstance(arguments, str) else list(arguments)
-        )
+        names = tensors[:1] if arguments is None else [arguments] if isinstance(arguments, str) else list(arguments)
         if not names or not set(names) <= set(tensors):
             raise ValueError(f"arguments={arguments!r} must name tensors of {schema.name}: {', '.join(tensors)}")
+        declared[overload] = names
     for overload, names in declared.items():
         rules.RULES[overload] = rules.declared(names, feature_dims)
     return op

@@ -1,4 +1,7 @@
-"""A warm-up as JSON, so that a program that has gone stale can be compiled again. It keeps no text and no token."""
+"""Describes a warm-up call as JSON, so that a saved program that has gone stale can be compiled again.
+
+Such a recipe keeps shapes and settings, but none of the user's texts or token ids.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +11,15 @@ from torch import Tensor
 
 from ragged_compile.frontend.saving.modes import Modes
 
-_SETTINGS = "generate", "task", "prompt_name", "output_value", "precision"  # other strings may be a user's text
+# Strings are kept only under these keywords. Any other string may be a user's text.
+_SETTINGS = "generate", "task", "prompt_name", "output_value", "precision"
 
 
 def _described(item: Any, is_setting: bool = False) -> Any:
-    """Raises `TypeError` for what JSON can't hold."""
+    """Describes an argument as JSON, and raises `TypeError` if it can't.
+
+    A tensor becomes its shape, dtype, device and a fill of 0 or 1. A text becomes its number of words.
+    """
     if isinstance(item, Tensor):
         fill = int(bool(item.numel() and item.any())) if not item.is_floating_point() else 0
         return {
@@ -33,6 +40,7 @@ def _described(item: Any, is_setting: bool = False) -> Any:
 
 
 def _made(item: Any) -> Any:
+    """Makes a dummy argument from its description."""
     match item:
         case {"tensor": sizes, "dtype": dtype, "device": device, "fill": fill}:
             return torch.full(sizes, fill, dtype=getattr(torch, dtype), device=device)
@@ -46,6 +54,7 @@ def _made(item: Any) -> Any:
 
 
 def recipe_of(args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """Returns the recipe of a call under the current modes, or None if JSON can't describe an argument."""
     try:
         return {"args": _described(tuple(args)), "kwargs": _described(kwargs), "modes": Modes.now()._asdict()}
     except TypeError:
@@ -53,6 +62,7 @@ def recipe_of(args: Any, kwargs: Any) -> dict[str, Any] | None:
 
 
 def call_of(recipe: Mapping[str, Any]) -> tuple[Modes, Any, Any]:
+    """Returns the modes, the dummy arguments and the dummy keywords with which to repeat a recipe's call."""
     modes = Modes(*(recipe["modes"][name] for name in Modes._fields))
     with modes.entered():
         return modes, _made(recipe["args"]), _made(recipe["kwargs"])

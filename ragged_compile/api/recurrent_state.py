@@ -1,4 +1,7 @@
-"""Gated DeltaNet for a server that holds packed tokens, and each request's state in a slot."""
+"""`RecurrentState`: Gated DeltaNet for a server that holds packed tokens and keeps each request's state in a slot.
+
+Error messages call a sequence of the batch a "row".
+"""
 
 import dataclasses
 import itertools
@@ -8,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ragged_compile.api.attention_state import read_offsets
+from ragged_compile.api.attention_state import planning_device, read_offsets
 from ragged_compile.core import running
 from ragged_compile.core.options import is_count
 from ragged_compile.kernels import cuda
@@ -18,51 +21,59 @@ from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.ops import host_transfer
 
 Numbers = Tensor | Sequence[int]
-SPARE = -1
+SPARE = -1  # The slot of a batch entry that belongs to no request.
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchSplit:
-    """The decodes come first. From the first row that isn't one, every row with tokens is a prefill."""
+    """How a batch divides into decodes and prefills.
+
+    The decodes come first. From the first sequence that isn't a decode, every sequence with tokens is a prefill.
+    """
 
     num_decodes: int
     num_prefills: int
     num_decode_tokens: int
     num_prefill_tokens: int
-    has_initial_state: tuple[bool, ...] | None  # for each row; None if there is no prefill
+    has_initial_state: tuple[bool, ...] | None  # One flag per sequence, or None if there is no prefill.
 
 
 class _Work(NamedTuple):
-    """One entry for each row that does any."""
+    """Vectors on the device, with one entry for each sequence that has work to do."""
 
-    tokens: Tensor  # its first
+    tokens: Tensor  # The row of the sequence's first token.
     slots: Tensor
-    resumes: Tensor
-    live: Tensor
+    resumes: Tensor  # 1 if the sequence continues from its slot's state, and 0 if it starts from zero.
+    live: Tensor  # 0 for an entry that only fills the CUDA graph's buffer and must change nothing.
 
     def states(self, pool: Tensor) -> tuple[Tensor, Tensor]:
-        """As they are stored, and as the rows start from them. A leftover may be NaN, so it isn't multiplied."""
+        """Returns each sequence's stored state, and the state that it starts from.
+
+        A new sequence's state is zeroed by a fill and not by a product, because its slot may hold a leftover NaN.
+        """
         stored = pool.index_select(0, self.slots)
-        return stored, stored.masked_fill(_along_rows(self.resumes == 0, stored), 0)
+        return stored, stored.masked_fill(_along_sequences(self.resumes == 0, stored), 0)
 
     def where_live(self, new: Tensor, old: Tensor | float) -> Tensor:
-        return torch.where(_along_rows(self.live != 0, new), new, old)
+        return torch.where(_along_sequences(self.live != 0, new), new, old)
 
 
-def _along_rows(flags: Tensor, like: Tensor) -> Tensor:
+def _along_sequences(flags: Tensor, like: Tensor) -> Tensor:
     return flags.view(-1, *[1] * (like.ndim - 1))
 
 
-def _per_row(name: str, given: Numbers, rows: int, kind: type) -> list[int]:
+def _per_sequence(name: str, given: Numbers, sequences: int, kind: type) -> list[int]:
+    """Returns `given` as a list, after checking that it has one value of type `kind` for each sequence."""
     values = given.tolist() if isinstance(given, Tensor) else given
     if not (isinstance(values, Sequence) and all(type(value) is kind for value in values)):
         raise TypeError(f"{name} must be a vector or a list of {kind.__name__}s")
-    if len(values) != rows:
-        raise ValueError(f"{name} has {len(values)} entries, but cu_seqlens describes {rows} rows")
+    if len(values) != sequences:
+        raise ValueError(f"{name} has {len(values)} entries, but cu_seqlens describes {sequences} rows")
     return list(values)
 
 
 def _split(lengths: list[int], history: list[int], flags: list[int]) -> BatchSplit:
+    """Divides a batch at its first prefill: a sequence of several tokens, or a flagged one with no history."""
     is_prefill = [
         length > 1 or bool(length and flag and not past)
         for length, past, flag in zip(lengths, history, flags, strict=True)
@@ -73,10 +84,12 @@ def _split(lengths: list[int], history: list[int], flags: list[int]) -> BatchSpl
 
 
 class RecurrentState:
-    """`plan` once per batch; then `conv` and `run` once per layer, each on that layer's pool of states.
+    """The convolution and the gated delta rule of Gated DeltaNet layers, on packed tokens.
 
-    Given `max_segments`, a batch of decodes alone also works inside a CUDA graph, and one capture serves every
-    such batch. One object holds one plan, so give each thread its own. It has no backward.
+    Call `plan` once per batch. Then call `conv` and `run` once per layer, each with that layer's pool of states.
+
+    Given `max_segments`, a batch that has only decodes also works inside a CUDA graph, and one capture serves every
+    such batch. An object holds one plan at a time, so give each thread its own. There is no backward.
     """
 
     def __init__(
@@ -86,8 +99,9 @@ class RecurrentState:
             if not is_count(count):
                 raise ValueError(f"{name}={count!r} is not a positive integer")
         self._slots, self._max_segments = num_slots, max_segments
-        self._device = None if device is None else torch.empty(0, device=device).device  # with its index
-        self._buffer: Tensor | None = None  # the decodes' work, at a fixed address
+        # An empty tensor resolves "cuda" to a device with an index, which compares equal to the inputs' device.
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._buffer: Tensor | None = None  # The decodes' `_Work`, at a fixed address for CUDA graphs.
         self._tokens: int | None = None
         self._decodes: _Work | None = None
         self._prefills: tuple[_Work, RecurrentPlan] | None = None
@@ -96,51 +110,57 @@ class RecurrentState:
     def plan(
         self, cu_seqlens: Numbers, slots: Numbers, seq_lens: Numbers, is_prefilling: Numbers | None = None
     ) -> BatchSplit:
-        """Row i has tokens `cu_seqlens[i]` to `cu_seqlens[i + 1]`, and `seq_lens[i]` counts them and all before.
+        """Plans a batch, and returns how it divides into decodes and prefills.
 
-        A row with no history starts from zero state, whatever its slot holds. Slot -1 marks a spare row.
-        If this raises, the previous plan still stands.
+        Sequence i has the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, and `seq_lens[i]` counts those and all
+        its earlier tokens. A sequence with no earlier tokens starts from a zero state, whatever its slot holds. Slot -1
+        marks a spare entry of the batch. If this raises, the previous plan still stands.
         """
-        device = self._device or (cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.empty(0)).device
-        if (accelerator := cuda.of(device)) and accelerator.is_capturing():
-            raise RuntimeError("plan can't be captured: call it outside the CUDA graph, before each replay")
+        device = planning_device(self._device, cu_seqlens)
         offsets = read_offsets(cu_seqlens)
-        rows, lengths = len(offsets) - 1, [end - start for start, end in itertools.pairwise(offsets)]
-        slots, totals = _per_row("slots", slots, rows, int), _per_row("seq_lens", seq_lens, rows, int)
-        flags = [0] * rows if is_prefilling is None else _per_row("is_prefilling", is_prefilling, rows, bool)
+        sequences = len(offsets) - 1
+        lengths = [end - start for start, end in itertools.pairwise(offsets)]
+        slots = _per_sequence("slots", slots, sequences, int)
+        totals = _per_sequence("seq_lens", seq_lens, sequences, int)
+        flags = [0] * sequences
+        if is_prefilling is not None:
+            flags = _per_sequence("is_prefilling", is_prefilling, sequences, bool)
         history = [total - length for total, length in zip(totals, lengths, strict=True)]
-        self._check_rows(slots, history, lengths)
+        self._check_sequences(slots, history, lengths)
 
-        working = [row for row in range(rows) if lengths[row] and slots[row] != SPARE]
-        used = max(working, default=-1) + 1  # later rows are padding; an earlier spare one still takes up its tokens
-        split = _split(lengths[:used] + [0] * (rows - used), history, flags)
-        entries = {row: (offsets[row], slots[row], int(history[row] > 0), 1) for row in working}
-        decodes = [entries[row] for row in working if row < split.num_decodes]
-        prefills = [row for row in working if row >= split.num_decodes]
+        working = [sequence for sequence in range(sequences) if lengths[sequence] and slots[sequence] != SPARE]
+        # The sequences after the last working one are padding. An earlier spare one still takes up its tokens.
+        used = max(working, default=-1) + 1
+        split = _split(lengths[:used] + [0] * (sequences - used), history, flags)
+        entries = {at: (offsets[at], slots[at], int(history[at] > 0), 1) for at in working}
+        decodes = [entries[sequence] for sequence in working if sequence < split.num_decodes]
+        prefills = [sequence for sequence in working if sequence >= split.num_decodes]
         self._device, self._tokens = device, offsets[-1]
         self._decodes = self._work(decodes) if decodes and (prefills or not self._max_segments) else None
         self._prefills = None
         if prefills:
-            plan = RecurrentPlan(*torch.tensor([(offsets[row], lengths[row]) for row in prefills], device="cpu").t())
-            self._prefills = self._work([entries[row] for row in prefills]), plan
+            spans = [(offsets[sequence], lengths[sequence]) for sequence in prefills]
+            plan = RecurrentPlan(*torch.tensor(spans, device="cpu").t())
+            self._prefills = self._work([entries[sequence] for sequence in prefills]), plan
         if self._max_segments:
             self._load_buffer([] if prefills else decodes, self._max_segments)
         running.count("plans")
         return split
 
-    def _check_rows(self, slots: list[int], history: list[int], lengths: list[int]) -> None:
+    def _check_sequences(self, slots: list[int], history: list[int], lengths: list[int]) -> None:
         if self._max_segments and len(slots) > self._max_segments:
             raise ValueError(f"the batch has {len(slots)} rows, over max_segments={self._max_segments}")
         users: dict[int, int] = {}
-        for row, slot in enumerate(slots):
-            if slot != SPARE and not 0 <= slot < self._slots:
-                raise ValueError(f"row {row} has slot {slot}, outside 0 to {self._slots - 1}; a spare row has -1")
-            if slot != SPARE and users.setdefault(slot, row) != row:
-                raise ValueError(f"rows {users[slot]} and {row} both have slot {slot}")
-            if history[row] < 0 and slot != SPARE:
-                raise ValueError(
-                    f"row {row} has {lengths[row]} tokens, more than its seq_lens of {history[row] + lengths[row]}"
-                )
+        for sequence, slot in enumerate(slots):
+            if slot == SPARE:
+                continue
+            if not 0 <= slot < self._slots:
+                raise ValueError(f"row {sequence} has slot {slot}, outside 0 to {self._slots - 1}; a spare row has -1")
+            if users.setdefault(slot, sequence) != sequence:
+                raise ValueError(f"rows {users[slot]} and {sequence} both have slot {slot}")
+            if history[sequence] < 0:
+                total = history[sequence] + lengths[sequence]
+                raise ValueError(f"row {sequence} has {lengths[sequence]} tokens, more than its seq_lens of {total}")
 
     def _table(self, entries: Sequence[tuple[int, ...]]) -> Tensor:
         assert self._device
@@ -150,7 +170,11 @@ class RecurrentState:
         return _Work(*self._table(entries))
 
     def _load_buffer(self, decodes: Sequence[tuple[int, ...]], size: int) -> None:
-        """A graph can't skip rows. Spare ones repeat a live row; with none, they put slot 0 back as it was."""
+        """Writes the decodes into the buffer that a CUDA graph reads, and fills it up to `size` entries.
+
+        A graph can't skip entries, so the spare ones repeat a live one. If none is live, they write slot 0 back
+        unchanged.
+        """
         table = self._table([*decodes, *[decodes[0] if decodes else (0, 0, 0, 0)] * (size - len(decodes))])
         with torch.inference_mode(False):
             self._buffer = table.clone() if self._buffer is None else self._buffer.copy_(table)
@@ -158,7 +182,7 @@ class RecurrentState:
             self._decodes = _Work(*self._buffer)
 
     def _check(self, pool: Tensor, shape: tuple[int, ...], **tensors: Tensor) -> None:
-        """Everything is checked before any state is written."""
+        """Checks all the arguments against the plan, so that a bad call raises before any state is written."""
         if self._tokens is None or self._device is None:
             raise RuntimeError("there is no plan: call plan(cu_seqlens, slots, seq_lens) first")
         if pool.shape != (self._slots, *shape):
@@ -184,18 +208,15 @@ class RecurrentState:
     def conv(
         self, x: Tensor, weight: Tensor, states: Tensor, bias: Tensor | None = None, activation: str | None = "silu"
     ) -> Tensor:
-        """The depthwise causal convolution of `x` [tokens, channels] with `weight` [channels, taps].
+        """Computes the depthwise causal convolution of `x` [tokens, channels] with `weight` [channels, taps].
 
-        `states` is [slots, channels, taps - 1 or more], the latest input last, and is updated in place.
+        `states` is [slots, channels, taps - 1 or more], with the latest input last. It is updated in place.
         """
         if activation not in ("silu", None):
             raise ValueError(f"activation={activation!r} is not one of 'silu', None")
-        if (
-            x.ndim != 2
-            or weight.ndim != 2
-            or len(weight) != x.shape[1]
-            or (bias is not None and bias.shape != x.shape[1:])
-        ):
+        weight_fits = x.ndim == weight.ndim == 2 and len(weight) == x.shape[1]
+        bias_fits = bias is None or bias.shape == x.shape[1:]
+        if not (weight_fits and bias_fits):
             raise ValueError("x must be [tokens, channels], weight [channels, taps], and bias [channels]")
         width = max(states.shape[-1] if states.ndim else 0, weight.shape[1] - 1)
         self._check(states, (x.shape[1], width), x=x, weight=weight, **({} if bias is None else {"bias": bias}))
@@ -207,10 +228,10 @@ class RecurrentState:
             states.index_copy_(0, work.slots, causal_conv.history_after(x, history, plan))
         if self._decodes and len(x):
             work = self._decodes
-            (stored, history), own = work.states(states), x.index_select(0, work.tokens)
-            out.index_copy_(
-                0, work.tokens, work.where_live(causal_conv.step(own, weight, bias, history, bool(activation)), 0)
-            )
+            stored, history = work.states(states)
+            own = x.index_select(0, work.tokens)
+            result = causal_conv.step(own, weight, bias, history, bool(activation))
+            out.index_copy_(0, work.tokens, work.where_live(result, 0))
             shifted = torch.cat([history, own[..., None].to(states.dtype)], 2)[..., 1:]
             states.index_copy_(0, work.slots, work.where_live(shifted, stored))
         return out
@@ -219,15 +240,14 @@ class RecurrentState:
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, *, normalize: bool = True
     ) -> Tensor:
-        """The gated delta rule. It returns v's shape, with zeros in the rows of no request.
+        """Computes the gated delta rule. The result has v's shape, with zeros in rows that belong to no request.
 
         q, k and v are [tokens, heads, size], where q and k may have fewer heads. The log decay `g` and `beta` are
         [tokens, v's heads]. `states` is [slots, v's heads, key size, value size], and is updated in place.
         """
-        fits = (
-            q.ndim == v.ndim == 3 and q.shape == k.shape and len(q) == len(v) and g.shape == beta.shape == v.shape[:2]
-        )
-        if not fits or not q.shape[1] or v.shape[1] % q.shape[1]:
+        operands_fit = q.ndim == v.ndim == 3 and q.shape == k.shape and len(q) == len(v)
+        gates_fit = g.shape == beta.shape == v.shape[:2]
+        if not (operands_fit and gates_fit) or not q.shape[1] or v.shape[1] % q.shape[1]:
             shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, g, beta))
             raise ValueError(
                 f"q, k and v must be [tokens, heads, size], and g and beta [tokens, v's heads], not {shapes}"
@@ -242,9 +262,8 @@ class RecurrentState:
         if self._decodes and len(v):
             work = self._decodes
             stored, initial = work.states(states)
-            result, final = dispatch.delta(
-                Inputs(*(x.index_select(0, work.tokens) for x in inputs)), initial, normalize
-            )
+            own = Inputs(*(x.index_select(0, work.tokens) for x in inputs))
+            result, final = dispatch.delta(own, initial, normalize)
             out.index_copy_(0, work.tokens, work.where_live(result, 0))
             states.index_copy_(0, work.slots, work.where_live(final.to(states.dtype), stored))
         return out

@@ -1,4 +1,4 @@
-"""`save` and `load`."""
+"""`save` and `load`, which carry a model's compiled graphs to another process, so that it needn't trace again."""
 
 import contextlib
 import dataclasses
@@ -32,10 +32,6 @@ def _structure(model: Any) -> dict[str, str]:
     return setting.structure(targets_of(_compat.original_module(model)))
 
 
-def _warn(reason: Reason, detail: str) -> None:
-    warnings.warn(f"ragged_compile: {Remark(reason, detail)}", FallbackWarning, stacklevel=3)
-
-
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Writes all that `model` has compiled so far to one file, without its weights. Call `warmup` first."""
     if not (compiled := find(model)):
@@ -60,13 +56,13 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     }
     archive.write(Path(path), manifest, pickle.dumps(Bundle.of(frames)))
     if causes:
-        detail = (
-            f"{len(causes)} of {len(frames) + len(causes)} graphs can't be saved, so load will trace them: {causes[0]}"
-        )
+        total = len(frames) + len(causes)
+        detail = f"{len(causes)} of {total} graphs can't be saved, so load will trace them: {causes[0]}"
         warnings.warn(f"ragged_compile: [{Reason.NOT_SAVED.code}] {detail}", FallbackWarning, stacklevel=2)
 
 
 def _why_stale(manifest: dict[str, Any], model: Any, options: Options) -> str | None:
+    """Returns why a saved program doesn't fit this software, machine, model or options, or None if it fits."""
     if manifest["version"] != archive.VERSION:
         return f"its format is version {manifest['version']}, and this release reads version {archive.VERSION}"
     if not _compat.features.SAVING.is_on:
@@ -83,7 +79,10 @@ def _why_stale(manifest: dict[str, Any], model: Any, options: Options) -> str | 
 
 
 def _options_of(manifest: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The saved ones that this release takes, under those that are given."""
+    """Returns the saved options that this release accepts, overridden by those that are given.
+
+    A given `mode` replaces the saved `cudagraphs`.
+    """
     kept = {}
     for name, value in manifest.get("options", {}).items():
         with contextlib.suppress(TypeError, ValueError):
@@ -93,19 +92,21 @@ def _options_of(manifest: dict[str, Any], given: dict[str, Any]) -> dict[str, An
 
 
 def _warm_again(model: Any, warmups: Any) -> None:
+    """Repeats the saved warm-ups on dummy inputs, to compile what the file couldn't supply."""
     for recipe in warmups:
         try:
             modes, args, kwargs = recipes.call_of(recipe)
             with modes.entered(), running.unrecorded():
                 warmup(model, *args, **kwargs)
-        except Exception as error:  # the values were our guess, and the first real call will compile
+        except Exception as error:  # The dummy values may not suit the model. The first real call will compile it.
             log.info("a saved warm-up couldn't be repeated (%s)", first_line(error))
 
 
 def load(model: Model, path: str | os.PathLike[str], /, **options: Any) -> Model:
-    """As `compile`, but it starts from a saved program, with that program's options unless others are given.
+    """Compiles `model` as `compile` does, but starts from a saved program. Given options override the saved ones.
 
-    A program holds code, so load only one that you trust. One that no longer fits warns, and is compiled again.
+    A program holds code, so load only one that you trust. If it no longer fits, this warns and the model is compiled
+    again.
     """
     manifest, bundle = archive.read(Path(path))
     compiled = compile(model, **_options_of(manifest, options))
@@ -119,7 +120,8 @@ def load(model: Model, path: str | os.PathLike[str], /, **options: Any) -> Model
     except Exception as error:
         cause = f"it can't be read ({first_line(error)})"
     if cause:
-        _warn(Reason.STALE_PROGRAM, f"{path} doesn't fit, so the model compiles again: {cause}")
+        remark = Remark(Reason.STALE_PROGRAM, f"{path} doesn't fit, so the model compiles again: {cause}")
+        warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=2)
     if (cause or manifest["left out"]) and not store.options.background:
         _warm_again(compiled, list(manifest.get("warmups", ())))
     return compiled

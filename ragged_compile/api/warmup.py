@@ -1,4 +1,4 @@
-"""`warmup`: compiles and captures ahead of traffic."""
+"""`warmup`, which compiles graphs and captures CUDA graphs before traffic arrives, from variations of one call."""
 
 import functools
 import logging
@@ -18,12 +18,17 @@ from ragged_compile.integrations.libraries import usual_call
 
 log = logging.getLogger("ragged_compile")
 
-_STEPS = 3  # of generation: the prompt, a step on a cache of the prompt's length, and a later one
+# Three tokens cover the prefill, a decode step on a cache of the prompt's length, and a later step.
+_STEPS = 3
 _LENGTH_SETTINGS = ("max_length", "min_length", "max_new_tokens", "min_new_tokens")
 
 
 def _resized(example: Any, old: tuple[int, int], new: tuple[int, int], sliced: bool = False) -> Any:
-    """Sequences are repeated or cut. Of the columns, it keeps those where the first sequence's tokens are."""
+    """Returns the example with its tensors repeated or cut from `old` to `new`, each (sequences, columns).
+
+    It keeps the last columns if the batch is padded on the left, and else the first, so that the real tokens stay. With
+    `sliced`, floating-point tensors come back as slices of wider ones.
+    """
 
     def resize(tensor: Tensor) -> Tensor:
         if tensor.shape[:1] != old[:1]:
@@ -43,6 +48,7 @@ def _resized(example: Any, old: tuple[int, int], new: tuple[int, int], sliced: b
 
 
 def _other_texts(args: Any, kwargs: Any) -> Iterator[Any]:
+    """Yields variations of a call that takes texts: other numbers of texts, and single short ones."""
     texts = [args[0]] if isinstance(args[0], str) else list(args[0])
     for count in {1, 2, min(4, len(texts)), -(-len(texts) // 3)} - {len(texts)}:
         yield ((texts * 2)[:count], *args[1:]), kwargs
@@ -51,43 +57,56 @@ def _other_texts(args: Any, kwargs: Any) -> Iterator[Any]:
             yield ([" ".join(texts[0].split()[:words])], *args[1:]), kwargs
 
 
+def _first_batch(leaves: list[Any]) -> Tensor | None:
+    """Returns the first tensor with two or more axes, which are taken to be the sequences and the columns."""
+    return next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1), None)
+
+
+def _are_plain(leaves: list[Any]) -> bool:
+    """Returns whether the arguments hold no object, such as a cache, that each extra call could change."""
+    return all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves)
+
+
 def _other_calls(example: Any) -> Iterator[Any]:
-    """Dynamo compiles apart for one sequence, for one column, and for floats that are slices."""
+    """Yields the variations of the example for which Dynamo would compile again.
+
+    It compiles separately for one sequence, for one column, and for floating-point inputs that are slices.
+    """
     (args, kwargs), leaves = example, _compat.tree_leaves(example)
-    if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
-        return  # such as a cache, which each extra call would change
-    first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1), None)
+    if not _are_plain(leaves):
+        return
+    first = _first_batch(leaves)
     if first is None or not first.numel():
         if args and isinstance(args[0], list | tuple | str) and args[0]:
             yield from _other_texts(args, kwargs)
         return
-    old = rows, columns = first.shape[0], first.shape[1]
-    floats = [
-        leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.shape[:2] == old
-    ]
-    for sliced in (False, True)[: 1 + bool(floats)]:
-        for new in ((max(rows, 2), max(columns, 2)), (1, max(columns, 2)), (max(rows, 2), 1), (1, 1)):
-            if new != old or floats:
+    old = sequences, columns = first.shape[0], first.shape[1]
+    has_floats = any(isinstance(x, Tensor) and x.is_floating_point() and x.shape[:2] == old for x in leaves)
+    for sliced in (False, True) if has_floats else (False,):
+        for new in ((max(sequences, 2), max(columns, 2)), (1, max(columns, 2)), (max(sequences, 2), 1), (1, 1)):
+            if new != old or has_floats:
                 yield _resized(example, old, new, sliced)
 
 
 def _smaller_calls(example: Any) -> Iterator[Any]:
-    """On a CPU these compile nothing, but each class of sizes has its kernels checked and timed."""
+    """Yields ever smaller versions of an example on the CPU.
+
+    These compile nothing, but kernels are checked and timed once for each class of sizes.
+    """
     leaves = _compat.tree_leaves(example)
-    first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1), None)
-    if (
-        first is not None
-        and first.is_cpu
-        and all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves)
-    ):
-        old = rows, columns = first.shape[0], first.shape[1]
-        while rows * columns > 16:
-            rows, columns = (-(-rows // 3), columns) if rows > 1 else (1, -(-columns // 3))
-            yield _resized(example, old, (rows, columns))
+    first = _first_batch(leaves)
+    if first is not None and first.is_cpu and _are_plain(leaves):
+        old = sequences, columns = first.shape[0], first.shape[1]
+        while sequences * columns > 16:
+            sequences, columns = (-(-sequences // 3), columns) if sequences > 1 else (1, -(-columns // 3))
+            yield _resized(example, old, (sequences, columns))
 
 
 def _with_and_without_padding(example: Any) -> Iterator[Any]:
-    """`generate` drops a mask that hides nothing, which makes another kind of call."""
+    """Yields the example under a mask that hides nothing, and under one with padding.
+
+    `generate` drops a mask that hides nothing, so the two compile separately.
+    """
     args, kwargs = example
     if not (isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 2 and mask.shape[1] > 1):
         yield example
@@ -99,9 +118,10 @@ def _with_and_without_padding(example: Any) -> Iterator[Any]:
 
 
 def _generating(model: Any, settings: Any) -> Callable[..., Any]:
+    """Returns `model.generate` with these settings, cut to a few tokens unless the cache is static."""
     if not isinstance(settings, Mapping):
         raise TypeError(f"generate= takes a dict of the settings that traffic will use, not {settings!r}")
-    if settings.get("cache_implementation") == "static":  # its length is a part of what is compiled
+    if settings.get("cache_implementation") == "static":  # The cache's length is compiled in, so it must stay.
         return functools.partial(model.generate, **settings)
     kept = {name: value for name, value in settings.items() if name not in _LENGTH_SETTINGS}
     return functools.partial(model.generate, **kept, min_new_tokens=_STEPS, max_new_tokens=_STEPS)
@@ -114,7 +134,7 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     gradients: on the example, and on the example resized. With `generate={...}`, it calls `model.generate` with
     those settings, for a few tokens.
     """
-    stats(model)  # raises if the model isn't compiled
+    stats(model)  # This raises if the model isn't compiled.
     recipe, compiled = recipe_of(args, kwargs), find(model)
     generates = "generate" in kwargs and hasattr(model, "generate")
     call = _generating(model, kwargs.pop("generate")) if generates else usual_call(model, args, kwargs)
@@ -135,5 +155,5 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
 def _try(call: Callable[..., Any], args: Any, kwargs: Any) -> None:
     try:
         call(*args, **kwargs)
-    except Exception as error:  # the shape was our guess, and this model doesn't take it
+    except Exception as error:  # The shape was our guess, and this model may not accept it.
         log.info("warm-up skipped a resized example (%s: %s)", type(error).__name__, error)

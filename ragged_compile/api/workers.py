@@ -1,4 +1,4 @@
-"""A model that `multiprocessing` sends to a worker stays compiled, with all that it has compiled so far.
+"""Keeps a model compiled when `multiprocessing` sends it to a worker, with all the graphs that it has so far.
 
 Any other pickle holds the plain model.
 """
@@ -13,6 +13,7 @@ from ragged_compile.frontend.saving.store import Store
 
 
 def _arrived(options: Options, bundle: Bundle) -> CompiledModel:
+    """Rebuilds a `CompiledModel` in the worker, from the graphs that were sent with it."""
     bundle.install(store := Store(options))
     return CompiledModel(store)
 

@@ -1,5 +1,5 @@
-"""Private. The `ragged-compile` command."""
+"""The `ragged-compile` command: its flags, the loading of models and texts, and its subcommands."""
 
 
 class UsageError(Exception):
-    """A mistake of the user's. It is shown as one message, with no traceback."""
+    """A mistake by the user. It is shown as one message, with no traceback."""

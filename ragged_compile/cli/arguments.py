@@ -1,4 +1,4 @@
-"""The command's flags."""
+"""The command's flags and help text."""
 
 import argparse
 from pathlib import Path
@@ -29,6 +29,7 @@ def _count(text: str) -> int:
 
 
 def _add_shared(command: argparse.ArgumentParser, texts: int | None) -> None:
+    """Adds the flags that every subcommand has. `texts` is the default of `--limit`."""
     add = command.add_argument
     add("model", metavar="MODEL")
     add("--texts", type=Path, metavar="FILE", help=f"a text, CSV or JSONL file, up to {MOST_MEBIBYTES} MiB")

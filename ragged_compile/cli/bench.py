@@ -1,4 +1,4 @@
-"""Times a model four ways, in turn, so that a noisy spell hits them all."""
+"""The `bench` subcommand. It times a model in up to four ways, which take turns so that noise affects them alike."""
 
 import contextlib
 import statistics
@@ -13,19 +13,21 @@ from ragged_compile.cli.workload import Batch, Workload, uncompiled_twin
 from ragged_compile.core.remarks import first_line
 
 EAGER, COMPILED, SORTED, OURS = "padded eager", "torch.compile", "eager, sorted by length", "ragged_compile"
-_WORTH_HAVING = 1.15
+_WORTH_HAVING = 1.15  # The verdict calls any smaller speed-up little to gain.
 
 
 def _seconds(model: Any, batches: list[Batch], device: torch.device) -> float:
     start = time.perf_counter()
     for batch in batches:
-        model(*_compat.tree_map_only(dict, dict, batch.args), **batch.kwargs)  # some models add to a dict they get
+        # Some models add to a dict that they are given, so each call gets a copy.
+        model(*_compat.tree_map_only(dict, dict, batch.args), **batch.kwargs)
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter() - start
 
 
 def _verdict(speed_ups: dict[str, float], stats: Any) -> str:
+    """Returns a sentence that says whether packing is worth having for this workload."""
     ours = speed_ups[OURS]
     rival = max((name for name in speed_ups if name != OURS), key=speed_ups.__getitem__)
     if not stats.packed_calls:
@@ -40,14 +42,18 @@ def _verdict(speed_ups: dict[str, float], stats: Any) -> str:
 
 
 def measure(workload: Workload, texts: list[str], size: int, rounds: int, options: dict[str, Any], skip: bool) -> Any:
-    """`skip` leaves out plain torch.compile, which takes longest to start."""
+    """Times each contender for `rounds` rounds on batches of `size` texts, and returns the results as JSON data.
+
+    `skip` leaves out plain torch.compile, which takes longest to start.
+    """
     model, device, batches = workload.model, workload.loading.device, workload.batches(texts, size)
     ours = ragged_compile.compile(uncompiled_twin(model), **options)
     model = uncompiled_twin(model)
     contenders = {EAGER: (model, batches)}
     if not skip:
         contenders[COMPILED] = torch.compile(uncompiled_twin(model), dynamic=True), batches
-        with contextlib.suppress(Exception):  # or whichever went first would pay for starting Dynamo and Inductor
+        # Start Dynamo and Inductor here, or whichever contender compiled first would pay for that.
+        with contextlib.suppress(Exception):
             torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     if workload.tokenize:
         contenders[SORTED] = model, workload.batches(workload.by_length(texts), size)
@@ -56,8 +62,9 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
     first, failures = {}, {}
     for name in _compat.progress(list(contenders), "compiling"):
         runner, inputs = contenders[name]
-        try:  # a short last batch may compile again
+        try:
             first[name] = _seconds(runner, inputs[:1], device)
+            # A short last batch may compile again, which mustn't happen in a timed round.
             _seconds(runner, inputs[1:][-1:] if name in (COMPILED, OURS) else [], device)
         except Exception as error:
             if name != COMPILED:
@@ -88,6 +95,7 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
 
 
 def render(result: Any) -> str:
+    """Formats the results of `measure` as a table, followed by the verdict."""
     lines = [f"{'':26}{'speed-up':>9}{'seconds':>9}{'first call':>12}"]
     for name, row in result["contenders"].items():
         lines.append(f"{name:26}{row['speed_up']:8.2f}x{row['seconds']:9.2f}{row['first_call_seconds']:10.1f} s")

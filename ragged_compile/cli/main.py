@@ -1,4 +1,13 @@
-"""`ragged-compile explain | diff | verify | bench | build MODEL`."""
+"""The subcommands of `ragged-compile explain
+
+diff
+
+verify
+
+bench
+
+build MODEL`, and their exit codes.
+"""
 
 import argparse
 import contextlib
@@ -28,9 +37,11 @@ DONE, DIFFERS, MISTAKE, NOT_PACKED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
 
 class _Reply(NamedTuple):
+    """A subcommand's exit code and output."""
+
     code: int
     text: str
-    data: Any  # for --json
+    data: Any  # This is printed instead of the text under `--json`.
 
 
 def _tell(message: str) -> None:
@@ -38,6 +49,7 @@ def _tell(message: str) -> None:
 
 
 def _device(name: str) -> torch.device:
+    """Returns the named device, after checking that a tensor can be made there and read back."""
     try:
         return torch.ones(1, device=name).cpu().to(name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -45,14 +57,14 @@ def _device(name: str) -> torch.device:
 
 
 class _Setup:
-    """The model and inputs that the flags name."""
+    """The model, compile options and input batches that the flags name."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
         if flags.column and not flags.texts:
             raise UsageError("--column needs --texts")
         found = texts.read(flags.texts, flags.column, _tell) if flags.texts else texts.samples()
         self.texts = found[: flags.limit]
-        if flags.command in ("explain", "diff", "build"):  # they take one call
+        if flags.command in ("explain", "diff", "build"):  # These make only one call.
             self.texts = self.texts[: flags.batch_size]
         settings = _device(flags.device), getattr(torch, flags.dtype), flags.max_length, flags.trust_remote_code
         _tell(f"loading {flags.model}")
@@ -80,6 +92,7 @@ def _load_report(path: str) -> Report:
 
 
 def _report(flags: argparse.Namespace) -> Report:
+    """Loads the report if MODEL is a saved one, and else runs `explain` on the first batch."""
     if flags.model.endswith(".json"):
         report = _load_report(flags.model)
     else:
@@ -146,7 +159,7 @@ def _build(flags: argparse.Namespace) -> _Reply:
     if flags.generate and not getattr(model, "can_generate", lambda: hasattr(model, "generate"))():
         raise UsageError(f"--generate needs a language model, and this is a {type(model).__name__}")
     for args, kwargs in _compat.progress(job.batches, "warming up"):
-        if job.workload.tokenize:  # traffic won't pass what the other commands add
+        if job.workload.tokenize:  # We add `logits_to_keep` when we tokenise, but real traffic won't pass it.
             kwargs = {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
         if flags.generate:
             ragged_compile.warmup(model, *args, **kwargs, generate={})
@@ -160,34 +173,31 @@ def _build(flags: argparse.Namespace) -> _Reply:
         raise UsageError(f"can't write {flags.output}: {error.strerror or error}") from None
     stats, size = ragged_compile.stats(model), flags.output.stat().st_size
     text = printable(f"wrote {flags.output}: {counted(stats.graphs, 'graph')}, {size / 2**20:.1f} MiB")
-    return _Reply(
-        DONE if stats.packed_calls else NOT_PACKED,
-        text,
-        {"file": str(flags.output), "graphs": stats.graphs, "bytes": size},
-    )
+    data = {"file": str(flags.output), "graphs": stats.graphs, "bytes": size}
+    return _Reply(DONE if stats.packed_calls else NOT_PACKED, text, data)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit code."""
     flags = arguments.parser().parse_args(argv)
     flags.color = wants_color()
     command = {"explain": _explain, "diff": _diff, "verify": _verify, "bench": _bench, "build": _build}[flags.command]
     try:
-        with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):  # a model's prints mustn't spoil the result
+        # A model's own prints go to stderr, so that stdout holds only the result.
+        with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
             outcome = command(flags)
     except (UsageError, UnavailableError, NothingToCompare) as error:
         _tell(f"ragged-compile: error: {error}")
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED
-    except Exception:  # Python's own status for this would mean a mismatch
+    except Exception:  # Python would exit with status 1, which here means a mismatch.
         traceback.print_exc()
         return CRASHED
-    result, encoding = (
-        json.dumps(outcome.data, indent=1) if flags.json else outcome.text,
-        sys.stdout.encoding or "utf-8",
-    )
+    result = json.dumps(outcome.data, indent=1) if flags.json else outcome.text
+    encoding = sys.stdout.encoding or "utf-8"
     try:
         print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # The reader has gone, as under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return outcome.code

@@ -1,4 +1,4 @@
-"""Loads the command's MODEL."""
+"""Loads the command's MODEL: a hub name, a model folder, or `file.py:factory`."""
 
 import importlib.util
 import inspect
@@ -21,13 +21,14 @@ _HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 
 
 def _with_tokenizer(model: nn.Module, tokenizer: Any, loading: Loading) -> Workload:
+    """Returns a workload that feeds `model` with texts, padded and truncated by `tokenizer`."""
     config: Any = getattr(model, "config", None)
-    if getattr(config, "is_encoder_decoder", False):  # the texts feed the encoder
+    if getattr(config, "is_encoder_decoder", False):  # The texts are inputs for the encoder alone.
         model = model.get_encoder()  # type: ignore[operator]
     takes = inspect.signature(getattr(model, "forward", model)).parameters
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    prefills = "logits_to_keep" in takes  # as `generate` would call it
+    prefills = "logits_to_keep" in takes  # A language model is called as `generate` calls it for a prefill.
     limits = loading.max_length, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 0
     longest = min(limit for limit in limits if limit > 0)
 
@@ -41,6 +42,7 @@ def _with_tokenizer(model: nn.Module, tokenizer: Any, loading: Loading) -> Workl
 
 
 def _from_pretrained(name: str, loading: Loading) -> Workload:
+    """Loads a transformers model and its tokenizer, keeping a task or language-model head that it was saved with."""
     try:
         import transformers
     except ImportError:
@@ -48,7 +50,7 @@ def _from_pretrained(name: str, loading: Loading) -> Workload:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    remote = {"trust_remote_code": loading.trust_remote_code}  # said outright, or transformers would ask
+    remote = {"trust_remote_code": loading.trust_remote_code}  # Without an explicit value, transformers would prompt.
     try:
         config = transformers.AutoConfig.from_pretrained(name, **remote)
         saved_as = (config.architectures or [""])[0]
@@ -64,12 +66,14 @@ def _from_pretrained(name: str, loading: Loading) -> Workload:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{name} comes with code of its own; pass --trust-remote-code to run it") from None
         raise UsageError(f"can't load {name!r} as a hub name or a model folder ({first_line(error)})") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when its files are missing
+    # transformers makes an empty tokenizer when the files are missing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{name} has no tokenizer files; save the tokenizer there too")
     return _with_tokenizer(model.eval().to(loading.device), tokenizer, loading)
 
 
 def _call_factory(file: Path, name: str) -> Any:
+    """Imports the user's file, and returns what its function `name` returns."""
     if not file.is_file():
         raise UsageError(f"there is no file {file}")
     spec = importlib.util.spec_from_file_location(f"ragged_factory_{file.stem.replace('.', '_')}", file)
@@ -101,7 +105,8 @@ def _from_factory(file: Path, name: str, loading: Loading) -> Workload:
         made = made.model, made.tokenizer
     if sentence_transformers.is_model(made):
         prepare = getattr(made, "preprocess", None) or made.tokenize
-        as_input = (lambda text: (text[:60], text)) if hasattr(made, "predict") else str  # a reranker takes pairs
+        # A reranker takes (query, text) pairs, so the start of each text serves as its query.
+        as_input = (lambda text: (text[:60], text)) if hasattr(made, "predict") else str
         model = made.eval().to(loading.device)
         model.max_seq_length = min(loading.max_length, model.max_seq_length or loading.max_length)
 

@@ -1,4 +1,4 @@
-"""Reads texts from a text, CSV or JSON file."""
+"""Supplies the command's texts: from a user's text, CSV or JSON file, or from built-in samples."""
 
 import csv
 import json
@@ -16,16 +16,16 @@ from ragged_compile.cli import UsageError
 MOST_MEBIBYTES = 32
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _TEXT_NAMES = ("text", "texts", "sentence", "content", "body", "document", "passage", "prompt", "query", "question")
-_ONE_COLUMN = "\x1f"
-_DELIMITERS = _ONE_COLUMN + "\t;|,"  # in a tie, the first wins
+_ONE_COLUMN = "\x1f"  # A delimiter that ordinary text never holds, so each line is one cell.
+_DELIMITERS = _ONE_COLUMN + "\t;|,"  # In a tie, the first wins.
 _SEPARATOR_LINE = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
 _MOST_LINES_ABOVE = 100
 
-Tell = Callable[[str], None]  # is told each guess, so that none is silent
+Tell = Callable[[str], None]  # Reports each guess about the file to the user, so that none is silent.
 
 
 def samples() -> list[str]:
-    """Paragraphs of Python's own manual, whose lengths are as uneven as most real texts'."""
+    """Returns paragraphs of Python's own manual, whose lengths are as uneven as those of most real texts."""
     paragraphs = {" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")}
     texts = sorted(text for text in paragraphs if len(text.split()) >= 8)
     random.Random(0).shuffle(texts)
@@ -33,6 +33,7 @@ def samples() -> list[str]:
 
 
 def _decode(data: bytes, tell: Tell) -> str:
+    """Decodes the file, normalises its line endings, and drops byte-order marks and a DOS end-of-file mark."""
     found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
     if found is None:
         raise UsageError("it isn't text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark; save it as UTF-8")
@@ -46,7 +47,7 @@ def _decode(data: bytes, tell: Tell) -> str:
 
 
 def _find(names: Sequence[str], column: str | None) -> int | None:
-    """The name that `column` gives, or else the likeliest."""
+    """Returns the index of the name `column`, or, if none was given, of the name that most likely holds the texts."""
     folded, wanted = [name.strip().casefold() for name in names], [column.casefold()] if column else _TEXT_NAMES
     return next((folded.index(name) for name in wanted if name in folded), None)
 
@@ -66,6 +67,7 @@ def _parsed(text: str, first_line: int = 1) -> Any:
 
 
 def _json_items(whole: Any, column: str | None, tell: Tell) -> list[Any]:
+    """Returns the file's items: its top-level list, the one list that its top-level object holds, or its one value."""
     if isinstance(whole, dict):
         named = [] if (at := _find(list(whole), column)) is None else [list(whole)[at]]
         lists = [name for name in named or whole if isinstance(whole[name], list)]
@@ -76,6 +78,7 @@ def _json_items(whole: Any, column: str | None, tell: Tell) -> list[Any]:
 
 
 def _text_field(objects: list[dict[str, Any]], column: str | None) -> str:
+    """Returns the name of the field that holds the texts. Raises `UsageError` if that is unclear."""
     fields = [field for item in objects for field in item.items()]
     names = list(dict.fromkeys(name for name, field in fields if isinstance(field, str)))
     if not names:
@@ -107,20 +110,20 @@ def _from_json(text: str, column: str | None, tell: Tell) -> list[str]:
 
 
 def _delimiter_of(line: str) -> str:
+    """Returns the delimiter that is commonest in the line, outside quotes."""
     return max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", line).count)
 
 
 def _lines_above_the_header(lines: list[str], column: str | None) -> int:
-    """Counts the lines before the first that names the text's column, such as a title or Excel's `sep=` line."""
+    """Counts the lines above the one that names the texts' column, such as a title or Excel's `sep=` line."""
     first = next((at for at, line in enumerate(lines) if line.strip() and not _SEPARATOR_LINE.fullmatch(line)), 0)
     widths: list[int] = []
-    for at, line in enumerate(
-        lines[first : first + _MOST_LINES_ABOVE] if not (column or "").isdecimal() else (), first
-    ):
-        cells = [
-            cell for cell in next(csv.reader([line], delimiter=_delimiter_of(line), skipinitialspace=True)) if cell
-        ]
-        # A row of data may hold such a word too. It shows by a number in it, or by the like rows above it.
+    candidates = [] if (column or "").isdecimal() else lines[first : first + _MOST_LINES_ABOVE]
+    for at, line in enumerate(candidates, first):
+        reader = csv.reader([line], delimiter=_delimiter_of(line), skipinitialspace=True)
+        cells = [cell for cell in next(reader) if cell]
+        # A row of data may hold the column's name too. It gives itself away by a number in one of its cells, or by
+        # having as many cells as several rows above it.
         is_data = at > first and (any(map(str.isdecimal, cells)) or (len(cells) > 1 and widths.count(len(cells)) > 1))
         if _find(cells, column) is not None and not is_data:
             return at
@@ -135,14 +138,13 @@ def _rows(text: str, column: str | None, tell: Tell) -> tuple[str, list[tuple[in
     if any(map(str.strip, lines[: (above := _lines_above_the_header(lines, column))])):
         tell(f"its table starts at line {above + 1}")
     delimiter, rows, line = _delimiter_of(lines[above]), [], above + 1
-    reader = csv.reader(
-        (each + "\n" for each in lines[above:]), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    table = (each + "\n" for each in lines[above:])
+    reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             rows += [(line, row)] if any(cell.strip() for cell in row) else []
             line = above + reader.line_num + 1
-    except csv.Error as error:  # read leniently, a stray quote would join all the rows up to the next one
+    except csv.Error as error:  # Without `strict`, a stray quote would join all the rows up to the next quote.
         raise UsageError(f"the quotes from line {line} on don't pair up ({error}); double any inside a text") from None
     return delimiter, rows
 
@@ -154,7 +156,7 @@ def _from_table(text: str, column: str | None, tell: Tell) -> list[str]:
     header = rows[0][1]
     if (index := _find(header, column)) is not None:
         tell(f"its texts are the column {header[index].strip()[:40]!r}")
-        rows = [(line, row) for line, row in rows if row != header]  # joined files repeat it
+        rows = [(line, row) for line, row in rows if row != header]  # Concatenated files repeat the header.
     elif column and column.isdecimal() and 0 < int(column) <= len(header):
         tell(f"its texts are column {column}, with the first line's among them")
         index = int(column) - 1
@@ -170,7 +172,7 @@ def _from_table(text: str, column: str | None, tell: Tell) -> list[str]:
 
 
 def read(path: Path, column: str | None, tell: Tell) -> list[str]:
-    """The texts that aren't blank, in order."""
+    """Returns the file's texts in order, without the blank ones."""
 
     def tell_of_file(message: str) -> None:
         tell(f"{path}: {message}")
@@ -181,11 +183,10 @@ def read(path: Path, column: str | None, tell: Tell) -> list[str]:
         if len(data) > MOST_MEBIBYTES << 20:
             raise UsageError(f"it is over the limit of {MOST_MEBIBYTES} MiB; a few hundred texts are enough")
         text, suffix = _decode(data, tell_of_file), path.suffix.lower()
-        if suffix in (".jsonl", ".ndjson", ".json") or (
-            suffix not in (".csv", ".tsv") and re.match(r'\s*\{\s*"', text)
-        ):
+        is_table = suffix in (".csv", ".tsv")
+        if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and re.match(r'\s*\{\s*"', text)):
             texts = _from_json(text, column, tell_of_file)
-        elif suffix in (".csv", ".tsv") or column:
+        elif is_table or column:
             texts = _from_table(text, column, tell_of_file)
         else:
             texts = text.split("\n")
@@ -195,4 +196,5 @@ def read(path: Path, column: str | None, tell: Tell) -> list[str]:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
     except (UsageError, RecursionError) as error:
         raise UsageError(f"can't use {path}: {error}") from None
-    return [text.encode(errors="replace").decode() for text in texts]  # JSON can hold half a character
+    # JSON can hold a lone surrogate, which isn't valid in UTF-8.
+    return [text.encode(errors="replace").decode() for text in texts]

@@ -1,4 +1,4 @@
-"""A model with its batches, and their trial run."""
+"""A model together with its input batches, and a check that the uncompiled model runs on them."""
 
 import copy
 import dataclasses
@@ -16,12 +16,16 @@ from ragged_compile.frontend.entry import uncompiled
 
 
 class Batch(NamedTuple):
+    """The arguments of one call of the model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Loading:
+    """The flags that say how to load a model and cut its texts."""
+
     device: torch.device
     dtype: torch.dtype
     max_length: int
@@ -30,11 +34,14 @@ class Loading:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """A model, and either a way to tokenise texts for it or ready-made batches."""
+
     model: Any
     loading: Loading
     tokenize: Callable[[list[str]], Batch] | None = None
-    given: Sequence[Batch] = ()  # by a factory, in place of texts
-    takes_texts: Callable[[list[str]], Any] | None = None  # makes the argument of a library's own way to call it
+    given: Sequence[Batch] = ()  # The batches that a factory returned, which are used in place of texts.
+    # Turns texts into the argument of a library's own method, such as `encode` or `predict`.
+    takes_texts: Callable[[list[str]], Any] | None = None
 
     def batches(self, texts: list[str], size: int) -> list[Batch]:
         tokenize = self.tokenize
@@ -42,15 +49,22 @@ class Workload:
         return [_compat.tree_map_only(Tensor, lambda x: x.to(self.loading.device), batch) for batch in made]
 
     def by_length(self, texts: list[str]) -> list[str]:
+        """Returns the texts sorted by their length in tokens."""
         tokenize = self.tokenize
         assert tokenize
-        return sorted(
-            texts, key=lambda x: sum(t.numel() for t in _compat.tree_leaves(tokenize([x])) if isinstance(t, Tensor))
-        )
+
+        def length(text: str) -> int:
+            return sum(x.numel() for x in _compat.tree_leaves(tokenize([text])) if isinstance(x, Tensor))
+
+        return sorted(texts, key=length)
 
 
 def working_batches(workload: Workload, texts: list[str], size: int) -> list[Batch]:
-    """A model that fails on its own inputs is the user's to mend. Of texts, the widest batch tells."""
+    """Returns the workload's batches, after checking that the uncompiled model runs on them.
+
+    A model that fails on its own inputs is the user's to mend, so that is a `UsageError`. Of batches that were made
+    from texts, only the widest is tried.
+    """
     try:
         batches = workload.batches(texts, size)
     except Exception as error:
@@ -70,7 +84,7 @@ def _width(batch: Batch) -> int:
 
 
 def uncompiled_twin(model: Any) -> Any:
-    """An uncompiled copy that shares the weights. A factory's model may be compiled already."""
+    """Returns an uncompiled copy of the model that shares its weights. A factory's model may be compiled already."""
     model = _compat.original_module(model)
     if not isinstance(model, nn.Module):
         return uncompiled(model)

@@ -1,1 +1,1 @@
-"""Private. The tools that show what the compiler did."""
+"""The tools that show and check what the compiler did: `explain`, `verify`, and reports as text, HTML and JSON."""

@@ -27,6 +27,7 @@ def _note(remark: Remark) -> Note:
 
 
 def _finishing_note(finished: str) -> Note:
+    """Turns a key of `Stats.finished` into a note that a partial tensor's padding had to be computed."""
     output, was_read, line = finished.rpartition(" when read at ")
     detail = f"{output} was finished when it was read" if was_read else f"finished: {finished}"
     return _note(Remark(Reason.PAD_ROWS_READ, detail, line if was_read else ""))
@@ -38,9 +39,8 @@ def _layers(run: GraphRun) -> list[Layer]:
         remark = found.remark or run.refusal
         choice = run.attended[found.name].choice if found.name in run.attended else None
         ran = (choice.kernel.name, choice.passed_over) if choice else ("", {})
-        layers.append(
-            Layer(found.kind, found.mask, found.module, found.source, _note(remark) if remark else None, *ran)
-        )
+        note = _note(remark) if remark else None
+        layers.append(Layer(found.kind, found.mask, found.module, found.source, note, *ran))
     return layers
 
 
@@ -51,6 +51,7 @@ def _region_kind(node: fx.Node, kind: Kind) -> str:
 
 
 def _regions(run: GraphRun) -> list[Region]:
+    """Returns the graph's regions in the order that they ran. Neighbouring padded or eager ones of a kind merge."""
     if not (run.selection and run.variant.runner and run.variant.parts):
         ops = sum(node.op.startswith("call_") for node in run.graph.padded.graph.nodes)
         return [Region("padded", ops, "", None)]
@@ -85,18 +86,18 @@ def _versions() -> dict[str, str]:
         versions = {"ragged_compile": importlib.metadata.version("ragged-compile")}
     except importlib.metadata.PackageNotFoundError:
         versions = {"ragged_compile": "unknown"}
-    return versions | {
-        name: str(sys.modules[name].__version__) for name in ("torch", "transformers") if name in sys.modules
-    }
+    imported = [name for name in ("torch", "transformers") if name in sys.modules]
+    return versions | {name: str(sys.modules[name].__version__) for name in imported}
 
 
 def _source_text(source: str) -> str:
+    """Returns the line of code that a "file:line" names, or an empty string."""
     file, _, line = source.rpartition(":")
     return linecache.getline(file, int(line)).strip() if line.isdigit() else ""
 
 
 class Collector:
-    """Reads each call as it ends, so that none of its tensors are kept."""
+    """Builds a report's `Record`. It reads each call as that call ends, so that none of its tensors are kept."""
 
     def __init__(self, model: str, options: Options) -> None:
         self._model, self._options = model, options
@@ -108,11 +109,13 @@ class Collector:
         self._padded_tokens += call.counts["padded_tokens"]
         self._packed_tokens += call.counts["packed_tokens"]
         self._remarks = call.remarks | self._remarks
-        if not self._options.allows_full_graphs:  # `explain` itself gave it no bucket
+        # Without full graphs, `explain` itself takes the buckets away, so a batch that fits none is no fallback.
+        if not self._options.allows_full_graphs:
             self._remarks.pop(Reason.OVERSIZE_BATCH, None)
         for run in call.runs:
             key = run.graph, id(run.variant.needs), run.selection is None
-            graph, (padded, packed) = self._graphs.get(key) or self._first(run), count_flops(run)
+            graph = self._graphs.get(key) or self._first(run)
+            padded, packed = count_flops(run)
             self._graphs[key] = dataclasses.replace(
                 graph,
                 runs=graph.runs + 1,
@@ -121,6 +124,7 @@ class Collector:
             )
 
     def _first(self, run: GraphRun) -> Graph:
+        """Describes a graph from its first run, with totals of zero."""
         cause, source = run.graph.graph_break or ("", "")
         return Graph(
             runs=0,
@@ -138,7 +142,7 @@ class Collector:
         )
 
     def record(self, finished: Iterable[str]) -> Record:
-        """`finished` holds keys of `Stats.finished`."""
+        """Returns the record of all the calls so far. `finished` holds keys of `Stats.finished`."""
         graphs = list(self._graphs.values())
         layers = [layer for graph in graphs for layer in graph.layers]
         told = [layer.note for layer in layers if layer.note]

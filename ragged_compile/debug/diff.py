@@ -30,6 +30,7 @@ def _unified(old: Sequence[str], new: Sequence[str], old_name: str, new_name: st
 
 
 def wants_color() -> bool:
+    """Returns whether stdout is a terminal that takes colour, and `NO_COLOR` isn't set."""
     is_terminal = getattr(sys.stdout, "isatty", bool)() and os.environ.get("TERM") != "dumb"
     return is_terminal and not os.environ.get("NO_COLOR")
 
@@ -41,12 +42,13 @@ def _joined(lines: list[str], color: bool | None) -> str:
 
 
 def _texts(graph: Graph, name: str) -> list[str]:
-    """A graph that didn't pack stays as its last stage left it."""
+    """Returns the graph's lines after the pass `name`, or after the last pass that it reached if it stopped earlier."""
     stages = [stage for stage in graph.stages if stage.name in NAMES[: NAMES.index(name) + 1]]
     return [line.text for line in (stages[-1] if stages else Stage(name, [])).lines]
 
 
 def between_stages(record: Record, before: str, after: str, color: bool | None) -> str:
+    """Returns a unified diff of each graph, from after the pass `before` to after the pass `after`."""
     for name in (before, after):
         if name not in NAMES:
             raise ValueError(f"there is no pass named {name!r}; the passes are {', '.join(NAMES)}")
@@ -58,7 +60,10 @@ def between_stages(record: Record, before: str, after: str, color: bool | None) 
 
 
 def _comparable(record: Record) -> list[str]:
-    """An upgrade moves every file and line, so only a file's name is compared."""
+    """Returns the lines by which two reports are compared.
+
+    Upgrading a library changes every path and line number, so each source is reduced to its file's name.
+    """
     settings = [f"{name}: {given}" for name, given in (record.versions | record.options).items()]
     verdicts = render_text.render(record)
     for source in sorted(record.sources, key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""`explain`: runs one call, and tells what was packed and why the rest wasn't."""
+"""`explain`, which runs one call and reports what was packed and why the rest wasn't."""
 
 import dataclasses
 from typing import Any
@@ -14,13 +14,15 @@ from ragged_compile.frontend.saving.store import Store
 def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Calls `model` once, as `compile` would run it, and reports on what packed.
 
-    `model` may also be a method such as `lm.generate`, or a pipeline or `SentenceTransformer` given texts.
-    It needn't be compiled. If it is, its options are used, and the report tells which outputs its
-    earlier calls had to finish. Neither it nor its `stats` change.
+    `model` may also be a method such as `lm.generate`, or a pipeline or `SentenceTransformer` given texts. It needn't
+    be compiled. If it is, its options are used, and the report also names the outputs whose padding its earlier calls
+    had to compute. Neither the model nor its `stats` change.
     """
     subject = Subject(model, "explain")
     options = dataclasses.replace(subject.options, compiler="eager", strict=False, check=0, background=False)
-    if not options.allows_full_graphs:  # only a full graph can change which kernel runs, so no batch is captured
+    # Only a full CUDA graph can change which kernel runs. Without those, a capture would show nothing, so a bucket of
+    # one token keeps batches from being captured.
+    if not options.allows_full_graphs:
         options = dataclasses.replace(options, token_buckets=(1,))
     collector, ledger = Collector(subject.name, subject.options), Ledger()
 

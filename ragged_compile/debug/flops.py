@@ -10,7 +10,7 @@ from ragged_compile.passes.rules import summed_length
 
 
 def count_flops(run: GraphRun) -> tuple[int, int]:
-    """Of the forward pass."""
+    """Returns the FLOPs of the forward pass: those that a padded run takes, and those that this run took."""
     needs, row_sets, selection = run.variant.needs, run.variant.row_sets, run.selection
     if needs is None:
         return 0, 0

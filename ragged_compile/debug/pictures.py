@@ -1,4 +1,4 @@
-"""A batch's padding and its masks, sampled down to a size that a page can hold."""
+"""Pictures of a batch's padding and of its masks, sampled down to a size that a page can hold."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ _MOST_ROWS, _MOST_COLUMNS = 96, 192
 
 
 def _sample(count: int, most: int) -> Tensor:
+    """Returns at most `most` evenly spaced indices below `count`."""
     return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64, device="cpu").round().long()
 
 
@@ -19,17 +20,19 @@ def _picture(title: str, height: int, width: int, cells: Tensor) -> Picture:
 
 
 def _mask_picture(title: str, mask: Visibility, asking: Tensor) -> Picture:
-    row = int(mask.keys.sum(1).argsort(stable=True)[len(asking) // 2])  # one of middling length
+    """Draws which keys each query sees, in a sequence of median length. `asking` marks the queries that count."""
+    sequence = int(mask.keys.sum(1).argsort(stable=True)[len(asking) // 2])
     height, width = asking.shape[1], mask.keys.shape[1]
     queries, keys = _sample(height, _MOST_ROWS), _sample(width, _MOST_ROWS)
-    first, end = (bound[row, queries, None] for bound in mask.runs)
-    seen = (keys >= first) & (keys < end) & mask.keys[row, keys] & asking[row, queries, None]
+    first, end = (bound[sequence, queries, None] for bound in mask.runs)
+    seen = (keys >= first) & (keys < end) & mask.keys[sequence, keys] & asking[sequence, queries, None]
     for allowed in mask.gaps:
-        seen &= allowed.expand(len(asking), -1, height, width)[row].any(0).cpu()[queries][:, keys]
-    return _picture(f"{title}, in sequence {row}: queries down, keys across", height, width, seen)
+        seen &= allowed.expand(len(asking), -1, height, width)[sequence].any(0).cpu()[queries][:, keys]
+    return _picture(f"{title}, in sequence {sequence}: queries down, keys across", height, width, seen)
 
 
 def pictures_of(selection: Selection) -> list[Picture]:
+    """Returns a picture of the tokens that each row set keeps, and one of each attention mask."""
     pictures = []
     for members, space in zip(selection.computed, selection.selector.spaces, strict=True):
         if space.packed.terms:

@@ -14,7 +14,7 @@ FORMAT, VERSION = "ragged-compile-report", 1
 
 @dataclasses.dataclass(frozen=True)
 class Note:
-    """A fallback."""
+    """A fallback to a slower path: its reason's code, where in the model it arose, and what to do about it."""
 
     reason: str
     detail: str
@@ -27,15 +27,15 @@ class Note:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A mixer, or a linear layer that stays padded."""
+    """The verdict on one mixer, such as attention, or on a linear layer that stays padded."""
 
     kind: str
     mask: str
     module: str
     source: str
-    note: Note | None  # None: it ran packed
+    note: Note | None  # Why it stayed padded, or None if it ran packed.
     kernel: str
-    passed_over: dict[str, str]
+    passed_over: dict[str, str]  # Why each other kernel didn't serve.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,23 +45,27 @@ class Region:
     kind: str
     ops: int
     module: str
-    piece: int | None  # equal numbers share one compiled piece
+    piece: int | None  # Regions with the same number share one compiled piece.
 
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
+    """A grid of tokens or an attention mask, drawn in characters. `height` and `width` are its size before sampling."""
+
     title: str
     height: int
     width: int
-    rows: list[str]  # a sample of them, with "#" for a token that is computed or a key that is seen
+    rows: list[str]  # A sample of the grid, with "#" for a token that is computed or a key that is seen.
 
 
 @dataclasses.dataclass(frozen=True)
 class RowSet:
-    rows: int
+    """The size of a padded batch, and the number of its tokens that were computed."""
+
+    rows: int  # The number of sequences.
     columns: int
     tokens: int
-    bucket: int | None
+    bucket: int | None  # The token count that a CUDA graph would run at, or None if no bucket fits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,20 +82,22 @@ class Graph:
     pictures: list[Picture]
     regions: list[Region]
     stages: list[Stage]
-    way: str = ""  # How the packed program ran. The first reports of version 1 lack these two fields.
+    way: str = ""  # How the packed program ran. A report of version 1 may lack this field and the next.
     ways_passed_over: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
+    """Everything that a report holds."""
+
     model: str
     versions: dict[str, str]
     options: dict[str, str]
     padded_tokens: int
     packed_tokens: int
     graphs: list[Graph]
-    notes: list[Note]  # those that no layer carries
-    sources: dict[str, str]  # the text of each "file:line" that is named
+    notes: list[Note]  # The fallbacks that no layer carries.
+    sources: dict[str, str]  # The line of code at each "file:line" that the report names.
 
 
 def to_json(record: Record) -> str:
@@ -99,6 +105,7 @@ def to_json(record: Record) -> str:
 
 
 def _read(kind: Any, data: Any, path: str) -> Any:
+    """Builds a value of the annotated type `kind` from JSON data, and checks it. `path` names the value in errors."""
     origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin is types.UnionType:
         return None if data is None else _read(parts[0], data, path)
@@ -115,13 +122,12 @@ def _read(kind: Any, data: Any, path: str) -> Any:
     fields = inspect.signature(kind).parameters
     if missing := [name for name, field in fields.items() if name not in data and field.default is field.empty]:
         raise ValueError(f"{path} has no {missing[0]!r}")
-    return origin(
-        **{name: _read(fields[name].annotation, data[name], f"{path}.{name}") for name in fields if name in data}
-    )
+    values = {name: _read(fields[name].annotation, data[name], f"{path}.{name}") for name in fields if name in data}
+    return origin(**values)
 
 
 def from_json(text: str | bytes, name: str) -> Record:
-    """Fields that this version doesn't know are ignored, so later releases may add some."""
+    """Parses a report, which errors call `name`. Unknown fields are ignored, so that later releases may add some."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""A report as one HTML page. It has no scripts, and loads nothing."""
+"""Renders a report as one HTML page, which has no scripts and loads nothing."""
 
 import functools
 import html
@@ -23,6 +23,8 @@ _REGIONS = {
 
 
 class _Drawing(NamedTuple):
+    """A `Picture` as an SVG path, with its size in cells and the width at which to show it."""
+
     height: int
     width: int
     shown_width: int
@@ -37,9 +39,12 @@ def _drawing(picture: Picture) -> _Drawing:
 
 
 class _Changes(NamedTuple):
+    """A side-by-side diff of two stages of a graph, with the numbers of lines removed and added."""
+
     removed: int
     added: int
-    hunks: list[list[tuple[Line | None, Line | None, bool]]]  # side by side, and whether they are equal
+    # Each entry is an old line, the new line beside it, and whether they are equal.
+    hunks: list[list[tuple[Line | None, Line | None, bool]]]
 
 
 def _changes(old: Stage, new: Stage) -> _Changes:
@@ -74,6 +79,6 @@ def render(record: Record, in_frame: bool = False) -> str:
 
 
 def render_inline(record: Record) -> str:
-    """A frame keeps our styles and the notebook's apart."""
+    """Returns the page inside an iframe for a notebook. The frame keeps our styles and the notebook's apart."""
     page, style = html.escape(render(record, in_frame=True)), "width:100%;height:720px;border:0"
     return f'<iframe sandbox title="ragged_compile report" style="{style}" srcdoc="{page}"></iframe>'

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Renders a report as text. The HTML page uses the same phrases."""
 
 import collections
 import itertools
@@ -12,11 +12,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Names and source lines come from users, and mustn't drive a terminal."""
+    """Escapes control characters. Names and source lines come from users, and mustn't be able to drive a terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns the count with its noun, as in "1 graph" or "2 graphs"."""
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
@@ -26,6 +27,7 @@ def _flops(count: int) -> str:
 
 
 def summary(record: Record) -> list[str]:
+    """Returns the report's opening lines: how many mixers packed, and the share of tokens and FLOPs saved."""
     verdicts = collections.defaultdict(list)
     for layer in (layer for graph in record.graphs for layer in graph.layers if layer.kind != LINEAR_LAYER):
         verdicts[layer.kind].append(layer.note is None)
@@ -40,7 +42,7 @@ def summary(record: Record) -> list[str]:
 
 
 def layer_groups(graph: Graph) -> Iterator[tuple[Layer, int, str]]:
-    """Neighbouring layers with equal verdicts are told once: the first, their number, and their names."""
+    """Groups neighbouring layers with equal verdicts, and yields each group's first layer, size and module names."""
     for _, group in itertools.groupby(graph.layers, lambda layer: vars(layer) | {"module": ""}):
         layers = list(group)
         names = [layer.module for layer in layers]
@@ -52,6 +54,7 @@ def layer_title(layer: Layer, count: int) -> str:
 
 
 def graph_facts(graph: Graph) -> list[tuple[str, str]]:
+    """Returns (label, text) pairs about a graph's pieces, tokens, way of running and graph break."""
     facts = []
     pieces = [region.piece for region in graph.regions if region.piece]
     if pieces:
@@ -79,10 +82,8 @@ def render(record: Record) -> str:
         for layer, count, modules in layer_groups(graph):
             details: list[tuple[str, object]] = [("in", modules), ("at", layer.source), ("why", layer.note)]
             details.append(("", layer.note and record.sources.get(layer.note.source)))
-            details += [
-                ("kernel", layer.kernel),
-                *(("", f"not {name}: {why}") for name, why in layer.passed_over.items()),
-            ]
+            details.append(("kernel", layer.kernel))
+            details += [("", f"not {name}: {why}") for name, why in layer.passed_over.items()]
             lines += _block(f"{'padded' if layer.note else 'packed'}: {layer_title(layer, count)}", details)
     for note in record.notes:
         lines += ["", str(note)]

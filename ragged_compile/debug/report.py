@@ -1,4 +1,4 @@
-"""The result of `explain`."""
+"""`Report`, the result of `explain`."""
 
 import os
 from pathlib import Path
@@ -34,21 +34,22 @@ class Report:
         return render_html.render_inline(self._record)
 
     def diff(self, before: str = "lower", after: str = "split", *, color: bool | None = None) -> str:
-        """A unified diff of the graph after one pass and after another. By default, coloured only on a terminal.
+        """Returns a unified diff of each graph between two passes. By default, it is coloured only on a terminal.
 
-        The passes are lower, simplify, find-attention, read-masks, pack and split.
+        It compares the graph after the pass `before` with the graph after the pass `after`. The passes are lower,
+        simplify, find-attention, read-masks, pack and split.
         """
         return diff.between_stages(self._record, before, after, color)
 
     def compare(self, newer: "Report | File", *, color: bool | None = None) -> str:
-        """A unified diff from this report to another, or to a saved one. It is empty if nothing changed."""
+        """Returns a unified diff from this report to another, or to a saved one. It is empty if nothing changed."""
         other = newer if isinstance(newer, Report) else Report.load(newer)
         return diff.between_reports(self._record, other._record, color)
 
     def to_html(self, path: File | None = None) -> str:
-        """One self-contained page, also written to `path` if that is given."""
+        """Returns the report as one self-contained page, and also writes it to `path` if that is given."""
         return _written(render_html.render(self._record), path)
 
     def to_json(self, path: File | None = None) -> str:
-        """The whole report, also written to `path` if that is given."""
+        """Returns the whole report as JSON, and also writes it to `path` if that is given."""
         return _written(records.to_json(self._record), path)

@@ -1,4 +1,4 @@
-"""Runs a user's call once, with a substitute for each `forward` that `compile` would replace."""
+"""Runs a user's call once for `explain` or `verify`, with a substitute for each `forward` that `compile` takes."""
 
 import contextlib
 import inspect
@@ -16,11 +16,13 @@ from ragged_compile.frontend.entry import compiled_stand_in, uncompiled
 from ragged_compile.integrations.libraries import targets_of, usual_call
 from ragged_compile.integrations.transformers.models import add_overrides
 
-Substitute = Callable[[Callable[..., Any]], Callable[..., Any]]  # made from an uncompiled forward
+# Takes an uncompiled `forward`, and returns what to call in its place.
+Substitute = Callable[[Callable[..., Any]], Callable[..., Any]]
 _one_at_a_time = threading.RLock()
 
 
 def _plain_state(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own buffers, and its attributes that are numbers, tensors or None."""
     attributes = {name: item for name, item in vars(module).items() if isinstance(item, int | float | Tensor | None)}
     return attributes | dict(module.named_buffers(recurse=False))
 
@@ -35,10 +37,10 @@ def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for part, kind, before, known in saved:
-            if type(part) is kind:  # a lazy module stays as it was built
+            if type(part) is kind:  # A lazy module changes class on its first call, and keeps what that call built.
                 now = _plain_state(part)
                 for name in now.keys() - before.keys():
-                    if name in known and not hasattr(kind, name):  # a buffer that was None
+                    if name in known and not hasattr(kind, name):  # This was a buffer that held None.
                         setattr(part, name, None)
                     else:
                         delattr(part, name)
@@ -52,6 +54,7 @@ def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _substituted(module: nn.Module, make: Substitute) -> Iterator[None]:
+    """Sends this thread's calls of `module.forward` to a substitute, whether the module is compiled or not."""
     with contextlib.ExitStack() as stack:
         stand_in = compiled_stand_in(module)
         if stand_in and _compat.compile_context(module.forward) is None:
@@ -65,21 +68,23 @@ def _substituted(module: nn.Module, make: Substitute) -> Iterator[None]:
 
 
 def _as_overridden(method: Any) -> Callable[..., Any]:
+    """Returns the stand-in that we have laid over this bound method, or the method itself if there is none."""
     stand_in = StandIn.find(method.__self__, method.__name__) if isinstance(method.__self__, nn.Module) else None
     return stand_in if stand_in and stand_in.original == method else method
 
 
 class Subject:
-    """A model, a pipeline, a function, or a model's method such as `generate`."""
+    """What `explain` or `verify` was given: a model, a pipeline, a function, or a method such as `generate`."""
 
     def __init__(self, model: Any, verb: str) -> None:
-        if isinstance(model, StandIn) and inspect.ismethod(model.replacement):  # such as a compiled model's `generate`
+        # This is a method that we have overridden, such as a compiled model's `generate`.
+        if isinstance(model, StandIn) and inspect.ismethod(model.replacement):
             model = model.original
         is_method = inspect.ismethod(model) and model.__name__ != "forward" and targets_of(model.__self__)
-        is_method = is_method and uncompiled(model) == model  # a decorated method is compiled itself
+        is_method = is_method and uncompiled(model) == model  # A decorated method is itself what is compiled.
         owner = model.__self__ if is_method else model
         self.options, self.finished = options_of(owner), list[str]()
-        with contextlib.suppress(ValueError):  # It needn't be compiled.
+        with contextlib.suppress(ValueError):  # `stats` raises if the model isn't compiled, which is allowed.
             self.finished = list(stats(owner).finished)
         self._owner, self._method = _compat.original_module(owner), model if is_method else None
         self._targets = targets_of(self._owner)
@@ -90,12 +95,16 @@ class Subject:
         self.name = getattr(model, "__qualname__", None) or type(self._owner).__name__
 
     def call(self, make: Substitute, args: Any, kwargs: Any) -> None:
+        """Calls the subject with `make(forward)` in place of each `forward`, and then restores the modules' state."""
         with _one_at_a_time, keeping_state(self.modules), meant_plain():
             if not (self._targets and self._reaches_a_forward(make, args, kwargs)):
                 make(uncompiled(self._method or self._owner))(*args, **kwargs)
 
     def _reaches_a_forward(self, make: Substitute, args: Any, kwargs: Any) -> bool:
-        """False for a method that goes round `forward`, which is then traced itself."""
+        """Makes the call with each target's `forward` substituted, and returns whether that was enough.
+
+        It isn't for a method that never calls `forward`. The caller then traces that method itself.
+        """
         reached = []
 
         def make_watched(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""`verify`: compares a compiled call with the uncompiled one, by the contract."""
+"""`verify`, which checks that a compiled call gives the values of the uncompiled one."""
 
 import copy
 import dataclasses
@@ -27,16 +27,16 @@ from ragged_compile.passes.needs.outputs import Policy
 
 
 class MismatchError(AssertionError):
-    """`verify` found a value that breaks the contract."""
+    """`verify` found a value that differs from the uncompiled model's by more than the contract allows."""
 
 
 class NothingToCompare(ValueError):
-    pass
+    """The call returned no tensor, array or number for `verify` to compare."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Verification:
-    """What `verify` found, where the call matched."""
+    """What `verify` measured on a call that matched. The results of several calls can be added with `+`."""
 
     tensors: int = 0
     largest_difference: float = 0.0
@@ -58,10 +58,13 @@ class Verification:
 
 
 class _Verifier:
+    """Runs each `forward` of a subject both uncompiled and compiled, and adds up the comparisons in `result`."""
+
     def __init__(self, subject: Subject) -> None:
         self._subject, self.result = subject, Verification()
 
     def substitute(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a function that runs `forward` uncompiled on copies of its arguments, then compiled, and compares."""
         options = dataclasses.replace(self._subject.options, strict=False, check=0, background=False)
         calls: list[ModelCall] = []
         entry = Entry(forward, Store(options), Ledger(), observe=calls.append)
@@ -109,6 +112,7 @@ class _Verifier:
         self.result += Verification(sum(path.startswith("output") for path in expected), largest, zeroed, packed)
 
     def _cause(self, call: ModelCall, tolerance: float, is_random: bool) -> str:
+        """Returns a sentence on the likely cause of a mismatch, which names the first wrong node if there is one."""
         options, packed = self._subject.options, [run for run in call.runs if run.selection]
         if is_random and any(run.variant.needs and run.variant.needs.analysis.is_random for run in packed):
             return "The model draws random numbers, and packed dropout has a stream of its own. Call eval() first."
@@ -121,7 +125,11 @@ class _Verifier:
 
 
 def _comparisons(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The rows that the call computed come first, since finishing would take a fault in them for a changed weight."""
+    """Yields (path, actual, expected) for each comparison to make.
+
+    The rows that a partial tensor already holds come first, because computing its padding would mistake a fault in
+    those rows for a changed weight.
+    """
     for path, got in actual.items():
         if type(got) is Partial and type(draft := got.as_operand()) is Draft and got.shape == expected[path].shape:
             yield path, draft.tensor.where(~draft.missing.to(got.device), whole(expected[path])), whole(expected[path])
@@ -130,19 +138,17 @@ def _comparisons(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> Iter
 
 
 def _named(result: Any, args: Any, kwargs: Any) -> dict[str, Tensor]:
-    """The arguments are compared too, as a model may write to them."""
-    return dict(
-        itertools.chain(
-            tensors_in(result, "output", numbers=True), tensors_in(args, "args"), tensors_in(kwargs, "kwargs")
-        )
-    )
+    """Returns the tensors of a call's result and arguments, by path. Arguments count, as a model may write to them."""
+    outputs = tensors_in(result, "output", numbers=True)
+    return dict(itertools.chain(outputs, tensors_in(args, "args"), tensors_in(kwargs, "kwargs")))
 
 
 def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
-    """Calls `model` uncompiled and compiled, without gradients, and compares them by the contract.
+    """Calls `model` uncompiled and compiled, without gradients, and compares the results.
 
-    Raises `MismatchError`, naming the first node that differs. It takes what `explain` takes; with a method
-    such as `generate`, every forward is compared.
+    Raises `MismatchError`, which names the first node that differs, if they differ by more than rounding and the
+    `pad_rows` option allow. It takes what `explain` takes. With a method such as `generate`, every call of `forward` is
+    compared.
     """
     subject = Subject(model, "verify")
     verifier = _Verifier(subject)

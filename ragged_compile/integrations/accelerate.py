@@ -1,4 +1,7 @@
-"""accelerate's offloading. Its hooks break the graph at each layer, so a traced call loads the weights itself."""
+"""Support for accelerate's offloading of weights.
+
+Its hooks would break the graph at each layer, so a traced call loads the weights itself, with an op in the graph.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +16,8 @@ from ragged_compile.ops.offloaded import OffloadedWeight, fetch_weight
 
 
 class _LoadingForward:
+    """Stands in for an offloaded module's `forward`. Under Dynamo, it loads the weights in place of the hook."""
+
     def __init__(self, module: Any, hook: Any) -> None:
         self.module, self.hooks, self.hooked = module, _chained(module._hf_hook), module.forward
         self.device = torch.device(hook.execution_device)
@@ -26,11 +31,13 @@ class _LoadingForward:
         return [(_compat.table_of(owner, is_parameter), name) for (owner, name, is_parameter), _, _ in self.weights]
 
     def can_load(self) -> bool:
+        """Returns whether Dynamo is tracing, no weight needs a gradient, and no hook moves the outputs back."""
         if not torch.compiler.is_dynamo_compiling() or any(hook.io_same_device for hook in self.hooks):
             return False
         return not (torch.is_grad_enabled() and any(table[name].requires_grad for table, name in self._places()))
 
     def with_weights(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `function` with the loaded weights in place of the module's meta tensors."""
         places = self._places()
         empty = [table[name] for table, name in places]
         try:
@@ -49,7 +56,11 @@ class _LoadingForward:
 
 
 class WithChildsWeights:
-    """For a `forward` that reads a child's weights without calling it. Only `hooked` runs the child's hook."""
+    """Stands in for a `forward` that reads an offloaded child's weights without calling the child.
+
+    `hooked` is the version that runs the child's hook to load them. `bare` doesn't, and runs when the graph can load
+    them instead.
+    """
 
     def __init__(self, child: nn.Module, hooked: Callable[..., Any], bare: Callable[..., Any]) -> None:
         self.child, self.hooked, self.bare = child, hooked, bare
@@ -62,6 +73,7 @@ class WithChildsWeights:
 
 
 def _offloaded(module: nn.Module, hook: Any) -> list[tuple[str, Tensor]]:
+    """Returns the parameters and buffers that the hook loads, by path. They are meta tensors between calls."""
     named = (
         *module.named_parameters("", hook.place_submodules, False),
         *module.named_buffers("", hook.place_submodules, False),
@@ -70,17 +82,19 @@ def _offloaded(module: nn.Module, hook: Any) -> list[tuple[str, Tensor]]:
 
 
 def _chained(hook: Any) -> list[Any]:
+    """Flattens accelerate's `SequentialHook` into a list of single hooks."""
     is_chain = is_a(hook, "accelerate", "SequentialHook")
     return [inner for each in hook.hooks for inner in _chained(each)] if is_chain else [hook]
 
 
 def has_users_hook(module: nn.Module) -> bool:
+    """Returns whether the module has an accelerate hook whose class isn't one of accelerate's own."""
     hook = vars(module).get("_hf_hook")
     return hook is not None and not all(type(each).__module__.startswith("accelerate.") for each in _chained(hook))
 
 
 def _loading_hook(module: nn.Module) -> Any:
-    """The module's hook that loads its weights, if its others only move its inputs to the same device."""
+    """Returns the hook that loads the module's weights, if any others only move its inputs to the same device."""
     hooks = _chained(vars(module).get("_hf_hook"))
     if not all(is_a(hook, "accelerate", "ModelHook") and type(hook).__name__ == "AlignDevicesHook" for hook in hooks):
         return None
@@ -90,12 +104,14 @@ def _loading_hook(module: nn.Module) -> Any:
 
 
 def load_weights_in_graph(model: nn.Module) -> list[StandIn]:
-    """Quantised weights, and hooks of other kinds, stay with accelerate."""
+    """Makes the offloaded submodules load their weights in the graph, and returns the stand-ins that do so.
+
+    Quantised weights, and hooks of other kinds, stay with accelerate.
+    """
     added = []
     for module in model.modules():
         hook = None if module is model else _loading_hook(module)
-        if hook and all(
-            type(x) in (Tensor, nn.Parameter) and x.dtype != torch.int8 for _, x in _offloaded(module, hook)
-        ):
+        weights = _offloaded(module, hook) if hook else []
+        if hook and all(type(x) in (Tensor, nn.Parameter) and x.dtype != torch.int8 for _, x in weights):
             added.append(StandIn.install(module, "forward", _LoadingForward(module, hook)))
     return added

@@ -1,4 +1,4 @@
-"""depyf: inside `prepare_debug`, each stage and each part that runs becomes a source file."""
+"""Support for depyf. Inside its `prepare_debug`, each stage of a graph and each part that runs gets a source file."""
 
 import sys
 
@@ -13,6 +13,7 @@ def is_dumping() -> bool:
 
 
 def dump(label: str, module: fx.GraphModule) -> None:
+    """Hands the graph to depyf under this label, if depyf's `prepare_debug` is active."""
     if is_dumping():
         _compat.let_depyf_take_new_keywords()
         module.recompile()

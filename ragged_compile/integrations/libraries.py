@@ -11,7 +11,10 @@ from ragged_compile.integrations.targets import is_a
 
 
 def _unwrapped(model: Any) -> Any:
-    """A pipeline only holds its model, and a PEFT model's `generate` passes its own `forward` by."""
+    """Returns the model inside any pipeline or PEFT wrapper.
+
+    A pipeline only holds its model, and a PEFT model's `generate` bypasses the wrapper's own `forward`.
+    """
     if is_a(model, "transformers", "Pipeline"):
         if not isinstance(model.model, nn.Module):
             raise TypeError(f"this pipeline runs a {type(model.model).__name__}; load it with a PyTorch model")
@@ -24,19 +27,17 @@ def _unwrapped(model: Any) -> Any:
 
 
 def targets_of(model: Any) -> list[nn.Module]:
-    """The modules whose `forward` gets compiled. Empty for a function, and for an object that we don't know."""
+    """Returns the modules whose `forward` gets compiled. A function, or an object that we don't know, has none."""
     model = _unwrapped(model)
     if not isinstance(model, nn.Module):
         return []
-    return (
-        list(map(_unwrapped, sentence_transformers.targets(model)))
-        if sentence_transformers.is_model(model)
-        else [model]
-    )
+    if sentence_transformers.is_model(model):
+        return list(map(_unwrapped, sentence_transformers.targets(model)))
+    return [model]
 
 
 def candidates_in(model: Any) -> list[nn.Module]:
-    """Every module that is, or once was, a target."""
+    """Returns every module of `model` that is a target, or that may have been one when it was compiled."""
     inner = _unwrapped(model)
     if not isinstance(inner, nn.Module):
         return []
@@ -44,7 +45,7 @@ def candidates_in(model: Any) -> list[nn.Module]:
 
 
 def usual_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-    """What people call with these arguments: `encode` or `predict` for texts, else the model itself."""
+    """Returns what a user would call with these arguments: `encode` or `predict` for texts, or else the model."""
     given = args[0] if args else kwargs.get("input")
     if sentence_transformers.is_model(model) and not isinstance(given, Mapping | Tensor):
         method = model.predict if hasattr(model, "predict") else model.encode
@@ -53,6 +54,9 @@ def usual_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ca
 
 
 def calls_the_backbone_itself(module: nn.Module) -> bool:
-    """TRL's `forward` then gives every row to a custom backward, so only the backbone alone can pack."""
+    """Returns whether TRL has replaced the module's `forward` with one that calls the backbone directly.
+
+    That `forward` gives every row to a custom backward, so the backbone can pack only if it is compiled alone.
+    """
     function = getattr(vars(module).get("forward"), "__func__", None)
     return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")

@@ -1,8 +1,8 @@
-"""What the integrations share. They know a library's classes by name, so none of them imports it."""
+"""A test of an object's class by name, which lets the integrations avoid importing their libraries."""
 
 from typing import Any
 
 
 def is_a(item: Any, package: str, *names: str) -> bool:
-    """`isinstance`, for a class of `package` with one of these names."""
+    """Returns whether `item` is an instance of a class of `package` that has one of these names."""
     return any(kind.__name__ in names and kind.__module__.partition(".")[0] == package for kind in type(item).__mro__)

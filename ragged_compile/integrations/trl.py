@@ -1,7 +1,8 @@
-"""TRL's fused head, which follows its own call of the backbone.
+"""Speeds up TRL's fused language-model head on a CPU, when it follows a compiled model's backbone.
 
-On a GPU it scores only the labelled rows. On a CPU it scores the padding too, in tiles far larger than any cache. After
-a compiled model's backbone it takes its GPU path there as well, in small tiles. For any other model it is as it was.
+On a GPU, the head scores only the labelled rows. On a CPU it scores the padding too, in tiles far larger than any
+cache. After a compiled backbone, we make it take its GPU path on a CPU as well, in small tiles. For any other model it
+is unchanged.
 """
 
 import contextvars
@@ -15,10 +16,13 @@ from ragged_compile.integrations.callers import callers
 _HOME, _FORWARD, _FARTHEST_CALLER = "trl.trainer.utils", "_fused_forward", 9
 _IS_COMPACT, _FUNCTION, _TILE = "_use_triton", "_ChunkedLogProbFunction", "_CHUNKED_LOGPROB_CHUNK_SIZE"
 _TILE_ELEMENTS, _NARROWEST_TILE = 1 << 20, 512
+# True from a call of a compiled backbone until the head that follows it runs.
 _follows_us = contextvars.ContextVar("ragged_head_follows", default=False)
 
 
 class _Head:
+    """Replaces two of TRL's globals: its test for scoring only the labelled rows, and its autograd function."""
+
     def __init__(self, names: dict[str, Any]) -> None:
         self._is_compact, self._function, self._tile = names[_IS_COMPACT], names[_FUNCTION], names[_TILE]
 
@@ -34,6 +38,10 @@ class _Head:
 
 
 def note_backbone_call() -> None:
+    """Notes that TRL's fused head comes next, if its `forward` is the caller. The first such call patches TRL.
+
+    Nothing changes for a version of TRL whose `forward` lacks the names that we know.
+    """
     for home, frame in callers(_FARTHEST_CALLER):
         names, code = frame.f_globals, frame.f_code
         if (home, code.co_name) == (_HOME, _FORWARD):

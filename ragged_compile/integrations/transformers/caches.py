@@ -1,4 +1,8 @@
-"""Keeps a transformers cache's layers in rooms for the length of one `generate`."""
+"""Lets a transformers cache grow in place during one `generate`.
+
+Each layer's keys and values move into a `Room`: memory with spare columns, so that a decode step adds its column
+without copying the others.
+"""
 
 from typing import Any
 
@@ -13,55 +17,57 @@ from ragged_compile.partial.tensor import Partial
 _PLAIN = "DynamicLayer", "DynamicSlidingWindowLayer"
 _GROWING = *_PLAIN, "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"
 _PARTS = "keys", "values"
-_MOST_IDLE_STEPS = 2  # after which the graph is taken to have no use for rooms
+_MOST_IDLE_STEPS = 2  # After this many steps in a row that grow no room, we stop offering rooms.
 
 
 def _is_one_of(item: Any, *names: str) -> bool:
-    """A subclass may do anything."""
+    """Returns whether `item` is exactly one of these cache classes. A subclass may do anything, so it doesn't count."""
     return type(item).__module__ == "transformers.cache_utils" and type(item).__name__ in names
 
 
 def _grows(layer: Any) -> bool:
+    """Returns whether this cache layer is of a kind that grows by a column each step, and holds keys and values."""
+    if not _is_one_of(layer, *_GROWING):
+        return False
     parts = (getattr(layer, name) for name in _PARTS)
-    return _is_one_of(layer, *_GROWING) and all(
-        type(x) in (Tensor, Partial) and x.ndim == 4 and x.numel() for x in parts
-    )
+    return all(type(x) in (Tensor, Partial) and x.ndim == 4 and x.numel() for x in parts)
 
 
 def _hides(mask: Any, cache: Partial) -> bool:
-    """Whether a decode step's mask, whose last column is the new token's, hides every column that the cache lacks."""
+    """Returns whether a decode step's mask, which ends with the new token, hides every column that the cache lacks."""
     if type(draft := cache.as_operand()) is not Draft:
         return True
-    rows, _, columns, _ = cache.shape
-    if not (type(mask) is Tensor and mask.ndim == 2 and len(mask) == rows and mask.shape[1] > columns):
+    sequences, _, columns, _ = cache.shape
+    if not (type(mask) is Tensor and mask.ndim == 2 and len(mask) == sequences and mask.shape[1] > columns):
         return False
     return not (draft.missing.any(3).any(1) & (mask[:, -columns - 1 : -1] != 0).cpu()).any()
 
 
 class RoomyCache:
+    """The rooms of one cache during one `generate`. With `is_handed_out`, the user gets the cache afterwards."""
+
     def __init__(self, cache: Any, beams: int, is_handed_out: bool) -> None:
         self._own = getattr(cache, "self_attention_cache", cache)
         is_known = _is_one_of(self._own, "DynamicCache", "Cache") and not getattr(self._own, "offloading", False)
-        self._parts = (
-            [(layer, name) for layer in self._own.layers if _grows(layer) for name in _PARTS] if is_known else []
-        )
+        layers = self._own.layers if is_known else []
+        self._parts = [(layer, name) for layer in layers if _grows(layer) for name in _PARTS]
         self._rooms: list[Room] = []
         self._shared: Shared | None = None
         self._beams, self._idle_steps = beams, 0
         self._last: StepOffer | None = None
         self._is_handed_out = is_handed_out
-        self._prefilled: dict[int, tuple[Partial, int]] = {}  # By each part's number, with the layer's length then.
+        # The prefill's partial tensors, by index in `_parts`, each with its layer's length when its draft was taken.
+        self._prefilled: dict[int, tuple[Partial, int]] = {}
 
     def take_drafts(self, mask: Any) -> None:
-        """Puts each partial tensor's draft in its place, if the mask hides all that they lack.
+        """Replaces each partial tensor in the cache with its draft, if the mask hides all the padding that they lack.
 
-        Later masks extend it.
+        One check is enough, because the masks of later steps only extend this one.
         """
         partial = {at: x for at, (layer, name) in enumerate(self._parts) if type(x := getattr(layer, name)) is Partial}
-        if not all(
-            _hides(mask, x)
-            for x in {x.memory.pattern_of(x.draft): x for x in partial.values() if not x.memory.is_whole}.values()
-        ):
+        # Tensors that lack the same columns need only one check.
+        by_pattern = {x.memory.pattern_of(x.draft): x for x in partial.values() if not x.memory.is_whole}
+        if not all(_hides(mask, x) for x in by_pattern.values()):
             return
         for at, x in partial.items():
             layer, name = self._parts[at]
@@ -72,10 +78,11 @@ class RoomyCache:
 
     @property
     def is_partial(self) -> bool:
+        """Whether the cache still holds a partial tensor."""
         return any(type(getattr(layer, name)) is Partial for layer, name in self._parts)
 
     def offer(self, step: StepOffer, mask: Any, may_share: bool) -> None:
-        """Gives each layer room for one more column."""
+        """Gives each layer room for one more column, and adds the rooms and any shared prefixes to `step`."""
         if self._last:
             self._idle_steps = 0 if self._last.grown else self._idle_steps + 1
         if not self._parts or self._idle_steps >= _MOST_IDLE_STEPS:
@@ -87,7 +94,7 @@ class RoomyCache:
             if not room.takes_back(cache):
                 room, self._shared = Room(cache), None
                 self._rooms[at] = room
-            if room.start:  # the columns have moved
+            if room.start:  # A sliding window has moved the columns, so the shared prefixes no longer hold.
                 self._shared = None
             if room.is_full:
                 room.enlarge()
@@ -97,38 +104,43 @@ class RoomyCache:
         step.shared, self._last = self._shared, step
 
     def _move_in(self, mask: Any, may_share: bool) -> None:
-        for layer, name in self._parts:  # one at a time, so that each old one is freed
+        """Copies the cache into rooms, and finds the prefixes that sequences share.
+
+        In a beam search, it also takes over `reorder_cache` if the beams of each prompt are equal so far.
+        """
+        for layer, name in self._parts:  # Each old tensor is freed before the next is copied.
             self._rooms.append(Room(getattr(layer, name)))
             setattr(layer, name, self._rooms[-1].cache)
         caches = [room.cache for room in self._rooms]
-        rows, _, columns, _ = caches[0].shape
-        if may_share and rows > 1 and all((len(cache), cache.shape[2]) == (rows, columns) for cache in caches):
-            has_mask = isinstance(mask, Tensor) and mask.shape == (rows, columns + 1)
-            self._shared = find_shared(caches, (mask != 0).byte().argmax(1).tolist() if has_mask else [0] * rows)
+        sequences, _, columns, _ = caches[0].shape
+        if (
+            may_share
+            and sequences > 1
+            and all((len(cache), cache.shape[2]) == (sequences, columns) for cache in caches)
+        ):
+            has_mask = isinstance(mask, Tensor) and mask.shape == (sequences, columns + 1)
+            starts = (mask != 0).byte().argmax(1).tolist() if has_mask else [0] * sequences
+            self._shared = find_shared(caches, starts)
         if self._beams > 1 and "reorder_cache" not in vars(self._own):
             by_prompt = (cache.unflatten(0, (-1, self._beams)) for cache in caches)
-            if (
-                rows % self._beams == 0
-                and torch.stack([(x == x[:, :1]).all().to(caches[0].device) for x in by_prompt]).all()
-            ):
+            beams_agree = ((x == x[:, :1]).all().to(caches[0].device) for x in by_prompt)
+            if sequences % self._beams == 0 and torch.stack(list(beams_agree)).all():
                 for room in self._rooms:
                     room.alike = room.end
                 self._own.reorder_cache = self._reorder
 
     def _reorder(self, sources: Tensor) -> None:
-        """Beam search would copy the whole cache at each step. The beams of a prompt differ only after it."""
+        """Reorders the cache for beam search, copying only the columns after the prompt where it can.
+
+        The library would copy the whole cache at each step, but the beams of a prompt differ only after that prompt.
+        """
         prompts = torch.arange(len(sources), device=sources.device) // self._beams
         rooms = {(id(layer), name): room for (layer, name), room in zip(self._parts, self._rooms, strict=True)}
         keeps_prompts = torch.equal(sources // self._beams, prompts)
         for layer in self._own.layers:
-            own = (
-                [rooms.get((id(layer), name)) for name in _PARTS]
-                if keeps_prompts and _is_one_of(layer, *_PLAIN)
-                else [None]
-            )
-            held = [
-                room for room, name in zip(own, _PARTS, strict=False) if room and room.takes_back(getattr(layer, name))
-            ]
+            names = _PARTS if keeps_prompts and _is_one_of(layer, *_PLAIN) else ()
+            own = {name: rooms.get((id(layer), name)) for name in names}
+            held = [room for name, room in own.items() if room and room.takes_back(getattr(layer, name))]
             if len(held) < len(_PARTS):
                 layer.reorder_cache(sources)
                 continue
@@ -136,6 +148,11 @@ class RoomyCache:
                 room.reorder(sources)
 
     def move_out(self) -> None:
+        """Gives the cache its own `reorder_cache` back and, if the user will get it, tensors that are in no room.
+
+        The columns that came from a partial tensor are taken from it again, so that their padding can still be computed
+        if something reads it.
+        """
         if vars(self._own).get("reorder_cache") == self._reorder:
             del self._own.reorder_cache
         self._last = None

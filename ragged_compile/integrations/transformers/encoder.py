@@ -1,4 +1,4 @@
-"""Packs the encoder that `generate` calls itself. The decoder gets its output as a partial tensor."""
+"""Packs an encoder-decoder's encoder, which `generate` calls directly. The decoder gets a partial tensor from it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +25,7 @@ class _PackedEncoding:
 
 
 def pack_encoder_in_generate(model: Any, compiled: Compile) -> list[StandIn]:
+    """Makes `generate` run a compiled encoder, and returns the stand-ins that it installed for that."""
     step = next((name for name in _STEPS if hasattr(type(model), name)), None)
     if not (step and is_a(model, "transformers", "PreTrainedModel") and model.config.is_encoder_decoder):
         return []

@@ -1,7 +1,7 @@
-"""transformers' Gated DeltaNet layers (Qwen3-Next, Qwen3.5 and their kin).
+"""Support for transformers' Gated DeltaNet layers (Qwen3-Next, Qwen3.5 and their kin).
 
-Their loop over chunks unrolls under Dynamo, and recompiles for every 64 tokens. A compiled model's layers run a
-copy of the library's own `forward`, in which the names of that loop and of the convolution mean our ops.
+Their loop over chunks unrolls under Dynamo, and recompiles for every 64 tokens. So a compiled model's layers run a copy
+of the library's own `forward`, in which the names of that loop and of the convolution refer to our ops.
 """
 
 import functools
@@ -21,12 +21,14 @@ _LOOP = "torch_chunk_gated_delta_rule"
 
 
 def _is_traced_inference(*tensors: Tensor | None) -> bool:
-    """The ops have no backward, so training keeps the library's loop."""
+    """Returns whether Dynamo is tracing without gradients. Our ops have no backward, so training keeps the loop."""
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     return torch.compiler.is_dynamo_compiling() and not trains
 
 
 def _delta_rule(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the library's delta rule, so that traced inference on a padded batch calls our op instead."""
+
     def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **settings: Any) -> Any:
         state, normalize = settings.get("initial_state"), settings.get("use_qk_l2norm_in_kernel", False)
         if not _is_traced_inference(query, key, value, g, beta, state) or settings.get("cu_seqlens") is not None:
@@ -38,6 +40,8 @@ def _delta_rule(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the library's causal convolution, so that traced inference on a padded batch calls our op instead."""
+
     def convolution(
         hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **rest: Any
     ) -> Any:
@@ -54,7 +58,10 @@ _SUBSTITUTES = {_LOOP: _delta_rule, "torch_recurrent_gated_delta_rule": _delta_r
 
 
 def _rebound(function: Any, old: dict[str, Any], new: dict[str, Any], is_bare: bool = False) -> Any:
-    """A copy that looks names up in `new`. Its decorators are copied around it."""
+    """Returns a copy of `function`, and of the decorators around it, whose globals are `new` where they were `old`.
+
+    With `is_bare`, the decorator that runs accelerate's hooks is left out.
+    """
     inner, closure = getattr(function, "__wrapped__", None), function.__closure__
     if is_bare and function.__code__.co_qualname.startswith("force_accelerate_hooks"):
         return _rebound(inner, old, new)
@@ -68,7 +75,10 @@ def _rebound(function: Any, old: dict[str, Any], new: dict[str, Any], is_bare: b
 
 
 def _function_behind(item: Any) -> Any:
-    """With the `kernels` package, a function that a hub kernel could replace is wrapped in a module."""
+    """Returns the Python function that `item` is or wraps, or None.
+
+    With the `kernels` package installed, a function that a hub kernel could replace is wrapped in a module.
+    """
     if isinstance(item, nn.Module):
         cells = type(item).forward.__closure__ or ()
         item = next((cell.cell_contents for cell in cells if inspect.isfunction(cell.cell_contents)), None)
@@ -77,14 +87,18 @@ def _function_behind(item: Any) -> Any:
 
 @functools.cache
 def _forward_of(kind: Any, is_bare: bool = False) -> Callable[..., Any] | None:
-    """None unless the class is such a layer. A bare one doesn't run accelerate's hook on its convolution."""
+    """Returns a copy of the class's `forward` that calls our ops, or None if it isn't a Gated DeltaNet layer.
+
+    With `is_bare`, the copy doesn't run accelerate's hook on the layer's convolution.
+    """
     forward = inspect.unwrap(kind.forward)
     if not (inspect.isfunction(kind.forward) and inspect.isfunction(forward) and _LOOP in forward.__code__.co_names):
         return None
     old = forward.__globals__
     if not old["__name__"].startswith("transformers.models."):
         return None
-    new = {name: item for name, item in old.items() if name != "__name__"}  # or Dynamo would read the module itself
+    # With `__name__` among the globals, Dynamo would read them from the real module and not from this copy.
+    new = {name: item for name, item in old.items() if name != "__name__"}
     new |= {name: substitute(old[name]) for name, substitute in _SUBSTITUTES.items() if name in old}
     for name in forward.__code__.co_names:
         helper = None if name in _SUBSTITUTES else _function_behind(old.get(name))
@@ -94,7 +108,11 @@ def _forward_of(kind: Any, is_bare: bool = False) -> Callable[..., Any] | None:
 
 
 def override_forward(module: Any) -> list[StandIn]:
-    """Where accelerate's hook has taken its place, that calls it under another name."""
+    """Makes a Gated DeltaNet layer run our copy of its `forward`, and returns the stand-ins that it installed.
+
+    Where accelerate's hook has replaced `forward`, the hook calls the real one as `_old_forward`, so that is replaced
+    instead.
+    """
     kind: Any = type(module)
     if (forward := _forward_of(kind)) is None:
         return []

@@ -1,7 +1,8 @@
-"""What `generate` vouches for at each step: which sequences live, and that it alone holds the cache, under its mask.
+"""Learns from transformers' `generate` what each call of the model may skip.
 
-These are read from the variables of its own loop. With any other loop, or one whose names have changed, a step runs
-every sequence and copies the cache.
+`generate` can vouch for two things: which sequences are still live, and that it alone holds the cache, which it reads
+only under its mask. We read these from the local variables of its own loop. With any other loop, or one whose names
+have changed, a step runs every sequence and copies the cache.
 """
 
 import contextvars
@@ -28,7 +29,7 @@ from ragged_compile.partial.probe import can_hand_out_partials
 
 _HOME, _PREFILL = "transformers.generation.utils", "_prefill"
 _LOOPS = _PREFILL, "_sample", "_beam_search"
-_SHORTEST_PREFIX = 16
+_SHORTEST_PREFIX = 16  # The dropped mask is put back only if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
 _CACHE_NAMES = "cache", "past_key_values"
 
@@ -41,6 +42,7 @@ class Promises(NamedTuple):
 
 
 def _are_the_librarys(items: Iterable[Any]) -> bool:
+    """Returns whether all the items are defined in transformers, so that we know what they read."""
     return all(getattr(item, "__module__", "").startswith("transformers.") for item in items)
 
 
@@ -49,7 +51,11 @@ def _cache_in(arguments: Mapping[str, Any]) -> Any:
 
 
 def _calling_loop() -> tuple[types.FrameType | None, str | None]:
-    """Also the first function that stands between, such as a wrapper, or a logits processor that calls the model."""
+    """Returns the frame of `generate`'s loop, if any, and the name of the first function between that and us.
+
+    Such a function may be a wrapper, or a logits processor that calls the model. Those that only pass a call on don't
+    count.
+    """
     between = None
     for home, frame in callers():
         if home == _HOME and frame.f_code.co_name in _LOOPS:
@@ -60,17 +66,23 @@ def _calling_loop() -> tuple[types.FrameType | None, str | None]:
 
 
 def _live_sequences(loop: Mapping[str, Any], options: Options) -> Tensor | None:
-    """Without an end token, a finished sequence goes on generating."""
+    """Returns `generate`'s flags for the unfinished sequences, or None if every sequence must be computed.
+
+    Without an end token, a finished sequence goes on generating.
+    """
     may_drop = loop.get("has_eos_stopping_criteria") and options.pad_rows != "exact"
     return loop.get("unfinished_sequences") if may_drop else None
 
 
 def _note_finished(live: Tensor | None, why: str) -> None:
+    """Reports that finished sequences are still computed, and why, if there are any."""
     if live is not None and not live.all():
         running.report(Remark(Reason.FINISHED_KEPT, f"finished sequences are still computed, as {why}"))
 
 
 class _Generation:
+    """The state of one call of `generate`: who else can see its cache, and what we have done to that cache."""
+
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
         self.model, self._has_users_cache = model, _cache_in(given) is not None
         hooks = (hook for table in _compat.hook_tables(model.modules()) for hook in table.values())
@@ -82,11 +94,17 @@ class _Generation:
         self._obeys_its_mask = _are_the_librarys([type(getattr(model, "base_model", model))])
 
     def _note_owner(self, cache: Any, config: Any) -> None:
-        self._has_users_cache |= getattr(cache, "_is_user_defined", False)  # a subclass's `generate` may pass it
+        """Notes whether the user can reach the cache, by having passed it in or by getting it back."""
+        # A subclass's `generate` may pass in a cache that our wrapper didn't see.
+        self._has_users_cache |= getattr(cache, "_is_user_defined", False)
         self._hands_out = self._has_users_cache or config.return_dict_in_generate
 
     def prefill(self, loop: Mapping[str, Any], options: Options, ledger: Ledger, kwargs: Mapping[str, Any]) -> bool:
-        """Vouches for a static cache if only masked calls will read it, or if it can be finished for its receiver."""
+        """Returns whether this prefill call may leave the padding out of a static cache.
+
+        It may if only masked calls will read the cache, or if the padding can be computed later for a user who gets the
+        cache back.
+        """
         self._note_owner(cache := _cache_in(kwargs), loop["generation_config"])
         is_own = options.pad_rows == "auto" and self._obeys_its_mask and not (self._has_users_cache or self._is_hooked)
         if is_own and self._hands_out and can_prefill_again(self.model, cache) and can_hand_out_partials():
@@ -99,6 +117,7 @@ class _Generation:
         return self._masks_its_cache
 
     def _why_finished_rows_count(self, loop: Mapping[str, Any]) -> str | None:
+        """Returns why the user could see the results of finished sequences, or None if nothing can."""
         if self._is_hooked:
             return "the model has a hook"
         if self._hands_out:
@@ -106,31 +125,33 @@ class _Generation:
         return None if _are_the_librarys(loop["logits_processor"]) else "a logits processor of your own sees them"
 
     def _live(self, loop: Mapping[str, Any], options: Options) -> Tensor | None:
+        """Returns flags for the sequences that this step must compute, or None for all of them."""
         if (live := _live_sequences(loop, options)) is None:
             return None
         if not (why := self._why_finished_rows_count(loop)):
             return live
-        if options.pad_rows == "zero":  # its last token is real, and belongs in the cache
+        if options.pad_rows == "zero":  # A sequence that has just finished still has a real token to cache.
             return live | (loop["input_ids"][:, -2:] != loop["pad_token_id"]).any(1)
         _note_finished(live, why)
         return None
 
     def step(self, loop: Mapping[str, Any], options: Options, kwargs: Mapping[str, Any]) -> StepOffer | None:
+        """Returns the offer for one decode step: its live sequences and, where that is safe, the cache's rooms."""
         config, cache = loop["generation_config"], _cache_in(kwargs)
         if cache is None:
             return None
         self._note_owner(cache, config)
         step = StepOffer(self._live(loop, options))
-        if self._is_hooked:  # it may keep or change the cache's tensors
+        if self._is_hooked:  # A hook may keep or change the cache's tensors.
             return step
         if self._has_users_cache and not _are_the_librarys([*loop["logits_processor"], *loop["stopping_criteria"]]):
-            return step  # Those may read or change the cache between two steps.
+            return step  # The user's processors or criteria may read or change the cache between two steps.
         if cache is not self._cache:
             self._leave_rooms()
             if self._masks_its_cache:
                 take_static_drafts(cache)
             self._cache, self._roomy = cache, RoomyCache(cache, config.num_beams or 1, self._hands_out)
-            # The beams of a caller's cache may differ in their padding, and are then reordered.
+            # In a user's cache, beams may differ in their padding, which beam search then reorders.
             if self._obeys_its_mask and not (self._has_users_cache and (config.num_beams or 1) > 1):
                 self._roomy.take_drafts(kwargs.get("attention_mask"))
             self._roomy = None if self._roomy.is_partial else self._roomy
@@ -145,6 +166,7 @@ class _Generation:
             self._roomy.move_out()
 
     def end(self) -> None:
+        """Leaves the cache fit for the user, once `generate` has returned or raised."""
         self._leave_rooms()
         if self._prefill:
             self._prefill.hand_out()
@@ -163,22 +185,28 @@ def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def watch_generate(model: Any) -> list[StandIn]:
+    """Wraps the model's `generate`, so that `prepare_call` knows when it runs. Returns the stand-ins installed."""
     return StandIn.override(model, "generate", _generate) if hasattr(type(model), "generate") else []
 
 
 def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`generate` drops a mask that hides nothing. But only under a mask is a shared prefix computed once."""
+    """Returns the prefill's keywords, with a mask of ones added if some prompts on a CPU share a prefix.
+
+    `generate` drops a mask that hides nothing, but a shared prefix is computed once only under a mask.
+    """
     ids, config = kwargs.get("input_ids"), loop["generation_config"]
     if not (isinstance(ids, Tensor) and ids.is_cpu and ids.ndim == 2 and kwargs.get("attention_mask") is None):
         return kwargs
     is_whole = ids.shape[1] == getattr(config, "_mask_length", None) and config.cache_implementation is None
-    if not is_whole or ((cache := _cache_in(kwargs)) is not None and cache.get_seq_length()):  # as in prefix tuning
+    # The cache may hold tokens already, as in prefix tuning.
+    if not is_whole or ((cache := _cache_in(kwargs)) is not None and cache.get_seq_length()):
         return kwargs
-    # With no mask, positions that start again begin a new document. And a model of your own may do anything.
+    # A mask could change the result. Without one, positions that start again begin a new document, and a model that
+    # isn't the library's own may do anything.
     positions = kwargs.get("position_ids")
     if (positions is not None and (positions.diff(dim=-1) != 1).any()) or not _are_the_librarys([type(loop["self"])]):
         return kwargs
-    if running.is_warming_up():  # which has masked calls too, and needs this kind
+    if running.is_warming_up():  # A warm-up makes masked calls too, and must also compile the unmasked kind.
         return kwargs
     if ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
         return kwargs
@@ -190,7 +218,8 @@ def prepare_call(forward: Any, options: Options, ledger: Ledger, kwargs: dict[st
     if (generation := _running.get()) is None:
         return kwargs, Promises()
     frame, between = _calling_loop()
-    owner = getattr(forward, "__self__", None) or next(iter(getattr(forward, "args", ())), None)  # as in accelerate's
+    # accelerate's `forward` is a `functools.partial`, whose first argument is the module.
+    owner = getattr(forward, "__self__", None) or next(iter(getattr(forward, "args", ())), None)
     loop = frame.f_locals if frame else {}
     if not (frame and owner is generation.model is loop.get("self") and "generation_config" in loop):
         return kwargs, Promises()

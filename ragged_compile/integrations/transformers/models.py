@@ -1,4 +1,4 @@
-"""transformers. Nothing here imports it."""
+"""The methods that we override on a transformers model, and what we know of how its `forward` returns results."""
 
 import types
 from collections.abc import Callable
@@ -15,25 +15,31 @@ from ragged_compile.passes.lower import experts
 
 experts.GROUPED_MATMULS.add("transformers::grouped_mm_fallback")
 
-# They put a forward's results into containers, and read no tensor's values.
+# These decorators put a `forward`'s results into containers, and read no tensor's values.
 _FORWARD_DECORATORS = {"can_return_tuple", "capture_outputs", "deprecate_kwarg", "merge_with_config_defaults"}
 _TOKEN_INPUTS = "decoder_input_ids", "input_ids", "inputs_embeds"
 
 
 def passes_result_through(frame: types.FrameType) -> bool:
-    """Any graph break leaves these decorators' frames waiting: `output_hidden_states` always makes one."""
+    """Returns whether the frame is one of the library's decorators that only pass on a `forward`'s result.
+
+    Any graph break leaves their frames waiting for that result, and `output_hidden_states` always makes a break.
+    """
     in_library = frame.f_globals.get("__name__", "").startswith("transformers.utils.")
     return in_library and frame.f_code.co_qualname.partition(".")[0] in _FORWARD_DECORATORS
 
 
 def is_handed_to_caller(store: _compat.StoredValues) -> bool:
-    """Its caches and its collected hidden states are outputs, though they leave the graph by a write to an object."""
+    """Returns whether a graph's write to an object is really an output: a cache, or collected hidden states."""
     is_cache = store.holder.__module__.startswith("transformers.") and not issubclass(store.holder, nn.Module)
     return is_cache or "output_capturing" in store.source
 
 
 def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
-    """For a static cache, `generate` compiles the model itself. Decode steps stay with that; prefill comes to us."""
+    """Replaces `get_compiled_call`, by which `generate` compiles the model itself for a static cache.
+
+    Decode steps stay with that compile. Calls with several tokens a sequence are prefills, and come to ours.
+    """
     theirs = type(model).get_compiled_call(model, config)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -42,7 +48,8 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
             return model(*args, **kwargs)
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
-            for state in vars(layer).values():  # it marks these itself only when an uncompiled call makes them
+            # transformers marks these addresses as static only when an uncompiled call creates the tensors.
+            for state in vars(layer).values():
                 if isinstance(state, Tensor):
                     _compat.keep_address(state)
         return theirs(*args, **kwargs)
@@ -51,11 +58,10 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
 
 
 def add_overrides(model: nn.Module) -> list[StandIn]:
-    added = (
-        StandIn.override(model, "get_compiled_call", _compiled_call) + watch_generate(model)
-        if is_a(model, "transformers", "PreTrainedModel")
-        else []
-    )
+    """Overrides the methods that a compiled model needs besides its `forward`, and returns their stand-ins."""
+    added: list[StandIn] = []
+    if is_a(model, "transformers", "PreTrainedModel"):
+        added += StandIn.override(model, "get_compiled_call", _compiled_call) + watch_generate(model)
     for module in model.modules():
         added += [] if module is model else gated_delta.override_forward(module)
     return added

@@ -1,6 +1,8 @@
-"""A static cache inside `generate`. It is written in place, so its padding can be left out only on `generate`'s word.
+"""Leaves the padding out of a static cache inside `generate`.
 
-If `generate` then hands the cache out, its layers become partial tensors, whose recipe runs the prefill again.
+A static cache is written in place, so that is safe only when `generate` vouches for who reads it. If `generate` then
+hands the cache to the user, its layers become partial tensors, which compute their padding by running the prefill
+again.
 """
 
 import copy
@@ -27,26 +29,34 @@ from ragged_compile.partial.tensor import Partial, wrap
 
 
 def _parts(cache: Any) -> Iterator[tuple[Any, str]]:
+    """Yields (layer, attribute name) for the keys and the values of each static layer of the cache."""
     for part in getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None):
         for layer in getattr(part, "layers", ()):
             yield from [(layer, "keys"), (layer, "values")] if is_a(layer, "transformers", "StaticLayer") else []
 
 
 def take_static_drafts(cache: Any) -> None:
-    """Its layers are partial if the prefill itself made them. Only calls under the prompt's mask may read them now."""
+    """Replaces each partial tensor in a static cache with its draft, which holds only the real tokens.
+
+    The layers are partial if the prefill itself created them. Afterwards, only calls under the prompt's mask may read
+    them.
+    """
     for layer, name in _parts(cache):
         if type(x := getattr(layer, name)) is Partial:
             setattr(layer, name, x.unchecked)
 
 
 def can_prefill_again(model: nn.Module, cache: Any) -> bool:
-    """A window moves its columns, and dropout would draw other masks."""
+    """Returns whether running the prefill again would give the same cache.
+
+    It wouldn't with a sliding window, which moves its columns, or in training, where dropout would draw other masks.
+    """
     layers = getattr(cache, "layers", None)
     return bool(layers) and not model.training and all(type(layer).__name__ == "StaticLayer" for layer in layers or ())
 
 
 def _snapshot(module: nn.Module) -> nn.Module:
-    """The plain module as it is now, on the same weights. Later hooks, and a later `train()`, don't reach it."""
+    """Returns an uncompiled copy of the module, on the same weights, which later hooks and `train()` don't reach."""
     own = {name: x for name, x in vars(module).items() if not isinstance(x, StandIn | Attachment)}
     twin = object.__new__(type(module))
     vars(twin).update({name: x.copy() if isinstance(x, dict) else x for name, x in own.items()})
@@ -56,7 +66,10 @@ def _snapshot(module: nn.Module) -> nn.Module:
 
 
 class _Prefill(nn.Module):
-    """It is a module so that `functional_call` can give it the weights from before an optimiser's step."""
+    """A repeat of the prefill calls on the uncompiled model, into an empty cache.
+
+    It is a module so that `functional_call` can give it the weights from before an optimiser's step.
+    """
 
     def __init__(self, model: nn.Module, cache: Any, calls: Sequence[Mapping[str, Any]], cache_name: str) -> None:
         super().__init__()
@@ -75,9 +88,8 @@ class _Prefill(nn.Module):
 
     def with_weights(self, names: Sequence[str], *weights: Tensor) -> list[Tensor]:
         own = self.weights()
-        return torch.func.functional_call(
-            self, {n: x for n, x in zip(names, weights, strict=True) if own.get(n) is not x}
-        )
+        changed = {name: x for name, x in zip(names, weights, strict=True) if own.get(name) is not x}
+        return torch.func.functional_call(self, changed)
 
 
 @dataclasses.dataclass
@@ -89,7 +101,7 @@ class PrefillRecord:
     cache_name: str
     ledger: Ledger
     calls: list[Mapping[str, Any]] = dataclasses.field(default_factory=list)
-    width: int = 0
+    width: int = 0  # The number of columns that the calls have filled.
 
     def add(self, kwargs: Mapping[str, Any]) -> None:
         given = {name: x for name, x in kwargs.items() if name != self.cache_name}
@@ -97,7 +109,10 @@ class PrefillRecord:
         self.width += next(x for name in ("inputs_embeds", "input_ids") if (x := kwargs.get(name)) is not None).shape[1]
 
     def hand_out(self) -> None:
-        """The columns that the prefill left out are those of its own that hold only zeros."""
+        """Makes the cache's layers partial tensors, whose missing columns are computed if the user reads them.
+
+        A column is taken to be missing if it is one of the prompt's and holds only zeros.
+        """
         take_static_drafts(self.cache)
         parts, prefill = list(_parts(self.cache)), _Prefill(self.model, self.cache, self.calls, self.cache_name)
         if any(getattr(layer, name) is None for layer, name in parts):
