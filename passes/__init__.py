@@ -1,1 +1,1 @@
-"""Private. The FX passes, from Dynamo's graph to a packed and split one. They hold no run-time state."""
+"""The FX passes, which turn Dynamo's graph into a `Program` that runs on packed tokens. They hold no run-time state."""

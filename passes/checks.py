@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile._compat import OpOverload, aten
+from ragged_compile._compat import aten
 from ragged_compile.ops.row_expressions import NONE
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import has_effects, is_tensor, shape
+from ragged_compile.passes.graph.nodes import has_effects, is_tensor, mutates, shape
 from ragged_compile.passes.lower.mutation import whole_of
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.program import Kind, Program
 
 
 class VerificationError(AssertionError):
-    pass
+    """A pass gave a result that the later passes can't rely on."""
 
 
 def well_formed(module: fx.GraphModule) -> None:
@@ -24,7 +24,7 @@ def well_formed(module: fx.GraphModule) -> None:
 
 
 def lowered(module: fx.GraphModule) -> None:
-    """Nothing in the graph switches autocast or gradients on or off."""
+    """Checks that nothing in the graph switches autocast or gradients on or off."""
     well_formed(module)
     for node in module.graph.nodes:
         if node.target in (_compat.ENTER_AUTOCAST, _compat.EXIT_AUTOCAST, _compat.SET_GRAD_ENABLED):
@@ -32,16 +32,15 @@ def lowered(module: fx.GraphModule) -> None:
 
 
 def pure(module: fx.GraphModule) -> None:
-    """The only writes are copies into the inputs."""
+    """Checks that the only writes are copies into the graph's inputs."""
     well_formed(module)
     for node in module.graph.nodes:
-        writes = isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable
-        if writes and not (node.target is aten.copy_.default and whole_of(node.args[0]).op == "placeholder"):
+        if mutates(node) and not (node.target is aten.copy_.default and whole_of(node.args[0]).op == "placeholder"):
             raise VerificationError(f"{node.name} still writes in place")
 
 
 def mixers(module: fx.GraphModule, found: Sequence[Mixer]) -> None:
-    """No node belongs to two mixers, and each one's ports are tensors that are ready when it runs."""
+    """Checks that no node belongs to two mixers, and that each mixer's ports are tensors that are ready in time."""
     well_formed(module)
     if len({mixer.node for mixer in found}) < len(found):
         raise VerificationError("two mixers claim one node")
@@ -52,14 +51,14 @@ def mixers(module: fx.GraphModule, found: Sequence[Mixer]) -> None:
 
 
 def axes(tracked: Axes) -> None:
-    """Tokens lie in axes that their tensor has, and in a space that is listed."""
+    """Checks that each tensor's tokens lie in axes that it has, and in a space that is listed."""
     for node, (space, layout) in tracked.tokens.items():
         if space not in tracked.spaces or any(place and place.dim >= len(shape(node)) for place in layout):
             raise VerificationError(f"the tokens of {node.name} lie outside it")
 
 
 def needs(found: Needs) -> None:
-    """What `select` reads isn't packed, and whatever a packed per-token node reads is computed."""
+    """Checks that `select` reads nothing packed, and that whatever a packed per-token node reads is computed."""
     for node in found.packed:
         if node in found.inputs.pinned:
             raise VerificationError(f"{node.name} is packed, though the choice of rows depends on it")
@@ -68,7 +67,7 @@ def needs(found: Needs) -> None:
 
 
 def capturable(module: fx.GraphModule) -> None:
-    """A piece takes only tensors sized by its row set, and has no effects."""
+    """Checks that each piece has no effects, and takes only tensors whose sizes vary with the token count alone."""
     well_formed(module)
     for name, part in module.named_children():
         if not isinstance(part, fx.GraphModule) or part.meta.get("kind") is not Kind.PIECE:
@@ -81,7 +80,7 @@ def capturable(module: fx.GraphModule) -> None:
 
 
 def runnable(program: Program) -> None:
-    """Each slot is filled before it is read, and isn't read once it is freed."""
+    """Checks that each slot is filled before it is read, and isn't read once it is freed."""
     made = {slot for step in (*program.head, *program.body) for slot in step.outputs}
     filled = set(range(program.arguments + len(program.initial))) - made
     for step in (*program.head, *program.body):

@@ -1,4 +1,7 @@
-"""The passes in order, each followed by a check. `analyse` runs once per graph, and the rest once per variant of it."""
+"""Runs the passes in order, and checks the result of each.
+
+`analyse` runs once for each graph. `find_needs`, `rewrite` and `emit_program` run once for each variant of it.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -50,15 +53,17 @@ from ragged_compile.program import Program
 
 MIXERS: tuple[type[Mixer], ...] = (Attention, PaddedScores, GatedDelta, CausalConv)
 
-Observer = Callable[[str, fx.GraphModule], None]  # is shown the graph after each stage that changes it
+# An observer is called after each stage that changes the graph, with the stage's name and the graph.
+Observer = Callable[[str, fx.GraphModule], None]
 
 
 class PassError(RuntimeError):
-    """A fault of ours, naming the pass that it arose in."""
+    """A bug in this package. Its message names the pass in which it arose."""
 
 
 @contextlib.contextmanager
 def _stage(name: str) -> Iterator[None]:
+    """Turns any error but a `Refusal` into a `PassError` that names the pass."""
     try:
         yield
     except Refusal:
@@ -68,6 +73,7 @@ def _stage(name: str) -> Iterator[None]:
 
 
 def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], around: Surroundings, observe: Observer) -> Analysis:
+    """Lowers and simplifies Dynamo's graph, finds its mixers, reads their masks, and tracks the token axes."""
     mode = _compat.tracing_fake_mode()
     with _stage("lower"):
         module = lower(dynamo_graph, inputs, mode)
@@ -118,15 +124,16 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], around: Surroun
             checks.axes(axes)
     by_node = {node: mixer for mixer in mixers for node in (mixer.node, *mixer.results)}
     analysis = Analysis(module, by_node, axes, data, activations(graph, data), learned_values(graph))
-    for at, node in enumerate(
-        outputs(graph)
-    ):  # State outlives the weights, but a KV cache is only read under its mask.
+    # Mark the outputs that can't be partial tensors. Stored state is among them, as it outlives the weights that would
+    # finish it. A KV cache is the exception, because it is only read under its mask.
+    for at, node in enumerate(outputs(graph)):
         if is_tensor(node) and (at in around.untraced or (at in around.stored and not is_cache_entry(node, analysis))):
             node.meta["is_plain"] = True
     return analysis
 
 
 def find_needs(analysis: Analysis, policy: Policy, ends_in_padding: bool = False) -> Needs:
+    """Works out which rows of each value are needed, given the rows that `policy` promises for the outputs."""
     with _stage("find needs"):
         inputs = SelectInputs(analysis)
         labelled = {} if policy in (Policy.EXACT, Policy.QUERIES) else labelled_rows(analysis, inputs)
@@ -136,18 +143,19 @@ def find_needs(analysis: Analysis, policy: Policy, ends_in_padding: bool = False
 
 
 def _infers(row_sets: RowSets) -> bool:
-    """With neither gradients nor CUDA graphs."""
+    """Returns whether the graph runs with neither gradients nor CUDA graphs."""
     return row_sets.specialises and not row_sets.needs.analysis.learned
 
 
 def rewrite(row_sets: RowSets, options: Options, observe: Observer) -> fx.GraphModule:
+    """Rewrites the graph to run on packed tokens, and splits it into the parts that become a program's steps."""
     with _stage("pack"):
         packed = pack(row_sets, options.kernel)
         checks.pure(packed)
         keep_eager_calls(packed.graph, row_sets.needs.analysis.module)
         if row_sets.needs.analysis.learned:
             chunk_losses(packed.graph)
-        if not row_sets.needs.analysis.learned:
+        else:
             write_caches_in_place(packed.graph)
     observe("pack", packed)
     with _stage("split"):
@@ -155,11 +163,12 @@ def rewrite(row_sets: RowSets, options: Options, observe: Observer) -> fx.GraphM
         on_cpu = any(space.device.type == "cpu" for space in row_sets.needs.analysis.axes.spaces)
         parts = split(packed, wants_native and on_cpu and cpp_build.refusal() is None)
         checks.capturable(parts)
-    observe("split", packed)  # now in running order, with each node's part marked
+    observe("split", packed)  # The split has put it in running order, and marked each node's part.
     return parts
 
 
 def emit_program(parts: fx.GraphModule, row_sets: RowSets, options: Options, why_no_capture: str | None) -> Program:
+    """Turns the split graph into a `Program`, and decides whether to compile its pieces and freeze its weights."""
     with _stage("emit"):
         infers, tunes = _infers(row_sets), options.compiler != "eager"
         freezes = infers and options.freeze and not has_quantized_weights(row_sets.needs.analysis.module.graph)

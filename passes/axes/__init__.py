@@ -1,1 +1,1 @@
-"""Finds where each tensor keeps its tokens."""
+"""The analysis that finds in which axes each tensor keeps its sequences and its columns."""

@@ -2,7 +2,7 @@
 
     at, slot = where(mask);  y[at] += weights[at, slot, None] * expert(x[at])
 
-Each token goes alone, so one whose result isn't needed may drop out of the mask.
+The expert treats each token independently, so a token whose result isn't needed may be dropped from the mask.
 """
 
 import dataclasses
@@ -25,16 +25,21 @@ _FINDERS = aten.where.default, aten.nonzero_numpy.default, aten.nonzero.default
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
-    sink: fx.Node  # writes the results into a copy of its first operand, whose tokens are in axis 0
+    """The path of the tokens that one mask selects, from where they are gathered to where they are written back."""
+
+    sink: fx.Node  # This writes the results into a copy of its first operand, whose tokens are in axis 0.
     mask: fx.Node
-    reads: dict[fx.Node, dict[fx.Node, int]]  # for each node that takes tokens: those operands, and their token axes
+    # Each node that takes tokens maps to the operands that hold them, and each operand to its token axis.
+    reads: dict[fx.Node, dict[fx.Node, int]]
 
 
 def _coordinate(node: Any) -> tuple[fx.Node, int] | None:
-    """The op that lists a mask's marks, and the mask's axis along which `node` tells their places."""
-    if not (
-        isinstance(node, fx.Node) and node.op == "call_function" and getattr(node.args[0], "target", None) in _FINDERS
-    ):
+    """Recognises one coordinate of a mask's true elements, as `where(mask)[0]` is.
+
+    Returns the op that lists those elements and the mask's axis that `node` gives positions along, or None.
+    """
+    is_call = isinstance(node, fx.Node) and node.op == "call_function"
+    if not (is_call and getattr(node.args[0], "target", None) in _FINDERS):
         return None
     finder = operand(node)
     if node.target is operator.getitem:
@@ -45,18 +50,21 @@ def _coordinate(node: Any) -> tuple[fx.Node, int] | None:
 
 
 def _indices(node: fx.Node) -> list[Any]:
+    """Returns an indexing op's indices, one for each leading axis, with None for an axis that it skips."""
     if node.target in (aten.index_select.default, aten.index_add.default):
         return [None] * (argument(node, "dim") % len(shape(node))) + [argument(node, "index")]
     return list(argument(node, "indices")) if node.target in (aten.index.Tensor, aten.index_put.default) else []
 
 
 def _count_axis(node: fx.Node, can_compute: Callable[..., bool]) -> int | None:
+    """Returns the axis that counts the selected tokens: the only one whose size depends on a tensor's values."""
     counted = [dim for dim, size in enumerate(shape(node)) if not can_compute(size)]
     return counted[0] if len(counted) == 1 and isinstance(shape(node)[counted[0]], sympy.Symbol) else None
 
 
 def _keeps_tokens_apart(node: fx.Node, inside: set[fx.Node], can_compute: Callable[..., bool]) -> bool:
-    if not is_tensor(node):  # the count of tokens may only be checked, or size a view
+    """Returns whether a node on the route treats each selected token independently."""
+    if not is_tensor(node):  # The count of tokens may only be checked, or give a view its size.
         return all(not is_tensor(user) or is_a(user, Op.WHOLE_VIEW) for user in node.users) and node.op != "output"
     if (dim := _count_axis(node, can_compute)) is None:
         return False
@@ -71,6 +79,7 @@ def _keeps_tokens_apart(node: fx.Node, inside: set[fx.Node], can_compute: Callab
 
 
 def _route_to(sink: fx.Node, can_compute: Callable[..., bool]) -> Route | None:
+    """Returns the route that ends in the write `sink`, or None if there is none."""
     index, *others = _indices(sink) or [None]
     if others or index is None or len(shape(index)) != 1 or not can_compute(*shape(sink)):
         return None
@@ -92,11 +101,8 @@ def _route_to(sink: fx.Node, can_compute: Callable[..., bool]) -> Route | None:
     for node in steps:
         indices = _indices(node) if packet(node) in (aten.index, aten.index_select) else []
         given = [each for each in indices if each is not None]
-        if (
-            index in given
-            and operand(node) not in inside
-            and all(x is index or (_coordinate(x) and x in inside) for x in given)
-        ):
+        gathers_tokens = index in given and operand(node) not in inside
+        if gathers_tokens and all(x is index or (_coordinate(x) and x in inside) for x in given):
             reads[node] = {operand(node): indices.index(index)} | ({mask: 0} if mask is index else {})
         elif mask in node.all_input_nodes or not (_coordinate(node) or _keeps_tokens_apart(node, inside, can_compute)):
             return None
@@ -108,6 +114,6 @@ def _route_to(sink: fx.Node, can_compute: Callable[..., bool]) -> Route | None:
 
 
 def routes_in(graph: fx.Graph, can_compute: Callable[..., bool]) -> dict[fx.Node, Route]:
-    """By each node in their `reads`."""
+    """Finds the graph's routes, and maps each node in a route's `reads` to that route."""
     sinks = (node for node in graph.nodes if node.target in (aten.index_put.default, aten.index_add.default))
     return {node: route for sink in sinks if (route := _route_to(sink, can_compute)) for node in route.reads}

@@ -1,4 +1,4 @@
-"""Ops that move tokens along the columns, or read their neighbours. They shift the need.
+"""Describes the ops that move tokens along the columns or read their neighbours, and so shift which rows are needed.
 
 conv1d(x, w, padding=2), with 5 taps:  column j of the result reads columns j - 2 to j + 2 of x
 """
@@ -20,18 +20,21 @@ _UNFOLDING = "kernel_size", "dilation", "padding", "stride"
 
 
 class Shift(NamedTuple):
-    """Result column j reads operand columns j * stride + offset + t * dilation, for t below `taps`."""
+    """The columns of an operand that each column of a result reads.
+
+    Result column j reads the operand columns `j * stride + offset + t * dilation`, for each t below `taps`.
+    """
 
     offset: Any = 0
     stride: int = 1
     taps: int = 1
     dilation: int = 1
-    edge: str = "constant"  # `pad`'s mode: what a column outside the operand holds
-    columns: fx.Node | None = None  # or else: operand column j lands in result column columns[..., j]
+    edge: str = "constant"  # This is `pad`'s mode, which says what a column outside the operand holds.
+    columns: fx.Node | None = None  # If set, operand column j lands in result column `columns[..., j]` instead.
 
 
 def setting_along(node: fx.Node, name: str, dim: int) -> Any:
-    """A convolution's stride, padding or dilation along one axis of its operand."""
+    """Returns a convolution's stride, padding or dilation along one axis of its operand."""
     given = argument(node, name)
     return given[min(dim - 2, len(given) - 1)] if isinstance(given, list | tuple) else given
 
@@ -50,12 +53,10 @@ def _convolution(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
 
 
 def _unfolded(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
-    """`F.unfold` of an image one pixel wide, which lays each column's neighbours side by side."""
+    """Returns the shift of `F.unfold` on an image one pixel wide, which lays each column's neighbours side by side."""
     taps, dilation, padding, stride = (setting_along(node, name, 2) for name in _UNFOLDING)
-    is_narrow = shape(operand(node))[3:] == (1,) and [setting_along(node, name, 3) for name in _UNFOLDING[::2]] == [
-        1,
-        0,
-    ]
+    across = [setting_along(node, name, 3) for name in ("kernel_size", "padding")]
+    is_narrow = shape(operand(node))[3:] == (1,) and across == [1, 0]
     fits = is_narrow and layout.column and layout.column.dim == 2 and not (layout.sequence and layout.sequence.dim)
     return {operand(node): Shift(-padding, stride, taps, dilation)} if fits and not node.all_input_nodes[1:] else None
 
@@ -71,9 +72,9 @@ def _pad(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     assert layout.column
     widths = list(argument(node, "pad")) + [0] * 2 * len(shape(node))
     before, after = ({len(shape(node)) - 1 - i: width for i, width in enumerate(widths[side::2])} for side in (0, 1))
-    moves_rows = layout.sequence and (before[layout.sequence.dim] != 0 or after[layout.sequence.dim] != 0)
+    moves_sequences = layout.sequence and (before[layout.sequence.dim] != 0 or after[layout.sequence.dim] != 0)
     crops = argument(node, "mode") != "constant" and not all(isinstance(w, int) and w >= 0 for w in widths)
-    if moves_rows or crops or not isinstance(before[layout.column.dim], int):
+    if moves_sequences or crops or not isinstance(before[layout.column.dim], int):
         return None
     return {operand(node): Shift(-before[layout.column.dim], edge=argument(node, "mode"))}
 
@@ -88,7 +89,10 @@ def _joined(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
 
 
 def _overwritten(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
-    """`x[:, a:b] = y`. Where `y` lands, `x` is read needlessly but harmlessly."""
+    """Returns the shifts of `x[:, a:b] = y`.
+
+    They say that `x` is read where `y` lands, which is needless but harmless.
+    """
     shifts = {operand(node): Shift()}
     start = argument(node, "start") or 0
     start = value(start) if isinstance(start, fx.Node) else start
@@ -98,7 +102,7 @@ def _overwritten(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
 
 
 def _written(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
-    """`cache.index_copy(dim, columns, x)`, or `cache[:, :, columns] = x`."""
+    """Returns the shifts of `cache.index_copy(dim, columns, x)`, or of `cache[:, :, columns] = x`."""
     assert layout.column
     if packet(node) is aten.index_copy:
         cache, dim, columns, new = arguments(node)
@@ -109,15 +113,13 @@ def _written(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
             return None
     dim %= len(shape(node))
     fits = len(shape(columns)) == 1 and shape(new) == (*shape(cache)[:dim], *shape(columns), *shape(cache)[dim + 1 :])
-    return (
-        {cache: Shift(), new: Shift(columns=columns)}
-        if fits and dim == layout.column.dim and new is not cache
-        else None
-    )
+    if not fits or dim != layout.column.dim or new is cache:
+        return None
+    return {cache: Shift(), new: Shift(columns=columns)}
 
 
 def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
-    """The operands that share the result's layout but for a shift, if `node` is such an op."""
+    """Returns the shift of each operand that otherwise has the result's layout, or None if `node` is no such op."""
     assert layout.column
     op = packet(node)
     if is_a(node, Op.CONVOLUTION):
@@ -127,11 +129,8 @@ def shifts_of(node: fx.Node, layout: Layout) -> dict[fx.Node, Shift] | None:
     if node.target is skew:
         return _skewed(node, layout)
     if node.target is write_columns:
-        fits = (
-            layout.column.dim == argument(node, "dim")
-            and not (layout.sequence and layout.sequence.dim)
-            and node.args[0] is not node.args[3]
-        )
+        has_layout = layout.column.dim == argument(node, "dim") and not (layout.sequence and layout.sequence.dim)
+        fits = has_layout and node.args[0] is not node.args[3]
         return {operand(node): Shift(), operand(node, 3): Shift(columns=operand(node, 2))} if fits else None
     if op is aten.pad:
         return _pad(node, layout)

@@ -27,36 +27,48 @@ from ragged_compile.passes.rules import Op, is_a
 
 @dataclasses.dataclass(eq=False)
 class Space:
-    """A grid of tokens: `rows` sequences by `columns`. With one sequence, a layout has no place for it."""
+    """A grid of tokens, `sequences` by `columns`, that tensors share.
+
+    If there is only one sequence, a layout in this space has no place for the sequence.
+    """
 
     sequences: Any
     columns: Any
     device: torch.device
     merged_into: "Space | None" = None
-    is_step: bool = False  # its columns are the sequences of a decode step
+    is_step: bool = False  # If so, its columns are the sequences of a decode step.
 
     @property
     def is_followed(self) -> bool:
-        """An axis of size 1 can't be told from another. In a step of one sequence, any choice gives the same values."""
+        """Whether its tokens are tracked from node to node.
+
+        A single column isn't, because one axis of size 1 can't be told from another. The exception is a decode step of
+        one sequence, where any choice of axis gives the same values.
+        """
         return self.columns != 1 or self.is_step
 
     @property
     def root(self) -> "Space":
+        """The space that this one has been merged into, or else this one."""
         return self.merged_into.root if self.merged_into else self
 
-    def layout(self, row_dim: int, column_dim: int) -> Layout:
-        return Layout(None if self.sequences == 1 else Place(row_dim), Place(column_dim))
+    def layout(self, sequence_dim: int, column_dim: int) -> Layout:
+        return Layout(None if self.sequences == 1 else Place(sequence_dim), Place(column_dim))
 
     def spans(self, layout: Layout) -> bool:
+        """Returns whether a tensor with this layout has a row for each token of the space."""
         return layout.column is not None and (layout.sequence is not None or self.sequences == 1)
 
 
 class Tokens(NamedTuple):
+    """The space that a tensor's tokens belong to, and where the tensor keeps them."""
+
     space: Space
     layout: Layout
 
 
 def carry(move: Any, tokens: Tokens) -> Layout | None:
+    """Carries a layout across an op, by a link's `to_operand` or `to_result`. Returns None if the op mixes tokens."""
     sizes = tokens.space.sequences, tokens.space.columns
     places = [place and move(place, size) for place, size in zip(tokens.layout, sizes, strict=True)]
     if rules.MIXED in places:
@@ -65,12 +77,15 @@ def carry(move: Any, tokens: Tokens) -> Layout | None:
 
 
 def is_whole_axis(node: fx.Node, place: Place | None, size: Any) -> bool:
+    """Returns whether the factor of this size at `place` has its axis of `node` to itself."""
     return place is not None and shape(node)[place.dim] == size
 
 
 class Axes:
+    """The space and the layout of each tensor that holds tokens, and which nodes could run packed."""
+
     def __init__(self, build: Builder, mixers: Iterable[Mixer], data: set[fx.Node]) -> None:
-        """`data` holds the nodes that depend on input values."""
+        """Tracks the tokens outwards from the mixers with masks. `data` holds the nodes that depend on input values."""
         self._build, self._data = build, data
         self.can_compute, self.hint = build.can_compute, build.hint
         mixers = [mixer for mixer in mixers if not mixer.problem]
@@ -78,7 +93,7 @@ class Axes:
         self._ports = {port.node: (mixer, port) for mixer in mixers if not mixer.has_masks for port in mixer.ports()}
         self.links = {node: links for node in build.graph.nodes if (links := rules.links_of(node))}
         self.tokens: dict[fx.Node, Tokens] = {}
-        self.windows: set[fx.Node] = set()  # slices of the columns, which start a space of their own
+        self.windows: set[fx.Node] = set()  # These slice the columns, and so start a space of their own.
         self.shifts: dict[fx.Node, dict[fx.Node, Shift]] = {}
         self.routes = routes_in(build.graph, build.can_compute)
         self._pending: collections.deque[fx.Node] = collections.deque()
@@ -95,14 +110,15 @@ class Axes:
         self._token_symbols = _symbols(size for space in self.spaces for size in (space.sequences, space.columns))
         self.operand_layouts = {node: found for node in self.tokens if (found := self._check(node))}
         self.convolutions = set(filter(self._can_pack_convolution, self.shifts))
-        self.fitting = {mixer for mixer in mixers if self._fits(mixer)}  # those whose sizes allow packing
+        self.fitting = {mixer for mixer in mixers if self._fits(mixer)}  # Their sizes allow packing.
 
     def spaces_of(self, mixer: Mixer) -> tuple[Space, Space]:
-        """Those of its output and of its keys."""
+        """Returns the space of the mixer's output, and the space of its keys."""
         own, keys = self._spaces.get(mixer) or (self.tokens[mixer.output].space,) * 2
         return own.root, keys.root
 
     def _seed(self, mixer: Mixer) -> None:
+        """Starts a space for the mixer's queries and one for its keys, and labels its ports with them."""
         spaces: dict[bool, Space] = {}
         for node, dim, is_key in mixer.ports():
             own = Space(shape(node)[0] if dim else 1, shape(node)[dim], value(mixer.output).device, is_step=not dim)
@@ -111,7 +127,7 @@ class Axes:
         self._spaces[mixer] = spaces[False], spaces.get(True, spaces[False])
 
     def _join_caches(self, mixers: list[Mixer]) -> None:
-        """No data flows between one layer's cache and the next's. The mask that they share makes them one space."""
+        """Merges the spaces of caches that share a mask, since no data flows from one layer's cache to the next's."""
         first: dict[Any, Space] = {}
         for mixer in mixers:
             queries, keys = self.spaces_of(mixer)
@@ -122,6 +138,7 @@ class Axes:
                         space.root.merged_into = other
 
     def _label(self, node: fx.Node, tokens: Tokens) -> None:
+        """Records where a node keeps its tokens. If it is already labelled alike, the two spaces may be merged."""
         known = self.tokens.get(node)
         if known is None:
             self.tokens[node] = tokens
@@ -129,15 +146,13 @@ class Axes:
                 self._pending.append(node)
             return
         old, new = known.space.root, tokens.space.root
-        # A position table that two towers share says nothing about their tokens.
-        if (
-            old is not new
-            and node in self._data
-            and (known.layout, old.sequences, old.columns) == (tokens.layout, new.sequences, new.columns)
-        ):
+        is_same_grid = (known.layout, old.sequences, old.columns) == (tokens.layout, new.sequences, new.columns)
+        # Only input data joins two spaces. A position table that two towers share says nothing about their tokens.
+        if old is not new and node in self._data and is_same_grid:
             new.merged_into = old
 
     def _spread(self, node: fx.Node) -> None:
+        """Passes a node's label on to its operands and its users."""
         tokens = self.tokens[node]
         for source, link in self.links.get(node, {}).items():
             layout = carry(link.to_operand, tokens)
@@ -155,9 +170,8 @@ class Axes:
             if source in self._data:
                 self._label_shifted(source, tokens, shift)
         for user in node.users if node in self._data else ():
-            if node in (shifts := self._shifts(user, tokens)) and is_whole_axis(
-                node, tokens.layout.column, tokens.space.columns
-            ):
+            shifts = self._shifts(user, tokens)
+            if node in shifts and is_whole_axis(node, tokens.layout.column, tokens.space.columns):
                 self._label_shifted(user, tokens, shifts[node])
             onward = self.links.get(user, {}).get(node)
             if onward and (layout := carry(onward.to_result, tokens)):
@@ -183,7 +197,11 @@ class Axes:
         return shifts if self._build.can_compute(*(shift.offset for shift in shifts.values())) else {}
 
     def _label_shifted(self, node: fx.Node, tokens: Tokens, shift: Shift) -> None:
-        """A convolution that keeps the width keeps the tokens. Other shifts start a space of their own."""
+        """Labels the node on the other side of a shift.
+
+        It stays in the same space if the op keeps the tokens, as a convolution that keeps the width does. Other shifts
+        start a space of their own.
+        """
         assert tokens.layout.column
         space, width = tokens.space, shape(node)[tokens.layout.column.dim]
         if width not in (0, 1) and self._build.can_compute(width):
@@ -191,28 +209,25 @@ class Axes:
             self._label(node, Tokens(space if same else Space(space.sequences, width, space.device), tokens.layout))
 
     def is_per_token(self, node: fx.Node) -> bool:
+        """Returns whether each row of the node's result reads only that same row of its operands."""
         if node not in self.links or node not in self.tokens:
             return False
         return all(carry(link.to_operand, self.tokens[node]) for link in self.links[node].values())
 
     def _is_window(self, node: fx.Node, source: Tokens) -> bool:
+        """Returns whether `node` is a slice of the columns of `source` that can start a space of its own."""
         column = source.layout.column
         if node.target is not aten.slice.Tensor or column is None:
             return False
         width = shape(node)[column.dim]
         on_columns = argument(node, "dim") % value(node).ndim == column.dim
         whole = is_whole_axis(operand(node), column, source.space.columns)
-        space, layout = self.tokens.get(node, source)  # it may have been labelled from elsewhere
-        return (
-            on_columns
-            and whole
-            and (space.sequences, layout) == (source.space.sequences, source.layout)
-            and width != 1
-            and self._build.can_compute(width)
-        )
+        space, layout = self.tokens.get(node, source)  # It may have been labelled from elsewhere.
+        agrees = (space.sequences, layout) == (source.space.sequences, source.layout)
+        return on_columns and whole and agrees and width != 1 and self._build.can_compute(width)
 
     def _check(self, node: fx.Node) -> dict[fx.Node, Layout] | None:
-        """The layout in which a packed `node` would read each operand, or None if it can't be packed."""
+        """Returns the layout in which a packed `node` would read each operand, or None if it can't be packed."""
         tokens, links = self.tokens[node], self.links.get(node)
         if links is None or not tokens.space.is_followed or any(0 in shape(source) for source in links):
             return None
@@ -247,7 +262,10 @@ class Axes:
         return whole and not settings and all(self._fix_features(*side) for side in sides)
 
     def _fits(self, mixer: Mixer) -> bool:
-        """A mixer with masks gathers an operand that lies in another space. One with none needs them all in its own."""
+        """Returns whether the layouts and the sizes of the mixer's ports allow packing.
+
+        A mixer with masks can gather an operand that lies in another space. One with none needs them all in its own.
+        """
         if mixer.output not in self.tokens:
             return False
         ports, space = mixer.ports(), self.spaces_of(mixer)[0]
@@ -259,7 +277,10 @@ class Axes:
         return (mixer.has_masks or space.columns != 1) and all(map(self._specialise, features))
 
     def _fix_features(self, node: fx.Node, space: Space, layout: Layout) -> bool:
-        """Specialises the sizes that aren't the sequence or the column, as pieces vary only in their token count."""
+        """Specialises every size but the sequence and the column, and returns whether it could.
+
+        A piece may vary only in its token count.
+        """
         for dim, size in enumerate(tensor_of(node).shape):
             features = expression(size)
             for place, factor in zip(layout, (space.sequences, space.columns), strict=True):
@@ -270,22 +291,31 @@ class Axes:
         return True
 
     def _specialise(self, expr: Any) -> bool:
-        """Not in a decode step, where any size may follow the cache's length."""
+        """Makes Dynamo guard on the value of a size, and returns whether it could.
+
+        It can't if the size depends on the sequences, the columns or a tensor's values. Nor can it for any symbolic
+        size in a decode step, where that may follow the cache's length.
+        """
         symbols = _symbols([expr])
         if symbols & self._token_symbols or (symbols and self.is_step) or not self._build.can_compute(expr):
             return False
         for symbol in symbols:
-            int(value(self._build.size(symbol)))  # type: ignore[arg-type]  # Dynamo now guards on it
+            # Taking its value makes Dynamo guard on it.
+            int(value(self._build.size(symbol)))  # type: ignore[arg-type]
         return True
 
     def _fix_scalar(self, node: fx.Node, scalar: fx.Node) -> bool:
-        """Arithmetic takes a varying scalar as a tensor; elsewhere it must be a constant."""
+        """Returns whether a packed `node` can take this symbolic scalar, and specialises the scalar if it must.
+
+        Arithmetic takes a varying scalar as a tensor. Anywhere else it must be a constant.
+        """
         if not isinstance(value(scalar), torch.SymInt | torch.SymFloat):
             return False
         return takes_scalar_as_tensor(node, scalar) or self._specialise(expression(value(scalar)))
 
 
 def takes_scalar_as_tensor(node: fx.Node, scalar: fx.Node) -> bool:
+    """Returns whether `node` is floating-point arithmetic whose second operand, `scalar`, could be a tensor instead."""
     arithmetic = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
     if node.target not in arithmetic or node.args[1] is not scalar or scalar in node.kwargs.values():
         return False

@@ -1,1 +1,1 @@
-"""What every pass uses: reading and inserting nodes, and the interface of a mixer."""
+"""What the passes share: helpers that read and insert nodes or follow gradients, and the interface of a mixer."""

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile.core.remarks import Reason, Refusal
-from ragged_compile.passes.graph.nodes import is_tensor, operand, packet, source_line, value
+from ragged_compile.passes.graph.nodes import is_tensor, mutates, operand, packet, source_line, value
 
 
 def _carries_gradient(node: fx.Node, learned: set[fx.Node]) -> bool:
@@ -21,7 +21,7 @@ def _carries_gradient(node: fx.Node, learned: set[fx.Node]) -> bool:
 
 
 def learned_values(graph: fx.Graph) -> set[fx.Node]:
-    """Empty unless the call records gradients."""
+    """Returns the nodes that a gradient flows through. There are none unless the call records gradients."""
     learned: set[fx.Node] = set()
     for node in graph.nodes:
         if _carries_gradient(node, learned):
@@ -30,19 +30,19 @@ def learned_values(graph: fx.Graph) -> set[fx.Node]:
 
 
 def refuse_unseen_writes(graph: fx.Graph) -> None:
-    """A write through `detach`, `.data` or `no_grad` has no out-of-place form with the same gradients."""
-    detached: set[fx.Node] = set()  # with their views
+    """Refuses a graph that writes to a tensor through `detach`, `.data` or `no_grad`.
+
+    Such a write has no out-of-place form with the same gradients.
+    """
+    detached: set[fx.Node] = set()  # This holds their views too.
     for node in graph.nodes:
         if not (isinstance(node.target, OpOverload) and is_tensor(node) and node.args and is_tensor(node.args[0])):
             continue
         source = operand(node)
         is_constant = source.target is aten.lift_fresh_copy.default
-        if _compat.schema(node.target).is_mutable and (
-            source in detached or (packet(node) is aten.detach_ and not is_constant)
-        ):
-            raise Refusal(
-                Reason.GRADIENTS, f"{node.target} changes a tensor out of autograd's sight", source_line(node)
-            )
+        if mutates(node) and (source in detached or (packet(node) is aten.detach_ and not is_constant)):
+            detail = f"{node.target} changes a tensor out of autograd's sight"
+            raise Refusal(Reason.GRADIENTS, detail, source_line(node))
         is_view = _compat.storage_id(value(node)) == _compat.storage_id(value(source))
         if packet(node) is aten.detach or (is_view and source in detached):
             detached.add(node)

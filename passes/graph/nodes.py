@@ -1,4 +1,4 @@
-"""Reading and inserting nodes."""
+"""Helpers that read, insert and replace the nodes of a lowered FX graph."""
 
 import inspect
 import math
@@ -20,10 +20,11 @@ _NOT_THE_USERS = tuple(
     os.path.dirname(inspect.getfile(sys.modules[name])) + os.sep for name in ("torch", "ragged_compile")
 )
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # the last names its checkpoint and its autocast
+_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")  # "custom" holds a node's checkpoint and autocast state.
 
 
 def value(node: fx.Node) -> Any:
+    """Returns the node's fake value from tracing, or None if it has none."""
     return node.meta.get("val")
 
 
@@ -32,22 +33,26 @@ def is_tensor(item: Any) -> bool:
 
 
 def tensor_of(node: fx.Node) -> Any:
-    """The node's tensor. Ops with several results of one shape, such as `topk`, give their first."""
+    """Returns the node's fake tensor.
+
+    For an op with several results of one shape, such as `topk`, that is the first.
+    """
     result = value(node)
     return result[0] if isinstance(result, list | tuple) and result else result
 
 
 def shape(node: fx.Node) -> tuple[Any, ...]:
-    """Sizes as ints and sympy expressions, so that comparing them adds no guard."""
+    """Returns the node's sizes as ints and sympy expressions, so that comparing them adds no guard."""
     return tuple(map(expression, tensor_of(node).shape))
 
 
 def packet(node: fx.Node) -> Any:
+    """Returns the node's op without its overload: `aten.add` for `aten.add.Tensor`. Other targets come as they are."""
     return node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
 
 
 def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
-    """An ATen node's argument, however it was passed. `absent` is for overloads that lack it."""
+    """Returns an ATen node's argument by name, however it was passed, or `absent` if this overload lacks it."""
     for position, declared in enumerate(_compat.schema(node.target).arguments):
         if declared.name == name:
             if position < len(node.args):
@@ -57,17 +62,19 @@ def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
 
 
 def arguments(node: fx.Node) -> tuple[Any, ...]:
+    """Returns `node.args`, typed so that callers needn't narrow each item."""
     return node.args
 
 
 def operand(node: fx.Node, position: int = 0) -> fx.Node:
+    """Returns a positional argument that is known to be a node."""
     result = node.args[position]
     assert isinstance(result, fx.Node)
     return result
 
 
 def number(item: Any) -> float | None:
-    """The value of a Python number, or of a constant tensor with one element."""
+    """Returns the value of a Python number or of a constant tensor with one element, and None for anything else."""
     if isinstance(item, fx.Node) and item.target is aten.full.default and set(shape(item)) <= {1}:
         item = item.args[1]
     return float(item) if isinstance(item, int | float) else None
@@ -78,7 +85,10 @@ def outputs(graph: fx.Graph) -> list[Any]:
 
 
 def is_sdpa(node: fx.Node) -> bool:
-    """torch's fused attention, or our form of it with dropout. Their operands and settings have the same names."""
+    """Returns whether the node is torch's fused attention, or our form of it with dropout.
+
+    The two give their operands and settings the same names.
+    """
     return node.target in (aten.scaled_dot_product_attention.default, attend_and_drop)
 
 
@@ -89,12 +99,23 @@ def is_random(node: fx.Node) -> bool:
 
 
 def is_foreign(node: fx.Node) -> bool:
-    """A user's op. It may draw random numbers, or read memory in order, without saying so."""
+    """Returns whether the node is a user's custom op.
+
+    Such an op may draw random numbers, or rely on the order of elements in memory, without declaring it.
+    """
     return isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "ragged")
 
 
+def mutates(node: fx.Node) -> bool:
+    """Returns whether the op's schema says that it writes to an argument."""
+    return isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable
+
+
 def has_effects(node: fx.Node) -> bool:
-    """A random op has one: it runs padded and in order, so that it draws the same in every form of the graph."""
+    """Returns whether the node must keep its place in the graph, even if nothing uses its result.
+
+    A random op counts. It runs padded and in order, so that it draws the same numbers in every form of the graph.
+    """
     if node.op != "call_function":
         return node.op != "get_attr"
     if isinstance(node.target, OpOverload):
@@ -104,7 +125,7 @@ def has_effects(node: fx.Node) -> bool:
 
 
 def ancestors(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda node: True) -> set[fx.Node]:
-    """`nodes` and all that they depend on, by way of nodes that satisfy `through`."""
+    """Returns `nodes` and all that they depend on. The search leaves out, and stops at, nodes that fail `through`."""
     found, pending = set(), list(nodes)
     while pending:
         node = pending.pop()
@@ -115,6 +136,7 @@ def ancestors(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lam
 
 
 def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Returns the nodes that satisfy `is_root`, and all that depend on them."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         if is_root(node) or not found.isdisjoint(node.all_input_nodes):
@@ -123,36 +145,39 @@ def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.N
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost line outside torch and this package."""
+    """Returns the `file:line` that made the node, from the innermost frame outside torch and this package, if any."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     users = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
     return ":".join(users[-1]) if users else ""
 
 
 def attribute_path(source: str) -> str:
-    """Dynamo's `L['self']._modules['head']._parameters['weight']`, as `head.weight`."""
+    """Turns a source of Dynamo's, such as `L['self']._modules['head']._parameters['weight']`, into `head.weight`."""
     path = _compat.with_dots(source)
-    path = path.replace(f".{_compat.CALL}._module", "")  # See `Watcher`.
+    # A module that has a `Watcher` is reached by way of it, but that detour is no part of the module's name.
+    path = path.replace(f".{_compat.CALL}._module", "")
     return re.sub(r"^[LG]\.(?:(?:self|kwargs|args\.0(?=\.))(?:\.|$))?", "", path)
 
 
 def module_path(node: fx.Node) -> str:
-    """Such as `encoder.layer.0.attention`, or empty."""
+    """Returns the path of the module that ran the node, such as `encoder.layer.0.attention`, or an empty string."""
     stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    stack = [path for path in stack if path.startswith("L[")] or stack  # a global helper is part of its caller
+    stack = [path for path in stack if path.startswith("L[")] or stack  # A global helper is part of its caller.
     return attribute_path(re.sub(r"\[slice\([^)]*\)\]", "", stack[-1])) if stack else ""
 
 
 def checkpoint_of(node: fx.Node) -> int | None:
+    """Returns the number of the activation checkpoint that the node came from, or None."""
     return node.meta.get("custom", {}).get("ragged_checkpoint")
 
 
 def provenance(node: fx.Node) -> dict[str, Any]:
+    """Returns the metadata that says where the node came from, for the nodes that are made from it to inherit."""
     return {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
 
 
 class Builder:
-    """Inserts nodes into a lowered graph, each with its fake value."""
+    """A cursor in a lowered graph, which inserts nodes and gives each its fake value."""
 
     def __init__(self, graph: fx.Graph, mode: _compat.FakeTensorMode) -> None:
         self.graph, self.mode = graph, mode
@@ -163,7 +188,7 @@ class Builder:
                 self._symbols.setdefault(expression(value(node)), node)
 
     def before(self, node: fx.Node, like: fx.Node | None = None) -> "Builder":
-        """New nodes take the source line of `like`, or else of `node`."""
+        """Moves the cursor to just before `node`. New nodes take the source line of `like`, or else of `node`."""
         self._cursor, self._origin = node, like or node
         return self
 
@@ -174,12 +199,16 @@ class Builder:
         return node
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Inserts a call at the cursor, and runs it on fake tensors to find its value."""
         node = self._insert(op, args, kwargs)
         self._evaluate(node)
         return node
 
     def respell(self, original: fx.Node, op: Any, *args: Any) -> fx.Node:
-        """A call with the same result as `original`. Working a symbolic value out again is slow."""
+        """Inserts a call that has the same result as `original`.
+
+        It reuses the fake value of `original`, because working out a symbolic value again is slow.
+        """
         node = self._insert(op, args, {})
         node.meta["val"] = value(original)
         return node
@@ -190,24 +219,26 @@ class Builder:
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
     def can_compute(self, *sizes: Any) -> bool:
-        """False for sizes that depend on a tensor's values."""
+        """Returns whether the sizes follow from the graph's integer inputs, and so depend on no tensor's values."""
         return all(sympy.sympify(size).free_symbols <= self._symbols.keys() for size in sizes)
 
     def hint(self, size: Any) -> int:
-        """Its value on the example inputs."""
+        """Returns the value that a size has on the example inputs."""
         if isinstance(size, int):
             return size
-        return int(
-            size.xreplace({symbol: _compat.size_hint(value(self._symbols[symbol])) for symbol in size.free_symbols})
-        )
+        hints = {symbol: _compat.size_hint(value(self._symbols[symbol])) for symbol in size.free_symbols}
+        return int(size.xreplace(hints))
 
     def holds(self, larger: Any, smaller: Any) -> bool:
-        """Whether one size is at least another. Dynamo then guards on that."""
+        """Returns whether `larger >= smaller`, and makes Dynamo guard on the answer.
+
+        It is False, with no guard, if either size can't be computed.
+        """
         difference = self.size(sympy.expand(larger - smaller)) if self.can_compute(larger, smaller) else -1
         return bool((value(difference) if isinstance(difference, fx.Node) else difference) >= 0)
 
     def size(self, size: Any) -> fx.Node | int:
-        """A size computed from the graph's integer inputs alone, so it depends on no tensor."""
+        """Returns a size as an int, or as a node that computes it from the graph's integer inputs and no tensor."""
         if not sympy.sympify(size).free_symbols:
             return int(size)
         last = self._cursor.prev
@@ -227,14 +258,14 @@ class Builder:
         if shape(node) == tuple(sizes):
             return node
         result = self.call(aten.reshape.default, node, self.sizes(sizes))
-        if shape(result) != tuple(sizes):  # a fake reshape to equal example sizes keeps the operand's symbols
+        if shape(result) != tuple(sizes):  # A fake reshape to equal example sizes keeps the operand's symbols.
             with _compat.without_guards(self.mode):
                 wanted = fx.map_arg(arguments(result)[1], value)
                 result.meta["val"] = value(result).as_strided(wanted, value(result).stride())
         return result
 
     def repeat(self, node: fx.Node, outer: Sequence[Any], inner: Sequence[Any]) -> fx.Node:
-        """Repeats each axis whole `outer` times, and each of its elements `inner` times."""
+        """Repeats each axis as a whole `outer[axis]` times, and each of its elements `inner[axis]` times."""
         axes = list(zip(outer, shape(node), inner, strict=True))
         sizes = [(size, part == 1) for axis in axes for part, size in enumerate(axis) if part == 1 or size != 1]
         if all(own for _, own in sizes):
@@ -244,19 +275,20 @@ class Builder:
         return self.reshape(expanded, [math.prod(axis) for axis in axes])
 
     def repeat_each(self, node: fx.Node, dim: int, times: Any) -> fx.Node:
+        """Repeats each element along `dim`, as `repeat_interleave` does."""
         ones = [1] * len(shape(node))
         return self.repeat(node, ones, [times if axis == dim % len(ones) else 1 for axis in range(len(ones))])
 
 
 def redirect(node: fx.Node, replacement: Any) -> None:
-    """The users of `node` take `replacement`, a node or a constant."""
+    """Makes the users of `node` take `replacement`, which is a node or a constant."""
     for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda used: replacement if used is node else used
-        )
+        given = user.args, user.kwargs
+        user.args, user.kwargs = fx.map_arg(given, lambda used: replacement if used is node else used)
 
 
 def replace(node: fx.Node, replacement: Any) -> None:
+    """Redirects the users of `node` to `replacement`, and erases `node`."""
     redirect(node, replacement)
     node.graph.erase_node(node)
 

@@ -15,11 +15,14 @@ from ragged_compile import _compat
 from ragged_compile._compat import OpOverload, aten
 from ragged_compile.core.autocast import State, autocast_state
 from ragged_compile.core.remarks import Reason, Refusal
-from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, source_line, tensor_of, value
+from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, mutates, source_line, tensor_of, value
 
 
 class _Kernels(_compat.TorchDispatchMode):
-    """Records the floating types that kernels compute in. Which kernels run also varies with strides."""
+    """A dispatch mode that records the floating-point types in which kernels compute.
+
+    It doesn't record which kernels run, because that also varies with strides.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,6 +43,11 @@ def _castable(node: Any) -> bool:
 
 
 def _observe(node: fx.Node, build: Builder, state: State, cast: torch.dtype | None) -> Any:
+    """Runs the op on fake tensors under the autocast `state`, with its operands first cast to `cast`, if given.
+
+    Returns the types that its kernels saw and the types of its results, or None if it raised.
+    """
+
     def fetch(source: fx.Node) -> Any:
         return value(source).to(cast) if cast and _castable(source) else value(source)
 
@@ -48,12 +56,13 @@ def _observe(node: fx.Node, build: Builder, state: State, cast: torch.dtype | No
         try:
             with _Kernels() as kernels, _compat.quiet_fake_errors():
                 result = node.target(*args, **kwargs)  # type: ignore[operator]
-        except RuntimeError:  # operands of mixed types, which only autocast reconciles
+        except RuntimeError:  # The operands have mixed types, which only autocast reconciles.
             return None
     return kernels.seen, [leaf.dtype for leaf in _compat.tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
 def _insert_casts(node: fx.Node, build: Builder, state: State) -> None:
+    """Casts the node's operands so that it computes as it would under the autocast `state`, or refuses the graph."""
     wanted = _observe(node, build, state, None)
     for cast in (None, tensor_of(node).dtype, *state.values(), torch.float32):
         seen = _observe(node, build, {}, cast)
@@ -75,5 +84,4 @@ def make_casts_explicit(build: Builder) -> None:
 
 
 def _may_be_cast(node: fx.Node) -> bool:
-    writes = _compat.schema(node.target).is_mutable
-    return not writes and isinstance(tensor_of(node), Tensor) and any(map(_castable, node.all_input_nodes))
+    return not mutates(node) and isinstance(tensor_of(node), Tensor) and any(map(_castable, node.all_input_nodes))

@@ -1,6 +1,6 @@
-"""Carries out `torch.vmap`, which gives plain ops on broadcast tensors.
+"""Traces through `torch.vmap`, which leaves plain ops on broadcast tensors.
 
-vmap(vmap(lambda row, key: keep[row, key], (None, 0)), (0, None))(rows, keys)   ->   keep[rows[:, None], keys]
+vmap(vmap(lambda b, key: keep[b, key], (None, 0)), (0, None))(sequences, keys)   ->   keep[sequences[:, None], keys]
 """
 
 from collections.abc import Iterator
@@ -13,15 +13,16 @@ from ragged_compile.core.autocast import autocast_state
 
 
 class VmapRegion(NamedTuple):
-    """From an outermost `vmap` of Dynamo's graph to its end."""
+    """The nodes of Dynamo's graph from the start of an outermost `vmap` to its end."""
 
     nodes: list[fx.Node]
     inputs: list[fx.Node]
     results: list[fx.Node]
-    plain: fx.GraphModule  # from those inputs to those results
+    plain: fx.GraphModule  # This computes `results` from `inputs` without `vmap`.
 
 
 def example_of(node: fx.Node) -> Any:
+    """Returns the fake value of a node of Dynamo's graph."""
     return node.meta.get("example_value")
 
 
@@ -41,13 +42,13 @@ def _region(nodes: list[fx.Node], mode: _compat.FakeTensorMode) -> VmapRegion:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in results])
     run = fx.Interpreter(fx.GraphModule({}, graph)).run
-    with autocast_state({}):  # the plain ops then run under the model's own
+    with autocast_state({}):  # The plain ops run under the model's own autocast state later.
         plain = _compat.trace_below_transforms(lambda *given: run(*given), list(map(example_of, inputs)), mode)
     return VmapRegion(nodes, inputs, results, plain)
 
 
 def vmap_regions(graph: fx.Graph, mode: _compat.FakeTensorMode) -> Iterator[VmapRegion]:
-    """Those that hold nothing but ops."""
+    """Yields the `vmap` regions that hold only ops: no subgraph, other transform, or switch of a global mode."""
     depth, nodes = 0, []
     for node in graph.nodes:
         change = _compat.vmap_depth_change(node.target)

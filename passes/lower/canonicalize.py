@@ -32,6 +32,7 @@ from ragged_compile.passes.graph.nodes import (
     value,
 )
 
+# A rewrite returns the node's replacement, or None to leave it as it is.
 Rewrite = Callable[[fx.Node, Builder], fx.Node | None]
 
 
@@ -51,13 +52,17 @@ def _expand(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _permute(node: fx.Node, build: Builder) -> fx.Node:
-    """Learns the order by applying the op to a tensor whose sizes number its axes."""
+    """Rewrites a transposing op as `permute`.
+
+    It learns the order of the axes by applying the op to a tensor whose sizes number them.
+    """
     numbered = torch.empty([axis + 2 for axis in range(value(node).ndim)], device="meta")
     order = [size - 2 for size in node.target(numbered, *node.args[1:]).shape]  # type: ignore[operator]
     return build.respell(node, aten.permute.default, operand(node), order)
 
 
 def _convert(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Rewrites a conversion as `to(dtype)`, or as `clone` if it only copies. A change of device or layout stays."""
     source, result = value(operand(node)), value(node)
     if source.device != result.device or source.layout != result.layout:
         return None
@@ -67,6 +72,8 @@ def _convert(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _full(fill: Callable[[fx.Node], Any]) -> Rewrite:
+    """Returns a rewrite that turns a node into `full`, with the value that `fill` gives for that node."""
+
     def rewrite(node: fx.Node, build: Builder) -> fx.Node | None:
         if not build.can_compute(*shape(node)):
             return None
@@ -77,7 +84,7 @@ def _full(fill: Callable[[fx.Node], Any]) -> Rewrite:
 
 
 def _fill(node: fx.Node, build: Builder) -> fx.Node | None:
-    """`x[:, 1] = 0` reads nothing of what it overwrites."""
+    """Rewrites a fill, as in `x[:, 1] = 0`, so that it doesn't read the tensor that it overwrites."""
     fill: Any = node.args[1]
     if not is_tensor(fill):
         return _full(lambda node: fill)(node, build)
@@ -88,6 +95,7 @@ def _fill(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _part(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Rewrites one result of `unbind` as a `select`, and one result of a split as a `slice`."""
     whole, index = arguments(node)
     if packet(whole) is aten.unbind:
         return build.call(aten.select.int, operand(whole), argument(whole, "dim"), index)
@@ -96,7 +104,7 @@ def _part(node: fx.Node, build: Builder) -> fx.Node | None:
     dim = argument(whole, "dim")
     edges = [0, *itertools.accumulate(expression(part.shape[dim]) for part in value(whole))]
     bounds = edges[index : index + 2]
-    if not build.can_compute(*bounds) or edges[-1] != shape(operand(whole))[dim]:  # tensor_split's parts may overlap
+    if not build.can_compute(*bounds) or edges[-1] != shape(operand(whole))[dim]:  # `tensor_split`'s parts may overlap.
         return None
     return build.call(aten.slice.Tensor, operand(whole), dim, *build.sizes(bounds))
 
@@ -110,6 +118,7 @@ def _narrow(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _repeat(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Rewrites `repeat`, `tile` and `repeat_interleave` as reshapes, an `expand` and a copy."""
     source = operand(node)
     if not (build.can_compute(*shape(node)) and value(source).ndim) or 0 in shape(node):
         return None
@@ -128,7 +137,7 @@ def _repeat(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _einsum(node: fx.Node, build: Builder) -> fx.Node | None:
-    """A batched matrix product, such as "bqhd,bkhd->bhqk", becomes `matmul`."""
+    """Rewrites a batched matrix product, such as "bqhd,bkhd->bhqk", as `matmul`."""
     equation, sources = arguments(node)[:2]
     *texts, result = re.split(",|->", equation.replace(" ", ""))
     if "->" not in equation or "." in equation or len(sources) != 2 or any(len(set(t)) < len(t) for t in texts):
@@ -151,7 +160,7 @@ def _einsum(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _masked_write(node: fx.Node, build: Builder) -> fx.Node | None:
-    """`x[mask] = fill`, where every marked place gets the same value."""
+    """Rewrites `x[mask] = fill` as `where`, if every marked place gets the same value."""
     target, (mask, *others), fill = arguments(node)[:3]
     if others or mask is None or value(mask).dtype != torch.bool or argument(node, "accumulate"):
         return None
@@ -164,11 +173,11 @@ def _masked_write(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _cache_write(node: fx.Node, build: Builder) -> fx.Node | None:
-    """`cache.scatter(2, positions[:, None, :, None].expand_as(new), new)`."""
-    if (
-        node.target is not aten.scatter.src
-        or not 0 < (dim := argument(node, "dim") % max(1, value(node).ndim)) < value(node).ndim - 1
-    ):
+    """Rewrites `cache.scatter(2, positions[:, None, :, None].expand_as(new), new)` as `write_columns`."""
+    if node.target is not aten.scatter.src:
+        return None
+    dim = argument(node, "dim") % max(1, value(node).ndim)
+    if not 0 < dim < value(node).ndim - 1:
         return None
     cache, _, index, new = arguments(node)
     others = [axis for axis in range(1, value(node).ndim) if axis != dim]
@@ -182,6 +191,7 @@ def _cache_write(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _extreme(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Rewrites `min` and `max` of two tensors as `minimum` and `maximum`."""
     pairwise: dict[Any, Any] = {aten.min.other: aten.minimum.default, aten.max.other: aten.maximum.default}
     return build.respell(node, pairwise[node.target], *node.args) if node.target in pairwise else None
 
@@ -202,15 +212,16 @@ def _synonym(node: fx.Node, build: Builder) -> fx.Node:
 
 
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Removes a dropout that drops nothing."""
     return operand(node) if not argument(node, "train") or argument(node, "p") == 0 else None
 
 
 def _attention(node: fx.Node, build: Builder) -> fx.Node | None:
-    """[sequences, tokens, size] operands get a head axis."""
+    """Gives a head axis to attention whose operands are [sequences, tokens, size]."""
     if {value(operand(node, position)).ndim for position in range(3)} != {3}:
         return None
     if argument(node, "enable_gqa") and len({shape(operand(node, position))[0] for position in range(3)}) > 1:
-        return None  # its first axis then holds heads
+        return None  # The first axis holds heads in that case, and not sequences.
 
     def with_heads(source: fx.Node) -> fx.Node:
         return build.call(aten.unsqueeze.default, source, 1) if getattr(value(source), "ndim", 0) == 3 else source
@@ -221,10 +232,8 @@ def _attention(node: fx.Node, build: Builder) -> fx.Node | None:
 
 _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_reshape, (aten.view, _compat.UNSAFE_VIEW.overloadpacket, aten.view_as, aten.reshape_as)),
-    (
-        _reshape,
-        (aten.flatten, aten.unflatten, aten.ravel, aten.unsqueeze, aten.squeeze, aten.unsqueeze_, aten.squeeze_),
-    ),
+    (_reshape, (aten.flatten, aten.unflatten, aten.ravel)),
+    (_reshape, (aten.unsqueeze, aten.squeeze, aten.unsqueeze_, aten.squeeze_)),
     (_repeat, (aten.repeat, aten.tile, aten.repeat_interleave)),
     (_einsum, (aten.einsum,)),
     (_masked_write, (aten.index_put,)),
@@ -250,6 +259,7 @@ _REWRITES = {op: rewrite for rewrite, ops in _FAMILIES for op in ops}
 
 
 def _scalar(node: fx.Node, build: Builder) -> Any:
+    """Replaces a constant scalar with its value, and a tensor's size with arithmetic on the integer inputs."""
     expr = expression(value(node))
     if not isinstance(expr, sympy.Basic):
         return expr
@@ -262,11 +272,12 @@ def canonicalize(build: Builder) -> None:
         previous = node.prev
         is_scalar = isinstance(value(node), int | float | torch.SymInt | torch.SymFloat)
         if node.op == "placeholder" and is_scalar and isinstance(expression(value(node)), int):
-            redirect(node, expression(value(node)))  # a size that turned out to be constant
+            redirect(node, expression(value(node)))  # This size turned out to be constant.
         elif node.op == "call_function" and "out" not in node.kwargs:
             rewrite = _scalar if is_scalar else _REWRITES.get(packet(node))
             replacement = rewrite(node, build.before(node)) if rewrite else None
             if replacement is not None:
-                if replacement is node.prev is not previous:  # a new node: later views name the old storage
+                # A new node takes over the old fake value, because the fake values of later views share its storage.
+                if replacement is node.prev is not previous:
                     replacement.meta["val"] = value(node)
                 replace(node, replacement)

@@ -12,7 +12,11 @@ from ragged_compile import _compat
 
 
 def checkpointed(block: fx.GraphModule, *operands: Any, **unused: Any) -> Any:
-    """A checkpoint's inputs mustn't change, so the buffers that the block may write to aren't named as such."""
+    """Runs `block` under torch's `checkpoint`.
+
+    A checkpoint's inputs mustn't change, and the block may write to buffers. So only the operands that require
+    gradients are passed as its inputs.
+    """
     learned = [x for x in operands if isinstance(x, Tensor) and x.requires_grad]
     return checkpoint(lambda *_: block(*operands), *learned, use_reentrant=False)
 

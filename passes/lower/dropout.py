@@ -15,8 +15,11 @@ from ragged_compile.ops import dropout
 
 
 class _Replacement(NamedTuple):
+    """Our form of a torch function that applies dropout, and how to tell whether a call drops anything."""
+
     ours: Callable[..., Any]
-    settings: dict[str, tuple[int, Any]]  # The position and the default of each argument that is zero if nothing drops.
+    # These arguments turn dropout off when zero or False. Each is listed with its position and its default.
+    settings: dict[str, tuple[int, Any]]
 
 
 _FORMS = {
@@ -37,7 +40,10 @@ def _drops(node: fx.Node, form: _Replacement) -> bool:
 
 
 def use_positional_dropout(module: fx.GraphModule) -> None:
-    """A transform such as `vmap` has its own rules for random ops, so the calls inside one stay torch's."""
+    """Replaces each call that drops something with our form of it.
+
+    A transform such as `vmap` has its own rules for random ops, so the calls inside one are left alone.
+    """
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     found = [(part, node) for part in parts for node in part.graph.nodes if node.op == "call_function"]
     depth, changed = 0, set()

@@ -1,4 +1,4 @@
-"""Gives sizes that the model takes to be equal one symbol, under a guard.
+"""Gives one symbol to sizes that the model assumes are equal, and has Dynamo guard on their equality.
 
     memory: [s1, S, D];  memory.view(s0, -1, D), with s0 from another input   ->   s1 is s0
 
@@ -21,6 +21,7 @@ Pairs = Iterator[tuple[Any, Any]]
 
 
 def _of_attention(node: fx.Node) -> Pairs:
+    """Yields the pairs of sizes that should agree among attention's operands: batch sizes, and key counts."""
     query, key, values = (value(operand(node, position)).shape for position in range(3))
     yield from ((key[0], query[0]), (values[0], query[0]), (values[-2], key[-2]))
     if (mask := argument(node, "attn_mask")) and value(mask).ndim:
@@ -32,7 +33,7 @@ def _symbols(sizes: Any) -> set[sympy.Symbol]:
 
 
 def _unshared(first: Any, second: Any, inputs: dict[Any, torch.SymInt]) -> Pairs:
-    """Each symbol that only the first sizes have, with an equal one that only the second have."""
+    """Pairs each symbol that only `first` has with one that only `second` has, and whose example value is the same."""
     own, others = _symbols(first), _symbols(second)
     candidates = [size for symbol, size in inputs.items() if symbol in others - own]
     for size in [size for symbol, size in inputs.items() if symbol in own - others]:
@@ -42,16 +43,21 @@ def _unshared(first: Any, second: Any, inputs: dict[Any, torch.SymInt]) -> Pairs
 
 
 def _of_product(node: fx.Node, inputs: dict[Any, torch.SymInt]) -> Pairs:
-    """Flattened operands are known to have only equal products."""
+    """Yields the symbols to equate, axis by axis, between the operands of an elementwise product.
+
+    If the operands were flattened, Dynamo knows only that the products of their sizes are equal.
+    """
     for sizes in zip(*(value(source).shape[::-1] for source in node.all_input_nodes), strict=False):
         yield from _unshared(sizes[:1], sizes[1:], inputs)
 
 
 def _simplify_broadcast(node: fx.Node) -> None:
-    """A mask that was joined from blocks is as long as their sum, and would pass that on to the scores."""
-    for sizes in zip(
-        *(value(source).shape[::-1] for source in node.all_input_nodes if is_tensor(source)), strict=False
-    ):
+    """Rewrites a size that is a sum as the plain symbol that it is broadcast with.
+
+    A mask that was joined from blocks has the sum of their lengths as its size, and would pass that on to the scores.
+    """
+    reversed_shapes = [value(source).shape[::-1] for source in node.all_input_nodes if is_tensor(source)]
+    for sizes in zip(*reversed_shapes, strict=False):
         plain = [size for size in sizes if isinstance(expression(size), sympy.Symbol) and size_hint(size) > 1]
         for size in sizes if plain else ():
             is_sum = isinstance(expression(size), sympy.Add) and _symbols([size]) == _symbols(plain[:1])
@@ -60,7 +66,10 @@ def _simplify_broadcast(node: fx.Node) -> None:
 
 
 def _simplify_features(linear: fx.Node) -> None:
-    """Frames that were stacked by `reshape(B, S // 8, -1)` have a width that seems to vary with S."""
+    """Rewrites the symbolic width of a linear layer's input as the constant width of its weight.
+
+    Frames that were stacked by `reshape(B, S // 8, -1)` have a width that only seems to vary with S.
+    """
     given, taken = (value(operand(linear, at)).shape[-1] for at in (0, 1))
     if isinstance(taken, int) and size_hint(given) == taken and _symbols([given]) and not expression(given).is_Symbol:
         _compat.write_as(given, taken)
@@ -84,7 +93,9 @@ def equate_sizes(graph: fx.Graph) -> None:
             continue
         for own, other in pairs:
             if expression(own) != expression(other) and size_hint(own) == size_hint(other) > 1:
-                bool(own - other == 0)  # as a difference, the terms that they share cancel
-                for odd, plain in (own, other), (other, own):  # a guard on strides leaves such as Max(1, s + 1)
+                # This adds the guard. It is written as a difference so that the terms that they share cancel.
+                bool(own - other == 0)
+                # A guard on strides leaves sizes such as Max(1, s + 1), so prefer the form that has no Max.
+                for odd, plain in (own, other), (other, own):
                     if "Max" in str(expression(odd)) and "Max" not in str(expression(plain)):
                         _compat.write_as(odd, plain)

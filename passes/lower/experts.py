@@ -30,7 +30,7 @@ from ragged_compile.passes.graph.nodes import (
     value,
 )
 
-# Ops with the meaning of grouped_mm(rows, weights, offs), by name. Integrations add to it.
+# These names are of ops that mean `grouped_mm(rows, weights, offs)`. Integrations add their own.
 GROUPED_MATMULS: set[str] = {_compat.GROUPED_MM}
 
 
@@ -41,6 +41,7 @@ def _uncast(node: Any) -> Any:
 
 
 def _sole_index(node: fx.Node) -> Any:
+    """Returns the index of a node that indexes along axis 0 alone, and None for any other node."""
     if node.target is aten.index_select.default and argument(node, "dim") == 0:
         return argument(node, "index")
     indices = argument(node, "indices") if node.target in (aten.index.Tensor, aten.index_put.default) else []
@@ -52,7 +53,7 @@ def _written(node: fx.Node) -> fx.Node:
 
 
 class _Routing:
-    """One sort of expert ids, and the unsorted twin of each value that is in its order."""
+    """One sort of expert ids. It maps each value that is in sorted order to its twin: the same rows, unsorted."""
 
     def __init__(self, build: Builder, sort: fx.Node) -> None:
         self.build, self.ids = build, operand(sort)
@@ -62,6 +63,7 @@ class _Routing:
         self.restored: dict[fx.Node, fx.Node] = {}
 
     def _is_inverse(self, node: Any) -> bool:
+        """Returns whether `node` is the inverse of the sort's permutation."""
         if not isinstance(node, fx.Node) or not node.args:
             return False
         if node.target is operator.getitem and node.args[1] == 1:
@@ -73,7 +75,7 @@ class _Routing:
         return self._scatters_back(node) and _written(node).target is aten.arange.default
 
     def _scatters_back(self, node: fx.Node) -> bool:
-        """`empty[order] = rows`."""
+        """Returns whether `node` undoes the sort by a write, as in `empty[order] = rows`."""
         if node.target is aten.index_copy.default:
             writes = argument(node, "dim") == 0 and argument(node, "index") is self.order
         else:
@@ -81,7 +83,7 @@ class _Routing:
         return writes and not argument(node, "accumulate") and shape(node) == shape(_written(node))
 
     def _are_offsets(self, node: Any, experts: Any) -> bool:
-        """Whether `node` is the running count of the ids 0, 1, ... `experts` - 1."""
+        """Returns whether `node` is the cumulative count of the ids 0, 1, ... `experts` - 1."""
         node = _uncast(node)
         if not isinstance(node, fx.Node) or packet(node) is not aten.cumsum:
             return False
@@ -93,6 +95,7 @@ class _Routing:
         return self.unsorted.get(counted, counted) is self.ids and bins == [experts, 0, experts - 1]
 
     def _gathered(self, node: fx.Node) -> fx.Node | None:
+        """Returns the twin of `x[order]` or `x[order // k]`, which is `x` with each row repeated k times, or None."""
         index, source = _sole_index(node), operand(node)
         if index is None or node.target is aten.index_put.default or source in self.unsorted:
             return None
@@ -103,15 +106,15 @@ class _Routing:
         return self.build.repeat_each(source, 0, copies)
 
     def _twin(self, node: fx.Node) -> fx.Node | None:
+        """Adds nodes that compute the rows of `node` in unsorted order.
+
+        Returns the last, or None if it can't be done.
+        """
         if isinstance(node.target, _compat.OpOverload) and node.target.name() in GROUPED_MATMULS:
             rows, weights, offsets = arguments(node)[0], operand(node, 1), argument(node, "offs")
             plain = len(node.all_input_nodes) == 3 and value(node).dtype == value(rows).dtype
-            if (
-                plain
-                and rows in self.unsorted
-                and len(shape(weights)) == 3
-                and self._are_offsets(offsets, shape(weights)[0])
-            ):
+            fits = plain and rows in self.unsorted and len(shape(weights)) == 3
+            if fits and self._are_offsets(offsets, shape(weights)[0]):
                 return self.build.call(expert_matmul, self.unsorted[rows], weights, self.ids)
             return None
         if node.args and isinstance(node.args[0], fx.Node) and (gathered := self._gathered(node)):
@@ -127,17 +130,15 @@ class _Routing:
         return self.build.call(node.target, *args, **kwargs)
 
     def cancel(self) -> None:
+        """Builds the twins, and makes the readers of each value that undoes the sort read a twin instead."""
         for node in list(self.build.graph.nodes):
             if node.op != "call_function" or self.order is None or not node > self.order:
                 continue
             self.build.before(node)
+            gathers_sorted = packet(node) in (aten.index, aten.index_select) and node.args[0] in self.unsorted
             if self._scatters_back(node) and _written(node) in self.unsorted:
                 self.restored[node] = self.unsorted[_written(node)]
-            elif (
-                packet(node) in (aten.index, aten.index_select)
-                and node.args[0] in self.unsorted
-                and self._is_inverse(_sole_index(node))
-            ):
+            elif gathers_sorted and self._is_inverse(_sole_index(node)):
                 self.restored[node] = self.unsorted[operand(node)]
             elif twin := self._twin(node):
                 self.unsorted[node] = twin

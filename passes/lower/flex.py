@@ -2,8 +2,9 @@
 
     flex_attention(q, k, v, block_mask)   ->   sdpa(q, k, v, mask_mod(sequence, head, query, key))
 
-The mask reader then takes `mask_mod` apart like any other mask. As in eager, the lists of blocks play no part. Where
-the model compiles FlexAttention itself they do, and `frontend/substitutes.py` has then written them into `mask_mod`.
+The mask reader then takes `mask_mod` apart like any other mask. As in eager, the block mask's lists of blocks are
+ignored. They do matter where the model compiles FlexAttention itself, and in that case `frontend/substitutes.py` has
+already written them into `mask_mod`.
 """
 
 import math
@@ -31,7 +32,11 @@ def _positions(query: Tensor, key: Tensor) -> list[Tensor]:
 def _on_all_pairs(
     function: Any, takes_scores: bool, examples: list[Any], mode: _compat.FakeTensorMode
 ) -> fx.GraphModule:
-    """It takes the scores if it should, the four vectors of positions, and the tensors that the function captured."""
+    """Traces a `score_mod` or `mask_mod` into a graph that applies it to every (sequence, head, query, key).
+
+    The graph takes the scores if `takes_scores`, then the four vectors of positions, and then the tensors that the
+    function captured.
+    """
     captured = len(examples) - takes_scores - 4
     for axis in reversed(range(4)):
         positions = [0 if each == axis else None for each in range(4)]
@@ -46,7 +51,7 @@ def _on_all_pairs(
 
 
 def spelled_out(node: fx.Node, mode: _compat.FakeTensorMode) -> Callable[..., Any]:
-    """What stands for this node of Dynamo's graph, and takes the same arguments."""
+    """Returns a function of plain ops that replaces this FlexAttention node, and takes the same arguments."""
     module, given = node.graph.owning_module, fx.map_arg(arguments(node), example_of)
     score_mod, mask_mod = (getattr(module, held.target) for held in (arguments(node)[3], arguments(node)[4][-1]))
     wide = torch.promote_types(given[0].dtype, torch.float32)

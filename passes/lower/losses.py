@@ -15,10 +15,11 @@ from ragged_compile._compat import aten, expression
 from ragged_compile.passes.graph.nodes import Builder, argument, operand, remove_dead_nodes, replace, shape, value
 from ragged_compile.passes.rules import Op, is_a
 
-UNREDUCED, _MEAN = 0, 1
+UNREDUCED, _MEAN = 0, 1  # These are ATen's codes for the `reduction` argument.
 
 
 def _total_weight(node: fx.Node, build: Builder) -> fx.Node:
+    """Builds the divisor of a mean loss: the count of the labels that aren't ignored, or the sum of their weights."""
     target, weight, call = operand(node, 1), argument(node, "weight"), build.call
     labelled = call(aten.ne.Scalar, target, argument(node, "ignore_index"))
     if weight is None:
@@ -28,7 +29,10 @@ def _total_weight(node: fx.Node, build: Builder) -> fx.Node:
 
 
 def _match_sizes(node: fx.Node, build: Builder) -> None:
-    """Flattened labels keep size symbols of their own, in which the scores' tokens can't be found."""
+    """Reshapes the labels to the sizes of the scores.
+
+    Flattened labels keep size symbols of their own, in which the scores' tokens can't be found.
+    """
     scores, target = shape(operand(node)), operand(node, 1)
     sizes = scores[:1] + scores[2:]
     if len(shape(target)) == len(sizes) < len(scores) and build.can_compute(*sizes):
@@ -40,9 +44,10 @@ def _uncast(node: fx.Node) -> fx.Node:
 
 
 def _chunk_of(node: Any) -> tuple[fx.Node, tuple[Any, ...]] | None:
-    """For a run of rows, perhaps cast: the whole tensor, and the run's bounds."""
+    """Returns the whole tensor and the bounds, if `node` is a run of that tensor's rows, perhaps cast."""
     node = _uncast(node)
-    if node.target is aten.reshape.default and len(shape(node)) == len(shape(operand(node))) == 1:  # see _match_sizes
+    # Look through the reshape that `_match_sizes` puts on the labels.
+    if node.target is aten.reshape.default and len(shape(node)) == len(shape(operand(node))) == 1:
         node = operand(node)
     if node.target is not aten.slice.Tensor or argument(node, "dim") != 0 or argument(node, "step") != 1:
         return None
@@ -51,13 +56,16 @@ def _chunk_of(node: Any) -> tuple[fx.Node, tuple[Any, ...]] | None:
 
 
 def _are_equal(first: Sequence[Any], second: Sequence[Any], build: Builder) -> bool:
-    """The labels have size symbols of their own, so this may take a guard."""
+    """Returns whether two lists of sizes are equal. The labels have their own size symbols, so this may add a guard."""
     pairs = [(a, b) for a, b in zip(first, second, strict=True) if a != b]
     return all(None not in (a, b) and build.holds(a, b) and build.holds(b, a) for a, b in pairs)
 
 
 def _join_chunks(build: Builder) -> None:
-    """Chunks of flattened tokens cut through sequences. The loss is taken whole, and its result is cut instead."""
+    """Replaces the losses of consecutive chunks with slices of one loss over all the tokens.
+
+    Chunks of flattened tokens cut through sequences, so the result is cut instead of the operands.
+    """
     chunks = collections.defaultdict(list)
     for node in build.graph.nodes:
         if is_a(node, Op.LOSS) and argument(node, "reduction") == UNREDUCED and not node.kwargs and shape(node):
@@ -79,15 +87,12 @@ def _join_chunks(build: Builder) -> None:
 
 
 def _shift_before_the_head(loss: fx.Node, build: Builder) -> None:
-    """`head(x)[:, :-1]` becomes `head(x[:, :-1])`, or the logits would be unpacked for the slice."""
+    """Rewrites `head(x)[:, :-1]` as `head(x[:, :-1])`, so that the logits needn't be unpacked for the slice."""
     node, cut = operand(loss), None
-    passed: list[fx.Node] = []  # from the slice back to the head
+    passed: list[fx.Node] = []  # These are the casts on the way from the slice back to the head.
     while len(node.users) == 1 and node.target is not aten.linear.default:
-        if (
-            node.target is aten.slice.Tensor
-            and cut is None
-            and argument(node, "dim") % len(shape(node)) < len(shape(node)) - 1
-        ):
+        is_first_slice = node.target is aten.slice.Tensor and cut is None
+        if is_first_slice and argument(node, "dim") % len(shape(node)) < len(shape(node)) - 1:
             cut = node
         elif node.target is aten.to.dtype:
             passed += [node] * (cut is not None)

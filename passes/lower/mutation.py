@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from ragged_compile import _compat
-from ragged_compile._compat import OpOverload, aten
+from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops.caches import write_columns, write_columns_in_place, write_slice
 from ragged_compile.passes.graph.nodes import (
@@ -21,6 +21,7 @@ from ragged_compile.passes.graph.nodes import (
     argument,
     arguments,
     is_tensor,
+    mutates,
     operand,
     replace,
     shape,
@@ -38,10 +39,6 @@ _IN_PLACE: dict[Any, Any] = {
 _IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
 
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and _compat.schema(node.target).is_mutable
-
-
 def _storage(node: fx.Node) -> int | None:
     return _compat.storage_id(value(node)) if is_tensor(node) else None
 
@@ -51,7 +48,7 @@ def _refuse(node: fx.Node, what: str) -> Refusal:
 
 
 def _functional(node: fx.Node) -> Any:
-    """The op that returns what this in-place op would write, or None."""
+    """Returns the out-of-place form of the node's in-place op, or None if it has none."""
     declared = _compat.schema(node.target)
     written = [a.name for a in declared.arguments if a.alias_info and a.alias_info.is_write]
     if written != [declared.arguments[0].name] or len(declared.returns) != 1:
@@ -67,7 +64,7 @@ def _functional(node: fx.Node) -> Any:
 
 
 class _Versions:
-    """The current contents of each tensor, where views are replayed on their base's latest version."""
+    """The current contents of each tensor that is written to. A view is replayed on its base's latest version."""
 
     def __init__(self, build: Builder) -> None:
         self.build = build
@@ -80,6 +77,7 @@ class _Versions:
         return node
 
     def read(self, node: fx.Node) -> fx.Node:
+        """Returns a node that holds what `node` holds after the writes so far."""
         if self.base(node) not in self.latest:
             return node
         if node not in self.parent:
@@ -87,12 +85,14 @@ class _Versions:
         return self.build.call(node.target, self.read(self.parent[node]), *node.args[1:], **node.kwargs)
 
     def write(self, target: fx.Node, contents: fx.Node) -> None:
+        """Records that `target` holds `contents` from here on. A write to a view makes a new version of its base."""
         while target in self.parent:
             contents = self._write_through(target, contents)
             target = self.parent[target]
         self.latest[target] = contents
 
     def _write_through(self, view: fx.Node, contents: fx.Node) -> fx.Node:
+        """Returns the new contents of the view's parent, once `contents` are written to the view."""
         build, parent = self.build, self.parent[view]
         if view.target is aten.slice.Tensor:
             return build.call(aten.slice_scatter.default, self.read(parent), contents, *view.args[1:])
@@ -107,6 +107,7 @@ class _Versions:
 
 
 def _result(node: fx.Node, op: Any, build: Builder) -> fx.Node:
+    """Builds the value that an in-place node would leave in its target, using its out-of-place form `op`."""
     target = operand(node)
     if op is None:
         raise _refuse(node, "has no out-of-place form")
@@ -129,7 +130,11 @@ def _cant_overlap(views: list[fx.Node]) -> bool:
 
 
 def _with_parts(whole: fx.Node) -> set[fx.Node]:
-    """An input that is used only as `kv[layer, 0]` and `kv[layer, 1]`, say, is as good as two inputs."""
+    """Returns an input and, if it is used only through views that can't overlap, those views and their own parts.
+
+    An input that is used only as `kv[layer, 0]` and `kv[layer, 1]`, say, is as good as two inputs. Equal views are
+    merged into one node.
+    """
     equal = collections.defaultdict(list)
     for user in sorted(whole.users):
         equal[user.target, str(user.args[1:]), str(user.kwargs)].append(user)
@@ -144,15 +149,16 @@ def _with_parts(whole: fx.Node) -> set[fx.Node]:
 
 def make_mutation_explicit(build: Builder, trains: bool) -> None:
     graph = build.graph
-    written = {_storage(operand(node)) for node in graph.nodes if _writes(node) and is_tensor(node.args[0])}
+    written = {_storage(operand(node)) for node in graph.nodes if mutates(node) and is_tensor(node.args[0])}
     versions = _Versions(build)
     owners: dict[int | None, fx.Node] = {}
-    # Each call checks that these don't overlap. Autograd would take a write to one for a write to all.
+    # Parts of a written input count as separate inputs, and each call checks that they don't overlap. That isn't done
+    # in training, where autograd would take a write to one part for a write to all.
     wholes = [] if trains else [node for node in graph.find_nodes(op="placeholder") if _storage(node) in written]
     inputs = {part for whole in wholes for part in _with_parts(whole)}
     for node in list(graph.nodes):
         build.before(node)
-        if _writes(node):
+        if mutates(node):
             op, target = _functional(node), operand(node)
             if torch.Tag.inplace_view in node.target.tags:
                 raise _refuse(node, "changes a tensor's shape in place")
@@ -161,22 +167,26 @@ def make_mutation_explicit(build: Builder, trains: bool) -> None:
                 if not (node.args and is_tensor(node.args[0]) and _storage(operand(node)) == _storage(node)):
                     raise _refuse(node, "shares memory with a tensor that is written to")
                 versions.parent[node] = operand(node)
-                continue  # replayed wherever it is read
+                continue  # The view is replayed wherever it is read.
         elif node.op == "output":
             for base in [base for base in versions.latest if base.op != "call_function" or base in inputs]:
                 versions.latest[base] = build.call(aten.copy_.default, base, versions.latest[base])
         if versions.latest:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), versions.read)
-        if _writes(node):
+        if mutates(node):
             versions.write(target, _result(node, op, build))
             replace(node, target)
 
 
 def write_caches_in_place(graph: fx.Graph) -> None:
-    """Undoes that, where an input's old contents have no other reader. If the call is run again, so is the write."""
+    """Turns an out-of-place update and its final `copy_` back into one in-place write.
+
+    This is done only where nothing else reads the input's old contents. If the call is run again, so is the write, and
+    so one that accumulates is left alone.
+    """
     for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
         cache, new = operand(write), operand(write, 1)
-        if new is cache:  # a decode step has written it
+        if new is cache:  # A decode step has already written it.
             replace(write, cache)
         elif new.target in _IN_PLACE and new.args[0] is cache and set(cache.users) == {new, write} and not _adds(new):
             with graph.inserting_before(new):
@@ -191,14 +201,16 @@ def _adds(node: fx.Node) -> bool:
 
 
 def final_writes(graph: fx.Graph) -> dict[Any, Any]:
-    """What each input, or part of one, ends up holding."""
+    """Maps each input that is written to, or part of one, to the value that it ends up holding."""
     return {node.args[0]: node.args[1] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
 
 
 def whole_of(part: fx.Node) -> fx.Node:
+    """Returns the tensor that `part` is selected or sliced from, or `part` itself if it is no such view."""
     return whole_of(operand(part)) if part.target in (aten.select.int, aten.slice.Tensor) else part
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:
+    """Returns the positions of the inputs that the graph writes to."""
     written = set(map(whole_of, final_writes(graph)))
     return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written]

@@ -1,4 +1,4 @@
-"""Spells out the fused ops that torch.nn's attention layers use in inference, so that the passes see inside."""
+"""Spells out the fused ops that torch.nn's attention layers use in inference, so that the passes can see inside."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ragged_compile import _compat
 
-_KEY_PADDING = 1  # `mask_type`; the others are [queries, keys] and [batch, heads, queries, keys]
+# This `mask_type` means a key padding mask. The others mean [queries, keys] and [batch, heads, queries, keys].
+_KEY_PADDING = 1
 
 
 def _attend(
@@ -18,7 +19,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     scores = q @ k.mT * q.shape[-1] ** -0.5
-    if mask is not None:  # the fused ops take any non-zero value as hidden
+    if mask is not None:  # The fused ops take any non-zero value to mean hidden.
         hidden = mask.bool()
         scores = scores.masked_fill(hidden[:, None, None] if mask_type == _KEY_PADDING else hidden, float("-inf"))
     weights = scores.softmax(-1)

@@ -5,7 +5,7 @@
 Whether that packs then follows from the usual rules: a scale for each token does, and one for the whole batch doesn't.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,20 +31,17 @@ _COMPOSITES = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
 
 
 def is_quantized(item: object) -> bool:
-    return (
-        isinstance(item, Tensor)
-        and type(item).__module__.startswith("torchao.")
-        and hasattr(item, "__tensor_flatten__")
-    )
+    is_from_torchao = isinstance(item, Tensor) and type(item).__module__.startswith("torchao.")
+    return is_from_torchao and hasattr(item, "__tensor_flatten__")
 
 
 def expose_parts(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """Has Dynamo pass the tensors inside each quantised one too, as torchao's code reads them. Returns them."""
-    wrappers = [
-        (node, item)
-        for node, item in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        if is_quantized(item)
-    ]
+    """Makes Dynamo pass the tensors inside each quantised input as inputs too, and returns them.
+
+    They are what torchao's code reads.
+    """
+    placeholders = module.graph.find_nodes(op="placeholder")
+    wrappers = [(node, item) for node, item in zip(placeholders, inputs, strict=True) if is_quantized(item)]
     parts = [
         _compat.pass_attribute(node, item, name) for node, item in wrappers for name in _compat.inner_tensors(item)
     ]
@@ -54,11 +51,12 @@ def expose_parts(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 
 def composites_for(inputs: Sequence[Any]) -> list[Any]:
-    """The ops to trace through."""
+    """Returns torchao's composite ops, which the lowering traces through, if any input is quantised."""
     return [getattr(torch.ops.torchao, name).default for name in _COMPOSITES] if any(map(is_quantized, inputs)) else []
 
 
 def refuse_closed_weights(graph: fx.Graph) -> None:
+    """Refuses the graph if an op still takes a quantised tensor itself, rather than the tensors inside it."""
     for node in graph.find_nodes(op="placeholder"):
         for user in node.users if is_quantized(value(node)) else ():
             detail = f"{packet(user)} takes a {type(value(node)).__name__}, which can't be seen into"
@@ -66,13 +64,14 @@ def refuse_closed_weights(graph: fx.Graph) -> None:
 
 
 def has_quantized_weights(graph: fx.Graph) -> bool:
-    """They can't be frozen: a write to torchao's tensor, as by `load_state_dict`, leaves no mark on those inside it."""
-    weights: Iterable[Any] = (
-        value(node) for node in graph.find_nodes(op="placeholder") if node.meta["is_state"] and is_tensor(node)
-    )
-    return any(
-        x.dtype == torch.int32 or (x.dtype.itemsize == 1 and x.dtype != torch.bool) for x in weights if x.ndim > 1
-    )
+    """Returns whether any of the model's weights has a type that quantised weights are stored in.
+
+    Such weights can't be frozen: a write to torchao's tensor, as by `load_state_dict`, leaves no mark on the tensors
+    inside it.
+    """
+    state = (value(node) for node in graph.find_nodes(op="placeholder") if node.meta["is_state"] and is_tensor(node))
+    dtypes = (tensor.dtype for tensor in state if tensor.ndim > 1)
+    return any(dtype == torch.int32 or (dtype.itemsize == 1 and dtype != torch.bool) for dtype in dtypes)
 
 
 def _is_zero(node: Any) -> bool:
@@ -82,7 +81,10 @@ def _is_zero(node: Any) -> bool:
 
 
 def _without_zeros(node: fx.Node, build: Builder) -> fx.Node | None:
-    """A symmetric scale is found with tensors of zeros, which would otherwise be made padded and then gathered."""
+    """Rewrites `maximum` or `minimum` with a tensor of zeros as `clamp`, and drops zeros added to a rounded value.
+
+    A symmetric scale is found with such tensors, which would otherwise be made padded and then gathered.
+    """
     x = node.args[0]
     if not (isinstance(x, fx.Node) and _is_zero(node.args[1]) and value(x).is_floating_point()):
         return None
@@ -94,18 +96,19 @@ def _without_zeros(node: fx.Node, build: Builder) -> fx.Node | None:
 
 
 def _operands(node: Any, op: Any, *rest: Any) -> Any:
-    """The first operand of `op(operand, *rest)`, or None if the node is anything else."""
+    """Returns `x` if the node is `op(x, *rest)`, and None if it is anything else."""
     is_it = isinstance(node, fx.Node) and node.target is op and node.args[1:] == rest and not node.kwargs
     return node.args[0] if is_it else None
 
 
 def _signed_product(node: fx.Node, build: Builder) -> fx.Node | None:
-    """`_int_mm(x + 128, w) - 128 * w.sum(0)`, which torchao writes for VNNI. The C++ kernels shift for themselves."""
+    """Rewrites `_int_mm(x + 128, w) - 128 * w.sum(0)` as `_int_mm(x, w)`.
+
+    The shifted form is how torchao writes it for VNNI, but the C++ kernels do that shift themselves.
+    """
     product, total = node.args[0], _operands(node.args[1], aten.mul.Tensor, 128)
-    if (
-        getattr(product, "target", None) is not _compat.INT_MM
-        or getattr(total, "target", None) is not aten.sum.dim_IntList
-    ):
+    is_product = getattr(product, "target", None) is _compat.INT_MM
+    if not is_product or getattr(total, "target", None) is not aten.sum.dim_IntList:
         return None
     assert isinstance(product, fx.Node)
     shifted = _operands(product.args[0], aten.to.dtype, torch.uint8)
@@ -120,6 +123,7 @@ _REWRITES |= dict.fromkeys((aten.add.Tensor, aten.maximum.default, aten.minimum.
 
 
 def simplify_quantization(build: Builder) -> None:
+    """Removes needless work from torchao's int8 matrix products, if the graph has any."""
     if not build.graph.find_nodes(op="call_function", target=_compat.INT_MM):
         return
     for node in list(build.graph.nodes):

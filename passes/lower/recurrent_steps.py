@@ -1,7 +1,7 @@
-"""Spells one step of a recurrent layer in ops that keep the sequences apart, so that a decode step can pack them.
+"""Rewrites one step of a recurrent layer as ops that keep the sequences apart, so that a decode step can pack them.
 
 conv1d(window, w, groups=channels)   ->   the sum over t of window[:, :, t : t + n] * w[:, :, t]
-gated_delta(q, k, v, g, beta, state) ->   the rule in `delta_rule.py`, once
+gated_delta(q, k, v, g, beta, state) ->   one step of the rule in `kernels/recurrent/delta_rule.py`
 """
 
 import functools
@@ -18,19 +18,19 @@ _MOST_TAPS = 8
 
 
 def _fixed_features(node: fx.Node) -> list[int]:
-    """Dynamo then guards on them. A state's sizes never change."""
+    """Returns the sizes after the first as ints, which makes Dynamo guard on them. A state's sizes never change."""
     return [int(size) for size in value(node).shape[1:]]
 
 
 def _is_short_convolution(node: fx.Node) -> bool:
+    """Returns whether the node is a depthwise `conv1d` with few taps, over a window that gives one or two columns."""
     if packet(node) is not aten.conv1d or len(shape(node)) != 3:
         return False
     settings = [set(_compat.tree_leaves(argument(node, name))) for name in ("stride", "dilation", "padding")]
     (channels, inputs, taps), width = shape(operand(node, 1)), _compat.size_hint(value(operand(node)).shape[2])
     is_depthwise = inputs == 1 and argument(node, "groups") == channels
-    return (
-        settings == [{1}, {1}, {0}] and is_depthwise and isinstance(taps, int) and width <= taps + 1 <= _MOST_TAPS + 1
-    )
+    is_plain = settings == [{1}, {1}, {0}]
+    return is_plain and is_depthwise and isinstance(taps, int) and width <= taps + 1 <= _MOST_TAPS + 1
 
 
 def _spell_convolution(node: fx.Node, build: Builder) -> None:
@@ -50,9 +50,10 @@ def _spell_convolution(node: fx.Node, build: Builder) -> None:
 
 def _spell_delta_rule(node: fx.Node, build: Builder) -> None:
     *inputs, state, normalize = arguments(node)
-    (rows, _, heads, size), dtype = shape(inputs[2]), value(node)[1].dtype
+    (sequences, _, heads, size), dtype = shape(inputs[2]), value(node)[1].dtype
     mul, add = (functools.partial(build.call, op) for op in (aten.mul.Tensor, aten.add.Tensor))
-    q, k, v, g, beta = (build.reshape(build.cast(x, dtype), [rows, shape(x)[2], 1, (*shape(x), 1)[3]]) for x in inputs)
+    sizes = [[sequences, shape(x)[2], 1, (*shape(x), 1)[3]] for x in inputs]  # [sequences, heads, 1, features]
+    q, k, v, g, beta = (build.reshape(build.cast(x, dtype), own) for x, own in zip(inputs, sizes, strict=True))
     if normalize:
         lengths = [add(build.call(aten.sum.dim_IntList, mul(x, x), [3], True), 1e-6) for x in (q, k)]
         q, k = (mul(x, build.call(aten.rsqrt.default, length)) for x, length in zip((q, k), lengths, strict=True))
@@ -60,15 +61,16 @@ def _spell_delta_rule(node: fx.Node, build: Builder) -> None:
     q, k = (build.repeat_each(x, 1, group) for x in (mul(q, key_size**-0.5), k))
     state = mul(build.cast(state, dtype), build.call(aten.exp.default, g))
     change = mul(beta, build.call(aten.sub.Tensor, v, build.call(aten.matmul.default, k, state)))
-    state = add(state, mul(build.reshape(k, [rows, heads, key_size, 1]), change))
+    state = add(state, mul(build.reshape(k, [sequences, heads, key_size, 1]), change))
     out = build.cast(build.call(aten.matmul.default, q, state), value(inputs[2]).dtype)
-    results = build.reshape(out, [rows, 1, heads, size]), state
+    results = build.reshape(out, [sequences, 1, heads, size]), state
     for item in list(node.users):
         _take_over(item, results[arguments(item)[1]])
     node.graph.erase_node(node)
 
 
 def _take_over(old: fx.Node, new: fx.Node) -> None:
+    """Replaces `old` with `new`, and keeps the marks that `old` has as an output of the graph."""
     new.meta |= {mark: old.meta[mark] for mark in ("contiguous_output", "is_stored") if mark in old.meta}
     replace(old, new)
 

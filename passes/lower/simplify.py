@@ -2,8 +2,8 @@
 
     k = cat([empty, k[:, :]], -2).contiguous()   ->   k
 
-The graph is free of mutation by now, so a copy matters only where it keeps an output, or a value that is
-written to an input, from sharing memory; or where a later op may rely on its layout.
+The graph is free of mutation at this point, so a copy matters in only two cases. It may keep an output, or a value that
+is written to an input, from sharing memory. Or a later op may rely on its layout.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ _WHOLE_WRITE = aten.slice_scatter.default
 
 
 def _drop_empty_parts(node: fx.Node) -> None:
-    """A fresh KV cache concatenates onto `torch.tensor([])`."""
+    """Removes the empty operands of a `cat`. A fresh KV cache, for one, concatenates onto `torch.tensor([])`."""
     parts: Any = node.args[0]
     kept = [part for part in parts if 0 not in shape(part)]
     if kept and all(value(part).dtype == value(node).dtype for part in kept):
@@ -42,6 +42,7 @@ def _drop_empty_parts(node: fx.Node) -> None:
 
 
 def _unchanged_operand(node: fx.Node) -> fx.Node | None:
+    """Returns the operand of a view or a copy if the result equals it, and otherwise None."""
     if packet(node) is aten.cat:
         parts: Any = node.args[0]
         return parts[0] if len(parts) == 1 else None
@@ -53,36 +54,36 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
 
 
 def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
-    """Whether `written` can take the place of the copy that `result` is."""
+    """Returns whether `written` is a new tensor that nothing else uses, and so can stand in for the copy `result`."""
     return is_a(written, Op.OVERWRITES) and len(written.users) == 1 and value(written).dtype == value(result).dtype
 
 
 def _sees_layout(node: fx.Node) -> bool:
-    """Whether a user, directly or through views, may depend on how the node lies in memory."""
+    """Returns whether a user of the node, directly or through views, may depend on how it lies in memory."""
     return any(
         is_foreign(user)
         or packet(user) in (aten.view, aten.view_as_complex)
-        or (is_random(user) and has_effects(user))  # it draws in memory order
+        or (is_random(user) and has_effects(user))  # A random op draws in memory order.
         or (is_a(user, Op.VIEW | Op.COPY) and _sees_layout(user))
         for user in node.users
     )
 
 
 def _identity(node: fx.Node) -> Any:
-    # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
+    """Returns a key that is equal for nodes that call the same op on the same arguments."""
+    # `repr` tells 1 from 1.0 and True, and 0.0 from -0.0.
     leaves = fx.node.map_aggregate((node.args, node.kwargs), lambda a: a if isinstance(a, fx.Node) else repr(a))
     return node.target, repr(leaves), tuple(node.all_input_nodes)
 
 
 def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
-    """`torch.tensor(0.0)` becomes `full([], 0.0)`, which the mask reader can see through."""
+    """Rewrites `torch.tensor(0.0)` as `full([], 0.0)`, whose value the mask reader can see."""
     constant = getattr(build.graph.owning_module, str(operand(node).target), None)
-    constant = getattr(constant, "constant", constant)  # a fake tensor keeps a small literal's value there
+    constant = getattr(constant, "constant", constant)  # A fake tensor keeps a small literal's value there.
     if type(constant) is not torch.Tensor or constant.ndim:
         return node
-    folded = build.before(node).call(
-        aten.full.default, [], constant.item(), dtype=constant.dtype, device=constant.device
-    )
+    build.before(node)
+    folded = build.call(aten.full.default, [], constant.item(), dtype=constant.dtype, device=constant.device)
     replace(node, folded)
     return folded
 
@@ -90,10 +91,8 @@ def _fold_scalar_constant(node: fx.Node, build: Builder) -> fx.Node:
 def simplify(build: Builder, trains: bool) -> None:
     graph = build.graph
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    written, overwritten = (
-        [operand(node, 1) for node in writes],
-        {_compat.storage_id(value(operand(n))) for n in writes},
-    )
+    written = [operand(node, 1) for node in writes]
+    overwritten = {_compat.storage_id(value(operand(node))) for node in writes}
     handed_out = {_compat.storage_id(value(node)) for node in outputs(graph) + written if is_tensor(node)}
     seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
@@ -106,12 +105,12 @@ def simplify(build: Builder, trains: bool) -> None:
         if packet(node) is aten.reshape and packet(operand(node)) is aten.reshape and not escapes:
             node.update_arg(0, operand(node).args[0])
         if node.target is _WHOLE_WRITE and shape(node) == shape(operand(node, 1)) and _is_fresh(operand(node, 1), node):
-            replace(node, operand(node, 1))  # as in `cache[:, :, positions] = k`
+            replace(node, operand(node, 1))  # The slice is the whole tensor, as in `cache[:, :, positions] = k`.
             continue
         if packet(node) is aten.cat:
             _drop_empty_parts(node)
         same = _unchanged_operand(node) if is_a(node, Op.VIEW | Op.COPY) else None
-        if trains and same is not None and is_a(node, Op.COPY):  # a backward may need what is overwritten
+        if trains and same is not None and is_a(node, Op.COPY):  # A backward may need what is overwritten.
             same = None if packet(node) is aten.detach or _compat.storage_id(value(same)) in overwritten else same
         if same is not None and not (is_a(node, Op.COPY) and (escapes or _sees_layout(node))):
             replace(node, same)

@@ -21,7 +21,10 @@ _HIGHEST_RANK, _DEEPEST = 128, 12
 
 
 def _choice(node: fx.Node) -> Any:
-    """What tells one choice of sequences from another. A Python list is a new constant wherever it is used."""
+    """Returns a key that tells which sequences the node indexes, or None if it isn't such an index.
+
+    A Python list becomes a new constant wherever it is used, so constants are compared by value.
+    """
     indices = argument(node, "indices") if node.target in (aten.index.Tensor, aten.index_put.default) else []
     if len(indices) != 1 or value(indices[0]).ndim != 1 or argument(node, "accumulate"):
         return None
@@ -32,6 +35,7 @@ def _choice(node: fx.Node) -> Any:
 
 
 def _widened(node: fx.Node, write: fx.Node, build: Builder, depth: int = _DEEPEST) -> fx.Node | None:
+    """Rebuilds `node` on all the sequences instead of those that `write` chooses. Returns None if it can't."""
     if packet(node) is aten.index and _choice(node) == _choice(write):
         return operand(node) if shape(operand(node))[0] == shape(write)[0] else None
     links = rules.links_of(node)
@@ -53,30 +57,27 @@ def _widened(node: fx.Node, write: fx.Node, build: Builder, depth: int = _DEEPES
 
 
 def _is_thin(weight: fx.Node, build: Builder) -> bool:
-    return build.can_compute(*shape(weight)) and 2 * min(sizes := [*map(build.hint, shape(weight))]) <= min(
-        max(sizes), 2 * _HIGHEST_RANK
-    )
+    """Returns whether a weight's short side is at most half its long side, and at most `_HIGHEST_RANK`."""
+    if not build.can_compute(*shape(weight)):
+        return False
+    sizes = [build.hint(size) for size in shape(weight)]
+    return 2 * min(sizes) <= min(max(sizes), 2 * _HIGHEST_RANK)
 
 
 def widen_sub_batches(build: Builder) -> None:
-    writes = [
-        node for node in build.graph.find_nodes(op="call_function", target=aten.index_put.default) if _choice(node)
-    ]
+    writes = list(filter(_choice, build.graph.find_nodes(op="call_function", target=aten.index_put.default)))
     learned = learned_values(build.graph) if writes else set()
     for write in writes:
         whole, new, sizes = operand(write), argument(write, "values"), shape(write)
-        if packet(new) is aten.reshape and shape(operand(new)) == (1, *shape(new)):  # as one chosen sequence is written
+        # When only one sequence is chosen, a reshape drops its axis before the write.
+        if packet(new) is aten.reshape and shape(operand(new)) == (1, *shape(new)):
             new = operand(new)
         if write in learned or len(sizes) < 3 or shape(new)[1:] != sizes[1:] or not build.can_compute(*sizes):
             continue
         if widened := _widened(new, write, build.before(write)):
             settings = {"dtype": torch.bool, "device": value(write).device}
-            none, one = (
-                build.call(aten.full.default, build.sizes(sizes[:1]), False, **settings),
-                build.call(aten.full.default, [], True, **settings),
-            )
-            marks = build.reshape(
-                build.call(aten.index_put.default, none, argument(write, "indices"), one),
-                [sizes[0]] + [1] * len(sizes[1:]),
-            )
+            none = build.call(aten.full.default, build.sizes(sizes[:1]), False, **settings)
+            one = build.call(aten.full.default, [], True, **settings)
+            is_chosen = build.call(aten.index_put.default, none, argument(write, "indices"), one)
+            marks = build.reshape(is_chosen, [sizes[0]] + [1] * len(sizes[1:]))
             redirect(write, build.call(aten.where.self, marks, widened, whole))

@@ -41,6 +41,7 @@ _checkpoints = itertools.count(1)
 
 
 def _is_idle(dropout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Returns whether a call of a dropout function drops nothing."""
     given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
     by_default = dropout not in (F.alpha_dropout, F.feature_alpha_dropout)
     return given.get("training", given.get("train", by_default)) is False or given.get("p") == 0
@@ -48,18 +49,23 @@ def _is_idle(dropout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
 
 @dataclasses.dataclass
 class _Lowering:
+    """What the interpreters of a graph and of its checkpointed blocks share."""
+
     trains: bool
-    regions: dict[fx.Node, VmapRegion]  # by each of their nodes
+    regions: dict[fx.Node, VmapRegion]  # Each node of a region maps to that region.
     spellings: dict[fx.Node, Callable[..., Any]]
 
 
 class _Interpreter(fx.Interpreter):
+    """An interpreter of Dynamo's graph, run under the tracer. It inlines checkpoints, and spells out fused ops."""
+
     def __init__(self, module: fx.GraphModule, lowering: _Lowering, checkpoint: int | None = None) -> None:
         super().__init__(module)
         self._lowering, self._trains, self._checkpoint = lowering, lowering.trains, checkpoint
         self._region_results: dict[fx.Node, Any] = {}
 
     def _run_one(self, node: fx.Node) -> Any:
+        """Runs one node. A `vmap` region runs whole at its first node, and its nodes then look their results up."""
         if not (region := self._lowering.regions.get(node)):
             return super().run_node(node)
         if node is region.nodes[0]:
@@ -73,7 +79,7 @@ class _Interpreter(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         self._node = node
         regions = {"ragged_checkpoint": self._checkpoint or checkpoint_of(node), "ragged_autocast": ambient_state()}
-        node.meta["custom"] = node.meta.get("custom", {}) | regions  # the nodes traced from this one inherit it
+        node.meta["custom"] = node.meta.get("custom", {}) | regions  # The nodes traced from this one inherit it.
         if torch.is_grad_enabled() or not self._trains or node.op == "output" or node in self._lowering.regions:
             return self._run_one(node)
         given = {source: self.env[source] for source in node.all_input_nodes}
@@ -92,6 +98,7 @@ class _Interpreter(fx.Interpreter):
         return result
 
     def _run_checkpoint(self, block: fx.GraphModule, *operands: Any) -> Any:
+        """Runs a checkpointed block inline. With gradients on, its nodes are marked with the checkpoint's number."""
         own = next(_checkpoints) if torch.is_grad_enabled() else None
         tensors = [x for x in operands if isinstance(x, Tensor)] if own else []
         versions = list(map(_compat.version_of, tensors))
@@ -104,17 +111,16 @@ class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in _compat.INFERENCE_MODE_SWITCHES:
             return None
-        if target is _compat.ENTER_AUTOCAST:  # called while tracing, it would only be recorded, and change no type
+        if target is _compat.ENTER_AUTOCAST:  # If called while tracing, it would only be recorded, and change no type.
             return torch.autocast(args[0], args[1], args[2], cache_enabled=False).__enter__()
         if target is _compat.EXIT_AUTOCAST:
             return args[0].__exit__(None, None, None)
-        if target in _DROPOUTS and _is_idle(
-            target, args, kwargs
-        ):  # eager returns the operand itself; a fake run copies
+        # In eager, a dropout that drops nothing returns its very operand, but on fake tensors it would copy.
+        if target in _DROPOUTS and _is_idle(target, args, kwargs):
             return args[0] if args else kwargs["input"]
         if target is _compat.GET_DATA:
             return args[0].detach()
-        if target is checkpointed:  # its steps are wrapped again once the graph is split
+        if target is checkpointed:  # Its steps are wrapped in a checkpoint again once the graph is split.
             return self._run_checkpoint(*args)
         if spelling := self._lowering.spellings.get(self._node):
             return spelling(*args)
@@ -122,7 +128,7 @@ class _Interpreter(fx.Interpreter):
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """With those of its checkpoints."""
+    """Yields the nodes of the graph, and those of its checkpointed blocks."""
     for node in module.graph.nodes:
         yield node
         if node.target is checkpointed:
@@ -130,7 +136,10 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
-    """A cheap test on Dynamo's graph. A function from outside torch, which Dynamo left whole, may hold anything."""
+    """Returns whether Dynamo's graph may hold attention, by a cheap test of its ops' names.
+
+    A function from outside torch, which Dynamo left whole, may hold anything.
+    """
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call_")):
         home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
@@ -141,20 +150,23 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
 
 
 def _records_gradients(module: fx.GraphModule) -> bool:
-    if "records_gradients" in module.meta:  # a graph of our own making, which has no examples
+    if "records_gradients" in module.meta:  # This graph is one that we made, so it has no example values.
         return module.meta["records_gradients"]
     examples = (node.meta.get("example_value") for node in _nodes(module) if node.op != "placeholder")
     return any(isinstance(x, Tensor) and x.grad_fn is not None for x in _compat.tree_leaves(list(examples)))
 
 
 def _drives_autograd(node: fx.Node) -> bool:
+    """Returns whether the node controls autograd itself, as a hook, a backward or a switch of inference mode does."""
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    if name == "requires_grad_":  # transformers asks for it on embeddings that have a gradient already
-        return node.args[0].meta["example_value"].grad_fn is None or not all((*node.args[1:], *node.kwargs.values()))  # type: ignore[union-attr]
+    if name == "requires_grad_":  # Transformers calls this on embeddings that already have a gradient.
+        is_leaf = node.args[0].meta["example_value"].grad_fn is None  # type: ignore[union-attr]
+        return is_leaf or not all((*node.args[1:], *node.kwargs.values()))
     return name in _AUTOGRAD_CALLS or node.target in _compat.INFERENCE_MODE_SWITCHES
 
 
 def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mode: _compat.FakeTensorMode) -> None:
+    """Refuses the graph if it has a node or an input that the lowering can't handle."""
     for node in _nodes(module):
         if lowering.trains and _drives_autograd(node):
             raise Refusal(Reason.GRADIENTS, f"the graph drives autograd itself, in {node.name}", source_line(node))
@@ -169,20 +181,24 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mo
         if tensor.is_meta:
             raise Refusal(Reason.TRACED, "an input is on the meta device, so no mask can be read")
         if is_quantized(tensor):
-            if lowering.trains:  # torchao's own backwards would be lost
+            if lowering.trains:  # The lowering would lose torchao's own backwards.
                 raise Refusal(Reason.GRADIENTS, f"a {type(tensor).__name__} packs only without gradients")
         elif type(tensor) not in _PLAIN or tensor.layout != torch.strided:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"an input is a {tensor.layout} {type(tensor).__name__}")
 
 
 def _refuse_hidden_state(node: fx.Node) -> None:
-    """Later passes trust schemas to declare every write, and may change strides."""
+    """Refuses an op that reads strides, or that updates running statistics.
+
+    Later passes may change strides, and trust each op's schema to declare every write.
+    """
     flag = _UPDATES_STATISTICS.get(packet(node))
     if is_a(node, Op.READS_STRIDES) or (flag and argument(node, flag) and argument(node, "running_mean")):
         raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {packet(node)}", source_line(node))
 
 
 def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTensorMode) -> fx.GraphModule:
+    """Traces Dynamo's graph into a new graph of pre-dispatch ATen ops, or raises a `Refusal`."""
     grad_mode, trains = torch.is_grad_enabled(), _records_gradients(module)
     graphs = dict.fromkeys(node.graph for node in _nodes(module))
     regions = {node: region for graph in graphs for region in vmap_regions(graph, mode) for node in region.nodes}
@@ -207,9 +223,8 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
         _refuse_hidden_state(node)
         if node.target in (_compat.SET_GRAD_ENABLED, _compat.ENTER_AUTOCAST, _compat.EXIT_AUTOCAST):
             lowered.graph.erase_node(node)
-    lowered.meta["eager_calls"] = [
-        node.args[1] for node in lowered.graph.find_nodes(op="call_function", target=eagerly)
-    ]
+    eager_calls = lowered.graph.find_nodes(op="call_function", target=eagerly)
+    lowered.meta["eager_calls"] = [node.args[1] for node in eager_calls]
     if trains:
         refuse_unseen_writes(lowered.graph)
     return lowered

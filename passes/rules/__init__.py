@@ -1,4 +1,4 @@
-"""All that the passes know about an op: its rule, and its properties."""
+"""All that the passes know about each op: its properties, and its rule for how its operands' axes line up."""
 
 from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Link, broadcast, quotient
 from ragged_compile.passes.rules.properties import PROPERTIES, Op, is_a, summed_length

@@ -1,4 +1,8 @@
-"""How the axes of an op's result line up with those of one operand."""
+"""Links, which say how the axes of an op's result line up with those of one operand.
+
+An axis may hold several factors: [B * S] holds the sequence and the column. Given the `Place` and the size of one
+factor, a link's `to_operand` and `to_result` return its place on the other side of the op, or why it has none.
+"""
 
 import dataclasses
 import enum
@@ -23,7 +27,7 @@ BROADCAST, MIXED = Apart.BROADCAST, Apart.MIXED
 
 @dataclasses.dataclass(frozen=True)
 class Aligned:
-    """For each axis of the result, the operand's axis."""
+    """A link that gives, for each axis of the result, the axis of the operand that lines up with it."""
 
     axes: tuple[int | Apart, ...]
 
@@ -37,7 +41,7 @@ class Aligned:
 
 @dataclasses.dataclass(frozen=True)
 class Reshaped:
-    """The elements keep their order. A factor survives if one axis holds it whole."""
+    """The link of a reshape, whose elements keep their order. A factor survives if one axis holds all of it."""
 
     operand: tuple[Any, ...]
     result: tuple[Any, ...]
@@ -51,7 +55,10 @@ class Reshaped:
 
 @dataclasses.dataclass(frozen=True)
 class Tiled:
-    """The first axis of the result holds several operands, each `extent` long. A factor within one survives."""
+    """The link of a result whose first axis holds several operands, each `extent` long.
+
+    A factor survives if it lies within one operand.
+    """
 
     extent: Any
 
@@ -63,7 +70,7 @@ class Tiled:
 
 @functools.lru_cache(maxsize=4096)
 def quotient(dividend: Any, divisor: Any) -> Any:
-    """The exact quotient of two sizes, or None."""
+    """Returns the exact quotient of two sizes, or None if there is none."""
     if divisor == 0:
         return None
     if isinstance(dividend, int) and isinstance(divisor, int):
@@ -75,6 +82,7 @@ def quotient(dividend: Any, divisor: Any) -> Any:
 
 
 def _relocate(place: Place, size: Any, source: tuple[Any, ...], target: tuple[Any, ...]) -> Place | Apart:
+    """Returns where a factor of the shape `source` lies after a reshape to `target`, or MIXED if it is cut apart."""
     stride = place.inner * math.prod(source[place.dim + 1 :])
     for dim, extent in enumerate(target):
         inner = quotient(stride, math.prod(target[dim + 1 :]))
@@ -87,6 +95,7 @@ Link = Aligned | Reshaped | Tiled
 
 
 def broadcast(source: tuple[Any, ...], result: tuple[Any, ...]) -> tuple[int | Apart, ...]:
+    """Returns, for each axis of `result`, the axis of `source` that broadcasting lines up with it, or BROADCAST."""
     missing = len(result) - len(source)
     return tuple(
         BROADCAST if axis < 0 or (source[axis] == 1 and size != 1) else axis

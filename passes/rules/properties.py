@@ -1,4 +1,4 @@
-"""What kind of op each op is, in one row apiece. An op with no row has no property.
+"""The table of ops' properties, such as being a view or a matrix product. An op that isn't listed has none.
 
 A wrong property can give a wrong value, so the tests check each against the op's rule, its schema or its results.
 """
@@ -19,23 +19,25 @@ from ragged_compile.passes.graph.nodes import arguments, operand, packet, shape
 
 
 class Op(enum.Flag):
-    MATMUL = enum.auto()  # a matrix product that can run per token: the work that packing saves
-    PAIRWISE = enum.auto()  # a product that can compare each token of a sequence with each other one
+    """The properties that an op can have."""
+
+    MATMUL = enum.auto()  # It is a matrix product that can run per token, which is the work that packing saves.
+    PAIRWISE = enum.auto()  # It is a product that can compare each token of a sequence with every other.
     CONVOLUTION = enum.auto()
-    LAYER = enum.auto()  # its result is an activation, though it is no matrix product
-    LOSS = enum.auto()  # a classification loss, with `ignore_index`
-    VIEW = enum.auto()  # its result may share its operand's memory
-    WHOLE_VIEW = enum.auto()  # a view that holds every element of its operand
-    KEEPS_ORDER = enum.auto()  # the same elements in the same order, so a write through it is a reshape
-    COPY = enum.auto()  # equal to its one operand, wherever it has that one's shape
-    RELAYOUT = enum.auto()  # changes only the memory layout, even for autograd
-    MOVES = enum.auto()  # each element of its result is an operand's element, or a constant
-    JOIN = enum.auto()  # puts its operands' rows side by side, as a cache does
-    OVERWRITES = enum.auto()  # a new copy of its first operand, with a part replaced
-    KEEPS_ZEROS = enum.auto()  # a row of zeros gives a row of zeros, if there is no bias
-    INDEXES = enum.auto()  # takes a tensor of indices, which may be out of range
-    DIVIDES = enum.auto()  # on integers, raises at a zero divisor
-    READS_STRIDES = enum.auto()  # its result depends on its operand's memory layout
+    LAYER = enum.auto()  # Its result is an activation, though it is no matrix product.
+    LOSS = enum.auto()  # It is a classification loss, with an `ignore_index`.
+    VIEW = enum.auto()  # Its result may share its operand's memory.
+    WHOLE_VIEW = enum.auto()  # It is a view that holds every element of its operand.
+    KEEPS_ORDER = enum.auto()  # It keeps the same elements in the same order, so a write through it is a reshape.
+    COPY = enum.auto()  # Its result equals its one operand whenever their shapes are equal.
+    RELAYOUT = enum.auto()  # It changes only the memory layout, even for autograd.
+    MOVES = enum.auto()  # Each element of its result is an operand's element, or a constant.
+    JOIN = enum.auto()  # It puts its operands' rows side by side, as a cache does.
+    OVERWRITES = enum.auto()  # It returns a new copy of its first operand, with a part replaced.
+    KEEPS_ZEROS = enum.auto()  # A row of zeros gives a row of zeros, if there is no bias.
+    INDEXES = enum.auto()  # It takes a tensor of indices, which may be out of range.
+    DIVIDES = enum.auto()  # On integers, it raises if a divisor is zero.
+    READS_STRIDES = enum.auto()  # Its result depends on its operand's memory layout.
 
 
 _VIEW = Op.VIEW | Op.MOVES | Op.KEEPS_ZEROS
@@ -64,7 +66,7 @@ PROPERTIES: dict[Any, Op] = {
     aten.expand: _VIEW | Op.WHOLE_VIEW,
     aten.slice: _VIEW,
     aten.select: _VIEW,
-    aten.squeeze: Op.KEEPS_ORDER,  # these two survive lowering only where a size depends on a tensor's values
+    aten.squeeze: Op.KEEPS_ORDER,  # This and `unsqueeze` survive lowering only if a size depends on a tensor's values.
     aten.unsqueeze: Op.KEEPS_ORDER,
     aten.clone: _RELAYOUT,
     aten.contiguous: _RELAYOUT | Op.KEEPS_ORDER,
@@ -104,12 +106,12 @@ PROPERTIES: dict[Any, Op] = {
 
 
 def is_a(node: fx.Node, kinds: Op) -> bool:
-    """Whether the node's op has any of these properties."""
+    """Returns whether the node's op has any of the properties in `kinds`."""
     return bool(PROPERTIES.get(packet(node), Op(0)) & kinds)
 
 
 def summed_length(node: fx.Node) -> Any:
-    """How many multiplications each element of the result takes; 0 if the op is no product or convolution."""
+    """Returns the multiplications for each element of the result, or 0 if the op is no product or convolution."""
     op = packet(node)
     if is_a(node, Op.CONVOLUTION):
         return math.prod(shape(operand(node, 1))[1:])

@@ -1,4 +1,4 @@
-"""The rule table: which axes an op keeps apart.
+"""The table of rules, which say along which axes an op treats each position independently.
 
 A rule says which axis of each operand lines up with each axis of the result. The op is per-token for a layout
 if the sequence and the column both lie in such axes. An op with no rule runs padded and needs all its rows.
@@ -23,6 +23,7 @@ from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Apart, 
 from ragged_compile.passes.rules.properties import Op, is_a
 
 Links = list[tuple[fx.Node, Link]]
+# A rule links each tensor operand to the result, or returns None for a call that it doesn't cover.
 Rule = Callable[[fx.Node], Links | None]
 
 
@@ -35,19 +36,20 @@ def _tensors(node: fx.Node) -> list[fx.Node]:
 
 
 def _except(node: fx.Node, mixed: Iterable[int]) -> Aligned:
+    """Returns a link that lines each axis up with itself, except for the axes in `mixed`."""
     rank = _rank(node)
     mixed = {dim % max(rank, 1) for dim in mixed}
     return Aligned(tuple(MIXED if dim in mixed else dim for dim in range(rank)))
 
 
 def _dims(node: fx.Node, name: str) -> list[int]:
-    """No axis named means every axis."""
+    """Returns the axes that the argument `name` gives. If it gives none, the op works on every axis."""
     dims = argument(node, name)
     return [dims] if isinstance(dims, int) else list(dims or range(_rank(_tensors(node)[0])))
 
 
 def _with_weights(node: fx.Node, source: fx.Node, mixed: int) -> Links:
-    """`source` lines up with all but the result's last `mixed` axes; the other operands are weights."""
+    """Links `source` to all but the result's last `mixed` axes, and treats the other operands as weights."""
     weight = Aligned((BROADCAST,) * (_rank(node) - mixed) + (MIXED,) * mixed)
     others = [leaf for leaf in _compat.tree_leaves((node.args, node.kwargs)) if is_tensor(leaf)]
     others.remove(source)
@@ -59,7 +61,7 @@ def pointwise(node: fx.Node) -> Links:
 
 
 def loss(node: fx.Node) -> Links | None:
-    """An unreduced loss, with the classes in axis 1."""
+    """Links the operands of an unreduced loss, whose scores have their classes in axis 1."""
     scores, target, weight = operand(node), operand(node, 1), argument(node, "weight")
     if argument(node, "reduction") != 0 or value(target).is_floating_point() or not _rank(node):
         return None
@@ -77,12 +79,15 @@ def permute(node: fx.Node) -> Links:
 
 @functools.cache
 def along(name: str) -> Rule:
-    """Ops that keep their rank, and work along the axes that argument `name` gives."""
+    """Returns the rule for ops that keep their rank, and work along the axes that their argument `name` gives."""
     return lambda node: [(source, _except(node, _dims(node, name))) for source in _tensors(node)]
 
 
 def cat(node: fx.Node) -> Links | None:
-    """Equal [tokens, features] tensors, one after another, keep their tokens apart as a stack does."""
+    """Links the operands of `cat`.
+
+    Equally shaped [tokens, features] tensors, joined along axis 0, keep their tokens apart as a stack does.
+    """
     parts = argument(node, "tensors")
     if _rank(node) == 2 and argument(node, "dim") in (0, -2) and len({shape(part) for part in parts}) == 1:
         return [(part, Tiled(shape(part)[0])) for part in parts]
@@ -90,7 +95,7 @@ def cat(node: fx.Node) -> Links | None:
 
 
 def reduction(node: fx.Node) -> Links | None:
-    if len(_tensors(node)) > 1:  # max(a, b)
+    if len(_tensors(node)) > 1:  # This is the form `max(a, b)`.
         return pointwise(node)
     rank = _rank(operand(node))
     if _rank(node) == rank:
@@ -106,23 +111,23 @@ def stack(node: fx.Node) -> Links:
 
 
 def indexed(node: fx.Node) -> Links:
-    """`gather` and `scatter`, whose operands may be smaller than one another on any axis."""
+    """Links the operands of `gather` and `scatter`, which may be smaller than one another on any axis."""
     differs = {dim for source in _tensors(node) for dim, size in enumerate(shape(source)) if size != shape(node)[dim]}
     return [(source, _except(node, [argument(node, "dim"), *differs])) for source in _tensors(node)]
 
 
 def write_one(node: fx.Node) -> Links:
-    """`select_scatter`."""
+    """Links the operands of `select_scatter`."""
     return [(operand(node), _except(node, [argument(node, "dim")])), (operand(node, 1), stack(node)[0][1])]
 
 
 def lookup(node: fx.Node) -> Links | None:
-    """`table[ids]`, or `x[..., ids]` with fixed ids."""
+    """Links the operands of `table[ids]`, or of `x[..., ids]` with fixed ids."""
     if not _rank(operand(node)):
         return None
-    indices: Any = argument(node, "indices") or [None] * (argument(node, "dim") % _rank(operand(node))) + [
-        operand(node, 2)
-    ]
+    indices: Any = argument(node, "indices")
+    if not indices:  # `index_select` takes an axis and one index instead.
+        indices = [None] * (argument(node, "dim") % _rank(operand(node))) + [operand(node, 2)]
     *skipped, ids = indices
     if any(skipped) or not is_tensor(ids) or value(ids).dtype not in (torch.int32, torch.int64):
         return None
@@ -135,7 +140,7 @@ def lookup(node: fx.Node) -> Links | None:
 
 
 def last_axis(node: fx.Node) -> Links:
-    """Ops that add or consume one last axis."""
+    """Links the operand of an op that adds or consumes one last axis."""
     return [(operand(node), _same_leading_axes(node))]
 
 
@@ -144,11 +149,13 @@ def one_hot(node: fx.Node) -> Links | None:
 
 
 def channels(node: fx.Node) -> Links | None:
-    """A convolution with one tap, or a batch norm with fixed statistics: [N, channels, positions]."""
+    """Links the operands of a convolution with one tap, or of a batch norm with fixed statistics.
+
+    The input is [N, channels, positions], and only its channels may be mixed.
+    """
     if is_a(node, Op.CONVOLUTION):
-        plain = all(
-            set(_compat.tree_leaves(argument(node, name))) <= {v} for name, v in (("stride", 1), ("padding", 0))
-        )
+        strides, paddings = (set(_compat.tree_leaves(argument(node, name))) for name in ("stride", "padding"))
+        plain = strides <= {1} and paddings <= {0}
         if not plain or set(shape(operand(node, 1))[2:]) != {1} or _rank(node) != _rank(operand(node, 1)):
             return None
     elif argument(node, "training"):
@@ -158,7 +165,7 @@ def channels(node: fx.Node) -> Links | None:
 
 
 def declared(names: list[str], feature_dims: int) -> Rule:
-    """The rule of an op whose arguments `names` hold tokens in all but their last `feature_dims` axes."""
+    """Returns the rule for an op whose arguments `names` hold tokens in all but their last `feature_dims` axes."""
 
     def rule(node: fx.Node) -> Links | None:
         holders = [leaf for name in names for leaf in _compat.tree_leaves(argument(node, name)) if is_tensor(leaf)]
@@ -192,12 +199,13 @@ def linear(node: fx.Node) -> Links | None:
 
 
 def embedding(node: fx.Node) -> Links | None:
-    """A gradient that is scaled by frequency counts the padding too, and Inductor has no sparse one."""
-    return (
-        None
-        if argument(node, "scale_grad_by_freq") or argument(node, "sparse")
-        else _with_weights(node, operand(node, 1), 1)
-    )
+    """Links the operands of an embedding, unless its gradient is sparse or is scaled by frequency.
+
+    Scaling by frequency counts the padding too, and Inductor has no sparse gradient.
+    """
+    if argument(node, "scale_grad_by_freq") or argument(node, "sparse"):
+        return None
+    return _with_weights(node, operand(node, 1), 1)
 
 
 def matmul(node: fx.Node) -> Links | None:
@@ -243,11 +251,11 @@ def _same_leading_axes(node: fx.Node) -> Aligned:
 
 
 def one_of_several(node: fx.Node) -> Links | None:
-    """One result of an op such as `topk`, whose results all have the same token axes."""
+    """Links one result of an op such as `topk`, whose results all have the same token axes."""
     return [(operand(node), _same_leading_axes(node))] if links_of(operand(node)) else None
 
 
-# Composite ops, which torch doesn't tag as pointwise.
+# These ops are pointwise, but torch doesn't tag them so, because they are composite.
 _UNTAGGED = (
     *(aten.to.dtype, aten.detach, aten.contiguous, aten.expand, aten.__and__, aten.__or__, aten.__xor__, aten.where),
     *(aten.masked_fill, aten.rsub, aten.gelu, aten.leaky_relu, aten.hardswish, aten.log_sigmoid, aten.relu6),
@@ -263,10 +271,7 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (cat, (aten.cat,)),
     (along("dim"), (aten.softmax, _compat.SAFE_SOFTMAX, aten.log_softmax, aten.cumsum)),
     (along("dims"), (aten.flip, aten.roll)),
-    (
-        reduction,
-        (aten.select, aten.sum, aten.mean, aten.var, aten.std, aten.logsumexp, aten.linalg_vector_norm),
-    ),
+    (reduction, (aten.select, aten.sum, aten.mean, aten.var, aten.std, aten.logsumexp, aten.linalg_vector_norm)),
     (reduction, (aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.any, aten.all)),
     (stack, (aten.stack,)),
     (indexed, (aten.gather, aten.scatter, aten.scatter_add)),
@@ -289,9 +294,10 @@ RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}
 
 
 def rule_of(node: fx.Node) -> Rule | None:
+    """Returns the node's rule, or None if it has none. An op that torch tags as pointwise needs no entry in `RULES`."""
     if node.op != "call_function" or has_effects(node) or not isinstance(tensor_of(node), torch.Tensor):
         return None
-    if node.target is aten.where.default:  # with one operand, it is `nonzero`
+    if node.target is aten.where.default:  # With one operand, `where` means `nonzero`.
         return None
     rule = RULES.get(node.target) or RULES.get(packet(node))
     tagged = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
@@ -299,12 +305,12 @@ def rule_of(node: fx.Node) -> Rule | None:
 
 
 def links_of(node: fx.Node) -> dict[fx.Node, Link] | None:
-    """How each tensor operand lines up with the node's result, or None if that is unknown."""
+    """Returns how each tensor operand lines up with the node's result, or None if that is unknown."""
     rule = rule_of(node)
     if rule is None or 0 in shape(node):
         return None
     if is_a(node, Op.DIVIDES) and not value(node).is_floating_point() and is_tensor(node.args[1]):
-        return None  # a zero in a row that nothing needs would raise
+        return None  # A zero divisor in a row that nothing needs would raise.
     links: dict[fx.Node, Link] = {}
     for source, link in rule(node) or ():
         if links.setdefault(source, link) != link:
@@ -313,7 +319,7 @@ def links_of(node: fx.Node) -> dict[fx.Node, Link] | None:
 
 
 def varies_along(node: fx.Node, dim: int) -> bool:
-    """False only if the node is known to repeat itself along that axis, as an expanded one does."""
+    """Returns False only if the node is known to repeat itself along the axis `dim`, as an expanded tensor does."""
 
     def varies(part: fx.Node, place: Any, depth: int) -> bool:
         sees_through = depth and (is_a(part, Op.WHOLE_VIEW) or rule_of(part) is pointwise)
