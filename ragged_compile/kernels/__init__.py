@@ -1,1 +1,1 @@
-"""Private. The kernels, and the registry that chooses among them."""
+"""The kernels of attention, CPU pieces, experts and recurrences, and the registry that chooses among them."""

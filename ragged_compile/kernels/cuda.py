@@ -15,21 +15,22 @@ from ragged_compile import _compat
 
 Replay = Callable[[], None]
 _IDLE = contextlib.nullcontext()
-_capture_lock = threading.RLock()  # one capture at a time, on any device
+_capture_lock = threading.RLock()  # Only one capture may run at a time, on any device.
 
 
 class Gpu:
-    """One device: its graphs' shared memory pool, and the turns that calls take at using it."""
+    """One CUDA device, with the memory pool that its graphs share and the lock by which calls take turns at it."""
 
-    least_segments = 64  # of a full graph; about a wave of idle blocks, which costs next to nothing
+    # A full graph has room for at least this many segments. About one wave of idle blocks costs next to nothing.
+    least_segments = 64
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.name = device, torch.cuda.get_device_name(device)
         self.capability = torch.cuda.get_device_capability(device)
         self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        # The multiplications in half precision that fit into the wait for one read, reckoned at 25 us.
+        # This many half-precision multiplications fit into the wait for one read, which is reckoned at 25 us.
         self.work_of_a_read = 40_000_000 * self.multiprocessors
-        self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()  # what has graphs in the pool
+        self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()  # These objects have graphs in the pool.
         self._turn, self._mailboxes = _Turn(self), list[Tensor]()
         self._capture_stream: Any = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
@@ -38,10 +39,14 @@ class Gpu:
         return torch.cuda.is_current_stream_capturing()
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which this is the current device."""
         return _IDLE if _compat.current_device() == self.device.index else torch.cuda.device(self.device)
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
-        """Shared memory is used by one thread at a time, and after the last user's stream is done with it."""
+        """Returns a context in which the caller has the device's shared memory to itself.
+
+        One thread holds it at a time, and that thread's stream first waits for the last holder's.
+        """
         return self._turn
 
     def fence(self) -> Callable[[], None]:
@@ -51,7 +56,10 @@ class Gpu:
         return event.synchronize
 
     def seconds(self, function: Callable[[], Any], repeats: int = 5) -> float:
-        """The device's time for one call. The launches queue up behind a spin, so the host's time doesn't count."""
+        """Returns the device's time for one call of `function`.
+
+        The launches queue up behind a spinning kernel, so the host's time doesn't count.
+        """
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         with self.current():
             _compat.spin(400_000 * repeats)
@@ -63,17 +71,17 @@ class Gpu:
         return start.elapsed_time(end) / 1000 / repeats
 
     def holds(self, condition: Tensor) -> bool:
-        """The verdict of a comparison of kernels' results."""
+        """Reads the verdict of a comparison of kernels' results. A mock GPU with no real values overrides this."""
         return bool(condition)
 
     def mailbox(self, *shape: int) -> Tensor:
-        """Integers on the host that a kernel can write, so that reading them takes no copy."""
-        # Never freed: torch can't know that a queued kernel will write to it.
+        """Returns pinned integers on the host that a kernel can write, so that reading them takes no copy."""
+        # It is never freed, as torch can't know that a queued kernel will write to it.
         self._mailboxes.append(mailbox := torch.zeros(shape, dtype=torch.int32, device="cpu").pin_memory())
         return mailbox
 
     def read(self, mailbox: Tensor) -> Any:
-        """As lists, once this turn's kernels have run."""
+        """Waits for the kernels of the latest turn, and returns a mailbox's contents as lists."""
         self._turn.stream.synchronize()
         return mailbox.tolist()
 
@@ -84,12 +92,12 @@ class Gpu:
 
     def capture(self, function: Callable[[], Sequence[Tensor]]) -> tuple[Replay, Sequence[Tensor]]:
         """Warms `function` up, and captures it. The results lie in the pool, and hold nothing until a replay."""
-        # Not on the capture stream: cuBLAS would put that stream's workspace outside the pool, and torch
+        # The warm-up avoids the capture stream: cuBLAS would put that stream's workspace outside the pool, and torch
         # frees such workspaces while graphs still hold their address.
         function()
-        sibling = next(iter(self._graphs), None)  # a pool dies with its last graph
+        sibling = next(iter(self._graphs), None)  # A pool dies with its last graph.
         pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
-        if not sibling:  # torch hands streams out in rotation, and servers rarely ask for this priority
+        if not sibling:  # torch hands streams out in rotation, and servers rarely ask for this priority.
             self._capture_stream = torch.cuda.Stream(self.device, priority=-1)
         with _capture_lock, _compat.holding_device_syncs(_capture_lock), _without_collection():
             torch.cuda.current_stream().synchronize()
@@ -97,7 +105,7 @@ class Gpu:
                 graph, results = self._captured(function, pool)
             except Exception:
                 _compat.abandon_capture(self.device, pool)
-                self._graphs.clear()  # later captures start on a new pool and stream
+                self._graphs.clear()  # Later captures start on a new pool and stream.
                 raise
         self._graphs.add(graph)
         return graph.replay, results
@@ -117,18 +125,18 @@ class Gpu:
         return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] in pools)
 
     def renew_pool(self) -> None:
-        """Once its tenants have dropped their graphs, this gives the pool's memory back."""
+        """Gives the pool's memory back to the device. Its tenants must have dropped their graphs first."""
         self._graphs.clear()
         with _capture_lock:
             torch.cuda.empty_cache()
 
 
 class _Turn:
-    """Not a generator, as every call takes one."""
+    """The context that `Gpu.turn` returns. Every call enters it, so it is a class, which is faster than a generator."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._lock, self._contexts = gpu, threading.RLock(), list[Any]()
-        self.stream: Any = None  # of the latest turn
+        self.stream: Any = None  # It is the stream of the latest turn.
         self._stream_id: int | None = None
 
     def __enter__(self) -> None:
@@ -144,6 +152,7 @@ class _Turn:
                 raise
 
     def _follow(self, stream_id: int) -> None:
+        """Makes the current stream wait for the last turn's, unless a graph is being captured."""
         if not self._gpu.is_capturing():
             stream = torch.cuda.current_stream()
             if self.stream is not None:
@@ -158,7 +167,7 @@ class _Turn:
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Freeing another graph during a capture is illegal."""
+    """Pauses the garbage collector, which might free another graph. That is illegal during a capture."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -173,6 +182,7 @@ _cuda_gpu = functools.cache(Gpu)
 
 
 def of(device: torch.device) -> Gpu | None:
+    """Returns the one `Gpu` of a CUDA device, or None for any other device."""
     if device.type != "cuda":
         return None
     with _creating:

@@ -14,16 +14,15 @@ from pathlib import Path
 from ragged_compile import _compat
 
 _SEAL_BYTES = hashlib.sha256().digest_size
+_PROCESSOR_FIELDS = "model", "cpu family", "flags", "Features", "CPU part"
 
 
 @functools.cache
 def processor() -> str:
-    """Machines may share a cache, and a build or a timing holds for one kind of processor."""
+    """Describes this processor. Machines may share a cache, but a build or a timing holds for only one kind."""
     with contextlib.suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        if facts := [
-            line for line in first if line.startswith(("model", "cpu family", "flags", "Features", "CPU part"))
-        ]:
+        if facts := [line for line in first if line.startswith(_PROCESSOR_FIELDS)]:
             return "\n".join(facts)
     return platform.node()
 
@@ -33,20 +32,25 @@ def folder() -> Path:
 
 
 class CachedFile:
+    """The file for one key on this kind of processor.
+
+    `pattern` is the file's name, with braces where the hash of `repr(key)` goes.
+    """
+
     def __init__(self, pattern: str, key: object) -> None:
-        """`pattern` is the file's name, with braces where the hash of `repr(key)` goes."""
         self._key = hashlib.sha256(repr((key, processor())).encode())
         self._name = pattern.format(self._key.hexdigest()[:24])
 
     @property
     def path(self) -> Path:
-        """Raises `OSError` if Inductor's folder is missing and can't be made."""
+        """The file's path. It raises `OSError` if Inductor's folder is missing and can't be made."""
         return folder() / self._name
 
     def _seal(self, contents: bytes) -> bytes:
         return hashlib.sha256(self._key.digest() + contents).digest()
 
     def read(self) -> bytes | None:
+        """Returns the file's contents, or None if it is missing or its hash is wrong."""
         try:
             stored = self.path.read_bytes()
         except OSError:
@@ -56,7 +60,7 @@ class CachedFile:
 
     def write(self, contents: bytes) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:  # other processes may be writing it too
+        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:  # Other processes may be writing it too.
             whole = Path(scratch, self.path.name)
             whole.write_bytes(contents + self._seal(contents))
             whole.replace(self.path)

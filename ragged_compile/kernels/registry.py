@@ -25,22 +25,23 @@ from ragged_compile.kernels.cpu import build
 
 log = logging.getLogger("ragged_compile")
 
-FIXED_ORDER = False  # tests set it, as kernels round differently; torch's deterministic mode does the same
-_MOST_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 2, 0.12  # of one timing
-_TIE = 1.04  # kernels this close can't be told apart, and the first is taken
-_NOISE = 1.5  # over the rounds so far: a kernel that is behind the best by a larger share sits out the rest
+FIXED_ORDER = False  # Tests set it, since kernels round differently and a timing may pick any of them.
+_MOST_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 2, 0.12  # These bound one timing.
+_TIE = 1.04  # Kernels this close can't be told apart, and the first is taken.
+_NOISE = 1.5  # After n rounds, a kernel that trails the best by a share of _NOISE / n sits out the rest.
 
 KernelCall = TypeVar("KernelCall")
 _families: list["Family[Any]"] = []
-_adopted: dict[str, str] = {}  # the choices that a saved program brought, which were checked where it was made
+_adopted: dict[str, str] = {}  # A saved program brought these choices, which were checked where it was made.
 
 
 def is_order_fixed() -> bool:
+    """Tells whether kernels are taken in their listed order, untimed, as in tests and torch's deterministic mode."""
     return FIXED_ORDER or torch.are_deterministic_algorithms_enabled()
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Compares where `expected` is finite, with room for rounding and TF32 but not for a real fault."""
+    """Tells whether two results match wherever `expected` is finite, with room for rounding and TF32 but no more."""
     if not actual.numel():
         return actual.shape == expected.shape
     if not (actual.is_floating_point() or actual.is_complex()):
@@ -57,23 +58,25 @@ def _holds(condition: Tensor) -> bool:
 
 
 class Kernel(abc.ABC, Generic[KernelCall]):
+    """One implementation of an op."""
+
     name: str
 
     def refusal(self, call: KernelCall) -> str | None:
-        """Why this kernel can't serve the call, with the remedy; None if it can."""
+        """Returns why this kernel can't serve the call, with the remedy, or None if it can."""
         return None
 
     def reluctance(self, call: KernelCall) -> str | None:
-        """Why it should serve only if it is named, as when it would need a long build first."""
+        """Returns why this kernel should serve only if the user names it, as when it needs a long build first."""
         return None
 
     def is_last_resort(self, call: KernelCall) -> bool:
-        """Whether it is too slow to be worth timing, and serves only where no other kernel does."""
+        """Tells whether this kernel is too slow to be worth timing, and serves only where no other does."""
         return False
 
     @abc.abstractmethod
     def run(self, call: KernelCall) -> Any:
-        """It may be run several times on one call, so it changes nothing but its results."""
+        """Computes the call. It may be run several times on one call, so it must change nothing but its results."""
 
 
 class FunctionKernel(Kernel[KernelCall]):
@@ -88,8 +91,10 @@ class FunctionKernel(Kernel[KernelCall]):
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """The kernel that serves a kind of call, and why the others don't."""
+
     kernel: Any
-    passed_over: dict[str, str]  # why each other kernel doesn't serve
+    passed_over: dict[str, str]  # It has a reason for each kernel's name.
     faults: tuple[Remark, ...] = ()
 
 
@@ -116,25 +121,25 @@ class Family(Generic[KernelCall]):
         return self.choose(call).kernel.run(call)
 
     def choose(self, call: KernelCall, named: str = "auto") -> Choice:
+        """Returns the choice for this kind of call, and makes it on first use. `named` is the `kernel` option."""
         is_fixed = is_order_fixed()
         key = self.configuration(call), self.size_class(call), torch.get_num_threads(), named, is_fixed
         choice = self._choices.get(key)
         if choice is None:
             gpu = cuda.of(self.device(call))
-            if gpu and gpu.is_capturing():  # nothing can be checked or timed now
+            if gpu and gpu.is_capturing():  # Nothing can be checked or timed during a capture.
                 passed = (k for k in self.candidates(call, named)[0] if (k.name, key[0]) in self._faults)
                 return Choice(next(passed, self.oracle), {})
-            # No lock: one would be held across a GPU's turn. If two threads race, both take the first one's choice.
+            # A lock here would be held across a GPU's turn, so there is none. Racing threads all take the first choice.
             timing_key = key[:3] if running.may_wait() and not is_fixed else None
-            choice = self._choices.setdefault(
-                key, self._adopt(call, named, key) or self._settle(call, named, timing_key)
-            )
+            choice = self._adopt(call, named, key) or self._settle(call, named, timing_key)
+            choice = self._choices.setdefault(key, choice)
         for fault in choice.faults:
             running.report(fault)
         return choice
 
     def candidates(self, call: KernelCall, named: str = "auto") -> tuple[list[Kernel[KernelCall]], dict[str, str]]:
-        """The kernels that may serve the call, a named one first; and why each of the others can't."""
+        """Returns the kernels that may serve the call, with a named one first, and why each of the others can't."""
         willing: list[Kernel[KernelCall]] = []
         passed_over, configuration = {}, self.configuration(call)
         for kernel in sorted(self.kernels, key=lambda kernel: kernel.name != named):
@@ -143,24 +148,26 @@ class Family(Generic[KernelCall]):
                 raise UnavailableError(
                     f"kernel={named!r} can't serve this call: {why}. kernel='auto' picks one that can."
                 )
-            why = (
-                why or (kernel.reluctance(call) if kernel.name != named else None) or (fault.detail if fault else None)
-            )
+            if not why and kernel.name != named:
+                why = kernel.reluctance(call)
+            why = why or (fault.detail if fault else None)
             if why:
                 passed_over[kernel.name] = why
             else:
                 willing.append(kernel)
-            if kernel.name == named and not why:  # asking the others might start a build
+            if kernel.name == named and not why:  # Asking the others might start a build.
                 break
         return willing, passed_over
 
     def _adopt(self, call: KernelCall, named: str, key: Hashable) -> Choice | None:
+        """Returns the choice that a saved program brought for this key, if its kernel is willing here."""
         if (name := _adopted.get(repr((self.name, key)))) is None:
             return None
         willing, passed_over = self.candidates(call, named)
         return next((Choice(kernel, passed_over) for kernel in willing if kernel.name == name), None)
 
     def _settle(self, call: KernelCall, named: str, timing_key: Hashable | None) -> Choice:
+        """Finds the fastest kernel that passes its check, or with no `timing_key` the first one."""
         if named == self.oracle.name:
             return Choice(self.oracle, {})
         trial, configuration, chosen, slower = self.trial(call), self.configuration(call), None, dict[str, str]()
@@ -177,6 +184,7 @@ class Family(Generic[KernelCall]):
         return Choice(chosen, passed_over | slower, tuple(filter(None, faults)))
 
     def _passes(self, kernel: Kernel[KernelCall], trial: KernelCall, configuration: Hashable, named: str = "") -> bool:
+        """Tells whether a kernel agrees with the oracle. It is checked once for each configuration."""
         if (key := (kernel.name, configuration)) not in self._faults:
             try:
                 fault = None if self.is_right(kernel, trial) else f"the {kernel.name} kernel disagrees with the oracle"
@@ -192,7 +200,10 @@ class Family(Generic[KernelCall]):
     def _fastest(
         self, rivals: list[Kernel[KernelCall]], trial: KernelCall, configuration: Hashable, timing_key: Hashable
     ) -> tuple[Kernel[KernelCall] | None, dict[str, str]]:
-        """None if a check failed, and the rivals are no longer these."""
+        """Returns the fastest rival, from the disk cache or by timing, and a reason for each of the others.
+
+        The winner is None if a check failed, and the caller must then find the rivals again.
+        """
         gpu, names = cuda.of(self.device(trial)), [kernel.name for kernel in rivals]
         software = str(torch.__version__), build.identity(), gpu and gpu.name
         cached = disk_cache.CachedFile("choice-{}.txt", (self.name, timing_key, names, software))
@@ -202,7 +213,7 @@ class Family(Generic[KernelCall]):
         if winner is None:
             seconds = _time(rivals, trial, gpu)
             winner = next(kernel for kernel in rivals if seconds[kernel] <= _TIE * min(seconds.values()))
-            with contextlib.suppress(OSError):  # the next process then times them again
+            with contextlib.suppress(OSError):  # The next process then times them again.
                 cached.write(winner.name.encode())
         return winner, {name: "it was slower on this machine" for name in names if name != winner.name}
 
@@ -214,7 +225,7 @@ def _host_seconds(function: Callable[[], Any]) -> float:
 
 
 def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> dict[Kernel[Any], float]:
-    """Each one's best time. They take turns, so that a noisy spell hits them all."""
+    """Returns each kernel's best time. They take turns, so that a noisy spell hits them all."""
     best, deadline = dict.fromkeys(rivals, math.inf), time.perf_counter() + _SECONDS
     for finished in range(1, _MOST_ROUNDS + 1):
         for kernel in rivals:
@@ -228,18 +239,20 @@ def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> di
 
 
 def settled() -> dict[str, str]:
-    """The choices so far that `adopt` can take, on a CPU of the same kind."""
+    """Returns the choices made so far, which `adopt` can take on a CPU of the same kind."""
     choices = ((family, key, choice) for family in _families for key, choice in list(family._choices.items()))
     own = {repr((family.name, key)): choice.kernel.name for family, key, choice in choices if not choice.faults}
-    return {} if torch.cuda.is_initialized() else _adopted | own  # a GPU's check also sets its kernel up for capture
+    # On a GPU the check can't be skipped, as it also sets its kernel up for capture.
+    return {} if torch.cuda.is_initialized() else _adopted | own
 
 
 def adopt(choices: dict[str, str]) -> None:
+    """Takes the choices that `settled` gave in another process, so that they aren't checked or timed again."""
     _adopted.update(choices)
 
 
 def forget() -> None:
-    """For tests, which change what the machine seems to offer."""
+    """Drops every choice and check. Tests call it when they change what the machine seems to offer."""
     _adopted.clear()
     for family in _families:
         family._choices.clear()

@@ -1,4 +1,4 @@
-"""What all our Triton kernels ask before they launch. Importing this module doesn't import Triton."""
+"""The checks and launch helpers that all our Triton kernels share. Importing this module doesn't import Triton."""
 
 import functools
 import importlib.util
@@ -22,6 +22,7 @@ def interpreting() -> bool:
 
 
 def triton_refusal(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
+    """Returns why Triton can't run on this device and dtype, or None if it can."""
     if device.type != "cuda" and not interpreting():
         return "it needs a CUDA device, or TRITON_INTERPRET=1"
     if (gpu := cuda.of(device)) and gpu.capability < (8, 0):
@@ -40,7 +41,8 @@ def allows_tf32(operand: torch.Tensor) -> bool:
 
 
 def dot_constants(dtype: torch.dtype, tf32: bool) -> dict[str, Any]:
-    upcast = interpreting() and dtype == torch.bfloat16  # the interpreter's bf16 dot is garbage
+    """Returns the constants that tell a kernel how to call `tl.dot`."""
+    upcast = interpreting() and dtype == torch.bfloat16  # The interpreter's bf16 dot gives garbage.
     return {"UPCAST": upcast, "PRECISION": "tf32" if tf32 else "ieee"}
 
 

@@ -1,4 +1,4 @@
-"""The interface that the attention kernels share."""
+"""The interface that the attention kernels share, and helpers for those that call a library."""
 
 import abc
 
@@ -13,26 +13,29 @@ from ragged_compile.kernels.registry import Kernel
 
 
 class AttentionKernel(Kernel[AttentionCall]):
-    capturable = True  # a captured `run` serves every layout later loaded into its static plan
+    """A kernel of ragged attention, which writes its results into the call's tensors."""
+
+    capturable = True  # If true, a captured `run` serves every layout that is later loaded into its static plan.
 
     def prepare(self, config: Config, plan: Plan) -> None:
-        """Called outside any graph when a static plan takes a new layout."""
+        """Updates what the kernel keeps for a static plan that has a new layout. It is called outside any graph."""
 
     @abc.abstractmethod
     def run(self, call: AttentionCall) -> None:
         """Fills every row of `out`, and of `lse` if given: 0 and -inf where a query sees no key."""
 
     def backward(self, call: AttentionCall, gradients: Gradients) -> None:
-        """A kernel that has none refuses `config.trains`."""
+        """Adds the call's gradients to `gradients`. A kernel with no backward must refuse `config.trains`."""
         raise NotImplementedError(self.name)
 
 
-MAX_HEAD_DIM = 256  # of every kernel but torch's
+MAX_HEAD_DIM = 256  # This limits every kernel but torch's.
 
-# For the library kernels, which take segment offsets rather than intervals.
+# The rest of this file is for the library kernels, which take segment offsets rather than intervals.
 
 
 def library_refusal(config: Config, plan: Plan) -> str | None:
+    """Returns why no library's kernel can serve this call, or None if one may."""
     device = cuda.of(config.device)
     if device is None or device.capability < (8, 0):
         return "it needs a CUDA device, sm_80 or later"
@@ -53,7 +56,7 @@ def library_reluctance(plan: Plan) -> str | None:
 
 
 def widened(heads: Tensor, size: int) -> Tensor:
-    """Zero-padded to `size`, which changes no score, and with every row on a 16-byte boundary."""
+    """Returns `heads` zero-padded to `size`, which changes no score, and with every row on a 16-byte boundary."""
     if heads.shape[2] != size:
         return F.pad(heads, (0, size - heads.shape[2]))
     misaligned = heads.stride(0) % 8 or heads.stride(1) % 8 or heads.storage_offset() % 8
@@ -61,8 +64,8 @@ def widened(heads: Tensor, size: int) -> Tensor:
 
 
 def clear_blind_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
-    """These kernels leave the rows outside their segments unwritten."""
-    if plan.static or plan.has_blind_segment:  # a captured graph can't know which they are
+    """Writes 0 and -inf for the queries that see no key, since a library leaves rows outside its segments unwritten."""
+    if plan.static or plan.has_blind_segment:  # A captured graph can't know on the host which rows they are.
         lo, hi = (bound[: out.shape[0]] for bound in plan.intervals)
         blind = (lo >= hi)[:, None]
         out.masked_fill_(blind[..., None], 0)
@@ -73,6 +76,7 @@ def clear_blind_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
 
 
 def clear_filler_rows(plan: Plan, out: Tensor, lse: Tensor | None) -> None:
+    """Writes 0 and -inf for the rows past the last segment, which only fill a bucket."""
     if plan.q_offsets[-1] < out.shape[0]:
         out[plan.q_offsets[-1] :].zero_()
         if lse is not None:

@@ -18,14 +18,18 @@ from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agre
 
 @dataclasses.dataclass(frozen=True)
 class Cascade:
-    together: Plan  # a segment for each group, with its queries in `order`
-    apart: Plan
-    order: Tensor
+    """The two plans of a decode step in which groups of sequences share a prefix."""
+
+    together: Plan  # It has a segment for each group's prefix, with the queries in `order`.
+    apart: Plan  # It has a segment for each query's own keys.
+    order: Tensor  # It sorts the queries by group, and `inverse` undoes that.
     inverse: Tensor
-    kernels: dict[Any, Kernel["_CascadeCall"]] = dataclasses.field(default_factory=dict)  # by `Config`
+    kernels: dict[Any, Kernel["_CascadeCall"]] = dataclasses.field(default_factory=dict)  # The keys are `Config`s.
 
 
 class _CascadeCall(NamedTuple):
+    """One layer's attention in both forms. `whole` is the plain call, and `kernel` is the `kernel` option."""
+
     cascade: Cascade
     whole: AttentionCall
     kernel: str
@@ -70,6 +74,7 @@ CASCADES = Family(
 
 
 def attend(cascade: Cascade, whole: AttentionCall, kernel: str) -> None:
+    """Runs one layer's attention as a cascade or plainly, whichever the registry chooses."""
     call = _CascadeCall(cascade, whole, kernel)
     if whole.config not in cascade.kernels:
         cascade.kernels[whole.config] = CASCADES.choose(call).kernel

@@ -1,4 +1,4 @@
-"""Calls the C++ kernel."""
+"""Calls the C++ attention kernel, which is in cpu/cpp/attention.cpp."""
 
 import struct
 
@@ -11,12 +11,12 @@ from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel,
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
 from ragged_compile.kernels.cpu import build
 
-_CALL = struct.Struct("18P19q2d")  # `Call` in attention.h
+_CALL = struct.Struct("18P19q2d")  # This is `Call` in attention.h.
 _TYPES = (torch.float32, torch.bfloat16)
 
 
 def encoded(call: AttentionCall, gradients: tuple[Tensor | None, ...] = (None,) * 5) -> bytes:
-    """It holds while the tensors live. The bias is boolean or fp32."""
+    """Packs a call as the C++ reads it. It is valid only while the tensors live. The bias must be boolean or fp32."""
     q, k, v, plan, config, out, lse, bias, _, seed = call
     values, q_places, k_places = bias or (None,) * 3
     tensors = q, k, v, out, lse, *plan.intervals, plan.device_offsets[0], plan.key_index, values, q_places, k_places
@@ -36,21 +36,20 @@ def _launch(function: str, call: AttentionCall, gradients: tuple[Tensor | None, 
 
 
 class CppKernel(AttentionKernel):
+    """Our flash attention for the CPU."""
+
     name = "cpp"
     capturable = False
 
     def refusal(self, call: AttentionCall) -> str | None:
-        if call.config.device.type != "cpu" or cuda.of(call.config.device):
+        config = call.config
+        if config.device.type != "cpu" or cuda.of(config.device):
             return "it runs on the CPU"
-        if (
-            call.config.dtype not in _TYPES
-            or call.config.softcap
-            or max(call.config.head_dim, call.config.value_dim) > MAX_HEAD_DIM
-        ):
+        if config.dtype not in _TYPES or config.softcap or max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
             return f"it takes fp32 and bf16, head sizes up to {MAX_HEAD_DIM}, and no soft cap"
-        if call.config.trains and call.config.dtype != torch.float32:
+        if config.trains and config.dtype != torch.float32:
             return "its backward takes only fp32"
-        if call.config.trains_bias:
+        if config.trains_bias:
             return "it gives no gradient to a bias"
         return build.refusal()
 

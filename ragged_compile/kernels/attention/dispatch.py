@@ -36,6 +36,8 @@ KERNEL_NAMES = tuple(reversed(KERNELS))
 
 
 class _Oracle(AttentionKernel):
+    """Attention by its definition, as a kernel."""
+
     name, capturable = "oracle", False
 
     def run(self, call: AttentionCall) -> None:
@@ -43,12 +45,16 @@ class _Oracle(AttentionKernel):
 
 
 class _BackwardCall(NamedTuple):
-    forward: AttentionCall  # with its results
+    """One backward of attention. Its fields `d_out` and `delta` become `out` and `delta` of `Gradients`."""
+
+    forward: AttentionCall  # It holds its results.
     d_out: Tensor
     delta: Tensor
 
 
 class _BackwardOf(Kernel[_BackwardCall]):
+    """An attention kernel's backward, as a kernel of its own that the registry can check and time."""
+
     def __init__(self, kernel: AttentionKernel) -> None:
         self._kernel, self.name = kernel, kernel.name
 
@@ -93,7 +99,7 @@ BACKWARD: Family[_BackwardCall] = Family(
 
 
 def suits_full_graphs(name: str) -> bool:
-    """Whether the option `kernel` leaves full graphs the default."""
+    """Tells whether full CUDA graphs stay the default when the `kernel` option has this value."""
     return name in ("auto", "triton", "flashinfer")
 
 
@@ -111,13 +117,14 @@ def _check_capture(choice: Choice | None, plan: Plan) -> None:
 
 
 def _unchecked(family: Family[Any], call: Any, name: str) -> Choice:
-    """For a layout with no work, on which nothing can be checked or timed."""
+    """Picks the first willing kernel, for a layout that has no work on which to check or time one."""
     willing, passed_over = family.candidates(call, name)
     return Choice(willing[0] if willing and name != family.oracle.name else family.oracle, passed_over)
 
 
 def attend(name: str, call: AttentionCall) -> None:
-    if torch.is_autocast_enabled(call.config.device.type):  # the operands' type is the type to compute in
+    """Runs attention into `call.out` and `call.lse`. `name` is the `kernel` option."""
+    if torch.is_autocast_enabled(call.config.device.type):  # Kernels must compute in the operands' own type.
         with torch.autocast(call.config.device.type, enabled=False):
             return attend(name, call)
     plan, device = call.plan, cuda.of(call.config.device)
@@ -135,26 +142,25 @@ def attend(name: str, call: AttentionCall) -> None:
             choice = FORWARD.choose(call, name) if plan.segments else _unchecked(FORWARD, call, name)
             plan.choices[name, call.config] = choice
         choice.kernel.run(call)
-    if call.sinks is not None and call.lse is not None:  # a sink takes its share of the weight, and adds no value
+    if call.sinks is not None and call.lse is not None:  # A sink takes a share of the weight, but adds no value.
         call.out.mul_((call.lse - call.sinks).sigmoid()[..., None])
         call.lse.copy_(torch.logaddexp(call.lse, call.sinks))
 
 
 def attend_backward(name: str, call: AttentionCall, d_out: Tensor, d_lse: Tensor | None) -> list[Tensor | None]:
-    """The gradients of q, k, v, the sinks and the bias. `call` holds the forward's results."""
+    """Returns the gradients of q, k, v, the sinks and the bias. `call` must hold the forward's results."""
     assert call.lse is not None
     d_out = d_out.contiguous()
     delta = (d_out.to(call.lse.dtype) * call.out).sum(2)
-    if d_lse is not None:  # the flash kernel works out a delta of its own, without this
+    if d_lse is not None:  # The flash kernel works out its own delta, which would lack this term.
         delta, name = delta - d_lse, TORCH.name
 
     backward, key = _BackwardCall(call, d_out, delta), (name, call.config, "backward")
     with torch.autocast(call.config.device.type, enabled=False):
         if key not in call.plan.derived:
             has_work = call.plan.segments and call.plan.k_offsets[-1]
-            call.plan.derived[key] = (
-                BACKWARD.choose(backward, name) if has_work else _unchecked(BACKWARD, backward, name)
-            )
+            choice = BACKWARD.choose(backward, name) if has_work else _unchecked(BACKWARD, backward, name)
+            call.plan.derived[key] = choice
         _, _, d_q, d_k, d_v, d_bias = call.plan.derived[key].kernel.run(backward)
     if (index := call.plan.key_index) is not None:
         d_k, d_v = (x.new_zeros(x.shape).index_add_(0, index, d) for x, d in ((call.k, d_k), (call.v, d_v)))

@@ -14,11 +14,12 @@ _WIDEST_TILE = 256  # A kernel reads the seeds of a whole tile, which may reach 
 
 
 def draw_seeds(sizes: list[int], device: torch.device) -> Tensor:
-    """From the device's own generator, so whatever restores that one also restores the mask."""
+    """Draws seeds from the device's own generator, so whatever restores that generator also restores the mask."""
     return torch.randint(-_SIGN, _SIGN, sizes, dtype=torch.int32, device=device)
 
 
 def threshold(rate: float) -> int:
+    """Returns the int32 that a product of seeds must reach for its element to be kept."""
     return min(round(rate * 2 * _SIGN) - _SIGN, _SIGN - 1)
 
 
@@ -31,9 +32,10 @@ def is_kept(row_seeds: Tensor, column_seeds: Tensor, rate: float) -> Tensor:
 
 
 def seed_table(of_queries: Tensor, of_keys: Tensor) -> Tensor:
-    """The `seed` of attention's kernels. It takes [queries, heads], and [keys] in the order that intervals count them.
+    """Builds the `seed` that attention's kernels take.
 
-    Entry [query * heads + head, 0] is a row's seed, and entry [key, 1] is a column's.
+    `of_queries` is [queries, heads], and `of_keys` is [keys] in the order that intervals count them. Entry [query *
+    heads + head, 0] of the result is a row's seed, and entry [key, 1] is a column's.
     """
     length = max((len(of_queries) + _WIDEST_TILE) * of_queries.shape[1], len(of_keys) + _WIDEST_TILE)
     table = of_keys.new_zeros(length, 2, dtype=torch.int64)
@@ -42,6 +44,6 @@ def seed_table(of_queries: Tensor, of_keys: Tensor) -> Tensor:
 
 
 def kept(seed: Tensor, rate: float, heads: int, queries: range, keys: range) -> Tensor:
-    """[heads, queries, keys], from a `seed_table`."""
+    """Returns the [heads, queries, keys] mask of the weights that are kept, from a `seed_table`."""
     of_queries = seed[queries.start * heads : queries.stop * heads, 0].view(-1, heads).t()
     return is_kept(of_queries.int()[..., None], seed[keys.start : keys.stop, 1].int(), rate)

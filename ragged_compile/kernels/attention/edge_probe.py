@@ -12,23 +12,28 @@ from torch import Tensor
 
 from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 
-_SCORE = 12.0  # Of a query with its own key. That key takes nearly all the weight, if it is seen.
+_SCORE = 12.0  # A query scores this with the key that it aims at, which then takes nearly all the weight if seen.
 
 
 def _in_place_of(keys: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
-    """A tensor that lies in memory as `keys` does, with these rows at the places that the plan reads."""
+    """Returns a tensor with the strides of `keys`, which holds `rows` at the places that the plan reads."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(keys.shape, keys.stride(), strict=True))
     own = keys.new_zeros(extent).as_strided(keys.shape, keys.stride())
     return own.index_put_((visible,), rows.to(own))
 
 
 def _signs(source: random.Random, *shape: int) -> Tensor:
-    """torch's own random ops are refused in the backward of a batch of gradients, where a first check may fall."""
-    drawn = torch.frombuffer(bytearray(source.randbytes(math.prod(shape) + 1)), dtype=torch.int8)  # Never empty.
+    """Returns a tensor of random 1s and -1s.
+
+    It avoids torch's random ops. They are refused in a batched backward, where a kernel's first check may fall.
+    """
+    # One more byte is drawn, so that the buffer is never empty.
+    drawn = torch.frombuffer(bytearray(source.randbytes(math.prod(shape) + 1)), dtype=torch.int8)
     return (drawn[1:] & 1).view(shape) * 2 - 1
 
 
 def probing_the_edges(call: AttentionCall) -> AttentionCall:
+    """Returns a copy of the call in which each query aims at a key on an edge of its interval."""
     config, plan, device = call.config, call.plan, call.q.device
     source, count = random.Random(0), plan.k_offsets[-1]
     k, v = (_signs(source, count, config.kv_heads, size).to(device) for size in (config.head_dim, config.value_dim))

@@ -19,7 +19,7 @@ def _size_class(plan: Plan) -> Hashable:
 
 
 def kind_of(plan: Plan) -> Hashable:
-    """A layer gets the same kernel for all plans of one kind."""
+    """Returns a key for the plan. A layer gets the same kernel for all plans with one key."""
     return _pattern_of(plan), _size_class(plan)
 
 
@@ -38,6 +38,7 @@ def _is_right(kernel: Kernel[AttentionCall], trial: AttentionCall) -> bool:
 def attention_family(
     name: str, kernels: Sequence[Kernel[AttentionCall]], fallback: Kernel[AttentionCall]
 ) -> Family[AttentionCall]:
+    """Builds a family of forward kernels, which are checked against the oracle on an edge probe and on the call."""
     return Family(
         name,
         kernels,

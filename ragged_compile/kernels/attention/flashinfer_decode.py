@@ -15,7 +15,10 @@ from ragged_compile.kernels.attention.plan import Plan
 
 
 def serves(call: AttentionCall) -> bool:
-    """A cache can't be padded to another head size, or realigned, without a copy."""
+    """Tells whether the call is a decode step whose cache FlashInfer can read in place.
+
+    A cache can't be padded to another head size, or realigned, without a copy.
+    """
     _, k, v, plan, config, *_ = call
     is_aligned = not any(number % 8 for x in (k, v) for number in (*x.stride()[:2], x.storage_offset()))
     fits = config.head_dim == config.value_dim and config.head_dim in (64, 128, 256) and k.stride() == v.stride()
@@ -24,7 +27,7 @@ def serves(call: AttentionCall) -> bool:
 
 
 class DecodeWrapper:
-    """It holds one plan at a time."""
+    """One FlashInfer decode wrapper, which holds one plan at a time."""
 
     def __init__(self, config: Config, workspace: Tensor, device: cuda.Gpu) -> None:
         from flashinfer import BatchDecodeWithPagedKVCacheWrapper
@@ -36,7 +39,7 @@ class DecodeWrapper:
         self._wait_for_staging: Callable[[], None] = lambda: None
 
     def _load(self, plan: Plan) -> None:
-        self._wait_for_staging()  # it reuses one pinned buffer, whose last copy may still be queued
+        self._wait_for_staging()  # FlashInfer reuses one pinned buffer, whose last copy may still be queued.
         config, self._plan = self._config, None
         offsets = torch.tensor(plan.k_offsets, dtype=torch.int32, device="cpu")
         sizes = config.heads, config.kv_heads, config.head_dim, 1
@@ -45,7 +48,7 @@ class DecodeWrapper:
         self._wait_for_staging, self._plan = self._device.fence(), plan
 
     def run(self, call: AttentionCall) -> None:
-        """It leaves the filler rows unwritten, and the log-sum-exp in base 2."""
+        """Computes the call, but leaves the filler rows unwritten and the log-sum-exp in base 2."""
         q, k, v, plan, config, out, lse, *_ = call
         if plan is not self._plan:
             self._load(plan)

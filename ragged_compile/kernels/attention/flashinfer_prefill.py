@@ -35,28 +35,34 @@ _workspaces: dict[torch.device, Tensor] = {}
 
 
 def _padded_size(config: Config) -> int:
-    """Other sizes give wrong numbers or illegal accesses, and older releases don't refuse them."""
+    """Returns the head size to pad to. Others give wrong numbers or illegal accesses, and older releases allow them."""
     return next(size for size in (64, 128, 256) if size >= max(config.head_dim, config.value_dim))
 
 
 def _blocks(config: Config, plan: Plan, multiprocessors: int) -> int:
-    """fa2 splits keys to fill the GPU, or always with a static plan."""
+    """Returns the most thread blocks that fa2 splits keys among. It splits to fill the GPU, or always if static."""
     tiles = math.ceil(plan.size * (config.heads // config.kv_heads) / _QUERY_TILE) + len(plan.q_offsets) - 2
     return max(math.ceil(2 * multiprocessors / config.kv_heads), tiles * plan.static)
 
 
 def _scratch_bytes(config: Config, blocks: int) -> int:
-    """It keeps each block's results in fp32."""
+    """Returns the size of the workspace in which FlashInfer keeps each block's results, in fp32."""
     return config.heads * blocks * _QUERY_TILE * (_padded_size(config) + 1) * 4 + 1024
 
 
 def _schedule_bytes(plan: Plan, blocks: int) -> int:
-    """A few integers for each block, row and segment, with room for its smallest tiles, of 16 rows."""
+    """Returns the size of FlashInfer's schedule.
+
+    That is a few integers for each block, row and segment, with room for its smallest tiles, of 16 rows.
+    """
     return 16 * blocks * (_QUERY_TILE // 16) + 8 * (plan.size + len(plan.q_offsets)) + 4096
 
 
 def _workspace(device: torch.device, size: int) -> Tensor:
-    """A larger one is a new tensor: captured wrappers keep the one whose address they hold."""
+    """Returns the device's shared workspace, of at least `size` bytes.
+
+    A larger one is a new tensor, since captured wrappers hold the old one's address and keep it alive.
+    """
     if device not in _workspaces or _workspaces[device].numel() < size:
         _workspaces[device] = torch.zeros(size, dtype=torch.uint8, device=device)
     return _workspaces[device]
@@ -69,27 +75,23 @@ def _installed() -> bool:
 
 @functools.cache
 def _is_built(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> bool:
+    """Tells whether FlashInfer already has this kernel's library on disk."""
     try:
         from flashinfer.jit import env, get_batch_prefill_uri
 
         name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, windowed, False, False)
-        built = (
-            path for folder in (env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR) for path in folder.glob(f"{name}*/*.so")
-        )
-        return any(("_sm90" in path.name) == (backend == "fa3") for path in built)  # fa3's name extends fa2's
-    except (ImportError, AttributeError, TypeError):  # these names aren't a stable interface
+        folders = env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR
+        built = (path for folder in folders for path in folder.glob(f"{name}*/*.so"))
+        return any(("_sm90" in path.name) == (backend == "fa3") for path in built)  # fa3's name extends fa2's.
+    except (ImportError, AttributeError, TypeError):  # These names aren't a stable interface.
         return False
 
 
 @functools.cache
 def _announce_build(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> None:
     if not _is_built(backend, dtype, size, windowed):
-        log.warning(
-            "FlashInfer is building its %s kernel for %s, size %d. This takes minutes, once.",
-            backend,
-            dtype,
-            size,
-        )
+        message = "FlashInfer is building its %s kernel for %s, size %d. This takes minutes, once."
+        log.warning(message, backend, dtype, size)
 
 
 class _PrefillWrapper:
@@ -109,7 +111,7 @@ class _PrefillWrapper:
         with torch.inference_mode(False):
             blocks = _blocks(config, plan, device.multiprocessors)
             size = _scratch_bytes(config, blocks)
-            if plan.replayed_by_user:  # on any stream at any time, so it can't share
+            if plan.replayed_by_user:  # It may be replayed on any stream at any time, so it can't share.
                 workspace = torch.zeros(size, dtype=torch.uint8, device=config.device)
             else:
                 workspace = _workspace(config.device, max(size, _WORKSPACE_BYTES))
@@ -117,15 +119,16 @@ class _PrefillWrapper:
                 buffers = [torch.zeros_like(offsets) for offsets in plan.device_offsets]
                 settings = {"use_cuda_graph": True, "qo_indptr_buf": buffers[0], "kv_indptr_buf": buffers[1]}
             self.wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend, **settings)
-            if plan.static:  # there is one for each graph, and each would hold 8 MiB on the device and 8 pinned
+            if plan.static:  # Each graph has a wrapper, which would hold 8 MiB on the device and 8 MiB pinned.
                 self.wrapper.reset_workspace_buffer(workspace, workspace.new_empty(_schedule_bytes(plan, blocks)))
-        if plan.static:  # it takes its first plan's rows as the most that it will ever get
+        if plan.static:  # FlashInfer takes its first plan's rows as the most that it will ever get.
             self.load(*[[0] + [plan.size] * (len(plan.q_offsets) - 1)] * 2)
 
     def load(self, q_offsets: list[int], k_offsets: list[int]) -> None:
+        """Has FlashInfer plan for these offsets, unless it already holds them."""
         if (q_offsets, k_offsets) == self._offsets:
             return
-        if self._wait_for_staging:  # it reuses one pinned buffer, whose last copy may still be queued
+        if self._wait_for_staging:  # FlashInfer reuses one pinned buffer, whose last copy may still be queued.
             self._wait_for_staging()
         config, self._offsets = self._config, None
         self.wrapper.plan(
@@ -143,7 +146,10 @@ class _PrefillWrapper:
 
 
 def _offsets(plan: Plan) -> tuple[list[int], list[int]]:
-    """A graph captured on an empty layout must still hold a launch. The stand-in row is cleared afterwards."""
+    """Returns the plan's offsets, or those of one dummy token if it is empty.
+
+    A graph that is captured on an empty layout must still hold a launch. The dummy's row is cleared afterwards.
+    """
     if plan.q_offsets[-1] and plan.k_offsets[-1]:
         return plan.q_offsets, plan.k_offsets
     one_token = [0] + [1] * (len(plan.q_offsets) - 1)
@@ -151,10 +157,12 @@ def _offsets(plan: Plan) -> tuple[list[int], list[int]]:
 
 
 class FlashInferKernel(AttentionKernel):
+    """The kernel that calls one of FlashInfer's backends, "fa2" or "fa3"."""
+
     def __init__(self, name: str, backend: str) -> None:
         self.name, self._backend = name, backend
-        self.capturable = backend == "fa2"  # fa3 freezes its tensors' extents in the launch
-        self._shared: dict[Any, Any] = {}  # the wrappers, by configuration, and for prefill by pattern
+        self.capturable = backend == "fa2"  # fa3 freezes its tensors' extents in the launch.
+        self._shared: dict[Any, Any] = {}  # It holds the wrappers by configuration, and for prefill by pattern too.
 
     def refusal(self, call: AttentionCall) -> str | None:
         if not _installed():
@@ -173,9 +181,9 @@ class FlashInferKernel(AttentionKernel):
     def reluctance(self, call: AttentionCall) -> str | None:
         if call.plan.static and not self.capturable:
             return "it can't be captured"
-        if "flashinfer" not in sys.modules or not _is_built(
-            self._backend, call.config.dtype, _padded_size(call.config), call.plan.pattern is Pattern.WINDOW
-        ):
+        config, windowed = call.config, call.plan.pattern is Pattern.WINDOW
+        is_imported = "flashinfer" in sys.modules
+        if not is_imported or not _is_built(self._backend, config.dtype, _padded_size(config), windowed):
             return f"it isn't imported and built yet, which can take minutes (kernel={self.name!r} does that)"
         return None if self._decodes(call) else library_reluctance(call.plan)
 
@@ -196,6 +204,7 @@ class FlashInferKernel(AttentionKernel):
         clear_blind_rows(call.plan, call.out, call.lse)
 
     def _wrapper(self, config: Config, plan: Plan, device: cuda.Gpu) -> _PrefillWrapper:
+        """Returns the wrapper for a plan. A plan that may be captured has its own, and the others share."""
         own = plan.static and self.capturable
         wrappers, key = (plan.resources, (self, config)) if own else (self._shared, (config, plan.pattern, plan.window))
         if key not in wrappers:
@@ -222,15 +231,8 @@ class FlashInferKernel(AttentionKernel):
             wrapper = self._wrapper(config, plan, device)
             wrapper.load(q_offsets, k_offsets)
             log_sums = None if lse is None else lse[queries]
-            wrapper.wrapper.run(
-                q[queries],
-                k[keys],
-                v[keys],
-                out=result[queries],
-                lse=log_sums,
-                return_lse=lse is not None,
-                enable_pdl=False,
-            )
+            results = {"out": result[queries], "lse": log_sums, "return_lse": lse is not None}
+            wrapper.wrapper.run(q[queries], k[keys], v[keys], **results, enable_pdl=False)
         if result is not out:
             out.copy_(result[..., : config.value_dim])
         if lse is not None:

@@ -12,13 +12,14 @@ _CHECKED_QUERIES = 64
 
 
 def allowed_pairs(plan: Plan, segment: Segment) -> Tensor:
+    """Returns a [queries, keys] mask of the segment, which is true where a query sees a key."""
     lo, hi = (bound[segment.q_start : segment.q_end, None] for bound in plan.intervals)
     keys = torch.arange(segment.k_start, segment.k_end, device=lo.device)
     return (keys >= lo) & (keys < hi)
 
 
 def _heads(call: AttentionCall, k: Tensor, v: Tensor, segment: Segment) -> list[Tensor]:
-    """q, k and v as [heads, tokens, size], in at least fp32."""
+    """Returns a segment's q, k and v as [heads, tokens, size], in at least fp32."""
     dtype, group = torch.promote_types(call.q.dtype, torch.float32), call.config.heads // call.config.kv_heads
     keys = (x[segment.k_start : segment.k_end].transpose(0, 1).to(dtype) for x in (k, v))
     queries = call.q[segment.q_start : segment.q_end].transpose(0, 1).to(dtype)
@@ -26,7 +27,7 @@ def _heads(call: AttentionCall, k: Tensor, v: Tensor, segment: Segment) -> list[
 
 
 def _scores(call: AttentionCall, queries: Tensor, keys: Tensor, segment: Segment) -> tuple[Tensor, Tensor]:
-    """After the soft cap, and then with the bias and the mask too."""
+    """Returns the scores twice: after the soft cap, and then with the bias and the mask too."""
     config = call.config
     capped = queries @ keys.mT * config.scale
     if config.softcap:
@@ -43,7 +44,7 @@ def _dropped(call: AttentionCall, weights: Tensor, segment: Segment) -> Tensor:
 
 
 def attend_segment(call: AttentionCall, k: Tensor, v: Tensor, segment: Segment) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp of one segment's queries, in at least fp32. K and V are `plan.visible_rows`."""
+    """Returns one segment's output and log-sum-exp, in at least fp32. K and V must come from `plan.visible_rows`."""
     queries, keys, values = _heads(call, k, v, segment)
     _, scores = _scores(call, queries, keys, segment)
     lse, weights = scores.logsumexp(-1, keepdim=True), _dropped(call, scores.softmax(-1), segment)
@@ -51,6 +52,7 @@ def attend_segment(call: AttentionCall, k: Tensor, v: Tensor, segment: Segment) 
 
 
 def add_segment_gradients(call: AttentionCall, k: Tensor, v: Tensor, segment: Segment, gradients: Gradients) -> None:
+    """Writes one segment's gradient of q, and adds to those of k, v and the bias."""
     assert call.lse is not None
     config, rows, seen = call.config, slice(*segment[:2]), slice(*segment[2:])
     queries, keys, values = _heads(call, k, v, segment)
@@ -78,10 +80,7 @@ def attend(call: AttentionCall) -> None:
 
 
 def attend_differentiably(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, in ops that autograd can differentiate twice.
-
-    It takes no notice of `call.out`.
-    """
+    """Returns the output and the log-sum-exp, in ops that autograd can differentiate twice. It ignores `call.out`."""
     k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
     out, lse = call.q.new_zeros(*call.q.shape[:2], v.shape[2]), empty_lse(call.q).fill_(float("-inf"))
     for segment in (segment for segment in call.plan.segments if segment.k_end > segment.k_start):

@@ -11,15 +11,17 @@ from torch import Tensor
 
 
 class Pattern(enum.IntEnum):
-    """What the intervals of every segment amount to."""
+    """The simplest mask that describes the intervals of every segment."""
 
     FULL = 0
-    CAUSAL = 1  # the last query lines up with the last key, and a segment with keys has at least one per query
-    WINDOW = 2  # likewise; query i sees keys i - left to i + right
+    CAUSAL = 1  # The last query lines up with the last key, and a segment with keys has at least one per query.
+    WINDOW = 2  # They line up as for CAUSAL, and query i sees the keys from i - left to i + right.
     INTERVALS = 3
 
 
 class Segment(NamedTuple):
+    """A range of queries and a range of keys that no attention crosses, such as one sequence."""
+
     q_start: int
     q_end: int
     k_start: int
@@ -27,7 +29,7 @@ class Segment(NamedTuple):
 
 
 def aligned(length: int) -> int:
-    """Each part of the table starts on 16 bytes, which kernels may assume."""
+    """Rounds a count of int32s up to 16 bytes. Kernels may assume that each part of the table starts on 16 bytes."""
     return -(-length // 4) * 4
 
 
@@ -39,7 +41,7 @@ def _parse(header: Tensor) -> tuple[Pattern, tuple[int, int], int, bool, list[in
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """Query i sees keys [lo[i], hi[i]), counted through `key_index` if there is one.
+    """The layout of one batch: query i sees keys [lo[i], hi[i]), counted through `key_index` if there is one.
 
     Segments cut queries and keys so that no interval crosses a cut. Rows from the last
     offset to `size` are filler, with empty intervals.
@@ -55,34 +57,37 @@ class Plan:
     indexed: bool
     q_offsets: list[int]
     k_offsets: list[int]
-    static: bool = False  # see StaticPlan
-    replayed_by_user: bool = False
-    choices: dict[Any, Any] = dataclasses.field(default_factory=dict)  # of kernel, by option and Config
-    resources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what kernels keep for this plan
-    derived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # and for its current layout
+    static: bool = False  # It stays at one address and takes new layouts, so that a captured graph can read it.
+    replayed_by_user: bool = False  # It is static, and the user's own graph replays it.
+    choices: dict[Any, Any] = dataclasses.field(default_factory=dict)  # The kernels are kept by option and Config.
+    resources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Kernels keep these as long as the plan.
+    derived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # These last until its layout changes.
 
     @staticmethod
     def of(table: Tensor, header: Tensor) -> "Plan":
-        """Parses the header once, for all the layers that share it."""
+        """Returns the plan of a table and a header. It is kept on the header, so all the layers share one parse."""
         plan = getattr(header, "_plan", None)
         if plan is None or (plan.table is not table and plan.table.data_ptr() != table.data_ptr()):
             plan = header._plan = Plan(table, *_parse(header))  # type: ignore[attr-defined]
         return plan
 
     def with_parts(self, parts: list[Tensor]) -> Tensor:
-        """For a table that is laid out otherwise. Returns a header that `of` takes for this plan."""
+        """Sets the five parts of a table that has another layout, and returns a header that `of` maps to this plan."""
         self._parts, header = parts, self.table.new_empty(0, device="cpu")
         header._plan = self  # type: ignore[attr-defined]
         return header
 
     def reread(self, header: Tensor) -> None:
+        """Takes the offsets of a new layout, and drops what was derived from the old one."""
         *_, self.q_offsets, self.k_offsets = _parse(header)
         self.derived.clear()
 
     def transient(self) -> "Plan":
+        """Returns a copy of this plan that isn't static."""
         return dataclasses.replace(self, static=False, replayed_by_user=False)
 
     def check_rows(self, queries: int, keys: int, capturing: bool) -> None:
+        """Raises `ValueError` unless the plan suits these numbers of queries and keys."""
         fewest = self.q_offsets[-1] if self.static and not capturing else self.size
         if not fewest <= queries <= self.size:
             expected = self.size if fewest == self.size else f"{fewest} to {self.size}"
@@ -99,7 +104,7 @@ class Plan:
 
     @property
     def addresses(self) -> tuple[int, int, int, int]:
-        """Of lo, hi, query offsets and key index, which is 0 if there is none."""
+        """The addresses of lo, hi, the query offsets and the key index. The last is 0 if there is no index."""
         lo, bounds, offsets = self.table.data_ptr(), 4 * aligned(self.size), 4 * aligned(len(self.q_offsets))
         return lo, lo + bounds, lo + 2 * bounds, (lo + 2 * bounds + 2 * offsets) * self.indexed
 
@@ -117,7 +122,7 @@ class Plan:
 
     @property
     def segments(self) -> list[Segment]:
-        """Those that have queries."""
+        """The segments that have queries."""
         if "segments" not in self.derived:
             pairs = zip(itertools.pairwise(self.q_offsets), itertools.pairwise(self.k_offsets), strict=True)
             self.derived["segments"] = [Segment(*queries, *keys) for queries, keys in pairs if queries[0] < queries[1]]
@@ -133,13 +138,14 @@ class Plan:
 
     @property
     def is_decode(self) -> bool:
-        """One query a segment, which sees all its keys in a cache."""
+        """Whether each segment has at most one query, which sees all of that segment's keys in a cache."""
         return self.indexed and not self.static and self.pattern is Pattern.FULL and self.longest[0] == 1
 
     @property
     def has_blind_segment(self) -> bool:
+        """Whether some segment has queries but no keys."""
         return self.q_offsets != self.k_offsets and any(s.k_start == s.k_end for s in self.segments)
 
     def visible_rows(self, keys: Tensor) -> Tensor:
-        """K or V in the order that intervals count them."""
+        """Returns the rows of K or V in the order that intervals count them. With a key index, that is a copy."""
         return keys if self.key_index is None else keys.index_select(0, self.key_index)

@@ -19,13 +19,15 @@ from ragged_compile.kernels.attention.call import AttentionCall, Config, Gradien
 from ragged_compile.kernels.attention.plan import Pattern, Plan, Segment
 
 _QUERY_BLOCK = 128
-_SHORT = 16  # segments up to this long are batched
+_SHORT = 16  # Segments up to this long are batched.
 _LENGTH_STEP = 4
 _WORTH_BATCHING = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
+    """The queries and keys of one dense call. If `masked`, their intervals are passed to it as a mask."""
+
     segment: Segment
     causal: bool = False
     masked: bool = False
@@ -33,13 +35,13 @@ class _Block:
 
 @dataclasses.dataclass(frozen=True)
 class _ShortSegments:
-    """Each segment is padded with its own last row, so that nothing leaks between them."""
+    """Short segments as one padded batch. Each is padded with its own last row, so that nothing leaks between them."""
 
-    queries: Tensor  # [segments, width] row numbers
+    queries: Tensor  # It holds row numbers, as [segments, width].
     keys: Tensor
     allowed: Tensor  # [segments, 1, queries, keys]
-    real: Tensor  # the positions in the flattened batch that aren't padding
-    rows: Tensor  # and the output rows that they fill
+    real: Tensor  # These positions in the flattened batch aren't padding.
+    rows: Tensor  # They fill these rows of the output.
 
 
 def _batch(plan: Plan, segments: list[Segment]) -> _ShortSegments:
@@ -55,17 +57,17 @@ def _batch(plan: Plan, segments: list[Segment]) -> _ShortSegments:
 
 
 def _is_fused(config: Config) -> bool:
-    return (
-        config.device.type == "cpu" and config.head_dim == config.value_dim and not (config.softcap or config.dropout)
-    )
+    """Tells whether torch's fused CPU kernel can serve this configuration."""
+    is_plain = not (config.softcap or config.dropout)
+    return config.device.type == "cpu" and config.head_dim == config.value_dim and is_plain
 
 
 def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockwise: bool) -> list[_Block]:
-    # With no mask and less than one vector of keys, the CPU's flash kernel turns NaN scores into zeros.
+    """Cuts a segment into dense calls. With `bounds`, the intervals as lists, each reads only the keys that it sees."""
     keys = segment.k_end - segment.k_start
-    square_causal = (
-        plan.pattern is Pattern.CAUSAL and keys == segment.q_end - segment.q_start
-    )  # its diagonal is top-left
+    # torch's causal diagonal starts at the top left, so it matches ours only in a square.
+    square_causal = plan.pattern is Pattern.CAUSAL and keys == segment.q_end - segment.q_start
+    # With no mask and less than one vector of keys, the CPU's flash kernel turns NaN scores into zeros.
     if (plan.pattern is Pattern.FULL or square_causal) and not blockwise and keys >= _SHORT:
         return [_Block(segment, causal=plan.pattern is Pattern.CAUSAL)]
     blocks = []
@@ -79,8 +81,11 @@ def _blocks(plan: Plan, segment: Segment, bounds: list[list[int]] | None, blockw
 
 
 def _schedule(plan: Plan, blockwise: bool, biased: bool) -> tuple[list[_Block], list[_ShortSegments]]:
-    """`blockwise`: the scores will be built whole, so they are kept small."""
-    on_host = plan.table.is_cpu  # elsewhere, reading the intervals back would wait for the device
+    """Divides a plan into dense calls and batches of short segments.
+
+    `blockwise` says that each call's scores will be built whole in memory, so the calls are kept small.
+    """
+    on_host = plan.table.is_cpu  # Elsewhere, reading the intervals back would wait for the device.
     by_length = collections.defaultdict(list)
     for segment in plan.segments:
         keys = segment.k_end - segment.k_start
@@ -102,7 +107,7 @@ def _gather(heads: Tensor, rows: Tensor) -> Tensor:
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """All are [batch, heads, tokens, size]. Returns the output and log-sum-exp."""
+    """Returns the fused kernel's output and log-sum-exp. q, k and v are [batch, heads, tokens, size]."""
     return _compat.cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=added, scale=scale)
 
 
@@ -111,16 +116,15 @@ def _additive(allowed: Tensor, q: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _run_block(call: AttentionCall, heads: list[Tensor], block: _Block) -> None:
-    """`heads` are q, k, v and out as [1, heads, tokens, size]."""
+    """Computes one block into the call's results. `heads` are q, k, v and out, as [1, heads, tokens, size]."""
     q_start, q_end, k_start, k_end = block.segment
     q, out = (x.narrow(2, q_start, q_end - q_start) for x in (heads[0], heads[3]))
     if k_start == k_end or not _is_fused(call.config):
         keys, values = (x[0].transpose(0, 1) for x in heads[1:3])
         call.out[q_start:q_end], lse = oracle.attend_segment(call, keys, values, block.segment)
     else:
-        added = (
-            call.bias.block(block.segment)[None].to(torch.promote_types(q.dtype, torch.float32)) if call.bias else None
-        )
+        wide = torch.promote_types(q.dtype, torch.float32)
+        added = call.bias.block(block.segment)[None].to(wide) if call.bias else None
         if block.masked:
             added = _additive(oracle.allowed_pairs(call.plan, block.segment), q, added)
         k, v = (x.narrow(2, k_start, k_end - k_start) for x in heads[1:3])
@@ -146,11 +150,13 @@ def _run_batch(call: AttentionCall, k: Tensor, v: Tensor, batch: _ShortSegments)
 
 
 class TorchKernel(AttentionKernel):
+    """The kernel that runs torch's dense attention on each block or batch of segments."""
+
     name = "torch"
-    capturable = False  # it reads the layout on the host
+    capturable = False  # It reads the layout on the host.
 
     def is_last_resort(self, call: AttentionCall) -> bool:
-        return cuda.of(call.config.device) is not None  # it launches several kernels for each segment
+        return cuda.of(call.config.device) is not None  # It launches several kernels for each segment.
 
     def _scheduled(self, call: AttentionCall, blockwise: bool) -> tuple[list[_Block], list[_ShortSegments]]:
         key = self, blockwise, call.config.biased
@@ -159,7 +165,8 @@ class TorchKernel(AttentionKernel):
         return call.plan.derived[key]
 
     def run(self, call: AttentionCall) -> None:
-        is_dense_mask = call.bias is not None and call.bias.values.dtype == torch.bool  # each block's becomes floats
+        # Each block's part of a boolean mask is converted to floats, so the blocks must be small.
+        is_dense_mask = call.bias is not None and call.bias.values.dtype == torch.bool
         blocks, batches = self._scheduled(call, blockwise=is_dense_mask or not _is_fused(call.config))
         k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
         heads = [x.transpose(0, 1)[None] for x in (call.q, k, v, call.out)]
@@ -171,7 +178,7 @@ class TorchKernel(AttentionKernel):
 
     def backward(self, call: AttentionCall, gradients: Gradients) -> None:
         k, v = call.plan.visible_rows(call.k), call.plan.visible_rows(call.v)
-        wide = torch.promote_types(call.q.dtype, torch.float32)  # many blocks add to each key
+        wide = torch.promote_types(call.q.dtype, torch.float32)  # Many blocks add to each key, so the sums are wide.
         sums = gradients._replace(k=gradients.k.to(wide), v=gradients.v.to(wide))
         for block in self._scheduled(call, blockwise=True)[0]:
             if block.segment.k_start < block.segment.k_end:

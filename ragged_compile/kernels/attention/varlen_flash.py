@@ -21,6 +21,7 @@ def _padded_size(config: Config) -> int:
 
 
 def _arguments(call: AttentionCall) -> tuple[Any, Any, list[int], float, bool, tuple[int, int] | None]:
+    """Returns the arguments that torch's forward and backward share."""
     plan, size = call.plan, _padded_size(call.config)
     q, k, v = (widened(heads, size) for heads in (call.q, plan.visible_rows(call.k), plan.visible_rows(call.v)))
     # A graph freezes the longest lengths, so they are bounds. At 1, it assumes one query in every segment.
@@ -30,6 +31,8 @@ def _arguments(call: AttentionCall) -> tuple[Any, Any, list[int], float, bool, t
 
 
 class VarlenFlashKernel(AttentionKernel):
+    """The kernel that calls torch's varlen flash attention, on heads padded to a multiple of 8."""
+
     name = "flash"
 
     def refusal(self, call: AttentionCall) -> str | None:
@@ -54,7 +57,8 @@ class VarlenFlashKernel(AttentionKernel):
     def backward(self, call: AttentionCall, gradients: Gradients) -> None:
         assert call.lse is not None
         plan, size = call.plan, _padded_size(call.config)
-        log_sums = call.lse.t().nan_to_num(torch.nan, neginf=torch.inf).contiguous()  # its own sign for a blind row
+        # This kernel marks a row that sees no key with +inf, where we use -inf.
+        log_sums = call.lse.t().nan_to_num(torch.nan, neginf=torch.inf).contiguous()
         results = widened(gradients.out, size), widened(call.out, size), log_sums
         found = _compat.varlen_flash_backward(results, *_arguments(call))
         spans = [slice(offsets[0], offsets[-1]) for offsets in (plan.q_offsets, plan.k_offsets, plan.k_offsets)]

@@ -14,10 +14,13 @@ from ragged_compile.core.remarks import FallbackWarning, Reason, Remark
 from ragged_compile.kernels import disk_cache
 from ragged_compile.kernels.cpu import compiler
 
-_OPENMP = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"  # `OpenMp` in threads.h
+# These are the fields of `OpenMp` in threads.h.
+_OPENMP = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"
 
 
 class _Build(NamedTuple):
+    """The outcome of loading the kernels: the library and its file's contents, or why there are none."""
+
     library: ctypes.CDLL | None = None
     contents: bytes | None = None
     refusal: str | None = None
@@ -31,7 +34,7 @@ _installed: bytes | None = None
 
 @functools.cache
 def identity() -> tuple[object, ...]:
-    """All that a build depends on, but for the processor."""
+    """Returns all that a build depends on, except the processor."""
     return [file.read_bytes() for file in (*compiler.HEADERS, *compiler.SOURCES)], compiler.FLAGS, compiler.setting()
 
 
@@ -40,7 +43,11 @@ def _cached() -> disk_cache.CachedFile:
 
 
 def _open_from_memory(contents: bytes) -> ctypes.CDLL:
-    """The descriptor stays open, since the loader would take another library under the same path for this one."""
+    """Loads a library from an anonymous file in memory.
+
+    The descriptor stays open. If its number were reused, the loader would take the next library under that path for
+    this one.
+    """
     with open(descriptor := os.memfd_create("ragged-kernels"), "wb", closefd=False) as file:
         file.write(contents)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
@@ -67,7 +74,8 @@ def _load() -> _Build:
         return _Build(refusal="it needs Linux")
     cached = _cached()
     try:
-        if (contents := _installed or cached.read()) is None:  # A damaged file would kill the process, so it is absent.
+        # Loading a damaged file would kill the process, so `read` treats one as absent.
+        if (contents := _installed or cached.read()) is None:
             if (command := compiler.find()) is None:
                 return _Build(refusal="it needs g++ or clang++")
             contents = compiler.compile_library(command)
@@ -89,19 +97,22 @@ def _renew_lock() -> None:
     _lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):  # The thread that holds it isn't forked.
+if hasattr(os, "register_at_fork"):  # A child has no copy of the thread that holds the lock.
     os.register_at_fork(after_in_child=_renew_lock)
 
 
 def library() -> ctypes.CDLL:
-    """The kernels. Ask `refusal` first."""
+    """Returns the loaded kernels. Call `refusal` first, to learn whether there are any."""
     found = _loaded().library
     assert found
     return found
 
 
 def refusal() -> str | None:
-    """Why there are no kernels. A failed build warns here, once, as the thread that built it has no caller to warn."""
+    """Returns why there are no kernels, or None if there are.
+
+    A failed build warns here, once, since the thread that built it has no caller to warn.
+    """
     global _outcome
     if (outcome := _loaded()).has_failed:
         _outcome = outcome._replace(has_failed=False)
@@ -111,12 +122,12 @@ def refusal() -> str | None:
 
 
 def built() -> bytes | None:
-    """The library's file, if this process has loaded it."""
+    """Returns the contents of the library's file, if this process has loaded it."""
     return _outcome.contents if _outcome else None
 
 
 def install(contents: bytes) -> None:
-    """Takes what `built` gave, on a processor of the same kind, in place of a build."""
+    """Takes a library that `built` returned on a processor of the same kind, so that none need be built."""
     global _installed, _outcome
     _installed = contents
     if _outcome and _outcome.refusal:
@@ -125,7 +136,10 @@ def install(contents: bytes) -> None:
 
 @functools.cache
 def start_in_background() -> None:
-    """Builds while Dynamo traces. With an empty cache, Inductor's slow test programs do too."""
+    """Starts the build on a thread, so that it runs while Dynamo traces.
+
+    With an empty cache, it also starts the slow test programs by which Inductor probes the CPU.
+    """
     with contextlib.suppress(OSError):
         if not disk_cache.folder().exists():
             _compat.probe_cpu_in_background()

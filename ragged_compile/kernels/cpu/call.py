@@ -7,13 +7,15 @@ from torch import Tensor
 
 from ragged_compile.kernels.cpu.instructions import RowProgram
 
-InTorch = Callable[..., Sequence[Tensor]]  # takes the row count, and the tensors
+InTorch = Callable[..., Sequence[Tensor]]  # It takes the row count, and then the tensors.
 
 
 class PieceCall(NamedTuple):
+    """A piece with the tensors of one run, both as a program for the C++ kernels and as torch ops."""
+
     program: RowProgram
     rows: int
     tensors: Sequence[Tensor]
-    packed: Tensor | None  # the weights, if they were packed ahead
-    in_torch: InTorch  # the ops that the program was made from, perhaps compiled
+    packed: Tensor | None  # It holds the weights, if they were packed ahead.
+    in_torch: InTorch  # It runs the ops that the program was made from, perhaps compiled.
     uncompiled: InTorch

@@ -29,25 +29,25 @@ def setting() -> str:
 
 
 def find() -> list[str] | None:
-    """The compiler's command. `CXX` may hold a launcher or flags too, as in "ccache g++"."""
+    """Returns the compiler's command, or None. `CXX` may hold a launcher or flags too, as in "ccache g++"."""
     if not (given := setting()):
         return next(([name] for name in _USUAL_NAMES if shutil.which(name)), None)
     return [given] if shutil.which(given) else shlex.split(given)
 
 
 def _targets() -> tuple[str, ...]:
-    """The ways to name this processor, the best first. On ARM, older compilers take only some of them."""
+    """Returns the flags that name this processor, the best first. On ARM, older compilers take only some of them."""
     return "-march=native", *(("-mcpu=native", "-march=armv8-a") if platform.machine() == "aarch64" else ())
 
 
 def _first_error(done: subprocess.CompletedProcess[str]) -> str:
-    """The lines before it only say which file included which."""
+    """Returns the compiler's first error line. The lines before it only say which file included which."""
     found = _ERROR.search(done.stderr)
     return found.group().strip() if found else done.stderr.strip()[:300] or f"it ended with status {done.returncode}"
 
 
 def compile_library(command: list[str]) -> bytes:
-    """Raises `OSError` with the compiler's first error."""
+    """Returns the contents of the built library, or raises `OSError` with the compiler's first error."""
     errors = []
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")

@@ -15,13 +15,14 @@ from ragged_compile.kernels.cpu.call import PieceCall
 from ragged_compile.kernels.cpu.instructions import RowProgram
 from ragged_compile.kernels.registry import Kernel
 
-_SCHEDULE = struct.Struct("P2q")  # `Schedule` in pieces.cpp
+_SCHEDULE = struct.Struct("P2q")  # This is `Schedule` in pieces.cpp.
 _LEAST_ROWS_OF_A_THREAD = 18
-_MOST_PACKED_IN_A_CALL = 1 << 24  # elements
+_MOST_PACKED_IN_A_CALL = 1 << 24  # It counts elements of the weights.
 
 
 @functools.cache
 def functions() -> Any:
+    """Returns the C++ library, with the signatures of its functions for pieces declared."""
     library: Any = build.library()
     address, number = ctypes.c_void_p, ctypes.c_int64
     for name, takes, gives in (
@@ -36,11 +37,12 @@ def functions() -> Any:
 
 
 def address_of(data: bytes) -> int:
-    """It holds while `data` lives."""
+    """Returns the address of the bytes, which is valid only while `data` lives."""
     return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def table_of(tensors: Sequence[Tensor]) -> bytes:
+    """Returns the tensors' addresses as a C array."""
     return array("Q", map(Tensor.data_ptr, tensors)).tobytes()
 
 
@@ -49,7 +51,7 @@ def new_memory(size: int) -> Tensor:
 
 
 def _laid_out(program: RowProgram, rows: int, given: Sequence[Tensor]) -> list[Tensor]:
-    """The inputs, as the instructions address them."""
+    """Returns the inputs in the memory layout that the instructions assume, and copies those that lack it."""
     tensors = list(given)
     for at in program.loose:
         tensors[at] = tensors[at].contiguous()
@@ -59,7 +61,7 @@ def _laid_out(program: RowProgram, rows: int, given: Sequence[Tensor]) -> list[T
 
 
 def pack_weights(program: RowProgram, weights: Sequence[Tensor]) -> Tensor | None:
-    """`weights` are those that the program lists. None where they are better read as they are."""
+    """Packs the weights that `program.weights` lists into panels. Returns None if they are better read as they are."""
     if not (size := functions().bytes_to_pack(program.code)):
         return None
     schedule, threads = _SCHEDULE.pack(address_of(program.code), True, False), torch.get_num_threads()
@@ -71,7 +73,7 @@ def pack_weights(program: RowProgram, weights: Sequence[Tensor]) -> Tensor | Non
 
 
 class ByOutputsKernel(Kernel[PieceCall]):
-    """The threads share out each product's outputs, and meet after it."""
+    """The kernel whose threads share out each product's outputs, and wait for each other after it."""
 
     name, by_rows = "cpp-outputs", False
 
@@ -91,7 +93,7 @@ class ByOutputsKernel(Kernel[PieceCall]):
 
 
 class ByRowsKernel(ByOutputsKernel):
-    """Each thread takes a block of rows through the whole piece, so that it stays in that core's cache."""
+    """The kernel in which each thread takes a block of rows through the whole piece, so that it stays in cache."""
 
     name, by_rows = "cpp-rows", True
 

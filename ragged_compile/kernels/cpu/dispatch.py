@@ -8,23 +8,26 @@ from ragged_compile.kernels.cpu import cpp_pieces
 from ragged_compile.kernels.cpu.call import PieceCall
 from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agree
 
-_CLASSES = (4, 32, 128, 512, 2048)  # the most rows of each
-_TRIAL_ROWS, _TRIAL_MULTIPLICATIONS = 128, 1 << 31  # of each thread, at the least; and in all, at the most
-_CHECKED_ROWS = 8  # at each end
+_CLASSES = (4, 32, 128, 512, 2048)  # These are the most rows of each size class.
+# A trial is cut down to this many multiplications, but not below this many rows for each thread.
+_TRIAL_ROWS, _TRIAL_MULTIPLICATIONS = 128, 1 << 31
+_CHECKED_ROWS = 8  # This many are checked at each end.
 
 
 def class_of(rows: int) -> int:
+    """Returns the size class of a row count. A kernel is checked and chosen once for each class."""
     return bisect.bisect_left(_CLASSES, rows)
 
 
 def _trial(call: PieceCall) -> PieceCall:
-    """Cuts a call down, and makes its rows up. On real rows that are all zero or NaN, any kernel would pass."""
+    """Returns a smaller call with random rows. On real rows that are all zero or NaN, any kernel would pass."""
     most = max(_TRIAL_ROWS * torch.get_num_threads(), _TRIAL_MULTIPLICATIONS // call.program.multiplications)
     rows, tensors, generator = min(call.rows, most, _CLASSES[-1]), list(call.tensors), torch.Generator()
     for at, form in call.program.rows:
         spread = 1 if form.dtype.is_floating_point else 20
         values = form._replace(dtype=torch.float32).empty(rows).normal_(0, spread, generator=generator)
-        tensors[at] = (values.abs() if form.width == 1 else values).to(form.dtype)  # One number may be a variance.
+        # A row of one number may be a variance, so it mustn't be negative.
+        tensors[at] = (values.abs() if form.width == 1 else values).to(form.dtype)
     return call._replace(rows=rows, tensors=tensors, in_torch=call.uncompiled)
 
 

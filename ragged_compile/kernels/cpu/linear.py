@@ -43,6 +43,8 @@ def _in_double_precision(call: LinearCall) -> Tensor:
 
 
 class _OneDnnKernel(Kernel[LinearCall]):
+    """The kernel that calls oneDNN's linear, which also applies the GELU."""
+
     name = "onednn"
 
     def refusal(self, call: LinearCall) -> str | None:
@@ -61,7 +63,7 @@ def _configuration(call: LinearCall) -> Hashable:
 
 
 def _trial(call: LinearCall) -> LinearCall:
-    """Cuts a call down, and makes its rows up. On real rows that are all zero or NaN, any kernel would pass."""
+    """Returns a smaller call with random rows. On real rows that are all zero or NaN, any kernel would pass."""
     x = call.x.new_empty(min(call.rows, _TRIAL_ROWS), call.x.shape[-1]).uniform_(-1, 1, generator=torch.Generator())
     outputs = min(len(call.weight), max(256, _TRIAL_MULTIPLICATIONS // max(x.numel(), 256 * x.shape[1])))
     outputs += (len(call.weight) - outputs) % 64  # The last tile is then as uneven as the real one.

@@ -7,7 +7,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def lay_out(uses: Sequence[Sequence[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
-    """The offset of each buffer in `sizes`, and their extent. A buffer lives from its first use to its last."""
+    """Returns the offset of each buffer in `sizes`, and the size of the whole block.
+
+    `uses` lists the buffers of each step. A buffer lives from its first use to its last.
+    """
     last = {buffer: at for at, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Key, int] = {}
     live: list[Key] = []

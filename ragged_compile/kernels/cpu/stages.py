@@ -10,12 +10,16 @@ import torch
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.cpu import cpp_pieces
 
-_NO_SCHEDULE, _ADDRESSES = bytes(24), struct.Struct("2P")  # `Stage` in pieces.cpp
+_NO_SCHEDULE, _ADDRESSES = bytes(24), struct.Struct("2P")  # These are the parts of `Stage` in pieces.cpp.
 PLAN_VALUES = 5
 
 
 class NativeStage(NamedTuple):
-    """Attention's slots are those of q, k, v and its result, and then its `plan_values`."""
+    """One piece, given by its `schedule`, or one encoded call of attention.
+
+    `slots` are the indices of its operands among the values of a run. Attention's are those of q, k, v and its result,
+    and then of its `plan_values`.
+    """
 
     slots: Sequence[int]
     schedule: bytes = _NO_SCHEDULE
@@ -23,27 +27,26 @@ class NativeStage(NamedTuple):
 
 
 def plan_values(plan: Plan) -> list[int]:
+    """Returns the `PLAN_VALUES` numbers that attention takes from a plan: four addresses, and the segment count."""
     return [*plan.addresses, len(plan.q_offsets) - 1]
 
 
 class NativeStages:
+    """A list of stages, encoded once for `run_stages` in pieces.cpp. It keeps alive the bytes that they point to."""
+
     def __init__(self, stages: Sequence[NativeStage]) -> None:
         self._held = [(stage, array("q", stage.slots).tobytes()) for stage in stages]
         self._schedules = {stage.schedule for stage in stages if not stage.attention}
-        self._encoded = b"".join(
-            stage.schedule
-            + _ADDRESSES.pack(
-                cpp_pieces.address_of(stage.attention) if stage.attention else 0, cpp_pieces.address_of(slots)
-            )
-            for stage, slots in self._held
-        )
+        self._encoded = b""
+        for stage, slots in self._held:
+            attention = cpp_pieces.address_of(stage.attention) if stage.attention else 0
+            self._encoded += stage.schedule + _ADDRESSES.pack(attention, cpp_pieces.address_of(slots))
 
     def workspace_bytes(self, rows: int) -> int:
         threads, of = torch.get_num_threads(), cpp_pieces.functions().workspace_bytes
         return max([of(schedule, rows, threads) for schedule in self._schedules])
 
     def run(self, values: Sequence[int], rows: int, workspace: int) -> None:
-        table = array("Q", values).tobytes()
-        cpp_pieces.functions().run_stages(
-            self._encoded, len(self._held), table, rows, torch.get_num_threads(), workspace
-        )
+        """Runs all the stages. `values` are what their slots index, and `workspace` is an address."""
+        table, threads = array("Q", values).tobytes(), torch.get_num_threads()
+        cpp_pieces.functions().run_stages(self._encoded, len(self._held), table, rows, threads, workspace)

@@ -16,9 +16,11 @@ _BLOCK, _DEPTH = 64, 32
 
 
 class ExpertCall(NamedTuple):
-    rows: Tensor  # contiguous, and sorted by expert
+    """One product of every expert's rows with that expert's weights."""
+
+    rows: Tensor  # They are contiguous, and sorted by expert.
     weights: Tensor  # [experts, inputs, outputs]
-    offsets: Tensor  # int32; expert i has rows offsets[i] to offsets[i + 1], and any later rows give zeros
+    offsets: Tensor  # They are int32. Expert i has the rows from offsets[i] to offsets[i + 1], and later rows give 0.
 
 
 def _loop_over_experts(call: ExpertCall) -> Tensor:
@@ -33,10 +35,12 @@ def _loop_over_experts(call: ExpertCall) -> Tensor:
 
 
 class _GroupedMm(Kernel[ExpertCall]):
+    """The kernel that calls torch's `grouped_mm`."""
+
     name = "grouped_mm"
 
     def refusal(self, call: ExpertCall) -> str | None:
-        """Elsewhere torch loops on the host, or raises."""
+        # In the cases that are refused here, torch would loop on the host, or raise.
         gpu = cuda.of(call.rows.device) if call.rows.is_cuda else None
         if not (gpu and gpu.capability[0] in (9, 10) and call.rows.dtype == torch.bfloat16):
             return "it takes bf16, on sm_90 or sm_100"
@@ -50,6 +54,8 @@ class _GroupedMm(Kernel[ExpertCall]):
 
 
 class _Triton(Kernel[ExpertCall]):
+    """Our Triton kernel, which reads the experts' row counts on the device."""
+
     name = "triton"
 
     def refusal(self, call: ExpertCall) -> str | None:

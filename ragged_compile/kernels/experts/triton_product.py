@@ -14,7 +14,7 @@ def grouped_product(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
     UPCAST: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one tile of one expert's rows. Rows past the last expert's get zeros."""
+    """Multiplies one tile of one expert's rows in each program. Rows past the last expert's get zeros."""
     expert, start, end = find_tile(offsets, experts, size, BLOCK)
     if start >= end:
         return

@@ -18,12 +18,12 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def recent(history: Tensor, count: int) -> Tensor:
-    """The last `count` columns of [sequences, channels, columns], with zeros before its start."""
+    """Returns the last `count` columns of [sequences, channels, columns], with zeros before its start."""
     return F.pad(history, (count - history.shape[2], 0))
 
 
 def step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, silu: bool) -> Tensor:
-    """One token for each sequence."""
+    """Convolves one new token for each sequence."""
     window = torch.cat([recent(history, weight.shape[1] - 1).to(x.dtype), x[..., None]], 2)
     return _finished((_wide(window) * weight).sum(2), bias, silu, x)
 
@@ -31,7 +31,10 @@ def step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, silu: 
 def ragged(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: RecurrentPlan
 ) -> Tensor:
-    """`x` is [tokens, channels], `weight` [channels, taps], and `history` what came before each sequence."""
+    """Convolves packed tokens, and gives zeros for the rows that are in no sequence.
+
+    `x` is [tokens, channels], `weight` is [channels, taps], and `history` holds what came before each sequence.
+    """
     taps, behind, wide = _wide(weight).t().contiguous(), weight.shape[1] - 1, _wide(x)
     total = wide * taps[-1]
     for lag in range(1, behind + 1):
@@ -48,10 +51,10 @@ def ragged(
 
 
 def history_after(x: Tensor, history: Tensor, plan: RecurrentPlan) -> Tensor:
-    """Each sequence's last inputs, as many as `history` holds."""
+    """Returns each sequence's last inputs, as many as `history` holds."""
     starts, lengths = (part.to(x.device, non_blocking=True)[:, None] for part in (plan.starts, plan.lengths))
     kept = history.shape[2]
-    place = lengths + torch.arange(kept, device=x.device)  # among the old columns, then the new
+    place = lengths + torch.arange(kept, device=x.device)  # It counts through the old columns, and then the new.
     old = history.gather(2, place.clamp(max=kept - 1)[:, None].expand_as(history))
     new = x[(starts + place - kept).clamp(0, len(x) - 1)].mT.to(history.dtype)
     return torch.where((place < kept)[:, None], old, new)

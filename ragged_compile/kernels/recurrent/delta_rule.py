@@ -13,7 +13,10 @@ from ragged_compile.kernels.recurrent.plan import Chunks, RecurrentPlan
 
 
 class Inputs(NamedTuple):
-    """q, k and v are [tokens, heads, size], and q and k may have fewer heads. The gates are [tokens, heads]."""
+    """The per-token operands of the delta rule.
+
+    q, k and v are [tokens, heads, size], and q and k may have fewer heads. The gates are [tokens, heads].
+    """
 
     q: Tensor
     k: Tensor
@@ -23,12 +26,12 @@ class Inputs(NamedTuple):
 
 
 class DeltaCall(NamedTuple):
-    """A kernel returns the output and the final states."""
+    """One layer's delta rule. A kernel returns its output and its final states."""
 
     inputs: Inputs
     state: Tensor  # [sequences, heads, key size, value size]
     normalize: bool
-    plan: RecurrentPlan | None = None  # None: one token for each sequence
+    plan: RecurrentPlan | None = None  # With no plan, each sequence has one token.
 
 
 def state_type(v: Tensor) -> torch.dtype:
@@ -46,7 +49,7 @@ def _prepared(inputs: Inputs, normalize: bool) -> Inputs:
 
 
 def step(inputs: Inputs, state: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
-    """One token for each sequence. It reads nothing on the host, so it can be captured."""
+    """Advances each sequence by one token. It reads nothing on the host, so it can be captured."""
     q, k, v, g, beta = _prepared(inputs, normalize)
     state = state * g.exp()[..., None, None]
     change = beta[..., None, None] * (v[:, :, None] - k[:, :, None] @ state)
@@ -55,20 +58,26 @@ def step(inputs: Inputs, state: Tensor, normalize: bool) -> tuple[Tensor, Tensor
 
 
 def _in_chunks(x: Tensor, chunks: Chunks) -> Tensor:
-    """[chunks, heads, size, ...]. Past a sequence's end all is zero, and such a step leaves the state alone."""
+    """Gathers packed rows into [chunks, heads, size, ...].
+
+    Past a sequence's end all is zero, and such a step leaves the state alone.
+    """
     x = x.index_select(0, chunks.rows).unflatten(0, chunks.inside.shape)
     return x.masked_fill_(~chunks.inside.view(*x.shape[:2], *[1] * (x.ndim - 2)), 0).transpose(1, 2).contiguous()
 
 
 def chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan) -> tuple[Tensor, Tensor]:
-    """Within a chunk the steps are one triangular system, so only the chunks of a sequence go in turn."""
+    """Returns the output and the final states, computed a chunk of tokens at a time.
+
+    Within a chunk the steps are one triangular system, so only the chunks of a sequence go in turn.
+    """
     out, final = inputs.v.new_zeros(inputs.v.shape), state.to(state_type(inputs.v), copy=True)
     if not plan.longest:
         return out, final
     size = min(plan.longest, 32 if out.is_cpu else 64)
     chunks = Chunks(*plan.derive(tables.chunks, size, out.device))
     q, k, v, g, beta = (_in_chunks(x, chunks) for x in _prepared(inputs, normalize))
-    decayed = g.cumsum(2)[..., None]  # the log of the decay since the chunk began
+    decayed = g.cumsum(2)[..., None]  # It is the log of the decay since the chunk began.
     later = torch.ones(size, size, dtype=torch.bool, device=out.device).triu(1)
     between = (decayed - decayed.mT).masked_fill_(later, float("-inf")).exp_()
     gated_k = k * beta[..., None]

@@ -13,10 +13,11 @@ from ragged_compile.kernels.recurrent.fla import FlaKernel
 from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agree
 
-_CHECKED_SEQUENCES, _CHECKED_TOKENS = 2, 72  # the oracles go a token at a time; this many span two chunks
+_CHECKED_SEQUENCES, _CHECKED_TOKENS = 2, 72  # The oracles are slow, and this many tokens span two chunks.
 
 
 def _checked_part(plan: RecurrentPlan) -> tuple[Tensor, RecurrentPlan]:
+    """Returns the longest few sequences, and a plan of their first tokens, which is all that a check runs."""
     longest = plan.lengths.argsort(descending=True, stable=True)[:_CHECKED_SEQUENCES]
     return longest, RecurrentPlan(plan.starts[longest], plan.lengths[longest].clamp(max=_CHECKED_TOKENS))
 
@@ -51,7 +52,7 @@ def _is_right_delta(kernel: Kernel[DeltaCall], trial: DeltaCall) -> bool:
 
 
 class ConvCall(NamedTuple):
-    """See `causal_conv.ragged`."""
+    """The arguments of `causal_conv.ragged`, which gives their shapes."""
 
     x: Tensor
     weight: Tensor
@@ -104,6 +105,7 @@ CONV = Family(
 
 
 def delta(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan | None = None) -> tuple[Tensor, Tensor]:
+    """Runs the gated delta rule, and returns its output and final states. With no plan, each sequence has one token."""
     call = DeltaCall(inputs, state, normalize, plan)
     with torch.autocast(state.device.type, enabled=False):
         return DELTA.run(call) if plan is None or plan.longest else DELTA.oracle.run(call)

@@ -24,7 +24,7 @@ def _installed() -> bool:
 
 
 def _call_fla(name: str, inputs: list[Tensor], state: Tensor, normalize: bool, **layout: Any) -> tuple[Tensor, Tensor]:
-    """`inputs` are [batch, tokens, heads, ...]."""
+    """Calls the library's kernel of that name, on `inputs` that are [batch, tokens, heads, ...]."""
     q, k, v, g, beta = inputs
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     kernel = getattr(importlib.import_module("fla.ops.gated_delta_rule"), name)
@@ -38,26 +38,30 @@ def _fla_step(inputs: Inputs, state: Tensor, normalize: bool) -> tuple[Tensor, T
 
 
 def _adjoining(plan: RecurrentPlan, chunk_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor, tuple[Tensor]]:
-    """It takes no gaps and no empty sequences. It caches by a tensor's identity, so each plan's are new."""
+    """Returns the rows, sequences, offsets and chunks of a layout with no gaps and no empty sequences.
+
+    The library takes no other. It caches by a tensor's identity, so each plan gets new tensors.
+    """
     present = plan.lengths.nonzero()[:, 0]
-    offsets, firsts = (
-        F.pad(plan.lengths[present].cumsum(0), (1, 0)),
-        torch.arange(0, plan.longest, chunk_size, device="cpu"),
-    )
+    offsets = F.pad(plan.lengths[present].cumsum(0), (1, 0))
+    firsts = torch.arange(0, plan.longest, chunk_size, device="cpu")
     chunks = (firsts < plan.lengths[present, None]).nonzero().contiguous()
-    return tables.tokens(plan, plan.longest)[0], present, offsets, chunks, (offsets,)  # the last stays on the host
+    # `derive` moves only tensors to the device, so the offsets in a tuple stay on the host.
+    return tables.tokens(plan, plan.longest)[0], present, offsets, chunks, (offsets,)
 
 
 def _fla_chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan) -> tuple[Tensor, Tensor]:
     rows, present, offsets, chunks, (on_host,) = plan.derive(_adjoining, _CHUNK_SIZE, state.device)
     packed = [x.index_select(0, rows)[None] for x in inputs]
-    # Left to itself, it waits for the device twice: to read the offsets, and to send the chunks.
+    # Left to itself, the library waits for the device twice: to read the offsets, and to send the chunks.
     layout = {"cu_seqlens": offsets, "cu_seqlens_cpu": on_host, "chunk_indices": chunks, "chunk_size": _CHUNK_SIZE}
     out, final = _call_fla("chunk_gated_delta_rule", packed, state[present], normalize, **layout)
     return inputs.v.new_zeros(inputs.v.shape).index_copy_(0, rows, out[0]), state.float().index_copy(0, present, final)
 
 
 class FlaKernel(Kernel[DeltaCall]):
+    """The kernel that calls flash-linear-attention, where it is installed."""
+
     name = "flash-linear-attention"
 
     def refusal(self, call: DeltaCall) -> str | None:

@@ -1,7 +1,7 @@
 """The backward of flash attention over a plan's intervals. Importing this module imports Triton.
 
 It is launched twice: over tiles of queries for their gradient and the bias's, and over tiles of keys for theirs.
-So only a bias, which rows and heads may share, is added to atomically.
+So only a bias, which sequences and heads may share, is added to atomically.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -32,7 +32,7 @@ def _tile_gradients(
     HEADS: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr, TO_BIAS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The weights that the values got, and the gradient of q @ k.T."""
+    """Returns one tile's weights after dropout, and its gradient of q @ k.T. With `TO_BIAS` it adds to the bias's."""
     query, d_out, k, v = tiles
     lo_table, hi_table, lse, delta = tables
     scale, softcap = scoring
@@ -45,10 +45,10 @@ def _tile_gradients(
         scores = softcap * capped
     if BIASED:
         bias, d_bias, q_places, k_places, strides, d_strides = biases
-        batch_row, column = tl.load(q_places + 2 * row, live, 0), tl.load(q_places + 2 * row + 1, live, 0)
+        sequence, column = tl.load(q_places + 2 * row, live, 0), tl.load(q_places + 2 * row + 1, live, 0)
         key_column = tl.load(k_places + 2 * position + 1, inside, 0)
         wide_head = head + tl.zeros_like(column)
-        at = (batch_row * strides[0] + wide_head * strides[1] + column * strides[2])[:, None] + key_column * strides[3]
+        at = (sequence * strides[0] + wide_head * strides[1] + column * strides[2])[:, None] + key_column * strides[3]
         scores += load_bias(bias + at)
     total = tl.load(lse + slot, live, 0.0)
     weights = tl.where(seen, tl.exp(scores - tl.where(total == float("-inf"), 0.0, total)[:, None]), 0.0)
@@ -59,7 +59,7 @@ def _tile_gradients(
     d_weights = tl.dot(d_out, tl.trans(v), input_precision=PRECISION)
     d_scores = tl.where(seen, kept * d_weights - weights * tl.load(delta + slot, live, 0.0)[:, None], 0.0)
     if TO_BIAS:
-        at = (batch_row * d_strides[0] + wide_head * d_strides[1] + column * d_strides[2])[:, None]
+        at = (sequence * d_strides[0] + wide_head * d_strides[1] + column * d_strides[2])[:, None]
         tl.atomic_add(d_bias + at + key_column * d_strides[3], d_scores, seen)
     if CAPPED:
         d_scores *= 1 - capped * capped
@@ -68,7 +68,7 @@ def _tile_gradients(
 
 @triton.jit
 def _rows_that_see(lo_table, hi_table, start, end, first_key, end_key):
-    """The run of rows in [start, end) from the first to the last that sees one of those keys."""
+    """Returns the shortest range within [start, end) that holds every row that sees a key in [first_key, end_key)."""
     first, last = end, start
     for chunk in range(start, end, 256):
         row = chunk + tl.arange(0, 256)
@@ -89,7 +89,10 @@ def attention_backward(
     INDEXED: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr, DROPS: tl.constexpr,
     TO_BIAS: tl.constexpr, FOR_KEYS: tl.constexpr, PRECISION: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
-    """`size` is the last offset of the side that the programs tile. The gradients start as zeros."""
+    """Computes the gradients of k and v if `FOR_KEYS`, and else those of q and the bias.
+
+    `size` is the last offset of the side that the programs tile. The gradients must start as zeros.
+    """
     tables, scoring, dropping = (lo_table, hi_table, lse, delta), (scale, softcap), (seed, drop_below, keep_scale)
     strides = bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride
     d_strides = d_bias_row_stride, d_bias_head_stride, d_bias_q_stride, d_bias_k_stride
@@ -109,7 +112,7 @@ def attention_backward(
         d_keys, d_values = tl.zeros([BLOCK_N, BLOCK_D], tl.float32), tl.zeros([BLOCK_N, BLOCK_V], tl.float32)
         start, stop = tl.load(offsets + segment), tl.load(offsets + segment + 1)
         start, stop = _rows_that_see(lo_table, hi_table, start, stop, first, first + BLOCK_N)
-        # One loop with no branch, which Triton can pipeline.
+        # This is one loop with no branch, so that Triton can pipeline it.
         for step in range(0, tl.cdiv(stop - start, BLOCK_M) * GROUP):
             row, head = start + step // GROUP * BLOCK_M + tl.arange(0, BLOCK_M), own_head * GROUP + step % GROUP
             live = row < stop

@@ -14,7 +14,7 @@ from ragged_compile.kernels.attention.triton.forward import LOG2_E, accumulate
 
 @triton.jit
 def _cache(where, like):
-    """Its address, and the strides of its tokens and its heads. All keep a row on 16 bytes."""
+    """Returns a cache's address, and the strides of its tokens and its heads. All three keep each row on 16 bytes."""
     address = tl.multiple_of(tl.load(where).to(tl.pointer_type(like.dtype.element_ty)), 16)
     return address, tl.load(where + 1) * 8, tl.load(where + 2) * 8
 
@@ -36,6 +36,7 @@ def write_entries(
     k, v, where, k_stride, k_head_stride, v_stride, v_head_stride,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
+    """Writes each live sequence's new key and value into its cache. One program serves one head of one row."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     if row < tl.load(where + 10):
         sequence = tl.load(tl.load(where + 9).to(tl.pointer_type(tl.int64)) + row)
@@ -52,7 +53,7 @@ def attend_splits(
     BLOCK_G: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     INDIRECT: tl.constexpr, UNIT: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one split of one query's keys, for all the heads that share a KV head."""
+    """Attends to one split of one query's keys in each program, for all the heads that share a KV head."""
     row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
     if INDIRECT:
         (k_at, k_step, k_head_step), (v_at, v_step, v_head_step) = _cache(where, q), _cache(where + 3, q)
@@ -93,7 +94,7 @@ def merge_splits(
     parts, part_lse, out, lse,
     VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_V: tl.constexpr, WITH_LSE: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one head of one query."""
+    """Merges the splits' results by their log-sum-exps. One program serves one head of one query."""
     slot, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_V)
     part = slot * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(part_lse + part)

@@ -12,22 +12,28 @@ from ragged_compile.kernels.cuda import Gpu
 
 MOST_SEGMENTS = 4096
 _FARTHEST = 1 << 30
-_MOST_SCANNED = 1 << 28  # marks, by all programs together
-_BLOCKS = 512, 4096  # of a sequence's columns, and of a scan
+_MOST_SCANNED = 1 << 28  # All the programs together may scan this many marks.
+_BLOCKS = 512, 4096  # These are the block sizes for a sequence's columns, and for a scan.
 
 
 class Summary(NamedTuple):
+    """What the host reads back about a plan that was made on the device."""
+
     tokens: int
-    indexed: tuple[bool, ...]  # by mask: some packed token is no key
-    is_blind: bool  # a token that must see a key sees none
+    indexed: tuple[bool, ...]  # For each mask, it says whether some packed token isn't a key.
+    is_blind: bool  # A token that must see a key sees none.
 
 
-def can_plan(rows: int, columns: int) -> bool:
-    return 0 < rows <= MOST_SEGMENTS and 0 < rows * rows * columns <= _MOST_SCANNED
+def can_plan(sequences: int, columns: int) -> bool:
+    """Tells whether a batch is small enough to plan on the device, where each sequence scans all the earlier ones."""
+    return 0 < sequences <= MOST_SEGMENTS and 0 < sequences * sequences * columns <= _MOST_SCANNED
 
 
 class DevicePlanner:
-    """Each mask's table holds the five parts of a `Plan`, at a pitch that suits every bucket."""
+    """The buffers and the launcher of the planning kernel.
+
+    Each mask's table holds the five parts of a `Plan`, `_pitch` entries apart, which leaves room for every bucket.
+    """
 
     def __init__(
         self, gpu: Gpu, device: torch.device, bands: Sequence[tuple[int | None, int | None]], most_tokens: int
@@ -41,25 +47,31 @@ class DevicePlanner:
         with torch.inference_mode(False):
             self._bands = torch.tensor(edges, dtype=torch.int32, device=device)
             self._tables = torch.zeros(len(bands), 5, self._pitch, dtype=torch.int32, device=device)
-            self.places = torch.zeros(most_tokens, 2, dtype=torch.long, device=device)  # as in `Rows`
+            self.places = torch.zeros(most_tokens, 2, dtype=torch.long, device=device)  # It becomes `Rows.places`.
             self._summaries = gpu.mailbox(len(bands), 3)
 
     def plan(self, marks: Tensor, positions: Tensor, room: int, segments: int) -> None:
-        """`marks` is [masks, sequences, columns]. `positions` gets each token's packed row, or -1 from `room` on."""
-        masks, rows, columns = marks.shape
+        """Launches the planner on `marks`, which is [masks, sequences, columns].
+
+        `positions` gets each token's packed row, or -1 if it has none or that row would be `room` or later.
+        """
+        masks, sequences, columns = marks.shape
         buffers = marks, self._bands, self._tables, self.places, positions, self._summaries
-        sizes = rows, columns, room, segments, self._pitch
-        self._gpu.launch(self._launch, (rows + 1, masks, 1), buffers, *sizes, *_BLOCKS)
+        sizes = sequences, columns, room, segments, self._pitch
+        self._gpu.launch(self._launch, (sequences + 1, masks, 1), buffers, *sizes, *_BLOCKS)
 
     def summary(self) -> Summary:
-        """Waits for the latest plan."""
+        """Waits for the latest plan, and returns its summary."""
         found = self._gpu.read(self._summaries)
         if is_blind := any([blind for _, _, blind in found]):
-            self._summaries.zero_()  # the kernel only ever sets that flag
+            self._summaries.zero_()  # The kernel sets that flag, but never clears it.
         return Summary(found[0][0], tuple([tokens != keys for tokens, keys, _ in found]), is_blind)
 
     def as_static(self, mask: int, on_host: Plan, indexed: bool) -> tuple[Tensor, Any]:
-        """The table and header for a capture. `on_host` is the same batch's plan, on which kernels are checked."""
+        """Returns one mask's table and header, for a capture.
+
+        `on_host` is the host's plan of the same batch, on which kernels are checked.
+        """
         size, offsets, table = on_host.size, len(on_host.q_offsets), self._tables[mask]
         parts = [part[:length] for part, length in zip(table, (size, size, offsets, offsets, size), strict=True)]
         plan = Plan(table, Pattern.INTERVALS, (0, 0), size, indexed, on_host.q_offsets, on_host.k_offsets, static=True)

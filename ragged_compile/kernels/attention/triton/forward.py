@@ -11,14 +11,14 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def keeps(seed, slot, position, drop_below):
-    """As `dropout.kept`. A query's slot is its row * heads + its head."""
+    """Returns the mask of the weights that dropout keeps, as `dropout.kept` does. A slot is row * heads + head."""
     of_queries, of_keys = tl.load(seed + 2 * slot).to(tl.int32), tl.load(seed + 2 * position + 1).to(tl.int32)
     return ((of_queries | 1)[:, None].to(tl.uint32) * (of_keys | 1).to(tl.uint32)).to(tl.int32) >= drop_below
 
 
 @triton.jit
 def load_bias(at):
-    """Bytes are a boolean mask."""
+    """Loads a tile of the bias as fp32. Bytes are a boolean mask, and become 0 or -inf."""
     added = tl.load(at)
     if added.dtype == tl.uint8:
         added = tl.where(added != 0, 0.0, float("-inf"))
@@ -27,7 +27,7 @@ def load_bias(at):
 
 @triton.jit
 def find_tile(offsets, segments, size, BLOCK: tl.constexpr):
-    """This program's segment, the start of its tile, and the segment's end. No tile spans two segments.
+    """Returns this program's segment, the start of its tile, and the segment's end. No tile spans two segments.
 
     Segment s owns the programs from offsets[s] // BLOCK + s on, which is always enough. So the grid depends
     only on the bounds on tokens and segments, and a captured launch serves every layout. The filler rows,
@@ -38,7 +38,7 @@ def find_tile(offsets, segments, size, BLOCK: tl.constexpr):
         index = chunk + tl.arange(0, 128)
         first_program = tl.load(offsets + index, index <= segments, 0) // BLOCK + index
         segment += tl.sum(((first_program <= program) & (index <= segments)).to(tl.int32))
-    start = tl.load(offsets + segment, segment >= 0, 0)  # keys may start late, which leaves programs spare
+    start = tl.load(offsets + segment, segment >= 0, 0)  # Keys may start late, which leaves programs spare.
     end = tl.where(segment >= 0, tl.load(offsets + segment + 1, segment < segments, size), 0)
     return segment, start + (program - start // BLOCK - segment) * BLOCK, end
 
@@ -97,7 +97,7 @@ def attention(
     INDEXED: tl.constexpr, WITH_LSE: tl.constexpr, UPCAST: tl.constexpr, CAPPED: tl.constexpr, BIASED: tl.constexpr,
     DROPS: tl.constexpr, PRECISION: tl.constexpr, UNIT: tl.constexpr, MENDS: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one head of one tile of queries.
+    """Computes the forward. One program serves one head of one tile of queries.
 
     The heads' strides count in `UNIT`s: Triton itself notes only multiples of 16, and without knowing the alignment it
     loads element by element, and spills. With `MENDS`, another kernel has filled `out`, and only the tiles that hold a
@@ -138,8 +138,8 @@ def attention(
     )
     bias_rows = bias
     if BIASED:
-        batch_row, column = tl.load(q_places + 2 * row, live, 0), tl.load(q_places + 2 * row + 1, live, 0)
-        bias_rows = bias + batch_row * bias_row_stride + head.to(tl.int64) * bias_head_stride + column * bias_q_stride
+        sequence, column = tl.load(q_places + 2 * row, live, 0), tl.load(q_places + 2 * row + 1, live, 0)
+        bias_rows = bias + sequence * bias_row_stride + head.to(tl.int64) * bias_head_stride + column * bias_q_stride
     dropping = seed, row * HEADS + head, drop_below, keep_scale
     edges = start, inner_start, inner_end, end
     for part in tl.static_range(3):

@@ -23,6 +23,7 @@ def _strides(call: AttentionCall) -> list[int]:
 
 
 def _unit(call: AttentionCall) -> int:
+    """Returns the unit in which a kernel is given the strides, from which it learns their alignment."""
     return math.gcd(8, *_strides(call))
 
 
@@ -57,11 +58,13 @@ def _attend(call: AttentionCall, tiling: int, mends: bool = False) -> None:
 
 
 def mend(call: AttentionCall) -> None:
-    """After a library's kernel, in one pass over its output: zeros the rows with no key, and redoes any with a NaN."""
+    """Repairs a library kernel's output in one pass: it zeros the rows with no key, and recomputes any with a NaN."""
     _attend(call, 0, mends=True)
 
 
 class _TilingKernel(Kernel[AttentionCall]):
+    """Triton's forward with one of its tilings, so that the registry can time them against each other."""
+
     def __init__(self, number: int) -> None:
         self.name, self._number = f"tiling {number}", number
 
@@ -77,6 +80,8 @@ TILINGS = attention_family("Triton's attention", [_FIRST, _TilingKernel(1), _Til
 
 
 class TritonKernel(AttentionKernel):
+    """Our flash attention for the GPU, which reads any intervals and key index in place."""
+
     name = "triton"
 
     def refusal(self, call: AttentionCall) -> str | None:
@@ -101,16 +106,12 @@ class TritonKernel(AttentionKernel):
 
         plan, config, segments, unit = call.plan, call.config, len(call.plan.q_offsets) - 1, _unit(call)
         tensors = *call[:3], gradients.out, call.lse, *gradients[1:5], *plan.intervals, *plan.device_offsets
-        d_bias = (
-            (gradients.delta, 0, 0, 0, 0)
-            if gradients.bias is None
-            else (gradients.bias, *broadcast_strides(gradients.bias))
-        )
+        d_bias: tuple[Any, ...] = gradients.delta, 0, 0, 0, 0
+        if gradients.bias is not None:
+            d_bias = gradients.bias, *broadcast_strides(gradients.bias)
         rest = *_score_arguments(call, unit), *d_bias, *_dropout_arguments(call)
-        for for_keys, size, heads in (
-            (False, plan.q_offsets[-1], config.heads),
-            (True, plan.k_offsets[-1], config.kv_heads),
-        ):
+        sides = (False, plan.q_offsets[-1], config.heads), (True, plan.k_offsets[-1], config.kv_heads)
+        for for_keys, size, heads in sides:
             constants = backward_constants(config, plan.indexed, for_keys)
             kernel = attention_backward[size // constants["BLOCK_N" if for_keys else "BLOCK_M"] + segments, heads]
             launch(config.device, kernel, *tensors, _key_index(plan), segments, size, *rest, UNIT=unit, **constants)

@@ -1,4 +1,4 @@
-"""Turns a batch's masks into its count, its row index and its plans. Importing this module imports Triton."""
+"""Turns a batch's masks into its token count, its row index and its plans. Importing this module imports Triton."""
 
 # mypy: disable-error-code="no-untyped-def"
 
@@ -14,7 +14,7 @@ NOWHERE = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def _marked(marks, at, end, MARK: tl.constexpr):
-    """1 or 0; the latter outside [0, end)."""
+    """Returns 1 for each place in `at` that has the mark, and 0 for the others and outside [0, end)."""
     return ((tl.load(marks + at, (at >= 0) & (at < end), 0) & MARK) != 0).to(tl.int32)
 
 
@@ -28,7 +28,7 @@ def _count(marks, end, MARK: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _ranks(flags, before):
-    """For each place, how many are flagged ahead of it; and how many ahead of the next block."""
+    """Returns the number of flags ahead of each place, and the number ahead of the next block."""
     return before + tl.cumsum(flags, 0) - flags, before + tl.sum(flags)
 
 
@@ -36,7 +36,10 @@ def _ranks(flags, before):
 def _plan_sequence(
     marks, band, tables, places, positions, summary, row, columns, packed, keys, room, BLOCK: tl.constexpr
 ):  # fmt: skip
-    """`packed` and `keys` count those of earlier sequences. Column c sees the keys in [c + low, c + high)."""
+    """Writes the intervals, key index and places of the sequence numbered `row`.
+
+    `packed` and `keys` count the tokens and keys of earlier sequences. Column c sees the keys in [c + low, c + high).
+    """
     lo_table, hi_table, key_index = tables
     low = tl.minimum(tl.maximum(tl.load(band), -columns), columns)
     high = tl.minimum(tl.maximum(tl.load(band + 1), -columns), columns)
@@ -63,7 +66,7 @@ def _plan_sequence(
 
 @triton.jit
 def _plan_filler(marks, tables, places, rows, columns, packed, keys, room, BLOCK: tl.constexpr):
-    """Filler rows copy the first packed row, and see no key."""
+    """Writes the entries of the filler rows, which copy the first packed row and see no key."""
     lo_table, hi_table, key_index = tables
     firsts = tl.full([BLOCK], NOWHERE, tl.int32)
     for start in range(0, rows * columns, BLOCK):
@@ -86,21 +89,23 @@ def plan(
     marks, bands, all_tables, places, positions, summaries, rows, columns, room, segments, pitch,
     ROW_BLOCK: tl.constexpr, SCAN_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program serves one sequence under one mask, and one more the totals. `room` rows are written.
+    """Plans a batch of `rows` sequences into `room` packed rows. `DevicePlanner` holds the buffers.
 
-    Each counts the earlier sequences for itself, so none waits for another. See `DevicePlanner` for the buffers.
+    One program serves one sequence under one mask, and one more for each mask writes the totals. Each counts the
+    earlier sequences for itself, so none waits for another.
     """
-    row, mask = tl.program_id(0), tl.program_id(1)
+    sequence, mask = tl.program_id(0), tl.program_id(1)
     marks += mask * rows * columns
     table, summary = all_tables + mask * 5 * pitch, summaries + mask * 3
     tables, q_offsets, k_offsets = (table, table + pitch, table + 4 * pitch), table + 2 * pitch, table + 3 * pitch
-    packed, keys = _count(marks, row * columns, PACKED, SCAN_BLOCK), _count(marks, row * columns, KEY, SCAN_BLOCK)
-    if row < rows:
-        tl.store(q_offsets + row, packed)
-        tl.store(k_offsets + row, keys)
+    packed = _count(marks, sequence * columns, PACKED, SCAN_BLOCK)
+    keys = _count(marks, sequence * columns, KEY, SCAN_BLOCK)
+    if sequence < rows:
+        tl.store(q_offsets + sequence, packed)
+        tl.store(k_offsets + sequence, keys)
         _plan_sequence(
-            marks + row * columns, bands + 2 * mask, tables, places, positions, summary, row, columns, packed, keys,
-            room, ROW_BLOCK,
+            marks + sequence * columns, bands + 2 * mask, tables, places, positions, summary, sequence, columns,
+            packed, keys, room, ROW_BLOCK,
         )  # fmt: skip
     else:
         tl.store(summary, packed)

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention.call import AttentionCall
+from ragged_compile.kernels.attention.triton.tiles import block_size
 from ragged_compile.kernels.triton_support import allows_tf32, dot_constants, launch
 
-UNIT = 8  # of the strides in `Addresses`
+UNIT = 8  # The strides in `Addresses` count in units of this many elements.
 _MOST_SPLITS, _LARGEST_GROUP, _TILE_BYTES = 16, 64, 16384
 
 
 class Addresses(NamedTuple):
-    """Of one layer on one step. decode.py reads them by position."""
+    """Where one layer's cache and plan lie on one decode step. decode.py reads these fields by position."""
 
     k: int
     k_stride: int
@@ -26,22 +27,19 @@ class Addresses(NamedTuple):
     lo: int
     hi: int
     key_index: int
-    sequences: int  # an int64 for each row, up to `count`
+    sequences: int  # It points to the int64 sequence of each of the first `count_` rows.
     count_: int
-    pitch: int
+    pitch: int  # A new entry goes to the row sequence * pitch + column of the cache.
     column: int
 
 
 def takes_group(heads: int, kv_heads: int) -> bool:
+    """Tells whether one program can serve all the query heads that share a KV head."""
     return heads // kv_heads <= _LARGEST_GROUP
 
 
-def _block(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
 def constants_for(q: Tensor, kv_heads: int, value_dim: int, softcap: float) -> dict[str, Any]:
-    """There are splits enough to give each multiprocessor two programs."""
+    """Returns the constants of `attend_splits`. It aims at enough splits to give each multiprocessor two programs."""
     (rows, heads, head_dim), gpu = q.shape, cuda.of(q.device)
     wanted = math.ceil(2 * gpu.multiprocessors / (rows * kv_heads)) if gpu else 2
     return dot_constants(q.dtype, allows_tf32(q)) | {
@@ -50,10 +48,10 @@ def constants_for(q: Tensor, kv_heads: int, value_dim: int, softcap: float) -> d
         "HEAD_DIM": head_dim,
         "VALUE_DIM": value_dim,
         "SPLITS": min(_MOST_SPLITS, 1 << (wanted - 1).bit_length()),
-        "BLOCK_G": _block(heads // kv_heads),
-        "BLOCK_N": max(16, min(64, _TILE_BYTES // (_block(max(head_dim, value_dim)) * q.itemsize))),
-        "BLOCK_D": _block(head_dim),
-        "BLOCK_V": _block(value_dim),
+        "BLOCK_G": block_size(heads // kv_heads),
+        "BLOCK_N": max(16, min(64, _TILE_BYTES // (block_size(max(head_dim, value_dim)) * q.itemsize))),
+        "BLOCK_D": block_size(head_dim),
+        "BLOCK_V": block_size(value_dim),
         "CAPPED": bool(softcap),
     }
 
@@ -66,9 +64,8 @@ def _attend(
     (rows, heads, value_dim), constants = out.shape, constants_for(q, kv_heads, out.shape[2], softcap)
     parts = q.new_empty(rows, heads, constants["SPLITS"], value_dim, dtype=torch.float32)
     part_lse, grid = parts.new_empty(parts.shape[:3]), (rows, kv_heads, constants["SPLITS"])
-    launch(
-        q.device, attend_splits[grid], q, parts, part_lse, scale, softcap, *q.stride()[:2], *cache, **constants, **how
-    )
+    arguments = q, parts, part_lse, scale, softcap, *q.stride()[:2], *cache
+    launch(q.device, attend_splits[grid], *arguments, **constants, **how)
     merging = {name: constants[name] for name in ("VALUE_DIM", "SPLITS", "BLOCK_V")}
     results = out, part_lse if lse is None else lse
     launch(q.device, merge_splits[(rows * heads,)], parts, part_lse, *results, **merging, WITH_LSE=lse is not None)
@@ -90,7 +87,11 @@ def attend(call: AttentionCall) -> None:
 def attend_indirectly(
     where: Tensor, kv_heads: int, value_dim: int, scale: float, softcap: float, q: Tensor, *new: Tensor
 ) -> tuple[Tensor]:
-    """`where` holds a layer's `Addresses`. `new` are its new keys and values, unless it only reads its cache."""
+    """Runs a decode step's attention on the cache and the plan whose `Addresses` are in `where`.
+
+    `new` are the layer's new keys and values, which are first written to the cache. A layer that only reads its cache
+    has none.
+    """
     from ragged_compile.kernels.attention.triton.decode import write_entries
 
     q, *given = (x if x.stride(2) == 1 else x.contiguous() for x in (q, *new))
@@ -98,8 +99,8 @@ def attend_indirectly(
         sizes = {
             "HEAD_DIM": q.shape[2],
             "VALUE_DIM": value_dim,
-            "BLOCK_D": _block(q.shape[2]),
-            "BLOCK_V": _block(value_dim),
+            "BLOCK_D": block_size(q.shape[2]),
+            "BLOCK_V": block_size(value_dim),
         }
         strides = (stride for x in given for stride in x.stride()[:2])
         launch(q.device, write_entries[len(q), kv_heads], *given, where, *strides, **sizes)

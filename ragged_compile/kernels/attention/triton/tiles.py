@@ -10,14 +10,17 @@ from ragged_compile.kernels.triton_support import dot_constants
 
 
 class Tiling(NamedTuple):
+    """The queries and keys in one tile, with Triton's `num_warps` and `num_stages`."""
+
     queries: int
     keys: int
     warps: int
     stages: int
 
 
-# By the widest padded head size served. The first serves where nothing is timed. Each fits the 99 KiB of shared
-# memory of any sm_80+ GPU, and spills no register up to size 128; `make test-cuda` checks that.
+# The tilings are listed by the widest padded head size that they serve, and the first serves where nothing is timed.
+# Each fits the 99 KiB of shared memory of any sm_80+ GPU, and spills no register up to size 128. `make test-cuda`
+# checks that.
 _FORWARD = {
     "half": {
         64: (Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)),
@@ -37,16 +40,17 @@ _BACKWARD = {
 }
 
 
-def _blocks(config: Config) -> list[int]:
-    return [max(16, 1 << (size - 1).bit_length()) for size in (config.head_dim, config.value_dim)]
+def block_size(size: int) -> int:
+    """Rounds a size up to a power of two, and to at least 16, as `tl.dot` needs."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def _entry(table: dict[str, Any], config: Config) -> Any:
     if config.dtype == torch.float32:
         kind = "tf32" if config.tf32 else "fp32"
-    else:  # a bias or dropout takes registers of its own
+    else:  # A bias or dropout takes registers of its own.
         kind = "half, scores changed" if config.biased or config.dropout else "half"
-    return table[kind][max(64, *_blocks(config))]
+    return table[kind][max(64, block_size(config.head_dim), block_size(config.value_dim))]
 
 
 def forward_tilings(config: Config) -> tuple[Tiling, ...]:
@@ -54,7 +58,6 @@ def forward_tilings(config: Config) -> tuple[Tiling, ...]:
 
 
 def _constants(config: Config, indexed: bool, tiling: Tiling) -> dict[str, Any]:
-    block_d, block_v = _blocks(config)
     return dot_constants(config.dtype, config.tf32) | {
         "HEADS": config.heads,
         "GROUP": config.heads // config.kv_heads,
@@ -62,8 +65,8 @@ def _constants(config: Config, indexed: bool, tiling: Tiling) -> dict[str, Any]:
         "VALUE_DIM": config.value_dim,
         "BLOCK_M": tiling.queries,
         "BLOCK_N": tiling.keys,
-        "BLOCK_D": block_d,
-        "BLOCK_V": block_v,
+        "BLOCK_D": block_size(config.head_dim),
+        "BLOCK_V": block_size(config.value_dim),
         "INDEXED": indexed,
         "CAPPED": bool(config.softcap),
         "BIASED": config.biased,

@@ -1,20 +1,24 @@
 // One call of the attention kernel.
+//
+// Layout: q, k and v are [tokens, heads, size], with strides that count elements and a contiguous last axis. `out` and
+// the gradients have the same axes and are contiguous, and `lse` and `delta` are [tokens, heads]. Query i sees the keys
+// [lo[i], hi[i]), through `key_index` if there is one. `offsets` has each segment's first query, and then their end.
 
 #pragma once
 
 #include "elements.h"
 
-// attention/cpp.py fills this in, in this order. Strides count elements.
+// attention/cpp.py fills this in, in this order.
 struct Call {
   const char *q, *k, *v;
   char *out;
   float *lse;
   const int32_t *lo, *hi, *offsets, *key_index;
-  const void *bias;  // floats; or with `bias_is_mask`, a byte for each pair, which is zero to hide it
+  const void *bias;  // It holds floats, or with `bias_is_mask` a byte for each pair, which is zero to hide it.
   const int64_t *q_places, *k_places, *seed;
   const float *d_out, *delta;
-  float *d_q, *d_k, *d_v;  // those of keys are in the order that intervals count them
-  Type type;               // of q, k, v and out; the backward takes FP32
+  float *d_q, *d_k, *d_v;  // The rows of d_k and d_v are in the order that intervals count the keys.
+  Type type;               // It is the type of q, k, v and out. The backward takes only FP32.
   int64_t segments, heads, kv_heads, head_dim, value_dim, threads;
   int64_t q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride;
   int64_t bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride, bias_is_mask, drop_below;

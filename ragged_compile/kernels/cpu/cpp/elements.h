@@ -1,4 +1,7 @@
 // The types that tensors hold, and conversions between them.
+//
+// Layout: an element is 4 bytes of fp32, 2 of bf16 (the upper half of an fp32), or 1 of int8. A conversion reads
+// elements that are `step` apart, and writes them contiguously.
 
 #pragma once
 
@@ -6,23 +9,26 @@
 
 #include "vectors.h"
 
-enum Type : int64_t { FP32, BF16, INT8 };  // as in native/instructions.py
+enum Type : int64_t { FP32, BF16, INT8 };  // This is `TYPES` in cpu/instructions.py.
 
-typedef uint16_t Half;  // the bits of a bfloat16
+typedef uint16_t Half;  // It holds the bits of a bf16.
 
 INLINE int64_t size_of(Type type) { return type == FP32 ? 4 : type == INT8 ? 1 : 2; }
 
 INLINE float from_bits(uint32_t bits) {
   float x;
-  return memcpy(&x, &bits, sizeof x), x;
+  memcpy(&x, &bits, sizeof x);
+  return x;
 }
 
 INLINE uint32_t bits_of(float x) {
   uint32_t bits;
-  return memcpy(&bits, &x, sizeof x), bits;
+  memcpy(&bits, &x, sizeof x);
+  return bits;
 }
 
-INLINE uint32_t rounded_bits(float x) {  // to the nearest bfloat16, ties to even
+// Rounds to the nearest bf16, with ties to even.
+INLINE uint32_t rounded_bits(float x) {
   const uint32_t bits = bits_of(x);
   return (x != x ? 0x7fc00000u : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000u;
 }
@@ -30,20 +36,20 @@ INLINE uint32_t rounded_bits(float x) {  // to the nearest bfloat16, ties to eve
 template <typename To>
 INLINE To cast(float x) {
   if constexpr (std::is_same_v<To, Half>) return rounded_bits(x) >> 16;
-  else if constexpr (std::is_same_v<To, float>) return x;
-  else return To(int8_t(int32_t(x)));
+  if constexpr (std::is_same_v<To, float>) return x;
+  return To(int8_t(int32_t(x)));
 }
 
 template <typename To>
 INLINE To cast(Half x) {
   if constexpr (std::is_same_v<To, Half>) return x;
-  else return cast<To>(from_bits(uint32_t(x) << 16));
+  return cast<To>(from_bits(uint32_t(x) << 16));
 }
 
 template <typename To>
 INLINE To cast(int8_t x) {
   if constexpr (std::is_same_v<To, Half>) return bits_of(x) >> 16;
-  else return To(x);
+  return To(x);
 }
 
 template <typename From, typename To>

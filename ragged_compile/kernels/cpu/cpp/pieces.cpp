@@ -1,4 +1,11 @@
 // Runs a piece's instructions over its rows, a block at a time, and runs pieces and attention in turn.
+//
+// Layout:
+//   a piece's code   | Piece | `count` Instructions | fp32 constants |
+//   a table          | constants | row memory | block memory | the inputs, then the outputs |   (addresses)
+//   the workspace    | for each thread: a panel, a spare panel, row memory | blocks | weights packed in this call |
+// Row memory holds one row's values between two products. A block holds, at `block_stride` bytes a row, the values that
+// a product reads or writes, or that must outlast one. Packed weights are each product's panels, in order.
 
 #include "attention.h"
 #include "row_ops.h"
@@ -6,12 +13,12 @@
 
 OpenMp openmp;
 
-constexpr int64_t ROWS_OF_A_THREAD = 96;  // a block, which stays in the cache from the first product to the last
-constexpr int64_t ROWS_OF_ALL = 384;      // a block that the threads share
+constexpr int64_t ROWS_OF_A_THREAD = 96;  // A thread's own block stays in the cache from the first product to the last.
+constexpr int64_t ROWS_OF_ALL = 384;      // A block that the threads share has up to this many rows.
 
-enum Home { CONSTANTS, ROW_MEMORY, BLOCK_MEMORY, TENSORS };  // the first entries of a table
+enum Home { CONSTANTS, ROW_MEMORY, BLOCK_MEMORY, TENSORS };  // These are the first entries of a table.
 
-// native/instructions.py encodes this. The instructions follow, and then the constants.
+// The head of a piece's code, as cpu/instructions.py encodes it.
 struct Piece {
   int64_t count, tensors, row_bytes, block_stride;
 
@@ -42,27 +49,28 @@ struct Piece {
   }
 };
 
-// How one call runs a piece. native/cpp.py fills this in, in this order.
+// How one call runs a piece. cpu/cpp_pieces.py fills this in, in this order.
 struct Schedule {
   const Piece *piece;
-  int64_t is_packed;  // the weights were packed ahead, and their address follows the tensors'
-  int64_t by_rows;    // each thread takes its own rows, and not its own outputs
+  int64_t is_packed;  // The weights were packed ahead, and their address follows the tensors'.
+  int64_t by_rows;    // Each thread takes its own rows, and not its own outputs.
 };
 
-// Divides a call's workspace: what each thread has to itself, then the blocks, then the weights that it packs.
+// The sizes of the parts of a call's workspace.
 struct Workspace {
   int64_t panel_bytes, own_bytes, block_bytes, packed_at, bytes;
 
   Workspace(const Schedule &schedule, int64_t rows, int64_t threads) {
     const Piece &piece = *schedule.piece;
-    panel_bytes = piece.panel_bytes(), own_bytes = piece.row_bytes + 2 * panel_bytes;
+    panel_bytes = piece.panel_bytes();
+    own_bytes = piece.row_bytes + 2 * panel_bytes;
     block_bytes = least(rows, schedule.by_rows ? ROWS_OF_A_THREAD : ROWS_OF_ALL) * piece.block_stride;
     packed_at = threads * own_bytes + (schedule.by_rows ? threads : 1) * block_bytes;
     bytes = packed_at + (schedule.by_rows && !schedule.is_packed ? piece.packed_bytes() : 0);
   }
 };
 
-// Within a parallel region.
+// Packs every product's weight. All the threads of a parallel region must call it.
 static void pack_all(const Piece &piece, Table table, char *packed, float *spare) {
   piece.each_product(table, [&](auto product) {
     const Share panels = own_share(0, product.panels());
@@ -73,6 +81,7 @@ static void pack_all(const Piece &piece, Table table, char *packed, float *spare
   openmp.barrier();
 }
 
+// Takes one block of rows through the whole piece, on this thread alone.
 static void run_own_rows(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end) {
   for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
     if ((next = piece.next_product(what)) != what) {
@@ -86,7 +95,9 @@ static void run_own_rows(const Piece &piece, Table table, const char *packed, in
   }
 }
 
-static void run_own_outputs(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end, char *own, float *spare) {
+// Takes one block through the piece with the other threads. They share out each product's panels, and other ops' rows.
+static void run_own_outputs(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end, char *own,
+                            float *spare) {
   for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
     if ((next = piece.next_product(what)) != what) {
       const Share rows = own_share(first, end);
@@ -98,9 +109,15 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
       const int64_t bytes = product.panel_bytes();
       const Share panels = own_share(0, product.panels());
       for (int64_t panel = panels.first; panel < panels.end; panel++) {
-        if (packed) product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end, {packed + (panel + 1) * bytes, bytes});
-        else if (end - first <= product.FEW_ROWS && what->b.step == 1) product.with_dots(panel, first, end, spare);
-        else product.pack(panel, (Floats *)own, spare), product.with_panel(panel, (Floats *)own, first, end, {own, 0});
+        if (packed) {
+          product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end,
+                             {packed + (panel + 1) * bytes, bytes});
+        } else if (end - first <= product.FEW_ROWS && what->b.step == 1) {
+          product.with_dots(panel, first, end, spare);
+        } else {
+          product.pack(panel, (Floats *)own, spare);
+          product.with_panel(panel, (Floats *)own, first, end, {own, 0});
+        }
       }
       if (packed) packed += product.panels() * bytes;
     });
@@ -109,7 +126,7 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
   }
 }
 
-// Blocks shrink towards the end, so that the threads finish together.
+// Claims the next block, and returns its first row. Blocks shrink towards the end, so that the threads finish together.
 static int64_t claim_rows(int64_t *taken, int64_t rows, int64_t threads, int64_t *end) {
   int64_t first = __atomic_load_n(taken, __ATOMIC_RELAXED);
   do {
@@ -129,32 +146,39 @@ extern "C" void run_piece(const Schedule *schedule, Table tensors, int64_t rows,
   int64_t taken = 0;
   in_parallel(threads, [&] {
     const int64_t thread = openmp.thread_number();
-    char *table[TENSORS + piece.tensors], *own = memory + thread * space.own_bytes;
+    char *table[TENSORS + piece.tensors];
+    char *own = memory + thread * space.own_bytes;
     char *packed = schedule->is_packed ? tensors[piece.tensors] : nullptr;
     char *block = memory + threads * space.own_bytes + (schedule->by_rows ? thread * space.block_bytes : 0);
     float *spare = (float *)(own + space.panel_bytes);
     memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
-    table[CONSTANTS] = (char *)piece.end(), table[ROW_MEMORY] = own + 2 * space.panel_bytes;
-    if (schedule->by_rows && !packed) pack_all(piece, table, packed = memory + space.packed_at, spare);
+    table[CONSTANTS] = (char *)piece.end();
+    table[ROW_MEMORY] = own + 2 * space.panel_bytes;
+    if (schedule->by_rows && !packed) {
+      packed = memory + space.packed_at;
+      pack_all(piece, table, packed, spare);
+    }
     for (int64_t first, end; schedule->by_rows && (first = claim_rows(&taken, rows, threads, &end)) < rows;) {
       table[BLOCK_MEMORY] = block - first * piece.block_stride;
       run_own_rows(piece, table, packed, first, end);
     }
-    for (int64_t first = 0, blocks = parts_of(rows, ROWS_OF_ALL), end; !schedule->by_rows && blocks; first = end, blocks--) {
-      table[BLOCK_MEMORY] = block - first * piece.block_stride, end = first + parts_of(rows - first, blocks);
+    for (int64_t first = 0, blocks = parts_of(rows, ROWS_OF_ALL), end; !schedule->by_rows && blocks;
+         first = end, blocks--) {
+      table[BLOCK_MEMORY] = block - first * piece.block_stride;
+      end = first + parts_of(rows - first, blocks);
       run_own_outputs(piece, table, packed, first, end, own, spare);
     }
   });
 }
 
-// For weights that won't change. Zero where packing would widen them: their memory and bandwidth matter more.
+// Returns the size of the packed weights, or zero where packing would widen them: memory and bandwidth matter more.
 extern "C" int64_t bytes_to_pack(const Piece *piece) {
   bool widens = false;
   piece->each_product(nullptr, [&](auto product) { widens |= product.widens(); });
   return widens ? 0 : piece->packed_bytes();
 }
 
-// `memory` is the workspace of a call with these packed weights.
+// Packs weights that won't change. `memory` is the workspace of a call with these packed weights.
 extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t threads, char *memory) {
   const Piece &piece = *schedule->piece;
   in_parallel(threads, [&] {
@@ -164,14 +188,15 @@ extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t th
   });
 }
 
-// A piece, or else attention. `slots` number its tensors among the call's. native/stages.py fills this in.
+// A piece, or else attention. `slots` are its operands' indices in `values`. cpu/stages.py fills this in.
 struct Stage {
   Schedule schedule;
   const Call *attention;
   const int64_t *slots;
 };
 
-extern "C" void run_stages(const Stage *stages, int64_t count, Table values, int64_t rows, int64_t threads, char *memory) {
+extern "C" void run_stages(const Stage *stages, int64_t count, Table values, int64_t rows, int64_t threads,
+                           char *memory) {
   for (const Stage *stage = stages; stage < stages + count; stage++) {
     const int64_t operands = stage->attention ? 9 : stage->schedule.piece->tensors + stage->schedule.is_packed;
     char *tensors[operands];
@@ -181,9 +206,16 @@ extern "C" void run_stages(const Stage *stages, int64_t count, Table values, int
       continue;
     }
     Call call = *stage->attention;
-    call.q = tensors[0], call.k = tensors[1], call.v = tensors[2], call.out = tensors[3];
-    call.lo = (int32_t *)tensors[4], call.hi = (int32_t *)tensors[5], call.offsets = (int32_t *)tensors[6];
-    call.key_index = (int32_t *)tensors[7], call.segments = (int64_t)tensors[8], call.threads = threads;
+    call.q = tensors[0];
+    call.k = tensors[1];
+    call.v = tensors[2];
+    call.out = tensors[3];
+    call.lo = (int32_t *)tensors[4];
+    call.hi = (int32_t *)tensors[5];
+    call.offsets = (int32_t *)tensors[6];
+    call.key_index = (int32_t *)tensors[7];
+    call.segments = (int64_t)tensors[8];
+    call.threads = threads;
     forward(&call);
   }
 }

@@ -1,13 +1,31 @@
-// Matrix products of a block of rows with a weight, a panel of outputs at a time.
+// Matrix products of a block of rows with a weight, a panel of outputs at a time. The layout:
+//
+//   A WORD is 32 bits of adjacent inputs:   [    fp32    ]  or  [ bf16 | bf16 ]  or  [ i8 | i8 | i8 | i8 ]
+//
+//                                         PANEL outputs = WIDE vectors
+//                                       +--------------+--------------+
+//                               word 0  | w  w  ..  w  | w  w  ..  w  |  A PANEL is the weights of PANEL
+//                               word 1  | w  w  ..  w  | w  w  ..  w  |  outputs, packed as [length][PANEL]
+//                                  :    |      :       |      :       |  words, and so read front to back.
+//             `length` words            +--------------+--------------+
+//           +----------------+          +--------------+--------------+
+//    row 0  | x  x   ..   x  |   --->   | s  s  ..  s  | s  s  ..  s  |  A TILE is the sums of up to TALL
+//      :    |       :        |          |      :       |      :       |  rows with one panel. They stay in
+//    row 5  | x  x   ..   x  |          | s  s  ..  s  | s  s  ..  s  |  registers until the last word.
+//           +----------------+          +--------------+--------------+
+//
+// Step i copies word i of each row into every lane, multiplies it by word i of the panel, and adds that to the tile.
 
 #pragma once
 
 #include "instructions.h"
 #include "multipliers.h"
 
-constexpr int WIDE = REGISTERS / 8, PANEL = WIDE * LANES;  // a panel's vectors, and its outputs
-constexpr int TALL = 6;                                    // rows of a tile
-constexpr int DOT_ROWS = REGISTERS / 16 * 3, DOT_OUTPUTS = 4;
+constexpr int WIDE = REGISTERS / 8;
+constexpr int PANEL = WIDE * LANES;
+constexpr int TALL = 6;
+constexpr int DOT_ROWS = REGISTERS / 16 * 3;  // `dots` takes up to this many rows at once.
+constexpr int DOT_OUTPUTS = 4;
 
 // Memory that will be needed next is fetched a little at a time, behind the arithmetic.
 struct Ahead {
@@ -15,32 +33,34 @@ struct Ahead {
   int64_t bytes;
 };
 
-// It follows a row's words, where the multiplier shifts the weights.
+// The corrections to a row's int8 sums. They follow the row's words, where the multiplier shifts the weights.
 struct Remainder {
-  int32_t excess, count;  // what the shift adds to each of the row's sums; and how many halves there are
+  int32_t excess, count;  // The shift adds `excess` to each of the row's sums. There are `count` halves.
   struct Half {
     int32_t at;
     int8_t bytes[4];
   } halves[];
 };
 
+// One product instruction, in the type that `Multiplier` multiplies.
 template <typename Multiplier>
 struct Product {
   using Element = typename Multiplier::Element;
   using Sum = typename Multiplier::Sum;
   static constexpr int PER_WORD = 4 / sizeof(Element);
-  static constexpr int FEW_ROWS = PER_WORD == 4 ? 3 : 32 / PER_WORD;  // for which a weight isn't worth packing
+  static constexpr int FEW_ROWS = PER_WORD == 4 ? 3 : 32 / PER_WORD;  // For so few, packing doesn't pay.
 
   const Instruction &what;
   Table table;
-  const int64_t length = parts_of(what.width, PER_WORD);  // in words
+  const int64_t length = parts_of(what.width, PER_WORD);  // A row has this many words.
 
   int64_t panels() const { return parts_of(what.groups, PANEL); }
   int64_t panel_bytes() const { return 4 * PANEL * length; }
   bool widens() const { return int64_t(sizeof(Element)) > size_of(what.b.type); }
 
   static void to_words(Type type, const void *from, Element *to, int64_t count, int64_t step) {
-    convert_from(type, from, to, count, step), end_words(to, count);
+    convert_from(type, from, to, count, step);
+    end_words(to, count);
   }
 
   // Fills the last word, and writes the `Remainder`. A word that could saturate is halved, and its other half listed.
@@ -53,26 +73,34 @@ struct Product {
       Remainder::Half listed[Multiplier::SATURATES ? length : 1];
       for (int64_t i = 0; i < length; i += LANES) {
         const Floats words = load(to + 4 * i);
-        const Ints low = byte_of(words, 0) + byte_of(words, 1), high = byte_of(words, 2) + byte_of(words, 3), none = {};
+        const Ints low = byte_of(words, 0) + byte_of(words, 1);
+        const Ints high = byte_of(words, 2) + byte_of(words, 3);
+        const Ints none = {};
         const Ints risky = ((Bits)(low + 128) > 256) | ((Bits)(high + 128) > 256);
         sums += low + high;
         if (!Multiplier::SATURATES || !memcmp(&risky, &none, sizeof none)) continue;
         for (int lane = 0; lane < LANES; lane++) {
           if (!risky[lane]) continue;
           Remainder::Half &half = listed[halves++] = {int32_t(i + lane)};
-          for (int byte = 0; byte < 4; byte++) to[4 * half.at + byte] -= half.bytes[byte] = to[4 * half.at + byte] >> 1;
+          for (int byte = 0; byte < 4; byte++) {
+            half.bytes[byte] = to[4 * half.at + byte] >> 1;
+            to[4 * half.at + byte] -= half.bytes[byte];
+          }
         }
       }
       Remainder &rest = *(Remainder *)(to + 4 * length);
-      rest.excess = 0, rest.count = halves;
+      rest.excess = 0;
+      rest.count = halves;
       for (int lane = 0; lane < LANES; lane++) rest.excess += 128 * sums[lane];
       for (int i = 0; i < halves; i++) rest.halves[i] = listed[i];
     }
   }
 
-  static const Remainder &remainder_of(const char *row, int64_t length) { return *(const Remainder *)(row + 4 * length); }
+  static const Remainder &remainder_of(const char *row, int64_t length) {
+    return *(const Remainder *)(row + 4 * length);
+  }
 
-  // One output's weights as words: where they lie, or else converted into `spare`.
+  // Returns one output's weights as words: in place if they can be read so, or else converted into `spare`.
   const float *weights_of(int64_t output, float *spare) const {
     const char *weights = address(what.b, table, 0, least(output, what.groups - 1));
     const bool rounds = what.precision == BF16 && what.b.type == FP32;
@@ -84,19 +112,24 @@ struct Product {
     return spare;
   }
 
-  INLINE Floats shifted(Floats weights) { return Multiplier::SHIFTS_WEIGHTS ? (Floats)((Bits)weights ^ 0x80808080u) : weights; }
-
-  Ahead source_of(int64_t panel) const {
-    return {address(what.b, table, 0, panel * PANEL), what.b.step == 1 && panel < panels() ? PANEL * what.b.group_stride : 0};
+  INLINE Floats shifted(Floats weights) {
+    return Multiplier::SHIFTS_WEIGHTS ? (Floats)((Bits)weights ^ 0x80808080u) : weights;
   }
 
-  // As [length][PANEL] words. `spare` has room for a panel.
+  // Returns the memory of a panel's unpacked weights, to be prefetched.
+  Ahead source_of(int64_t panel) const {
+    return {address(what.b, table, 0, panel * PANEL),
+            what.b.step == 1 && panel < panels() ? PANEL * what.b.group_stride : 0};
+  }
+
+  // Packs one panel of the weight into `to`. `spare` is scratch memory with room for a panel.
   void pack(int64_t panel, Floats *to, float *spare) const {
     const Ahead next = source_of(panel + 1);
     for (int n = 0; n < WIDE; n++) {
       const int64_t first = panel * PANEL + n * LANES;
       if (what.precision == FP32 && what.b.type == FP32 && what.b.group_stride == 4 && first + LANES <= what.groups) {
-        for (int64_t i = 0; i < length; i++) to[i * WIDE + n] = load(address(what.b, table, 0, first) + 4 * i * what.b.step);
+        for (int64_t i = 0; i < length; i++)
+          to[i * WIDE + n] = load(address(what.b, table, 0, first) + 4 * i * what.b.step);
         continue;
       }
       const float *rows[LANES];
@@ -117,9 +150,11 @@ struct Product {
     }
   }
 
+  // Computes one tile of R rows. Meanwhile it prefetches from `ahead`, which moves `pace` bytes for each two words.
   template <int R>
   static __attribute__((noinline)) void tile(const char *x, int64_t x_stride, const Floats *panel, int64_t length,
-                                             const float *bias, char *out, int64_t out_stride, const char *ahead, int64_t pace) {
+                                             const float *bias, char *out, int64_t out_stride, const char *ahead,
+                                             int64_t pace) {
     Sum sums[R][WIDE] = {};
     const auto add_word = [&](int64_t i) __attribute__((always_inline)) {
       Floats weights[WIDE];
@@ -129,35 +164,53 @@ struct Product {
         UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] = Multiplier::add(sums[r][n], word, weights[n]);
       }
     };
-    UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int at = 0; at < 4 * PANEL; at += LINE) __builtin_prefetch(out + r * out_stride + at, 1);
+    UNROLLED for (int r = 0; r < R; r++) {
+      UNROLLED for (int at = 0; at < 4 * PANEL; at += LINE) __builtin_prefetch(out + r * out_stride + at, 1);
+    }
     int64_t i = 0;
-    for (; i + 2 <= length; i += 2, ahead += pace) __builtin_prefetch(ahead, 0, 2), add_word(i), add_word(i + 1);
+    for (; i + 2 <= length; i += 2, ahead += pace) {
+      __builtin_prefetch(ahead, 0, 2);
+      add_word(i);
+      add_word(i + 1);
+    }
     if (i < length) add_word(i);
     UNROLLED for (int r = 0; r < R; r++) {
       if constexpr (Multiplier::SHIFTS_WEIGHTS) {
         const Remainder &rest = remainder_of(x + r * x_stride, length);
         UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] -= rest.excess;
         for (const auto *half = rest.halves; Multiplier::SATURATES && half < rest.halves + rest.count; half++)
-          UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] = Multiplier::add(sums[r][n], splat_word(half->bytes), panel[half->at * WIDE + n]);
+          UNROLLED for (int n = 0; n < WIDE; n++) {
+            sums[r][n] = Multiplier::add(sums[r][n], splat_word(half->bytes), panel[half->at * WIDE + n]);
+          }
       }
-      UNROLLED for (int n = 0; n < WIDE; n++)
-        store(out + r * out_stride + 4 * n * LANES, __builtin_convertvector(sums[r][n], Floats) + load(bias + n * LANES));
+      UNROLLED for (int n = 0; n < WIDE; n++) {
+        store(out + r * out_stride + 4 * n * LANES,
+              __builtin_convertvector(sums[r][n], Floats) + load(bias + n * LANES));
+      }
     }
   }
 
+  // Multiplies the rows [row, end) by one packed panel, a tile at a time. A last, partial panel goes through `edge`.
   void with_panel(int64_t panel, const Floats *packed, int64_t row, int64_t end, Ahead next) const {
     constexpr decltype(&tile<1>) TILES[TALL] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
-    const int64_t first = panel * PANEL, outputs = least(PANEL, what.groups - first);
+    const int64_t first = panel * PANEL;
+    const int64_t outputs = least(PANEL, what.groups - first);
     const int64_t tiles = parts_of(end - row, TALL);
-    const int64_t share = next.bytes / tiles, pace = least(LINE, parts_of(2 * share, length));
-    const int64_t shortest = (end - row) / tiles, taller = (end - row) % tiles;  // the tiles are as even as can be
-    const int64_t x_stride = what.a.row_stride, out_stride = what.out.row_stride;
-    char *x = address(what.a, table, row), *out = address(what.out, table, row) + 4 * first;
-    float bias[PANEL] = {}, edge[TALL][PANEL];
+    const int64_t share = next.bytes / tiles;
+    const int64_t pace = least(LINE, parts_of(2 * share, length));
+    const int64_t shortest = (end - row) / tiles;
+    const int64_t taller = (end - row) % tiles;  // This many tiles get one more row.
+    const int64_t x_stride = what.a.row_stride;
+    const int64_t out_stride = what.out.row_stride;
+    char *x = address(what.a, table, row);
+    char *out = address(what.out, table, row) + 4 * first;
+    float bias[PANEL] = {};
+    float edge[TALL][PANEL];
     for (int n = 0; what.c.home >= 0 && n < WIDE && n * LANES < outputs; n++)
       store(bias + n * LANES, load(address(what.c, table, 0) + 4 * (first + n * LANES), outputs - n * LANES));
     for (int64_t at = 0, rows; at < tiles; at++, x += rows * x_stride, out += rows * out_stride, next.start += share) {
-      const auto multiply = TILES[(rows = shortest + (at < taller)) - 1];
+      rows = shortest + (at < taller);
+      const auto multiply = TILES[rows - 1];
       if (outputs == PANEL) {
         multiply(x, x_stride, packed, length, bias, out, out_stride, next.start, pace);
         continue;
@@ -167,10 +220,10 @@ struct Product {
     }
   }
 
-  // For a few rows, packing would take longer than the product. Here the lanes run along the inputs.
+  // Multiplies a few rows by unpacked weights, as packing would take longer. Here the lanes run along the inputs.
   template <int R>
-  static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights, int64_t length,
-                                             Sum *out, const char *ahead, int64_t pace) {
+  static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights,
+                                             int64_t length, Sum *out, const char *ahead, int64_t pace) {
     constexpr int COUNT = R * DOT_OUTPUTS;
     Sum sums[(COUNT + LANES - 1) / LANES * LANES] = {};
     const auto add_words = [&](int64_t i, auto get) __attribute__((always_inline)) {
@@ -178,23 +231,30 @@ struct Product {
       UNROLLED for (int r = 0; r < R; r++) words[r] = in_register(get(x + r * x_stride + 4 * i));
       UNROLLED for (int n = 0; n < DOT_OUTPUTS; n++) {
         const Floats weight = in_register(shifted(get(weights[n] + i)));
-        UNROLLED for (int r = 0; r < R; r++) sums[r * DOT_OUTPUTS + n] = Multiplier::add(sums[r * DOT_OUTPUTS + n], words[r], weight);
+        UNROLLED for (int r = 0; r < R; r++) {
+          sums[r * DOT_OUTPUTS + n] = Multiplier::add(sums[r * DOT_OUTPUTS + n], words[r], weight);
+        }
       }
     };
     int64_t i = 0;
     for (; i + LANES <= length; i += LANES, ahead += pace) {
-      UNROLLED for (int line = 0; line < (R == 1 ? 4 * LANES * DOT_OUTPUTS : LINE); line += LINE) __builtin_prefetch(ahead + line, 0, 2);
+      UNROLLED for (int line = 0; line < (R == 1 ? 4 * LANES * DOT_OUTPUTS : LINE); line += LINE) {
+        __builtin_prefetch(ahead + line, 0, 2);
+      }
       add_words(i, [](const void *from) { return load(from); });
     }
     if (i < length)
-      add_words(i, [&](const void *from) {  // a call of memcpy here would keep the sums out of the registers
+      add_words(i, [&](const void *from) {  // A call of memcpy here would keep the sums out of the registers.
         Ints words = {};
-        UNROLLED for (int lane = 0; lane < LANES - 1; lane++) words[lane] = i + lane < length ? ((const int32_t *)from)[lane] : 0;
+        UNROLLED for (int lane = 0; lane < LANES - 1; lane++) {
+          words[lane] = i + lane < length ? ((const int32_t *)from)[lane] : 0;
+        }
         return (Floats)words;
       });
     UNROLLED for (int at = 0; at < COUNT; at += LANES) out[at / LANES] = totals(sums + at);
   }
 
+  // Returns what a row's `Remainder` adds to its sum with these weights.
   int32_t rest_of_dot(const char *row, const int8_t *weights) const {
     const Remainder &rest = remainder_of(row, length);
     int32_t sum = -rest.excess;
@@ -203,22 +263,26 @@ struct Product {
     return sum;
   }
 
+  // Computes one panel's outputs for the rows [first_row, end), without packing the panel.
   void with_dots(int64_t panel, int64_t first_row, int64_t end, float *spare) const {
     constexpr decltype(&dots<1>) DOTS[] = {dots<1>, dots<2>, dots<3>, dots<DOT_ROWS>};
     Ahead next = source_of(panel + 1);
     const int64_t share = next.bytes / (PANEL / DOT_OUTPUTS * parts_of(end - first_row, DOT_ROWS));
     for (int64_t first = panel * PANEL; first < least((panel + 1) * PANEL, what.groups); first += DOT_OUTPUTS) {
       const int64_t outputs = least(DOT_OUTPUTS, what.groups - first);
-      const float *weights[DOT_OUTPUTS], *bias = what.c.home < 0 ? nullptr : (float *)address(what.c, table, 0) + first;
+      const float *weights[DOT_OUTPUTS];
+      const float *bias = what.c.home < 0 ? nullptr : (float *)address(what.c, table, 0) + first;
       for (int n = 0; n < DOT_OUTPUTS; n++) weights[n] = weights_of(first + n, spare + n * length);
       for (int64_t row = first_row, rows; row < end; row += rows, next.start += share) {
         Sum sums[(DOT_ROWS * DOT_OUTPUTS + LANES - 1) / LANES];
         rows = end - row == 4 ? 2 : end - row >= DOT_ROWS ? DOT_ROWS : least(end - row, 3);
-        DOTS[least(rows, 4) - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start, parts_of(share * LANES, length));
+        DOTS[least(rows, 4) - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start,
+                                 parts_of(share * LANES, length));
         for (int r = 0; r < rows; r++)
           for (int n = 0; n < outputs; n++) {
             auto sum = sums[(r * DOT_OUTPUTS + n) / LANES][(r * DOT_OUTPUTS + n) % LANES];
-            if constexpr (Multiplier::SHIFTS_WEIGHTS) sum += rest_of_dot(address(what.a, table, row + r), (const int8_t *)weights[n]);
+            if constexpr (Multiplier::SHIFTS_WEIGHTS)
+              sum += rest_of_dot(address(what.a, table, row + r), (const int8_t *)weights[n]);
             ((float *)address(what.out, table, row + r))[first + n] = sum + (bias ? bias[n] : 0);
           }
       }
@@ -228,5 +292,7 @@ struct Product {
 
 template <typename Function>
 INLINE auto with_product(const Instruction &what, Table table, Function function) {
-  return with_multiplier(what.precision, [&](auto multiplier) { return function(Product<decltype(multiplier)>{what, table}); });
+  return with_multiplier(what.precision, [&](auto multiplier) {
+    return function(Product<decltype(multiplier)>{what, table});
+  });
 }

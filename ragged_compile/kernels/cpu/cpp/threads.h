@@ -2,12 +2,13 @@
 //
 // `#pragma omp` would link the compiler's runtime, which for clang is not the one that torch loads. Two runtimes fight
 // over the cores. So the loader gives us the entry points of torch's, and the loops are shared out here.
+//
+// Layout: the only shared data is `openmp`, four function pointers that cpu/build.py fills in, in the order given here.
 
 #pragma once
 
 #include "vectors.h"
 
-// cpp/build.py fills this in, in this order.
 struct OpenMp {
   void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
   void (*barrier)();
@@ -27,10 +28,12 @@ struct Share {
   int64_t first, end;
 };
 
-// This thread's part of a range that the team divides evenly.
+// Returns this thread's part of a range that the team divides evenly.
 INLINE Share own_share(int64_t first, int64_t end) {
-  const int64_t thread = openmp.thread_number(), threads = openmp.thread_count();
-  const int64_t each = (end - first) / threads, left_over = (end - first) % threads;
+  const int64_t thread = openmp.thread_number();
+  const int64_t threads = openmp.thread_count();
+  const int64_t each = (end - first) / threads;
+  const int64_t left_over = (end - first) % threads;
   const int64_t start = first + thread * each + least(thread, left_over);
   return {start, start + each + (thread < left_over)};
 }

@@ -1,4 +1,7 @@
 // Vectors of the processor's own width, and the functions on them that the C++ kernels share.
+//
+// Layout: a vector is LANES values of 32 bits, seen as `Floats`, `Ints` or `Bits`. `load` and `store` need no
+// alignment, and can stop short of a whole vector, in which case the lanes that aren't loaded are zero.
 
 #pragma once
 
@@ -6,16 +9,20 @@
 #include <cstring>
 
 #if defined(__AVX512F__)
-constexpr int LANES = 16, REGISTERS = 32;
+constexpr int LANES = 16;
+constexpr int REGISTERS = 32;
 #elif defined(__AVX__)
-constexpr int LANES = 8, REGISTERS = 16;
+constexpr int LANES = 8;
+constexpr int REGISTERS = 16;
 #elif defined(__aarch64__)
-constexpr int LANES = 4, REGISTERS = 32;
+constexpr int LANES = 4;
+constexpr int REGISTERS = 32;
 #else
-constexpr int LANES = 4, REGISTERS = 16;
+constexpr int LANES = 4;
+constexpr int REGISTERS = 16;
 #endif
 constexpr int LANE_BITS = __builtin_ctz(LANES);
-constexpr int LINE = 64;  // bytes
+constexpr int LINE = 64;  // A cache line has this many bytes.
 constexpr float LOG2_E = 1.4426950408889634f;
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -37,9 +44,13 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 
 INLINE Floats load(const void *from, int64_t available = LANES) {
   Floats x;
-  if (available >= LANES) return memcpy(&x, from, sizeof x), x;
+  if (available >= LANES) {
+    memcpy(&x, from, sizeof x);
+    return x;
+  }
   Floats part = {};
-  return memcpy(&part, from, 4 * available), part;
+  memcpy(&part, from, 4 * available);
+  return part;
 }
 
 INLINE void store(void *to, Floats x, int64_t room = LANES) {
@@ -55,7 +66,8 @@ INLINE void prefetch(const void *start, int64_t bytes) {
 // Swaps the blocks of `step` lanes that lie off the diagonal.
 template <typename Vector>
 INLINE void swap_blocks(Vector &upper, Vector &lower, int step) {
-  const Vector a = upper, b = lower;
+  const Vector a = upper;
+  const Vector b = lower;
 #if defined(__clang__)  // It lacks GCC's builtin, but turns this loop into the same shuffles.
   UNROLLED for (int i = 0; i < LANES; i++) {
     upper[i] = i & step ? b[i ^ step] : a[i];
@@ -70,20 +82,31 @@ INLINE void swap_blocks(Vector &upper, Vector &lower, int step) {
 }
 
 INLINE void transpose(Floats (&square)[LANES]) {
-  UNROLLED for (int bit = 0; bit < LANE_BITS; bit++) UNROLLED for (int i = 0; i < LANES; i++)
-    if (!(i >> bit & 1)) swap_blocks(square[i], square[i | 1 << bit], 1 << bit);
+  UNROLLED for (int bit = 0; bit < LANE_BITS; bit++) {
+    UNROLLED for (int i = 0; i < LANES; i++) {
+      if (!(i >> bit & 1)) swap_blocks(square[i], square[i | 1 << bit], 1 << bit);
+    }
+  }
 }
 
 // Lane i of the result is the sum of vectors[i]'s lanes.
 template <typename Vector>
 INLINE Vector totals(Vector *vectors) {
-  UNROLLED for (int bit = 0; bit < LANE_BITS; bit++) UNROLLED for (int i = 0; i < LANES; i++)
-    if (i % (2 << bit) == 0) swap_blocks(vectors[i], vectors[i | 1 << bit], 1 << bit), vectors[i] += vectors[i | 1 << bit];
+  UNROLLED for (int bit = 0; bit < LANE_BITS; bit++) {
+    UNROLLED for (int i = 0; i < LANES; i++) {
+      if (i % (2 << bit) == 0) {
+        swap_blocks(vectors[i], vectors[i | 1 << bit], 1 << bit);
+        vectors[i] += vectors[i | 1 << bit];
+      }
+    }
+  }
   return vectors[0];
 }
 
-INLINE Floats exp2_of(Floats x) {  // for x <= 0; NaN stays NaN
-  Floats shifted = x + 12582912.0f, f = x - (shifted - 12582912.0f);  // 1.5 * 2^23 rounds to an integer
+// Returns 2^x, for x <= 0. NaN stays NaN.
+INLINE Floats exp2_of(Floats x) {
+  Floats shifted = x + 12582912.0f;  // Adding 1.5 * 2^23 rounds to an integer.
+  Floats f = x - (shifted - 12582912.0f);
   Floats p = splat(1.5353362e-4f);
   p = ((((p * f + 1.3398874e-3f) * f + 9.6184374e-3f) * f + 5.5503325e-2f) * f + 2.4022648e-1f) * f + 6.9314720e-1f;
   return x < -125.0f ? Floats{} : (p * f + 1.0f) * (Floats)(((Bits)shifted + 127) << 23);
