@@ -17,6 +17,8 @@ Slots = tuple[int, ...]
 
 
 class Kind(enum.Enum):
+    """The kinds of step."""
+
     EAGER = enum.auto()
     SELECT = enum.auto()
     PIECE = enum.auto()
@@ -25,13 +27,16 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A tensor that a piece may take. Axis `token_dim`, if any, is its entry in `shape` times the token count."""
+    """The type of a tensor that a piece may take.
+
+    The size of axis `token_dim`, if there is one, is its entry in `shape` times the token count.
+    """
 
     shape: tuple[int, ...]
     token_dim: int | None
     dtype: torch.dtype
     device: torch.device
-    stride: tuple[int, ...] | None = None  # None: made contiguous on entry
+    stride: tuple[int, ...] | None = None  # None means that the tensor is made contiguous on entry.
 
     def sizes(self, tokens: Any) -> list[Any]:
         return [size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape)]
@@ -43,21 +48,24 @@ class Spec:
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """A value of some `Code`. Its inputs are numbered first, and then its operations' results."""
+    """A reference to a value of some `Code`. The code's inputs are numbered first, and then its operations' results."""
 
     index: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    op: str | Callable[..., Any]  # as `pkgutil.resolve_name` reads it; only a model's own custom backward has no name
+    """One call of an op, whose arguments may hold `Value`s."""
+
+    # This is a name that `pkgutil.resolve_name` reads. Only a model's own custom backward is held as a function.
+    op: str | Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """A graph. Equal layers have equal code."""
+    """A graph as plain data. Equal layers have equal code."""
 
     inputs: int
     operations: tuple[Operation, ...]
@@ -66,18 +74,20 @@ class Code:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step:
+    """One step of a program, which reads the slots `inputs` and fills the slots `outputs`."""
+
     kind: ClassVar[Kind]
 
     inputs: Slots
     outputs: Slots
-    frees: Slots = ()  # the slots that no later step reads
-    row_set: int = 0  # of a piece, or of a mixer's output
-    checkpoint: int | None = None  # neighbours with one number are recomputed together in the backward
+    frees: Slots = ()  # The slots that no later step reads.
+    row_set: int = 0  # The row set of a piece, or of a mixer's output.
+    checkpoint: int | None = None  # Neighbouring steps with the same number are recomputed together in the backward.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EagerStep(Step):
-    """Work on padded tensors, and plan, pack and unpack."""
+    """A step that runs uncompiled: work on padded tensors, and plan, pack and unpack."""
 
     kind = Kind.EAGER
     code: Code
@@ -85,7 +95,7 @@ class EagerStep(Step):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SelectStep(Step):
-    """Gives `arguments` to the program's selector."""
+    """The step that gives `arguments` to the program's selector, which finds the call's row sets."""
 
     kind = Kind.SELECT
     arguments: tuple[Any, ...]
@@ -93,34 +103,40 @@ class SelectStep(Step):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PieceStep(Step):
-    """With `prepare`, which takes the inputs that are weights, `code` takes the other inputs and then its results."""
+    """A step that runs the per-token work between two mixers.
+
+    If there is a `prepare`, it takes the inputs that are weights, and `code` takes the other inputs followed by the
+    results of `prepare`.
+    """
 
     kind = Kind.PIECE
     code: Code
-    specs: tuple[Spec, ...]  # of the code's inputs
-    to_compile: Code | None  # what Inductor is given; None if compiling wouldn't pay
+    specs: tuple[Spec, ...]  # The types of the code's inputs.
+    to_compile: Code | None  # The code that Inductor is given, or None if compiling wouldn't pay.
     prepare: Code | None = None
-    native: RowProgram | None = None  # the whole step, for the C++ kernels
-    packs_ahead: bool = False  # the weights of its products are frozen
+    native: RowProgram | None = None  # The whole step, translated for the C++ kernels.
+    packs_ahead: bool = False  # The weights of its matrix products are frozen, so they can be packed ahead.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunStep(Step):
-    """A mixer's ragged op."""
+    """A step that runs a mixer's ragged op."""
 
     kind = Kind.RUN
     operation: Operation
-    results: tuple[int, ...]  # which of the op's results are the outputs
+    results: tuple[int, ...]  # Which of the op's results are the step's outputs.
     plan: str
-    layer: str  # its name in reports
-    is_capturable: bool  # it can read its plan from a `StaticPlan`
+    layer: str  # Its name in reports.
+    is_capturable: bool  # It can read its plan from a `StaticPlan`, as a CUDA graph requires.
 
 
-Size = int | str  # a number, or the source of a function of a `Signature`'s sizes
+Size = int | str  # A number, or the source code of a function of a `Signature`'s sizes.
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorType:
+    """The type of a tensor argument, whose sizes and strides may depend on a `Signature`'s sizes."""
+
     shape: tuple[Size, ...]
     stride: tuple[Size, ...]
     dtype: torch.dtype
@@ -129,24 +145,24 @@ class TensorType:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """How the arguments vary from call to call."""
+    """How a program's arguments vary from call to call."""
 
-    sizes: Slots  # the integer arguments from which all that varies follows
-    arguments: tuple[Size | TensorType | None, ...]  # None: it doesn't follow from those
+    sizes: Slots  # The integer arguments that determine everything that varies.
+    arguments: tuple[Size | TensorType | None, ...]  # None stands for an argument that `sizes` don't determine.
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """`head` runs up to select, and `body` after the runner has chosen each row set's size."""
+    """A rewritten graph. `head` runs up to select, and `body` runs after the runner has chosen each row set's size."""
 
     arguments: int
-    initial: tuple[Any, ...]  # what the slots after the arguments hold at first: constants, or None
+    initial: tuple[Any, ...]  # What the slots after the arguments hold at first: constants, or None.
     outputs: Slots
-    weights: frozenset[int]  # the arguments that are the model's state
-    specs: Mapping[int, Spec]  # of the slots that pieces read
+    weights: frozenset[int]  # The arguments that are the model's state.
+    specs: Mapping[int, Spec]  # The types of the slots that pieces read.
     plans: Mapping[str, Slots]
     selector: Selector
     head: tuple[Step, ...]
     body: tuple[Step, ...]
-    why_no_capture: str | None  # None: its row sets were made to suit CUDA graphs
-    signature: Signature | None  # given if they were
+    why_no_capture: str | None  # Why it can't use CUDA graphs, or None if its row sets were made to suit them.
+    signature: Signature | None  # Only a program that suits CUDA graphs has one.

@@ -18,18 +18,20 @@ from ragged_compile.ops import attention_plan, host_transfer, large_scores
 from ragged_compile.ops.define import STEP_FORMS, define, no_double_backward
 
 _RUN_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor table, Tensor header, float scale, str kernel"
-# `bias` is [sequence, head, query, key], read at the tokens' places: [tokens, 2] sequences and columns.
+# `bias` is [sequence, head, query, key]. It is read at `q_places` and `k_places`, which are [tokens, 2] and hold each
+# token's sequence and column.
 _SCORES = (
     "float softcap=0., Tensor? sinks=None, Tensor? bias=None, Tensor? q_places=None, Tensor? k_places=None, "
     "float dropout=0., Tensor? seed=None, bool trains=False, float score_limit=0."
 )
-_SINKS, _BIAS, _ARGUMENTS = 8, 9, 16  # positions among `run`'s arguments, and their number
+_SINKS, _BIAS, _ARGUMENTS = 8, 9, 16  # The positions of two of `run`'s arguments, and how many it has in all.
 _LIMIT = 8  # The position of `score_limit` among the scores' settings.
 
 
 def _plan(
     facts: list[Tensor], settings: list[int], device: torch.device, key_rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    """Builds a batch's plan, and returns its table, on the device, and its header, on the host."""
     causal, size, segments = settings
     table, header = attention_plan.plan_batch(facts, bool(causal), size, segments, key_rows)
     running.count("plans")
@@ -43,11 +45,12 @@ def _fake_plan(facts: list[Tensor], settings: list[int], device: torch.device, *
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *unused: Any, **scores: Any) -> tuple[Tensor, Tensor]:
-    """The output [tokens, heads, size], and its log-sum-exp [tokens, heads]."""
+    """Allocates the output [tokens, heads, size] and its log-sum-exp [tokens, heads]."""
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2]), empty_lse(q)
 
 
 def _attend(kernel: str, operands: Any, lse: Tensor | None, scores: Sequence[Any]) -> None:
+    """Runs an attention kernel. Given a `score_limit`, it also notes whether the scores have passed that."""
     settings, limit = scores[:_LIMIT], scores[_LIMIT] if len(scores) > _LIMIT else 0
     lse = empty_lse(operands[0]) if limit and lse is None else lse
     dispatch.attend(kernel, AttentionCall.of(*operands, lse, *settings))  # type: ignore[call-arg]
@@ -73,12 +76,12 @@ def _run_into(
 def _run_backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, to_bias: bool, *run: Any
 ) -> tuple[Tensor, ...]:
+    """Returns the gradients of q, k, v, the sinks and the bias, with an empty tensor for each that has none."""
     q, k, v, table, header, scale, kernel, *scores = run
-    call = AttentionCall.of(
-        q, k, v, Plan.of(table, header), scale, out.contiguous(), lse.contiguous(), *scores[:_LIMIT]
-    )
+    out, lse = out.contiguous(), lse.contiguous()
+    call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, lse, *scores[:_LIMIT])
     call = call._replace(config=call.config._replace(trains=True, trains_bias=to_bias))
-    # A named kernel that can't train a bias still served the forward.
+    # The C++ kernel can run the forward but can't train a bias, so another is chosen for that backward.
     found = dispatch.attend_backward("auto" if to_bias and kernel == "cpp" else kernel, call, d_out, d_lse)
     return tuple(q.new_empty(0) if gradient is None else gradient for gradient in found)
 
@@ -92,7 +95,7 @@ def _fake_backward(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    """The plan is saved with the operands, so later forwards can't change it."""
+    """Saves the plan together with the operands, so that later forwards can't change it."""
     ctx.set_materialize_grads(False)
     ctx.others = [None if isinstance(given, Tensor) else given for given in inputs]
     ctx.save_for_backward(*output, *(given if isinstance(given, Tensor) else None for given in inputs))
@@ -101,15 +104,13 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _differentiable_backward(
     wanted: Sequence[bool], inputs: list[Any], d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """Under `create_graph`, autograd differentiates attention's definition, since no kernel has a second derivative."""
-    inputs = [
-        x.view_as(x) if is_wanted else x for x, is_wanted in zip(inputs, [*wanted, *[False] * _ARGUMENTS], strict=False)
-    ]
+    """Differentiates attention's plain definition under `create_graph`, since no kernel has a second derivative."""
+    flags = [*wanted, *[False] * _ARGUMENTS]
+    inputs = [x.view_as(x) if is_wanted else x for x, is_wanted in zip(inputs, flags, strict=False)]
     q, k, v, table, header, scale, _, *scores = inputs
     with torch.autocast(q.device.type, enabled=False):
-        out, lse = oracle.attend_differentiably(
-            AttentionCall.of(q, k, v, Plan.of(table, header), scale, q, None, *scores[:_LIMIT])
-        )
+        call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, q, None, *scores[:_LIMIT])
+        out, lse = oracle.attend_differentiably(call)
     if not out.requires_grad:  # No query sees a key.
         return (None,) * len(wanted)
     results, gradients = ([out], [d_out]) if d_lse is None else ([out, lse], [d_out, d_lse])
@@ -131,18 +132,19 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Ten
 
 
 class Attended(NamedTuple):
-    """What one layer did, for `explain`."""
+    """The plan and the kernel that one attention layer used, which `explain` reports."""
 
     plan: Plan
     choice: Choice | None
 
     @property
     def pairs(self) -> int:
+        """The number of query-key pairs that the plan covers."""
         lo, hi = self.plan.intervals
         return int((hi - lo).clamp(min=0).sum())
 
 
-# While a tool watches a graph, each attention is entered here under its layer's name.
+# While a debugging tool watches a graph, each attention is recorded here under its layer's name.
 ATTENDED: contextvars.ContextVar[dict[str, Attended] | None] = contextvars.ContextVar("ragged_attended", default=None)
 
 
@@ -150,7 +152,10 @@ def _run_step(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, header: Tensor, scale: float, kernel: str,
     *, layer: str, out: Tensor | None = None, **scores: Any,
 ) -> tuple[Tensor]:  # fmt: skip
-    """Only a backward reads the log-sum-exp, so without one it goes through `run_into`."""
+    """Runs attention as a program's step.
+
+    Only a backward reads the log-sum-exp, so with no gradients to compute it calls `run_into`, which returns none.
+    """
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, *scores.values())):
         scores["trains"] = True
         out = run(q, k, v, table, header, scale, kernel, **scores)[0]
@@ -171,7 +176,7 @@ run = define(f"run({_RUN_ARGUMENTS}, {_SCORES}) -> (Tensor, Tensor)", _run, _res
 run_into = define(f"run_into({_RUN_ARGUMENTS}, Tensor(a!) out, {_SCORES}) -> ()", _run_into, lambda *arguments: None)
 run_backward = define(
     f"run_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool to_bias, {_RUN_ARGUMENTS}, {_SCORES})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",  # not a list, which vmap couldn't loop over
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",  # It returns a tuple, since vmap can't loop over a list result.
     _run_backward,
     _fake_backward,
 )

@@ -1,4 +1,8 @@
-"""Builds a plan on the host, in time linear in the padded batch."""
+"""Builds attention's plans on the host, in time linear in the size of the padded batch.
+
+A plan gives each packed query one interval `[lo, hi)` of keys, and divides the queries and keys into segments that no
+attention crosses. Each `plan_` function returns the table and the header that `Plan.of` reads.
+"""
 
 import itertools
 import operator
@@ -25,9 +29,9 @@ def _encode(
     indexed: bool,
     window: tuple[int, int] = (0, 0),
 ) -> tuple[array, Tensor]:
-    """The table that `Plan.of` reads, with empty intervals and no key index yet, and its header.
+    """Returns a plan's table, with empty intervals and no key index yet, and its header.
 
-    Spare segments, up to `segments`, get length zero.
+    If there are fewer than `segments` segments, empty ones make up the number.
     """
     spare = segments + 1 - len(q_offsets)
     q_offsets, k_offsets = q_offsets + q_offsets[-1:] * spare, k_offsets + k_offsets[-1:] * spare
@@ -37,9 +41,10 @@ def _encode(
 
 
 def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0) -> tuple[Tensor, Tensor]:
-    """Self-attention within segments of the given lengths.
+    """Plans self-attention within segments of the given lengths.
 
-    This is the usual case, and at serving sizes bytes repeat faster than tensor ops dispatch.
+    This is the usual case. It fills the table by repeating bytes, which at serving sizes is faster than dispatching
+    tensor ops.
     """
     lengths = list(filter(None, lengths))
     offsets = list(itertools.accumulate(lengths, initial=0))
@@ -47,7 +52,7 @@ def plan_lengths(lengths: list[int], causal: bool, size: int, segments: int = 0)
     words, tokens, hi_start = [offset.to_bytes(4, sys.byteorder) for offset in offsets], offsets[-1], aligned(size)
     table[:tokens] = array("i", b"".join(map(operator.mul, words, lengths)))
     table[hi_start : hi_start + tokens] = array("i", b"".join(map(operator.mul, words[1:], lengths)))
-    result = _tensor(table).clone()  # in memory of torch's own, aligned for the kernels
+    result = _tensor(table).clone()  # The clone lies in torch's own memory, which is aligned for the kernels.
     if causal:
         torch.arange(1, tokens + 1, device="cpu", out=result[hi_start : hi_start + tokens])
     return result, header
@@ -67,17 +72,17 @@ def plan_batch(
     if not runs and all_keys_visible and (queries is keys or torch.equal(queries, keys)):
         return plan_lengths(queries.sum(1).tolist(), causal, size, segments)
 
-    row, column = queries.nonzero().unbind(1)
+    sequence, column = queries.nonzero().unbind(1)
     width = visible.shape[1]
     if runs:
-        first, end = (run[row, column] for run in runs)
+        first, end = (run[sequence, column] for run in runs)
     else:
         first = torch.zeros_like(column)
         end = (column + 1).clamp_(max=width) if causal else first + width
     seen_before = F.pad(visible.flatten().cumsum(0), (1, 0))
-    lo, hi = seen_before[row * width + first], seen_before[row * width + end]
-    q_offsets, k_offsets = _cut(row, lo, hi, seen_before[row * width], int(seen_before[-1]), segments)
-    # A window is causal on a short batch, but a captured kernel must serve the long ones too.
+    lo, hi = seen_before[sequence * width + first], seen_before[sequence * width + end]
+    q_offsets, k_offsets = _cut(sequence, lo, hi, seen_before[sequence * width], int(seen_before[-1]), segments)
+    # On a short batch a window looks causal, but a kernel in a CUDA graph must serve long batches too.
     pattern, window = (Pattern.INTERVALS, (0, 0)) if runs and segments else _pattern(lo, hi, q_offsets, k_offsets)
     blank, header = _encode(
         pattern, size, segments, q_offsets.tolist(), k_offsets.tolist(), not all_keys_visible, window
@@ -89,7 +94,10 @@ def plan_batch(
 
 
 def plan_groups(queries: list[int], keys: list[int], size: int, key_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each segment's queries see all its keys, which lie at `key_rows` in turn."""
+    """Plans segments in which every query sees every key.
+
+    `queries` and `keys` hold each segment's counts, and `key_rows` lists the keys' rows in K and V, in order.
+    """
     q_offsets, k_offsets = (list(itertools.accumulate(counts, initial=0)) for counts in (queries, keys))
     table, header = _encode(Pattern.FULL, size, 0, q_offsets, k_offsets, True)
     words, tokens = [offset.to_bytes(4, sys.byteorder) for offset in k_offsets], q_offsets[-1]
@@ -101,9 +109,12 @@ def plan_groups(queries: list[int], keys: list[int], size: int, key_rows: Tensor
 def plan_intervals(
     lo: Tensor, hi: Tensor, queries: Tensor, keys: Tensor, key_rows: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """`queries` and `keys` count each segment's. `key_rows` is as in `plan_batch`, for the keys in order."""
-    row = torch.repeat_interleave(queries)
-    q_offsets, k_offsets = _cut(row, lo, hi, (keys.cumsum(0) - keys)[row], int(keys.sum()), 0)
+    """Plans queries whose intervals `[lo, hi)` of keys are already known.
+
+    `queries` and `keys` hold each sequence's counts. `key_rows` is as in `plan_batch`, but lists the keys in order.
+    """
+    sequence = torch.repeat_interleave(queries)
+    q_offsets, k_offsets = _cut(sequence, lo, hi, (keys.cumsum(0) - keys)[sequence], int(keys.sum()), 0)
     pattern, window = _pattern(lo, hi, q_offsets, k_offsets)
     blank, header = _encode(pattern, len(lo), 0, q_offsets.tolist(), k_offsets.tolist(), key_rows is not None, window)
     table = torch.cat([_tensor(blank), *([] if key_rows is None else [key_rows.int()])])
@@ -111,20 +122,26 @@ def plan_intervals(
     return table, header
 
 
-def _cut(row: Tensor, lo: Tensor, hi: Tensor, row_start: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
-    """Cuts at each sequence, and within one wherever no interval crosses: documents, chunks, and a blind first row."""
+def _cut(sequence: Tensor, lo: Tensor, hi: Tensor, first_key: Tensor, keys: int, bound: int) -> tuple[Tensor, Tensor]:
+    """Divides the queries and keys into segments, and returns the offsets of those among the queries and the keys.
+
+    It cuts at each sequence, and within one wherever no interval crosses: between documents or chunks, and after a
+    first query that sees no key. If that gives more segments than a nonzero `bound`, it cuts only at the sequences.
+    `sequence` and `first_key` give each query's sequence, and the number of that sequence's first key.
+    """
     sees = hi > lo
     reached = F.pad((hi * sees).cummax(0).values, (1, 0))[:-1]
     wanted = lo.masked_fill(~sees, keys).flip(0).cummin(0).values.flip(0)
-    new_row = row != F.pad(row, (1, 0), value=-1)[:-1]
-    starts = (new_row | (sees & (reached <= wanted))).nonzero()[:, 0]
+    new_sequence = sequence != F.pad(sequence, (1, 0), value=-1)[:-1]
+    starts = (new_sequence | (sees & (reached <= wanted))).nonzero()[:, 0]
     if bound and len(starts) > bound:
-        starts = new_row.nonzero()[:, 0]
-    k_starts = torch.where(new_row, row_start, wanted)[starts]
-    return F.pad(starts, (0, 1), value=len(row)), F.pad(k_starts, (0, 1), value=keys)
+        starts = new_sequence.nonzero()[:, 0]
+    k_starts = torch.where(new_sequence, first_key, wanted)[starts]
+    return F.pad(starts, (0, 1), value=len(sequence)), F.pad(k_starts, (0, 1), value=keys)
 
 
 def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Pattern, tuple[int, int]]:
+    """Returns the simplest pattern that describes all the intervals, and the left and right edges if it is a window."""
     segment = torch.repeat_interleave(q_offsets.diff())
     start, end, position = k_offsets[segment], k_offsets[segment + 1], torch.arange(len(lo), device="cpu")
     from_start = torch.equal(lo, start)
@@ -133,13 +150,13 @@ def _pattern(lo: Tensor, hi: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> tu
     keys = k_offsets.diff()
     if not ((keys >= q_offsets.diff()) | (keys == 0)).all():
         return Pattern.INTERVALS, (0, 0)
-    own = position + end - q_offsets[segment + 1]  # the key that each query lines up with, counting from the last
+    # This is the key that each query lines up with, when a segment's last query lines up with its last key.
+    own = position + end - q_offsets[segment + 1]
     if from_start and torch.equal(hi, start.maximum(own + 1)):
         return Pattern.CAUSAL, (0, 0)
     sees = end > start
     left, right = int(((own - lo) * sees).max()), int(((hi - own - 1) * sees).max())
-    sliding = torch.equal(lo, start.maximum(own - left)) and torch.equal(
-        hi, end.minimum(own + right + 1).maximum(start)
-    )
-    # The library kernels take a negative edge for none at all.
+    lo_slides = torch.equal(lo, start.maximum(own - left))
+    sliding = lo_slides and torch.equal(hi, end.minimum(own + right + 1).maximum(start))
+    # The library kernels take a negative edge to mean that the window is unbounded on that side.
     return (Pattern.WINDOW, (left, right)) if sliding and min(left, right) >= 0 else (Pattern.INTERVALS, (0, 0))

@@ -1,4 +1,4 @@
-"""What a packed graph leaves out of its outputs, and what it needs of those arguments that lack rows themselves."""
+"""Describes the rows that a packed graph leaves out of its outputs, and those that it needs of partial arguments."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,36 +12,38 @@ from ragged_compile.ops.row_expressions import Need
 
 
 class TokenRows(NamedTuple):
-    """Some tokens of the argument, or of the output, at `position`."""
+    """A set of rows of the graph's argument, or of its output, at `position`."""
 
     position: int
     space: int
     layout: Layout
     rows: Need
-    source: str = ""  # The line that made it.
+    source: str = ""  # The model's source line that made the tensor.
 
 
 class StepCache(NamedTuple):
-    """An argument of which a decode step reads only the keys that one of its masks shows."""
+    """A cache argument, of which a decode step reads only the keys that one of its masks shows."""
 
     position: int
-    step: int  # The number of that mask.
-    outputs: tuple[int, ...]  # These are the cache with its new column, or slices of that.
+    step: int  # That mask's index in `Selector.steps`.
+    outputs: tuple[int, ...]  # The positions of the outputs that are the grown cache, or slices of it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Boundary:
-    omitted: tuple[TokenRows, ...] = ()  # In the order in which the graph computes them.
-    # By the position of each output that is a view: that of its argument, or the complement of that of its output.
+    """The rows that one graph's outputs lack (`omitted`), and what it needs of its partial arguments."""
+
+    omitted: tuple[TokenRows, ...] = ()  # These are in the order in which the graph computes them.
+    # Maps the position of each output that is a view to its base: an argument's position, or `~position` of an output.
     views: Mapping[int, int] = dataclasses.field(default_factory=dict)
     needed: tuple[TokenRows, ...] = ()
     caches: tuple[StepCache, ...] = ()
     needed_whole: tuple[int, ...] = ()
-    omits_only_skipped_rows: bool = True  # So a batch of which every token ran has whole outputs.
+    omits_only_skipped_rows: bool = True  # If so, a call that ran every token has whole outputs.
 
 
 def spread(marks: Tensor, layout: Layout, shape: torch.Size) -> Tensor:
-    """[sequences, columns] marks, in a form that broadcasts to a tensor with this shape and layout."""
+    """Lays out [sequences, columns] marks so that they broadcast to a tensor with this shape and layout."""
     token_dims = {place.dim for place in layout if place}
     flags = marks.new_empty([size if dim in token_dims else 1 for dim, size in enumerate(shape)])
     by_token = tokens_first(flags, layout, *marks.shape)

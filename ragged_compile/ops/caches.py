@@ -1,4 +1,4 @@
-"""Reading and writing a KV cache where it lies."""
+"""Reads and writes a KV cache in place, and tells when shared memory makes such a write unsafe."""
 
 import collections
 from collections.abc import Sequence
@@ -12,43 +12,49 @@ from ragged_compile.ops.define import define_composite
 
 
 def pitch_of(cache: Tensor) -> int:
-    """See `cache_rows`, which copies a cache that has no pitch."""
+    """Returns a cache's pitch: the distance from one sequence to the next in memory, counted in columns.
+
+    If its strides give no such number, this returns its width, and `cache_rows` will copy it.
+    """
     sequence, _, column, feature = cache.stride()
     has_pitch = feature == 1 and column and sequence % column == 0 and sequence // column >= cache.shape[2]
     return sequence // column if has_pitch else cache.shape[2]
 
 
 def cache_rows(cache: Tensor, row_pitch: int) -> Tensor:
-    """[sequences, heads, columns, size] as [tokens, heads, size], with token (row, column) at row * row_pitch + column.
+    """Views a [sequences, heads, columns, size] cache as [tokens, heads, size].
 
-    The view's tokens overlap its heads, so only the rows that a key index names mean anything.
+    Token (sequence, column) is row `sequence * row_pitch + column`. The view's tokens overlap its heads in memory, so
+    only the rows that a key index names mean anything.
     """
-    rows, heads, columns, size = cache.shape
-    if cache.stride(3) != 1 or (rows > 1 and cache.stride(0) != row_pitch * cache.stride(2)):
-        strides = row_pitch * heads * size, size, heads * size, 1  # not as it was traced, so it is copied after all
+    sequences, heads, columns, size = cache.shape
+    if cache.stride(3) != 1 or (sequences > 1 and cache.stride(0) != row_pitch * cache.stride(2)):
+        # The cache doesn't have the strides that it was traced with, so it is copied after all.
+        strides = row_pitch * heads * size, size, heads * size, 1
         cache = cache.new_empty_strided(cache.shape, strides).copy_(cache)
-    return cache.as_strided(((rows - 1) * row_pitch + columns, heads, size), (cache.stride(2), cache.stride(1), 1))
+    tokens = (sequences - 1) * row_pitch + columns
+    return cache.as_strided((tokens, heads, size), (cache.stride(2), cache.stride(1), 1))
 
 
 def write_slice(
     cache: Tensor, new: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
-    """`slice_scatter`, in place."""
+    """Does what `slice_scatter` does, but in place."""
     torch.ops.aten.slice.Tensor(cache, dim, start, end, step).copy_(new)
     return cache
 
 
 def _places(columns: Tensor, dim: int, new: Tensor) -> Tensor:
-    return columns.reshape(
-        [columns.shape[0], *(size if axis == dim else 1 for axis, size in enumerate(new.shape) if axis)]
-    ).expand_as(new)
+    """Expands [sequences, new's columns] column numbers into a `scatter` index of `new`'s shape."""
+    sizes = [columns.shape[0], *(size if axis == dim else 1 for axis, size in enumerate(new.shape) if axis)]
+    return columns.reshape(sizes).expand_as(new)
 
 
 def write_columns_in_place(cache: Tensor, dim: int, columns: Tensor, new: Tensor) -> Tensor:
     return cache.scatter_(dim, _places(columns, dim, new), new)
 
 
-# A scatter whose index is the same for every head and feature. `columns` is [sequences, new's columns].
+# This is a scatter whose index is the same for every head and feature. `columns` is [sequences, new's columns].
 write_columns = define_composite(
     "write_columns(Tensor cache, int dim, Tensor columns, Tensor new) -> Tensor",
     lambda cache, dim, columns, new: cache.scatter(dim, _places(columns, dim, new), new),
@@ -70,7 +76,10 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
 
 
 def any_overlap(arguments: Sequence[Any], written: Sequence[int], whole_storages: bool = False) -> bool:
-    """Whether an argument at one of these positions may share memory with another, or with itself."""
+    """Tells whether an argument at one of the `written` positions may share memory with another, or with itself.
+
+    With `whole_storages`, any two tensors on the same storage count as sharing.
+    """
     if any(_may_overlap_itself(arguments[at]) for at in written):
         return True
     sharers = collections.defaultdict(list)

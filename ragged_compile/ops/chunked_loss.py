@@ -1,4 +1,4 @@
-"""A head and its cross-entropy, a chunk of rows at a time."""
+"""Computes a linear head and its cross-entropy a chunk of rows at a time, so that only one chunk's logits exist."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,20 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_MOST_LOGITS, _LEAST_ROWS = 1 << 23, 128  # of a chunk; with fewer rows, reading the weight would take the time
+# These bound a chunk's size. With fewer rows, most of the time would go on reading the weight.
+_MOST_LOGITS, _LEAST_ROWS = 1 << 23, 128
 
 
 def chunked_loss(
     x: Tensor, weight: Tensor, bias: Tensor | None, between: Sequence[tuple[Any, ...]], target: Tensor, *settings: Any
 ) -> Tensor:
-    """Each row's loss, in `target`'s shape. `between` holds the pointwise ops on the logits, each with its constants.
+    """Returns each row's loss, in `target`'s shape.
 
-    With several chunks, the backward computes each one's logits again.
+    `between` holds the pointwise ops that are applied to the logits, each with its constants. With several chunks, the
+    backward computes each chunk's logits again.
     """
     classes, ignore_index, smoothing = settings
 
     def losses(rows: Tensor, labels: Tensor) -> Tensor:
-        logits = F.linear(rows, weight.to(rows.dtype), bias)  # cast here, so that the chunks' gradients add up in full
+        # The weight is cast for each chunk, so that the chunks' gradients add up in the weight's own precision.
+        logits = F.linear(rows, weight.to(rows.dtype), bias)
         for op, *constants in between:
             logits = op(logits, *constants)
         return F.cross_entropy(

@@ -1,4 +1,7 @@
-"""The CTC loss, as an op that Dynamo can trace. torch's own sizes a hidden result by its inputs' values."""
+"""The CTC loss, as an op that Dynamo can trace.
+
+torch's own op has a hidden result whose size depends on the values of its inputs.
+"""
 
 from typing import Any
 
@@ -29,7 +32,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """The loss is cheap beside the layers, so it is computed again for torch's own backward."""
+    """Computes the loss again in order to use torch's own backward, which is cheap beside the model's layers."""
     if torch.is_grad_enabled():
         no_double_backward(ctx)
     log_probs, *others = ctx.saved_tensors
@@ -43,7 +46,10 @@ torch.library.register_autograd(ctc_loss, _backward, setup_context=_remember)
 
 
 def frames_read(log_probs: Tensor, lengths: Tensor) -> Tensor:
-    """The same, with zeros in the frames that the loss passes over. That names the frames which it needs."""
+    """Returns `log_probs` with zeros in the frames past each sequence's length.
+
+    The loss ignores those frames anyway, and the explicit mask shows which frames it needs.
+    """
     if log_probs.ndim != 3:
         return log_probs
     read = torch.arange(log_probs.shape[0], device=log_probs.device)[:, None] < lengths.to(log_probs.device)

@@ -1,4 +1,4 @@
-"""Defines ops under `torch.ops.ragged`. Their schemas are private."""
+"""Helpers that define ops under `torch.ops.ragged`, and their backwards. The ops' schemas are not a public API."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ _library = torch.library.Library("ragged", "DEF")
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an op that tracing treats as opaque. `fake` gives its results' shapes and types."""
     name = _library.define(schema)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ragged::{name}", fake, lib=_library)
@@ -18,14 +19,17 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:
-    """An op that only gives a name to some of torch's own, whose shapes and gradients it has."""
+    """Defines an op that only names a group of torch's own ops, and gets its shapes and gradients from them."""
     name = _library.define(schema)
     _library.impl(name, function, "CompositeImplicitAutograd")
     return getattr(torch.ops.ragged, name).default
 
 
 def take_held(ctx: Any) -> Any:
-    """`ctx.held`, which goes with the backward as saved tensors do. Or a loss that is kept for a log would keep it."""
+    """Returns `ctx.held`, and releases it as autograd releases saved tensors, unless the graph is retained.
+
+    Otherwise a loss that is kept for logging would keep it alive.
+    """
     if (held := ctx.held) is None:
         raise RuntimeError(
             "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
@@ -41,5 +45,6 @@ def no_double_backward(ctx: Any, *gradients: Any) -> None:
     )
 
 
-# How a run step calls a mixer's op, where not directly. These also take `layer`, and `out`, a buffer to fill.
+# Maps a mixer's op to the function that a run step calls in its place, if it has one. These functions also take
+# `layer`, the name for reports, and `out`, a buffer to fill.
 STEP_FORMS: dict[Any, Callable[..., tuple[Any, ...]]] = {}

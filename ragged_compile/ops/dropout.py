@@ -1,7 +1,8 @@
-"""Dropout whose mask is the same packed, padded, and when an output is finished later.
+"""Dropout that gives the same mask whether it runs packed, padded, or later to finish an output.
 
 torch's own draws a number for each element in turn, so its mask would depend on which rows run. These forms draw their
-seeds padded, by the rule in `kernels/attention/dropout.py`. They take the place of torch's in every graph of ours.
+seeds at the padded shape, by the rule in `kernels/attention/dropout.py`. They replace torch's in every graph that we
+compile.
 """
 
 import functools
@@ -28,7 +29,7 @@ def _attend_and_drop(
     query: Tensor, key: Tensor, value: Tensor, row_seeds: Tensor, column_seeds: Tensor,
     attn_mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None,
 ) -> Tensor:  # fmt: skip
-    """As torch's own math kernel does, it computes half precision in fp32."""
+    """Computes padded attention with seeded dropout. Like torch's math kernel, it computes half precision in fp32."""
     dtype, group = torch.promote_types(query.dtype, torch.float32), query.shape[1] // key.shape[1]
     with torch.autocast(query.device.type, enabled=False):
         keys, values = (x.to(dtype).repeat_interleave(group, 1) if group > 1 else x.to(dtype) for x in (key, value))
@@ -49,7 +50,7 @@ attend_and_drop = define_composite(
 
 
 def packed_seeds(row_seeds: Tensor, column_seeds: Tensor, queries: Rows, key_places: Tensor) -> Tensor:
-    """The seeds that were drawn for padded attention weights, as the ragged kernels take them."""
+    """Rearranges the seeds that were drawn for padded attention weights into the table that the ragged kernels take."""
     by_query = row_seeds.view(queries.sequences, -1, queries.columns)[queries.sequence, :, queries.column]
     return seed_table(by_query, column_seeds[key_places[:, 1]])
 
@@ -58,7 +59,7 @@ def _seeds_for(sizes: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     return draw_seeds([*sizes[:-1], 1], device), draw_seeds([sizes[-1]], device)
 
 
-# What a graph calls in place of torch's functions. Each leaves the odd cases, and the errors, to torch.
+# A graph calls the functions below in place of torch's. Each leaves unusual cases, and errors, to torch.
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -105,7 +106,10 @@ def scaled_dot_product_attention(
 
 @functools.cache
 def _own_multi_head_attention() -> Callable[..., Any]:
-    """torch's own code, over our two functions. A torch function mode would send the call back to the original."""
+    """Returns a copy of torch's `multi_head_attention_forward` that calls our dropout and our attention.
+
+    The copy never looks for overrides, since a torch function mode would send the call back to the original.
+    """
     stock: Any = F.multi_head_attention_forward
     ours = {"dropout": dropout, "scaled_dot_product_attention": scaled_dot_product_attention}
     names = stock.__globals__ | ours | {"has_torch_function": lambda operands: False}

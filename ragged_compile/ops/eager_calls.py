@@ -1,6 +1,6 @@
-"""Ops that stand for a library's own Python, such as a sharding hook, which runs as it is, on packed rows.
+"""An op that stands for a library's own Python code, such as a sharding hook, and runs it unchanged on packed rows.
 
-Each may communicate with other ranks. So a graph must run every one of them once, and in order.
+That code may communicate with other ranks, so a graph must run every such call exactly once, and in order.
 """
 
 import itertools
@@ -18,13 +18,16 @@ _functions: weakref.WeakValueDictionary[str, Callable[..., Tensor]] = weakref.We
 
 
 def register(function: Callable[..., Tensor]) -> str:
-    """Its name for the op, which holds while it lives. It takes `x` and the result's type, and keeps rows apart."""
+    """Returns a name by which `eagerly` can call the function, for as long as the function is alive.
+
+    The function takes `x` and the result's dtype, and must treat each row on its own.
+    """
     _functions[name := f"call {next(_numbers)}"] = function
     return name
 
 
 def _eagerly(x: Tensor, name: str, width: int, dtype: torch.dtype, learned: Tensor | None = None) -> Tensor:
-    """The result has a gradient if `x` or `learned` has."""
+    """Calls the named function, or under tracing fakes a result that requires a gradient if `x` or `learned` does."""
     if not _compat.is_fake(x):
         return _functions[name](x, dtype)
     rows = x.sum(-1, keepdim=True) + (0 if learned is None else learned)

@@ -11,7 +11,7 @@ from ragged_compile.ops.define import define, no_double_backward
 
 
 def _expert_matmul(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    """Row i times `weights[experts[i]]`; zeros where that is past the last expert."""
+    """Multiplies row i by `weights[experts[i]]`. A row whose expert number is past the last expert gets zeros."""
     if not len(rows):
         return rows.new_empty(0, weights.shape[2])
     ordered, order = experts.sort()

@@ -1,4 +1,4 @@
-"""The only two places where planning crosses between host and device."""
+"""The only two ways in which planning crosses between host and device: `to_host` and `to_device`."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def download(tensor: Tensor) -> Tensor:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Boolean and int32 tensors on the host, at the cost of one read."""
+    """Brings boolean and int32 tensors to the host, with a single read from the device."""
     remote = [tensor for tensor in tensors if not on_host(tensor)]
     if len(remote) < 2:
         return [tensor if on_host(tensor) else download(tensor) for tensor in tensors]
@@ -25,7 +25,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Doesn't wait for the device. torch reuses a pinned block only after its copy is done."""
+    """Copies a tensor to the device without waiting. torch reuses a pinned block only after its copy is done."""
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

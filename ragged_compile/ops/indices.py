@@ -6,6 +6,10 @@ from ragged_compile.ops.define import define
 
 
 def _check_index(index: Tensor, size: int, wraps: bool, ignored: int = 0) -> Tensor:
+    """Returns a copy of `index`, or raises `IndexError` if an entry other than `ignored` is out of range.
+
+    With `wraps`, negative entries count from the end.
+    """
     if index.numel() and not (int((ends := index.aminmax())[0]) >= 0 and int(ends[1]) < size):
         outside = ((index < (-size if wraps else 0)) | (index >= size)) & (index != ignored)
         if outside.any():

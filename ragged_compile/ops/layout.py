@@ -1,4 +1,4 @@
-"""Where a tensor keeps its tokens, and gathering them into packed form."""
+"""Describes where a tensor keeps its tokens, and gathers them into packed form."""
 
 import dataclasses
 import functools
@@ -10,29 +10,36 @@ from torch import Tensor
 
 
 class Place(NamedTuple):
-    """Where one factor lies: in axis `dim`, with `inner` the product of the factors after it there."""
+    """Where a tensor keeps its sequences or its columns: as one factor of axis `dim`.
+
+    `inner` is the product of the factors that follow it within that axis. In a [B * S, D] tensor, the sequence has
+    `Place(0, S)` and the column `Place(0, 1)`.
+    """
 
     dim: int
     inner: Any = 1
 
 
 class Layout(NamedTuple):
-    """The places of the sequence and the column. None: the tensor is the same along that factor."""
+    """The places of a tensor's sequence and column. None means that the tensor doesn't vary along that one."""
 
     sequence: Place | None
     column: Place | None
 
 
-Places = Sequence[tuple[int, Any] | None]  # a layout as plain tuples, the form that an FX graph can hold
+Places = Sequence[tuple[int, Any] | None]  # A layout as plain tuples, which an FX graph can hold.
 
 
 def layout_of(places: Places) -> Layout:
     return Layout(*(place and Place(*place) for place in places))
 
 
-def factor_axes(shape: Sequence[Any], layout: Layout, rows: Any, columns: Any) -> tuple[list[Any], list[int]]:
-    """Splits axes until sequence and column stand alone. Returns that shape, and the axes of those that exist."""
-    factors = [(place, size) for place, size in zip(layout, (rows, columns), strict=True) if place]
+def factor_axes(shape: Sequence[Any], layout: Layout, sequences: Any, columns: Any) -> tuple[list[Any], list[int]]:
+    """Splits the axes of `shape` until the sequence and the column each have an axis of their own.
+
+    Returns the new shape, and the axes of whichever of the two the layout has.
+    """
+    factors = [(place, size) for place, size in zip(layout, (sequences, columns), strict=True) if place]
     sizes: list[Any] = []
     axes = [0] * len(factors)
     for dim, remaining in enumerate(shape):
@@ -49,9 +56,9 @@ def factor_axes(shape: Sequence[Any], layout: Layout, rows: Any, columns: Any) -
     return sizes, axes
 
 
-def tokens_first(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
-    """`tensor` as [sequences or 1, columns or 1, *features], without axes of size 1 among the features."""
-    sizes, axes = factor_axes(tensor.shape, layout, rows, columns)
+def tokens_first(tensor: Tensor, layout: Layout, sequences: int, columns: int) -> Tensor:
+    """Reshapes a tensor to [sequences or 1, columns or 1, *features], and drops feature axes of size 1."""
+    sizes, axes = factor_axes(tensor.shape, layout, sequences, columns)
     tensor = tensor.reshape(sizes)
     if axes != list(range(len(axes))):
         tensor = tensor.movedim(axes, list(range(len(axes))))
@@ -66,12 +73,13 @@ class Rows:
 
     sequences: int
     columns: int
-    count: int  # rows past this are a bucket's filler, and copy a real row
+    count: int  # Rows past this count are a bucket's filler, and copy a real row.
     places: Tensor  # [tokens, 2]
-    # [n, 3]: a sequence and column that share a prefix, and the packed row with their values
+    # [n, 3]: the sequence and column of each token that repeats a shared prefix, and the packed row with its values.
     repeats: Tensor | None = None
-    positions: Tensor | None = None  # if planned on the device: [sequences, columns], each token's packed row or -1
-    is_whole: bool = False  # every token is packed, once
+    # [sequences, columns]: each token's packed row, or -1. Only a call that is planned on the device has it.
+    positions: Tensor | None = None
+    is_whole: bool = False  # Every token is packed, exactly once.
 
     @functools.cached_property
     def sequence(self) -> Tensor:
@@ -83,19 +91,20 @@ class Rows:
 
     @functools.cached_property
     def flat(self) -> Tensor:
+        """Each row's index in the flattened [sequences * columns] batch."""
         return torch.add(self.column, self.sequence, alpha=self.columns)
 
 
 @functools.lru_cache(maxsize=1024)
-def _sizes_by_token(shape: tuple[int, ...], places: Places, rows: int, columns: int) -> list[int] | None:
+def _sizes_by_token(shape: tuple[int, ...], places: Places, sequences: int, columns: int) -> list[int] | None:
     layout = layout_of(places)
-    sizes, axes = factor_axes(shape, layout, rows, columns)
-    is_in_order = axes == list(range(len(axes))) and layout.column and (layout.sequence or rows == 1)
-    return [rows * columns, *sizes[len(axes) :]] if is_in_order else None
+    sizes, axes = factor_axes(shape, layout, sequences, columns)
+    is_in_order = axes == list(range(len(axes))) and layout.column and (layout.sequence or sequences == 1)
+    return [sequences * columns, *sizes[len(axes) :]] if is_in_order else None
 
 
 def sizes_if_whole(shape: Sequence[int], rows: Rows, places: Places) -> list[int] | None:
-    """Where packing is only a reshape, as it is for one query, the packed sizes."""
+    """Returns the packed sizes if packing is only a reshape, as it is for a single query, and otherwise None."""
     return _sizes_by_token(tuple(shape), tuple(places), rows.sequences, rows.columns) if rows.is_whole else None
 
 
@@ -121,7 +130,7 @@ def places_of(rows: Rows) -> Tensor:
 
 
 def clear_rows(padded: Tensor, dropped: Tensor, places: Places) -> Tensor:
-    """A copy of `padded` with zeros at the tokens that the [sequences, columns] `dropped` marks."""
+    """Returns a copy of `padded` with zeros at the tokens that the [sequences, columns] `dropped` marks."""
     padded = padded.clone()
     target = tokens_first(padded, layout_of(places), *dropped.shape)
     target.masked_fill_(dropped.view(*dropped.shape, *[1] * (target.ndim - 2)), 0)

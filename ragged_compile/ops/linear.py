@@ -1,4 +1,4 @@
-"""`ragged::linear`: a CPU's linear layer, with its bias and GELU, on the fastest of torch's libraries."""
+"""`ragged::linear`: a linear layer on the CPU, with its bias and GELU, run by the fastest of torch's libraries."""
 
 from torch import Tensor
 

@@ -13,7 +13,10 @@ _numbers = itertools.count()
 
 
 class OffloadedWeight:
-    """`hook.weights_map[name]`, read on each use. The handle is a tensor, so that equal layers share their code."""
+    """The weight `hook.weights_map[name]`, which is read anew on each use.
+
+    A graph refers to it by `handle`. That is a tensor and not a constant, so that equal layers share their code.
+    """
 
     def __init__(self, hook: Any, name: str) -> None:
         self._source, number = (hook, name), next(_numbers)

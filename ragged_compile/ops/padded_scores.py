@@ -1,4 +1,4 @@
-"""The check behind an attention whose scores stay padded."""
+"""Run-time checks for an attention whose scores stay padded while the layers around it are packed."""
 
 from torch import Tensor
 
@@ -7,7 +7,10 @@ from ragged_compile.ops import large_scores
 
 
 def require_small(scores: Tensor, unread_queries: Tensor, limit: float, source: str) -> Tensor:
-    """See `large_scores`. `scores` is [sequences, heads, queries, keys], with the mask's fill in it."""
+    """Returns `scores`, or refuses the call if those of a query that is read could outweigh the mask's fill.
+
+    `scores` is [sequences, heads, queries, keys], with the fill already in it. `large_scores` explains the limit.
+    """
     largest = scores.detach().amax(3).nan_to_num(0, neginf=0).abs().amax(1)
     if (largest.masked_fill(unread_queries, 0) > limit).any():
         raise large_scores.refusal(source)
@@ -15,7 +18,10 @@ def require_small(scores: Tensor, unread_queries: Tensor, limit: float, source: 
 
 
 def require_hidden(weights: Tensor, unread_queries: Tensor, hidden_keys: Tensor, source: str) -> Tensor:
-    """The scores of hidden keys come from rows that weren't computed, so no query that is read may weigh them."""
+    """Returns `weights`, or refuses the call if a query that is read gives weight to a hidden key.
+
+    The scores of hidden keys come from rows that weren't computed.
+    """
     strays = weights.detach().ne(0).any(1) & ~unread_queries[:, :, None] & hidden_keys[:, None]
     if strays.any():
         raise Refusal(Reason.HIDDEN_ROW, "a row that the model reads gives weight to a hidden key", source)

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_LEAST_SHARE, _LEAST_TOKENS = 0.05, 16  # below these, the key index costs more than it saves
+_LEAST_SHARE, _LEAST_TOKENS = 0.05, 16  # With fewer repeats than these, the key index costs more than it saves.
 
 
 def find_sources(members: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
-    """For each member, in order, the member that stands for it. None if too few repeat.
+    """Returns, for each token of `members` in order, the index of the one whose work serves it, which may be itself.
 
-    `members` is [sequences, columns]. Each input is [sequences or 1, columns or 1, ...].
+    Returns None if too few tokens repeat. `members` is a [sequences, columns] mask, and each input is [sequences or 1,
+    columns or 1, ...].
     """
     lengths = members.sum(1)
     least = max(_LEAST_TOKENS, _LEAST_SHARE * int(lengths.sum()))
@@ -25,22 +26,21 @@ def find_sources(members: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
     columns = members.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, : int(lengths.max())]
     ranks = torch.arange(columns.shape[1], device="cpu")
 
-    # Sorted, a sequence shares its longest prefix with a neighbour. The order only proposes pairs.
+    # Once sorted, each sequence shares its longest prefix with a neighbour. The sort looks only at each input's first
+    # feature, so the pairs are compared in full below.
     firsts = [x.as_strided(x.shape[:2], x.stride()[:2]).gather(1, columns).real.double() for x in inputs]
-    keys = [
-        row[: length * len(inputs)]
-        for row, length in zip(torch.stack(firsts, 2).flatten(1).tolist(), lengths.tolist(), strict=True)
-    ]
+    padded_keys = torch.stack(firsts, 2).flatten(1).tolist()
+    keys = [key[: length * len(inputs)] for key, length in zip(padded_keys, lengths.tolist(), strict=True)]
     order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), device="cpu")
     columns, present = columns[order], ranks < lengths[order, None]
 
-    repeats = present[1:] & present[:-1]  # of the sequence before
+    repeats = present[1:] & present[:-1]  # Marks the tokens that repeat the sequence before.
     for x in inputs:
-        row, rank = repeats.nonzero().unbind(1)
-        if len(row) < least:
+        sequence, rank = repeats.nonzero().unbind(1)
+        if len(sequence) < least:
             return None
-        equal = x[order[row + 1], columns[row + 1, rank]] == x[order[row], columns[row, rank]]
-        repeats[row, rank] = equal.reshape(len(row), -1).all(1)
+        equal = x[order[sequence + 1], columns[sequence + 1, rank]] == x[order[sequence], columns[sequence, rank]]
+        repeats[sequence, rank] = equal.reshape(len(sequence), -1).all(1)
         repeats = repeats.cummin(1).values
     if int(repeats.sum()) < least:
         return None

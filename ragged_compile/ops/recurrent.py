@@ -1,6 +1,7 @@
-"""Gated DeltaNet and the convolution before it: as padded ops that a graph can hold, and as ragged plan and run ops.
+"""Ops for Gated DeltaNet and the causal convolution before it, each in a padded form and a ragged one.
 
-A padded op means just what the model's own loop does. The passes turn it into the ragged one where that is equal.
+A padded op computes just what the model's own loop does, in a form that a graph can hold. The passes turn it into the
+ragged plan and run ops where those give the same result.
 """
 
 from typing import Any
@@ -16,7 +17,10 @@ from ragged_compile.ops.define import define
 
 
 def _plan_recurrence(tokens: Tensor, positions: Tensor) -> Tensor:
-    """`tokens` is [sequences, columns], with one run in each sequence. `positions` gives their packed rows."""
+    """Returns each sequence's first packed row and its length, as [2, sequences].
+
+    `tokens` is [sequences, columns] and marks one unbroken run in each sequence. `positions` gives their packed rows.
+    """
     running.count("plans")
     starts = positions.gather(1, tokens.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
     return torch.stack([starts.clamp(min=0), tokens.sum(1)])
@@ -29,11 +33,10 @@ def _run_conv(
 
 
 def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool) -> Tensor:
-    rows, channels, columns = x.shape
-    packed = dispatch.convolve(
-        x.mT.reshape(-1, channels), weight, bias, history, silu, RecurrentPlan.whole(rows, columns)
-    )
-    return packed.view(rows, columns, channels).mT
+    sequences, channels, columns = x.shape
+    plan = RecurrentPlan.whole(sequences, columns)
+    packed = dispatch.convolve(x.mT.reshape(-1, channels), weight, bias, history, silu, plan)
+    return packed.view(sequences, columns, channels).mT
 
 
 def _fake_causal_conv(x: Tensor, *unused: Any) -> Tensor:
@@ -55,19 +58,20 @@ def _run_delta(
 def _gated_delta(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool
 ) -> tuple[Tensor, Tensor]:
-    (rows, columns), inputs = v.shape[:2], Inputs(*(x.flatten(0, 1) for x in (q, k, v, g, beta)))
-    state = _zero_state(rows, k, v) if state is None else state
+    (sequences, columns), inputs = v.shape[:2], Inputs(*(x.flatten(0, 1) for x in (q, k, v, g, beta)))
+    state = _zero_state(sequences, k, v) if state is None else state
     if columns == 1:
         out, state = dispatch.delta(inputs, state, normalize)
     else:
-        out, state = dispatch.delta(inputs, state, normalize, RecurrentPlan.whole(rows, columns))
+        out, state = dispatch.delta(inputs, state, normalize, RecurrentPlan.whole(sequences, columns))
     return out.contiguous().view(v.shape), state.contiguous()
 
 
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? history, bool silu"
 _DELTA = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? state, bool normalize"
 
-# x is [sequences, channels, columns]; the others are [sequences, columns, heads, ...].
+# In the padded ops, `x` is [sequences, channels, columns], and the delta rule's inputs are [sequences, columns, heads,
+# ...].
 causal_conv = define(f"causal_conv({_CONV}) -> Tensor", _causal_conv, _fake_causal_conv)
 gated_delta = define(
     f"gated_delta({_DELTA}) -> (Tensor, Tensor)",

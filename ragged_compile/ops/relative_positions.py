@@ -1,4 +1,7 @@
-"""The scores by distance of Transformer-XL and Conformer. A row is as wide as the batch, so they stay padded."""
+"""Ops for the relative-position scores of Transformer-XL and Conformer.
+
+These scores stay padded, since each row of them is as wide as the batch.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,11 +10,14 @@ from ragged_compile.ops.define import define_composite
 
 
 def multiply_rows(queries: Tensor, table: Tensor, places: Tensor) -> Tensor:
-    """[sequences, heads, columns, size] @ [..., size, distances] at the [n, 2] `places`, and zeros elsewhere."""
-    row, column = places.unbind(1)
-    scores = queries[row, :, column].transpose(0, 1) @ (table[0] if table.ndim == 4 else table)
+    """Computes `queries @ table` for the tokens at the [n, 2] `places`, and leaves zeros elsewhere.
+
+    `queries` is [sequences, heads, columns, size], and `table` is [..., size, distances].
+    """
+    sequence, column = places.unbind(1)
+    scores = queries[sequence, :, column].transpose(0, 1) @ (table[0] if table.ndim == 4 else table)
     result = scores.new_zeros(*queries.shape[:3], table.shape[-1])
-    result[row, :, column] = scores.transpose(0, 1)
+    result[sequence, :, column] = scores.transpose(0, 1)
     return result
 
 
@@ -21,5 +27,6 @@ def _skew(x: Tensor, offset: int, width: int, reach: int, overruns: bool) -> Ten
     return flat.narrow(-1, offset, rows * pitch).reshape(*x.shape[:-1], pitch).narrow(-1, 0, width)
 
 
-# result[..., i, j] = x[..., i, offset + j - i]. If `reach` is 2, that may run on into the next row.
+# The relative shift gives result[..., i, j] = x[..., i, offset + j - i]. If `reach` is 2, that index may run on into
+# the next row.
 skew = define_composite("skew(Tensor x, SymInt offset, SymInt width, int reach, bool overruns) -> Tensor", _skew)

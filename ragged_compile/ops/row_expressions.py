@@ -1,6 +1,7 @@
-"""Sets of rows, as expressions over values that no packed node computes.
+"""Sets of rows, written as expressions over values that no packed node computes.
 
-A `Need` is a union of intersections of atoms. The passes build it; `select` evaluates it on each call.
+A `Need` is a union of intersections of *atoms*, each of which is a simple set of rows. The passes build needs, and
+`select` evaluates them on each call.
 """
 
 import dataclasses
@@ -23,10 +24,12 @@ class Ref:
 
 
 def resolve(item: Any, values: Sequence[Any]) -> Any:
+    """Returns the value that `item` refers to if it is a `Ref`, and otherwise `item` itself."""
     return values[item.index] if isinstance(item, Ref) else item
 
 
 def concrete(layout: Layout, values: Sequence[Any]) -> Layout:
+    """Returns the layout with this call's sizes in place of its references."""
     return Layout(*(place and Place(place.dim, resolve(place.inner, values)) for place in layout))
 
 
@@ -39,65 +42,64 @@ class Marked:
     layout: Layout
     mark: int = 0
     equal: bool = False
-    least: float = 0.0  # if given, those at which some element is at least this far from zero
+    least: float = 0.0  # If nonzero, the set is instead the tokens with an element at least this far from zero.
 
-    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+    def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
         marks, inverted = values[self.value.index], False
         if self.least:
             marks = marks.abs() >= self.least
         elif self.mark or marks.dtype != torch.bool:
             marks = marks == self.mark if self.equal else marks != self.mark
         else:
-            inverted = self.equal  # after the reduction, so that a dense mask isn't copied
-        height, width = rows if self.layout.sequence else 1, columns if self.layout.column else 1
-        in_order = (
-            not (self.layout.sequence and self.layout.column) or self.layout.sequence.dim < self.layout.column.dim
-        )
+            inverted = self.equal  # Inverting after the reduction avoids a copy of a dense mask.
+        sequence, column = self.layout
+        height, width = sequences if sequence else 1, columns if column else 1
+        in_order = not (sequence and column) or sequence.dim < column.dim
         if in_order and marks.numel() == height * width:
             marks = marks.reshape(height, width)
-        elif (marks := tokens_first(marks, concrete(self.layout, values), rows, columns)).ndim > 2:
+        elif (marks := tokens_first(marks, concrete(self.layout, values), sequences, columns)).ndim > 2:
             marks = (marks.all if inverted else marks.any)(list(range(2, marks.ndim)))
         return ~marks if inverted else marks
 
 
 @dataclasses.dataclass(frozen=True)
 class Picked:
-    """The tokens that `x[row, column]` reads. With no `row`, the columns are read in every sequence."""
+    """The tokens that `x[sequence, column]` reads. With no `sequence`, those columns are read in every sequence."""
 
     space: int
     sequence: Ref | None
     column: Ref
 
-    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+    def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
         column = values[self.column.index]
-        picked = torch.zeros(rows if self.sequence else 1, columns, dtype=torch.bool, device=column.device)
+        picked = torch.zeros(sequences if self.sequence else 1, columns, dtype=torch.bool, device=column.device)
         picked[values[self.sequence.index] if self.sequence else 0, column.long()] = picked.new_ones(())
         return picked
 
 
 @dataclasses.dataclass(frozen=True)
 class Gathered:
-    """The tokens that `gather` along the columns reads. The index has its sequences in `row_dim`."""
+    """The tokens that a `gather` along the columns reads. The index has its sequences in axis `row_dim`."""
 
     space: int
     index: Ref
     row_dim: int | None
 
-    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+    def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
         index = values[self.index.index].long()
         index = index[None] if self.row_dim is None else index.movedim(self.row_dim, 0)
-        picked = torch.zeros(rows, columns, dtype=torch.bool, device=index.device)
+        picked = torch.zeros(sequences, columns, dtype=torch.bool, device=index.device)
         return picked.scatter_(1, index.flatten(1), True)
 
 
 @dataclasses.dataclass(frozen=True)
 class LooksAhead:
-    """Every token of the sequences in which `pairs`, a dense mask, shows some query a later key."""
+    """Every token of the sequences in which the dense mask `pairs` lets some query see a later key."""
 
     space: int
     pairs: Ref
 
-    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+    def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
         return values[self.pairs.index].triu(1).any((1, 2, 3))[:, None]
 
 
@@ -124,7 +126,10 @@ class Sliced:
 
 @dataclasses.dataclass(frozen=True)
 class Shifted:
-    """The rows read for those that `result` needs: j * stride + offset + t * dilation, for t below `taps`."""
+    """The rows of an operand that a convolution, `pad` or other shift reads, for the rows that `result` needs.
+
+    Column j of the result reads the columns `j * stride + offset + t * dilation`, for each t below `taps`.
+    """
 
     space: int
     result_space: int
@@ -133,9 +138,10 @@ class Shifted:
     stride: int
     taps: int
     dilation: int
-    edge: str  # `pad`'s mode. Any but "constant" goes with one tap.
+    edge: str  # This is `pad`'s mode. Any mode but "constant" has only one tap.
 
     def spread(self, needed: Tensor, offset: int, width: int) -> Tensor:
+        """Marks the columns of the operand, which is `width` wide, that the `needed` columns of the result read."""
         if self.edge != "constant":
             at, last = torch.arange(needed.shape[1], device=needed.device) + offset, width - 1
             sources = {
@@ -143,10 +149,8 @@ class Shifted:
                 "replicate": at.clamp(0, last),
                 "circular": at % width,
             }
-            return (
-                needed.new_zeros(len(needed), width, dtype=torch.int32).index_add(1, sources[self.edge], needed.int())
-                > 0
-            )
+            readers = needed.new_zeros(len(needed), width, dtype=torch.int32)
+            return readers.index_add(1, sources[self.edge], needed.int()) > 0
         margin = max(0, -offset)
         span = (needed.shape[1] - 1) * self.stride + 1
         rows = needed.new_zeros(needed.shape[0], margin + max(width, offset + span + (self.taps - 1) * self.dilation))
@@ -157,12 +161,12 @@ class Shifted:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """Column numbers, for all sequences or for each, for `Written`."""
+    """The column numbers that a `Written` writes to, either for all sequences or for each one."""
 
     space: int
     index: Ref
 
-    def read(self, values: Sequence[Any], rows: int, columns: int) -> Tensor:
+    def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
         return values[self.index.index]
 
 
@@ -184,7 +188,7 @@ class Between:
 
     @functools.cached_property
     def covered(self) -> frozenset[frozenset["Atom"]]:
-        """Terms that are known to lie within it."""
+        """The terms that are known to lie within this run, and that a union with it can therefore drop."""
         first, last = (need.terms.union(*map(_covered_by, need.terms)) for need in (self.first, self.last))
         return first if self.last == ALL else first & last
 
@@ -202,21 +206,24 @@ def _covered_by(term: frozenset["Atom"]) -> frozenset[frozenset["Atom"]]:
     return atom.covered if len(term) == 1 and isinstance(atom, Between) else frozenset()
 
 
-Read = Marked | Picked | Gathered | Columns | LooksAhead  # the atoms that are computed on the device
+Read = Marked | Picked | Gathered | Columns | LooksAhead  # These atoms are computed on the device.
 Atom = Read | Embedded | Sliced | Shifted | Written | Between | Outside
 
 
 @dataclasses.dataclass(frozen=True)
 class Need:
+    """A set of rows: the union of its `terms`, each of which is the intersection of some atoms."""
+
     terms: frozenset[frozenset[Atom]]
 
     @staticmethod
     def of(*atoms: Atom) -> "Need":
-        """The rows that are in all of `atoms`."""
+        """Returns the rows that are in all of `atoms`."""
         return Need(frozenset([frozenset(atoms)]))
 
     @staticmethod
     def _reduced(terms: Iterable[frozenset[Atom]]) -> "Need":
+        """Returns the union of the terms, without those that are known to lie within another."""
         terms = set(terms)
         terms -= {covered for term in terms for covered in _covered_by(term) if covered}
         return Need(frozenset(term for term in terms if not any(other < term for other in terms)))
@@ -229,7 +236,7 @@ class Need:
 
 
 def reads_of(needs: Iterable[Need]) -> tuple[Read, ...]:
-    """The atoms, however deep, that are computed on the device."""
+    """Finds the atoms that are computed on the device, however deeply the needs nest them."""
     atoms: set[Atom] = set()
     pending = list(needs)
     while pending:
@@ -245,7 +252,10 @@ NONE = Need(frozenset())
 
 
 def up_to(need: Need, space: int) -> Need:
-    """In each sequence, at least the tokens up to the last one of `need`. It adds nothing to its own result."""
+    """Returns a need that has, in each sequence, at least the tokens up to the last one of `need`.
+
+    Applying it to its own result adds nothing.
+    """
 
     def closed(term: frozenset[Atom]) -> frozenset[Atom]:
         whole = {
@@ -269,13 +279,15 @@ _known_columns = functools.lru_cache(maxsize=256)(_whole_columns)
 
 
 class Evaluator:
-    """Turns needs into [sequences, columns] boolean tensors. Equal needs give the same tensor."""
+    """Turns needs into [sequences, columns] boolean tensors. Equal needs give the same tensor.
+
+    It works on the host, unless `traced_on` names a device that it is being traced for.
+    """
 
     def __init__(
         self, values: Sequence[Any], shapes: list[tuple[int, int]], reads: Mapping[Read, Tensor],
         traced_on: torch.device | None = None,
     ) -> None:  # fmt: skip
-        """It works on the host, unless it is traced for a device."""
         self._values, self._shapes, self._reads, self._traced_on = values, shapes, reads, traced_on
         self._known: dict[tuple[Need, int], Tensor] = {}
 

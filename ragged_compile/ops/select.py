@@ -1,7 +1,8 @@
-"""Select: finds each row set and reads each mask, with the call's one device-to-host read."""
+"""The select step, which finds each row set and reads each mask, with the call's one device-to-host read."""
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,20 +17,24 @@ from ragged_compile.ops.layout import Layout, Rows, tokens_first
 from ragged_compile.ops.row_expressions import Evaluator, Need, Read, Ref, concrete, reads_of, resolve
 from ragged_compile.ops.visibility import MaskSpec, Visibility
 
-# A decode step pays for a plan only if that skips this many keys a sequence, and this share of them.
+# A plan is worth making for a decode step only if it skips this many keys a sequence, and this share of them.
 _FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE = 32, 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class SpaceSpec:
-    """One row set. A space of tokens has one, and may have a second, narrow one for its last layers."""
+    """The description of one row set.
+
+    A space of tokens has one, and may have a second, narrow one for its last layers.
+    """
 
     sequences: Ref | int
     columns: Ref | int
     device: torch.device
     packed: Need
     is_narrow: bool = False
-    inputs: tuple[tuple[Ref, Layout], ...] = ()  # if given, tokens share a prefix where all these are equal
+    # If any are given, sequences share a prefix for as long as all these inputs are equal.
+    inputs: tuple[tuple[Ref, Layout], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,13 +43,14 @@ class Selector:
 
     spaces: tuple[SpaceSpec, ...]
     masks: tuple[MaskSpec, ...]
-    kept: tuple[Need, ...]  # the other sets of rows that the graph names, such as those that a padded reader gets
-    decodes: bool = False  # all that packs is one query a sequence, over a cache
-    steps: tuple[StepSpec, ...] = ()  # the masks of a decode step whose sequences are what is packed
+    kept: tuple[Need, ...]  # The other sets of rows that the graph names, such as those that a padded reader gets.
+    decodes: bool = False  # All that packs is one query a sequence, over a cache.
+    steps: tuple[StepSpec, ...] = ()  # The masks of a decode step that packs its live sequences.
     boundary: Boundary = dataclasses.field(default_factory=Boundary)
 
     @functools.cached_property
     def reads(self) -> tuple[Read, ...]:
+        """The atoms that must be computed on the device for any of its needs."""
         of_masks = (need for mask in self.masks for need in (mask.keys, mask.queries, mask.must_see_a_key))
         at_boundary = (each.rows for each in (*self.boundary.omitted, *self.boundary.needed))
         return reads_of([*(space.packed for space in self.spaces), *self.kept, *of_masks, *at_boundary])
@@ -59,12 +65,18 @@ class Tally(NamedTuple):
     space: int
     sequences: int
     columns: int
-    tokens: int | None  # None: the batch was too small for the count to be worth waiting for
+    tokens: int | None  # This is None if the batch was too small for the count to be worth waiting for.
     size: int
 
 
 class Selection:
-    """One call's row sets, on the host. The dispatcher may raise `sizes` to buckets before anything is planned."""
+    """One call's row sets and masks, on the host. Making one raises `Refusal` if the call must run padded.
+
+    For each row set, `members` marks its tokens, `counts` has the number that are computed, and `sizes` the number of
+    packed rows. The runtime may raise `sizes` to buckets before anything is planned.
+
+    A rewritten graph calls its methods with indices: `space` into the selector's `spaces`, and `need` into its `kept`.
+    """
 
     def __init__(self, selector: Selector, values: tuple[Any, ...]) -> None:
         self.selector, self.values, self._cut = selector, values, False
@@ -86,13 +98,13 @@ class Selection:
         self.members = [self.evaluate(space.packed, index) for index, space in enumerate(selector.spaces)]
         for sight in self._sights:
             sight.check(self.members[sight.spec.space][0])
-        self.computed = list(self.members)  # less those that repeat another sequence's prefix
+        self.computed = list(self.members)  # These leave out the members that repeat another sequence's prefix.
         self._positions: dict[int, Tensor] = {}
         for index, space in enumerate(selector.spaces):
             if space.inputs:
                 self._share_prefixes(index)
         self._count()
-        self.segments = 0  # if set, every plan has this many, so that it fits a static one
+        self.segments = 0  # If this is set, every plan has this many segments, so that it fits a static plan.
         self._backward = PaddedBackward()
         limited = [mask.key_space for mask in selector.masks if mask.limits_scores]
         limited += [sight.spec.space for sight in self._sights if sight.score_limit]
@@ -119,15 +131,15 @@ class Selection:
 
     @property
     def tokens(self) -> tuple[int, int]:
-        """Before and after packing."""
+        """The number of tokens before packing, and the number after."""
         spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
-        counts = [(rows * columns, kept) for s, (rows, columns), kept in spaces if s.packed.terms and not s.is_narrow]
+        counts = [(math.prod(shape), kept) for s, shape, kept in spaces if s.packed.terms and not s.is_narrow]
         return sum(before for before, _ in counts), sum(after for _, after in counts)
 
     @property
     def runs_every_token(self) -> bool:
         spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
-        return all(count == rows * columns for space, (rows, columns), count in spaces if space.packed.terms)
+        return all(count == math.prod(shape) for space, shape, count in spaces if space.packed.terms)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -139,7 +151,10 @@ class Selection:
 
     @property
     def skips_nothing(self) -> bool:
-        """Every row is computed, and every key of a cache is read. Other keys alone are too little to count."""
+        """Whether every row is computed and every key of a cache is read.
+
+        Skipping other keys saves too little to count.
+        """
         if not self.runs_every_token or any(sight.hides_a_key for sight in self._sights):
             return False
         masks = enumerate(self.selector.masks)
@@ -150,34 +165,40 @@ class Selection:
         return mask.row_pitch is not None and (self.selector.decodes or has_past)
 
     def fit(self, size: int, segments: int) -> None:
-        """For warm-up: drops the tokens past `size` and the sequences past `segments`. The results mean nothing."""
-        self.members = self.computed = [
-            each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members
-        ]
+        """Forces a warm-up's batch into a bucket, by dropping the tokens past `size` and the sequences past `segments`.
+
+        The call's results then mean nothing.
+        """
+        self.members = [each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members]
+        self.computed = self.members
         for each in self.members if segments else ():
             each[segments:] = False
         self._count()
         self.sizes, self.segments, self._cut = [size] * len(self.members), segments, True
 
     def positions(self, space: int) -> Tensor:
-        """[sequences, columns]: the packed row that holds each member's values."""
+        """Returns the packed row that holds each member's values, as [sequences, columns]."""
         if space not in self._positions:
             self._positions[space] = self.members[space].flatten().cumsum(0).view(self.shapes[space]) - 1
         return self._positions[space]
 
     def rows(self, space: int) -> Rows:
+        """Returns the row set as `pack` and `unpack` take it, with filler rows up to its size."""
         places, count, repeats = self._places[space], self.counts[space], None
         if filler := self.sizes[space] - count:
             places = torch.cat([places, (places[:1] if count else places.new_zeros(1, 2)).expand(filler, 2)])
         if self._shares(space):
             repeated = self.members[space] & ~self.computed[space]
             repeats = torch.cat([repeated.nonzero(), self.positions(space)[repeated][:, None]], 1)
-        rows, columns = self.shapes[space]
-        is_whole = count == rows * columns and not filler
-        return Rows(rows, columns, count, self._to_device(places, space), repeats, is_whole=is_whole)
+        sequences, columns = self.shapes[space]
+        is_whole = count == sequences * columns and not filler
+        return Rows(sequences, columns, count, self._to_device(places, space), repeats, is_whole=is_whole)
 
     def rows_within(self, space: int, need: int) -> Rows:
-        """As `rows`, with a place that is in `need` standing for each that isn't. For calls with no filler."""
+        """Returns the row set with each token that is outside `need` replaced by one inside it.
+
+        It serves only calls that have no filler.
+        """
         places, kept = self._places[space], self.kept(space, need)
         inside = kept[places.unbind(1)]
         if kept.any():
@@ -188,18 +209,22 @@ class Selection:
         return host_transfer.to_device(tensor, self.selector.spaces[space].device)
 
     def kept(self, space: int, need: int) -> Tensor:
+        """Returns the [sequences, columns] marks of a need, on the host."""
         return self.evaluate(self.selector.kept[need], space)
 
     def tokens_at(self, tokens: TokenRows) -> tuple[Tensor, Layout]:
-        """Their [sequences, columns] marks, and where their tensor keeps its tokens on this call."""
+        """Returns these tokens' [sequences, columns] marks, and the layout that their tensor has on this call."""
         return self.evaluate(tokens.rows, tokens.space), concrete(tokens.layout, self.values)
 
     def keys_in_sight(self, step: int) -> Tensor | None:
-        """Those that a decode step's mask shows. None if it has no mask."""
+        """Returns the keys that a decode step's mask shows, or None if the step has no mask."""
         return self._sights[step].keys
 
     def require_small_scores(self, *attended: Tensor) -> None:
-        """It takes the last attention's result, so that it runs after that."""
+        """Refuses the call if attention's scores were large enough to outweigh a mask's fill.
+
+        It takes the last attention's result only so that it runs after that.
+        """
         if any(watch.has_passed_a_limit() for watch in self._watches):
             weak = [mask.spec for mask in self.masks if mask.may_be_outweighed()]
             if sources := [spec.source for spec in weak] + [x.spec.source for x in self._sights if x.score_limit]:
@@ -209,11 +234,14 @@ class Selection:
         return self._backward
 
     def narrowing(self, wide: int, narrow: int) -> Tensor:
-        """Where the narrow set's tokens lie among the wide set's."""
+        """Returns the index of each of the narrow set's tokens among the wide set's rows."""
         return self._to_device(self.positions(wide)[self.members[narrow]], wide)
 
     def unneeded(self, space: int, need: int) -> Tensor | None:
-        """The [n, 2] places that are packed for another reader's sake, and may hold anything."""
+        """Returns the [n, 2] places that are packed but lie outside `need`, or None if there are none.
+
+        They are packed for another reader's sake, and may hold anything.
+        """
         extra = (self.members[space] & ~self.kept(space, need)).nonzero()
         return self._to_device(extra, space) if len(extra) else None
 
@@ -227,7 +255,7 @@ class Selection:
         return self._to_device(self.kept(space, need).contiguous(), space)
 
     def recurrence_inputs(self, space: int, need: int) -> tuple[Tensor, Tensor]:
-        """The arguments of `ragged::plan_recurrence`."""
+        """Returns the arguments of `ragged::plan_recurrence`."""
         return self.kept(space, need) & self.members[space], self.positions(space)
 
     def decode_plan(self, index: int, rows: Rows) -> DecodePlan:
@@ -247,12 +275,12 @@ class Selection:
         return self._to_device(self._keys_read(index).nonzero().contiguous(), self.selector.masks[index].key_space)
 
     def plan_inputs(self, index: int) -> tuple[list[Tensor], list[int], Tensor | None]:
-        """The arguments of `ragged::plan` for one mask."""
+        """Returns the arguments of `ragged::plan` for one mask."""
         mask, spec = self.masks[index], self.selector.masks[index]
         keys, key_rows = self.members[spec.key_space], None
         if spec.row_pitch is not None:
-            rows, columns = (torch.arange(size, device="cpu") for size in self.shapes[spec.key_space])
-            key_rows = rows[:, None] * resolve(spec.row_pitch, self.values) + columns
+            sequences, columns = (torch.arange(size, device="cpu") for size in self.shapes[spec.key_space])
+            key_rows = sequences[:, None] * resolve(spec.row_pitch, self.values) + columns
         elif self._shares(spec.key_space):
             key_rows = self.positions(spec.key_space)
         facts = [self.computed[spec.query_space], keys, self._keys_read(index), *(() if spec.is_plain else mask.runs)]
@@ -260,8 +288,8 @@ class Selection:
 
 
 def _skips_enough(mask: Visibility) -> bool:
-    rows, columns = mask.keys.shape
+    sequences, columns = mask.keys.shape
     if columns <= _FEWEST_SKIPPED:
         return False
-    seen = mask.keys if mask.spec.is_plain else mask.keys_seen_by(mask.keys.new_ones(rows, 1))
-    return columns - int(seen.sum()) / rows >= max(_FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE * columns)
+    seen = mask.keys if mask.spec.is_plain else mask.keys_seen_by(mask.keys.new_ones(sequences, 1))
+    return columns - int(seen.sum()) / sequences >= max(_FEWEST_SKIPPED, _LEAST_SKIPPED_SHARE * columns)

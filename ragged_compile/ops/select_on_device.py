@@ -1,4 +1,7 @@
-"""Select and unpack with no read from the device, in ops that can be traced and fused. For one row set."""
+"""Forms of select and unpack that read nothing from the device, so that they can be traced and fused.
+
+They serve a program with one row set.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +17,10 @@ from ragged_compile.ops.select import Selection, Selector
 
 
 class DeviceSelection:
-    """Stands in for a `Selection`. `places` and `positions` are the planner's, once it has run."""
+    """Takes the place of a `Selection` in a lean call.
+
+    `places` and `positions` come from the planner, once it has run.
+    """
 
     def __init__(
         self, selector: Selector, values: Sequence[Any], space: int, places: Any = None, positions: Any = None
@@ -28,7 +34,7 @@ class DeviceSelection:
         self._evaluate = Evaluator(values, shapes, reads, device)
 
     def marks(self) -> Tensor:
-        """What `DevicePlanner.plan` takes."""
+        """Returns each token's `Mark` bits under each mask, which is what `DevicePlanner.plan` takes."""
         packed, planes = self._selector.spaces[self._space].packed, []
         for mask in self._selector.masks:
             needs = {
@@ -37,9 +43,8 @@ class DeviceSelection:
                 Mark.ASKS: mask.queries,
                 Mark.MUST_SEE: mask.must_see_a_key,
             }
-            planes.append(
-                sum(self._evaluate(need, self._space).to(torch.uint8) * int(at) for at, need in needs.items())
-            )
+            bits = (self._evaluate(need, self._space).to(torch.uint8) * int(at) for at, need in needs.items())
+            planes.append(sum(bits))
         return torch.stack(planes).contiguous()  # type: ignore[arg-type]
 
     def rows(self, space: int) -> Rows:
@@ -52,7 +57,7 @@ class DeviceSelection:
 def _unpack(
     packed: Tensor, rows: Rows, dropped: Tensor | None, places: Places, shape: list[int], order: list[int]
 ) -> Tensor:
-    """As `unpack`, but each token fetches its own row, so that one kernel writes the whole result."""
+    """Does what `unpack` does, but as a gather, so that one kernel writes the whole result."""
     assert rows.positions is not None
     kept = rows.positions >= 0 if dropped is None else (rows.positions >= 0) & ~dropped
     fetched = packed[rows.positions.clamp(min=0)].masked_fill(~kept[(..., *[None] * (packed.ndim - 1))], 0)
@@ -62,7 +67,7 @@ def _unpack(
     return padded.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-# What a program's eager steps call in place of each op that takes a selection, or makes a plan.
+# In a lean call, a program's eager steps call these in place of the ops that take a selection or make a plan.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     Selection.rows: DeviceSelection.rows,
     Selection.dropped: DeviceSelection.dropped,

@@ -1,4 +1,4 @@
-"""Unpack, and the gradients of what it hands to the caller."""
+"""Scatters packed rows into padded tensors, and routes the gradients of those that are handed to the caller."""
 
 import weakref
 from typing import Any
@@ -19,18 +19,17 @@ def _scatter(
     strides, stride = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim], stride = stride, stride * max(shape[dim], 1)
-    padded = packed.new_empty_strided(shape, strides).zero_()  # made from `packed`, so that vmap can batch it
-    target = tokens_first(
-        padded, layout_of(places), rows.sequences, rows.columns
-    )  # a view: axes are only split and moved
+    padded = packed.new_empty_strided(shape, strides).zero_()  # It is made from `packed`, so that vmap can batch it.
+    # This is a view, since axes are only split and moved.
+    target = tokens_first(padded, layout_of(places), rows.sequences, rows.columns)
     real = slice(rows.count)
     if target.is_contiguous():
         target.view(rows.sequences * rows.columns, *target.shape[2:]).index_copy_(0, rows.flat[real], packed[real])
     else:
         target[rows.sequence[real], rows.column[real]] = packed[real]
     if rows.repeats is not None:
-        row, column, source = rows.repeats.unbind(1)
-        target[row, column] = packed.index_select(0, source)
+        sequence, column, source = rows.repeats.unbind(1)
+        target[sequence, column] = packed.index_select(0, source)
     if unneeded is not None:
         target[unneeded.unbind(1)] = packed.new_zeros(())
     return padded
@@ -45,7 +44,7 @@ def _left_out(packed: Tensor, rows: Rows, unneeded: Tensor | None) -> Tensor:
 
 
 class _Unpack(torch.autograd.Function):
-    """Its backward is a gather. Autograd's own, through writes to views, would copy the padded gradient."""
+    """An unpack whose backward is a gather. Autograd's own, through writes to views, would copy the padded gradient."""
 
     @staticmethod
     def forward(ctx: Any, packed: Tensor, *where: Any) -> Tensor:
@@ -66,13 +65,20 @@ class _Unpack(torch.autograd.Function):
 def unpack(
     packed: Tensor, rows: Rows, unneeded: Tensor | None, places: Places, shape: list[int], order: list[int]
 ) -> Tensor:
-    """A new padded tensor, laid out in memory in `order`. Rows outside the set, or `unneeded`, are zero."""
+    """Scatters packed rows into a new padded tensor, whose axes lie in memory in `order`.
+
+    Rows outside the row set, and those in `unneeded`, are zero.
+    """
     scatter = _Unpack.apply if packed.requires_grad and torch.is_grad_enabled() else _scatter
     return scatter(packed, rows, unneeded, places, shape, order)
 
 
 class _Rejoin(torch.autograd.Function):
-    """The detour costs a padded gradient, as large as the logits, so it is taken only if the caller may look."""
+    """An identity on packed rows whose backward can make a detour through their padded copy.
+
+    The detour costs a padded gradient, which may be as large as the logits, so it is taken only if the caller may look
+    at that gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, packed: Tensor, padded: Tensor, hooks: Any, *where: Any) -> Tensor:
@@ -90,12 +96,12 @@ class _Rejoin(torch.autograd.Function):
 
 
 def rejoin(packed: Tensor, padded: Tensor, *where: Any) -> Tensor:
-    """`packed`, for the later layers. Their gradient passes through `padded`, its unpacked copy, as it would in eager.
+    """Returns `packed` for the later layers, whose gradient then passes through `padded` as it would in eager.
 
-    `where` is what that unpack was given.
+    `padded` is the unpacked copy of `packed`, and `where` holds the other arguments that its unpack was given.
     """
     if not (padded.requires_grad and torch.is_grad_enabled()):
         return packed
     with padded.register_hook(lambda gradient: None) as handle:
-        hooks = handle.hooks_dict_ref()  # the caller's will be added here, and may outlive the tensor
+        hooks = handle.hooks_dict_ref()  # The caller's hooks will be added to this dict, and may outlive the tensor.
     return _Rejoin.apply(packed, padded, hooks, *where)

@@ -19,20 +19,20 @@ from ragged_compile.partial.recipe import Recipe, RecipeResult, copy_of, is_smal
 from ragged_compile.partial.rules import Effect, NamedArguments, tensor_of
 
 LEAST_COPY_LIMIT = 1 << 20  # An operand of up to this many bytes, or as large as the result, is copied for its recipe.
-LONGEST_CHAIN = 2048  # recipes
+LONGEST_CHAIN = 2048  # A tensor at the end of a longer chain of recipes than this is finished at once.
 _NOT_FLAGGED = torch.full((), -1, device="cpu")
 
 MakePartial = Callable[[Tensor, Memory], Tensor]
 
 
 class DraftHolder(Tensor):
-    """What this module needs of a partial tensor."""
+    """The base class of `Partial`, with the part of it that this module needs."""
 
     draft: Tensor
     memory: Memory
 
     def as_operand(self) -> Draft | Tensor:
-        """A plain tensor if this view lacks nothing."""
+        """Returns this tensor as a rule sees it: a `Draft`, or a plain tensor if this view lacks nothing."""
         if self.memory.is_whole:
             return self.draft
         missing = self.memory.missing.seen_by(self.draft)
@@ -49,13 +49,13 @@ def _leaves(given: NamedArguments) -> list[Any]:
 
 @functools.cache
 def _signature(op: Any) -> tuple[list[str], dict[str, Any]]:
-    """The names of its positional arguments, and every argument's default."""
+    """Returns the names of an op's positional arguments, and every argument's default."""
     declared = _compat.schema(op).arguments
     return [x.name for x in declared if not x.kwarg_only], {x.name: x.default_value for x in declared}
 
 
 class _OpCall:
-    """An op with its arguments by name, which calls it again just as it was called."""
+    """One call of an op, with its arguments by name, so that it can be repeated with other values in the same form."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         names, self._defaults = _signature(op)
@@ -69,7 +69,7 @@ class _OpCall:
         return _run(self.op, self._positional, _mapped(tensor_of, given))
 
     def replay(self, given: NamedArguments) -> Callable[..., Any]:
-        """A function of the leaves of `given`, which holds none of them."""
+        """Returns a function that repeats the call on new leaves for `given`, and holds none of the old ones."""
         return functools.partial(_run_on_leaves, self.op, self._positional, _mapped(lambda leaf: None, given))
 
 
@@ -84,12 +84,13 @@ def _run_on_leaves(op: Any, positional: list[str], pattern: NamedArguments, *lea
 
 
 def _run_write(write: Callable[..., Any], where: Geometry, flat: Tensor, *others: Any) -> tuple[Tensor]:
+    """Repeats a write to the view `where` on a copy of the whole memory `flat`, and returns that copy."""
     write(where.on(flat := flat.clone()), *others)
     return (flat,)
 
 
 def _hold(operands: Sequence[Any], result_bytes: int) -> tuple[list[Any], list[int]]:
-    """What a recipe holds for these operands, and the numbers of those that it only borrows."""
+    """Returns what a recipe should hold for these operands, and the indices of those that it borrows without a copy."""
     held, borrowed = list(operands), []
     for at, x in enumerate(operands):
         if isinstance(x, DraftHolder):
@@ -106,12 +107,12 @@ def _origins(drafts: Sequence[Draft]) -> tuple[Origin, ...]:
 
 
 def _view(call: _OpCall, wrap: MakePartial) -> Any:
-    """A view that lacks nothing is plain. autograd insists that `detach` keeps the type."""
+    """Runs a view op. A view that lacks nothing is plain, except after `detach`, where autograd insists on the type."""
     source = call.given["self"]
     memory, result = source.memory, call.run(call.given | {"self": source.draft})
 
     def wrapped(view: Tensor) -> Tensor:
-        # `torch.tensor` reads a list of single elements straight from their memory.
+        # A single missing element is finished now, since `torch.tensor` reads a list of those straight from memory.
         is_one_missing = view.numel() == 1 and not memory.is_whole and memory.missing.seen_by(view).any()
         if is_one_missing or view.dtype != source.dtype or view.is_conj() or view.is_neg():
             read([memory])
@@ -124,7 +125,7 @@ def _view(call: _OpCall, wrap: MakePartial) -> Any:
 
 
 def _on_real_rows(call: _OpCall, given: NamedArguments) -> Tensor | None:
-    """A caller's linear layer skips the missing rows, as a compiled one does."""
+    """Runs a caller's linear layer on the real rows alone, as a compiled one is. Returns None if the op isn't one."""
     names = {aten.mm.default: ("self", "mat2"), aten.addmm.default: ("mat1", "mat2")}.get(call.op)
     if not names or [name for name, x in given.items() if type(x) is Draft] != [names[0]]:
         return None
@@ -138,7 +139,10 @@ def _on_real_rows(call: _OpCall, given: NamedArguments) -> Tensor | None:
 
 
 def _as_moved(effect: Effect, call: _OpCall, drafts: Sequence[Draft], result: Any) -> Memory | None:
-    """For a cache that grows or is reordered. With an ordinary recipe, each step would hold the one before."""
+    """Returns the memory of a cache that has grown or been reordered, or None if the op did something else.
+
+    That memory keeps the cache's first recipe. With an ordinary recipe, each step would hold the one before.
+    """
     if not effect.moves or len(drafts) != 1 or result.ndim < 3 or result.stride(-1) != 1 or not is_dense(result):
         return None
     (draft,), grows = drafts, call.op is aten.cat.default and len(call.given["tensors"]) > 1
@@ -150,6 +154,7 @@ def _as_moved(effect: Effect, call: _OpCall, drafts: Sequence[Draft], result: An
 
 
 def _computed(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect: Effect) -> Any:
+    """Runs the op on the drafts, and puts zeros in them or in the result where its effect asks for that."""
     for draft in drafts if effect.needs_zeros else ():
         draft.memory.clean()
     result = call.run(given)
@@ -159,6 +164,7 @@ def _computed(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], eff
 
 
 def _derived(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect: Effect, wrap: MakePartial) -> Any:
+    """Runs an op that writes nothing on the drafts, and wraps each result that lacks elements as a partial tensor."""
     packed = _on_real_rows(call, given)
     result = _computed(call, given, drafts, effect) if packed is None else packed
     results = list(result) if isinstance(result, tuple) else [result]
@@ -173,10 +179,8 @@ def _derived(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effe
         recipe = Recipe(call.replay(given), *_hold(_leaves(call.given), results[0].nbytes), tolerance)
     for at in lacking:
         draft = results[at] if is_dense(results[at]) else results[at].clone()
-        value, table = (
-            RecipeResult(recipe, at, Geometry.of(draft)) if recipe else None,
-            functools.partial(Table.of, draft, flags[at]),
-        )
+        value = RecipeResult(recipe, at, Geometry.of(draft)) if recipe else None
+        table = functools.partial(Table.of, draft, flags[at])
         memory = Memory(draft, table, value, _origins(drafts), is_clean=packed is not None)
         results[at] = wrap(draft, memory)
         if recipe and recipe.depth > LONGEST_CHAIN:
@@ -185,7 +189,7 @@ def _derived(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effe
 
 
 def _write(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect: Effect) -> None:
-    """The target is partial. Its recipe becomes the old one, followed by this write."""
+    """Runs an op that writes to a partial tensor, whose recipe becomes the old one followed by this write."""
     target, others = call.given["self"], _leaves(call.given)[1:]
     memory = target.memory
     assert isinstance(effect.missing, Tensor)
@@ -203,6 +207,7 @@ def _write(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], effect
 
 
 def _effect_of(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft]) -> Effect | None:
+    """Returns the op's effect on missing elements, or None if its operands must be finished first."""
     rule = rules.rule_of(call.op)
     has_one_kind = len({draft.memory.is_watched for draft in drafts}) == 1
     tensors = [x for x in _leaves(given) if isinstance(x, Tensor)]
@@ -211,7 +216,10 @@ def _effect_of(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft]) ->
 
 
 def _can_hold(target: Any, drafts: Sequence[Draft], missing: Any) -> bool:
-    """Whether the target of a write can lack what that leaves missing. Rows that a plain view may show must stay."""
+    """Tells whether the target of a write can go on lacking the elements that the write leaves `missing`.
+
+    Rows that a plain view may be showing must not go missing.
+    """
     if not isinstance(target, DraftHolder) or (memory := target.memory).is_whole:
         return False
     takes_from_a_view = memory.is_lent and (missing & ~memory.missing.seen_by(target.draft)).any()
@@ -219,6 +227,7 @@ def _can_hold(target: Any, drafts: Sequence[Draft], missing: Any) -> bool:
 
 
 def run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wrap: MakePartial) -> Any:
+    """Runs an ATen op of which some operands are partial tensors. `wrap` makes a partial tensor of a result."""
     if (result := _compat.decomposed(op, args, kwargs)) is not NotImplemented:
         return result
     call, schema = _OpCall(op, args, kwargs), _compat.schema(op)

@@ -12,13 +12,13 @@ from ragged_compile.partial import habit
 from ragged_compile.partial.memory import Memory, unfinished
 from ragged_compile.partial.recipe import Recipe, TooLate, in_running_order
 
-_finishing = threading.RLock()  # Two threads that read one output compute it once.
+_finishing = threading.RLock()  # With this lock, two threads that read one output compute it only once.
 
 
 def _outcomes(recipes: Sequence[Recipe]) -> Iterator[tuple[Recipe, dict[Recipe, Any]]]:
-    """Runs each recipe once, and gives it with the results so far.
+    """Runs the recipes and their ancestors once each, and yields each with the results that are still held.
 
-    A recipe that is too late has the error as its own.
+    A recipe that can no longer run has its `TooLate` error, or its parent's, in place of its results.
     """
     order, results = in_running_order(recipes), dict[Recipe, Any]()
     readers = collections.Counter(parent for recipe in order for parent in recipe.parents)
@@ -35,7 +35,7 @@ def _outcomes(recipes: Sequence[Recipe]) -> Iterator[tuple[Recipe, dict[Recipe, 
 
 
 def operands_of(recipe: Recipe) -> list[Any]:
-    """The whole values of what a recipe holds. Call it under `ordinary_dispatch`."""
+    """Computes the whole values of a recipe's operands. Call it under `ordinary_dispatch`."""
     found = dict[Recipe, Any]()
     with torch.no_grad():
         for each, results in _outcomes(recipe.parents):
@@ -46,7 +46,10 @@ def operands_of(recipe: Recipe) -> list[Any]:
 
 
 def finish(wanted: Sequence[Memory]) -> None:
-    """Also fills the other live tensors that rest on the same runs, or each would run the padded graph again."""
+    """Fills in the missing rows of these memories.
+
+    It also fills the other live tensors that come from the same graph runs, or each would run the padded graph again.
+    """
     with _finishing, _compat.ordinary_dispatch(), torch.no_grad():
         runs = {origin.run for memory in wanted for origin in memory.origins}
         waiting: dict[Recipe, list[Memory]] = collections.defaultdict(list)
@@ -63,7 +66,10 @@ def finish(wanted: Sequence[Memory]) -> None:
 
 
 def read(memories: Sequence[Memory]) -> None:
-    """Something needs their missing rows. Raises `LateReadError` if those can no longer be computed."""
+    """Finishes these memories because something needs their missing rows, and records that read.
+
+    Raises `LateReadError` if those rows can no longer be computed.
+    """
     lacking = [(memory, memory.origins, memory.is_watched) for memory in memories if not memory.is_whole]
     if to_finish := [memory for memory, _, is_watched in lacking if not is_watched]:
         finish(to_finish)
@@ -78,9 +84,9 @@ def read(memories: Sequence[Memory]) -> None:
 
 
 def finish_unread(memories: Sequence[Memory], why: str) -> None:
-    """For tensors that can't wait any longer.
+    """Finishes memories that can't wait any longer.
 
-    Nobody has read them, so nothing is learnt, and no error is raised yet.
+    Nobody has read them, so later calls don't change, and a failure raises no error until somebody does.
     """
     origins = {memory.origins[-1]: memory.origins for memory in memories if memory.origins}
     finish(memories)

@@ -24,27 +24,30 @@ class Geometry(NamedTuple):
         return Geometry(tuple(view.shape), view.stride(), int(view.storage_offset()))
 
     def on(self, flat: Tensor) -> Tensor:
+        """Returns the view with this geometry of a vector that stands for the whole memory."""
         return flat.as_strided(self.shape, self.stride, flat.storage_offset() + self.offset)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it holds each element of its memory exactly once."""
+    """Tells whether a tensor holds each element of its memory exactly once."""
     repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.untyped_storage().nbytes() == tensor.nbytes and not (repeats or tensor.storage_offset())
 
 
 def whole_memory(tensor: Tensor) -> Tensor:
-    """A vector over all of the tensor's memory. Autograd doesn't notice a write to it."""
+    """Returns a vector over all of the tensor's memory. Autograd doesn't notice a write to it."""
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
 class Table(NamedTuple):
+    """One entry for each run of `granule` elements in a tensor's memory."""
+
     granule: int
     entries: Tensor  # A vector, on the host.
 
     @staticmethod
     def of(dense: Tensor, entries: Tensor) -> "Table":
-        """`entries` broadcasts to the shape of `dense`. The granule is as long as they allow."""
+        """Makes the table of `entries`, which broadcasts to the shape of `dense`, with the longest granule possible."""
         entries, granule = entries[(None,) * (dense.ndim - entries.ndim)], 1
         for dim in sorted(range(dense.ndim), key=dense.stride):
             if entries.shape[dim] != 1:
@@ -55,7 +58,7 @@ class Table(NamedTuple):
         return table
 
     def _strided(self, view: Tensor) -> Tensor | None:
-        """None if one of the view's axes runs across granules without stepping by whole ones."""
+        """Returns the view's entries, or None if one of its axes crosses granules without stepping by whole ones."""
         (first, reach), sizes, strides = divmod(int(view.storage_offset()), self.granule), [], []
         for size, stride in zip(view.shape, view.stride(), strict=True):
             steps_by_granules = stride and stride % self.granule == 0
@@ -65,10 +68,10 @@ class Table(NamedTuple):
         return self.entries.as_strided(sizes, strides, first) if reach < self.granule else None
 
     def fitting(self, view: Tensor) -> "Table":
-        """This table, or one with an entry for each element where the view needs that."""
+        """Returns this table, or one with an entry for each element if the view doesn't line up with the granules."""
         return self if self._strided(view) is not None else Table(1, self.entries.repeat_interleave(self.granule))
 
     def seen_by(self, view: Tensor) -> Tensor:
-        """The view's entries, with size 1 in each axis that stays within a granule."""
+        """Returns the view's entries, with size 1 in each axis that stays within a granule."""
         seen = self._strided(view)
         return self.fitting(view).seen_by(view) if seen is None else seen

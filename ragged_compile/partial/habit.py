@@ -1,4 +1,4 @@
-"""Learns that a caller reads pad rows, and records each read for `stats`."""
+"""Learns that a caller reads its outputs' padding positions, and records each such read for `stats`."""
 
 import dataclasses
 import math
@@ -10,14 +10,16 @@ from ragged_compile.core import running
 from ragged_compile.core.remarks import LateReadError, Reason, Remark
 from ragged_compile.core.stats import Ledger
 
-_PATIENCE = 3  # After this many calls that nobody read the pad rows of, a graph leaves them out again.
+_PATIENCE = 3  # After this many calls whose padding nobody has read, a graph leaves it out again.
 
 
 class Habit:
-    """Of the callers of one graph. Computing every row at once is cheaper than finishing."""
+    """A prediction of whether a graph's callers will read its padding. If so, computing it at once beats finishing.
+
+    With `can_finish` false, the first call computes every row, and one read makes all later calls do so.
+    """
 
     def __init__(self, can_finish: bool = True) -> None:
-        """Where finishing would fail, the first call is whole, and one read makes all later calls so."""
         self._patience = _PATIENCE if can_finish else math.inf
         self._whole_calls: float = 0 if can_finish else 1
 
@@ -25,7 +27,7 @@ class Habit:
         self._whole_calls = self._patience
 
     def expects_a_read(self) -> bool:
-        """Asked once for each call."""
+        """Tells whether this call should compute every row. It counts the call, so ask only once for each."""
         expects = self._whole_calls > 0
         self._whole_calls -= expects
         return expects
@@ -50,20 +52,21 @@ class PartialRun:
 
 
 class Origin(NamedTuple):
-    """An output whose missing rows a partial tensor rests on."""
+    """A graph's output whose missing rows a partial tensor depends on."""
 
     run: PartialRun
     label: Label
 
 
 def reading_line() -> str:
+    """Returns the line of the caller's own code that is reading a tensor."""
     return _compat.line_outside("torch", "ragged_compile", "numpy", "copy", "contextlib")
 
 
 def note_finished(origins: Sequence[Origin], where: str) -> None:
-    """Finishing runs the padded graph, so those runs have saved nothing.
+    """Records that an output was finished, and takes back the work that its runs were counted as saving.
 
-    `origins` ends with the output that was read.
+    Finishing runs the padded graph, so those runs have saved nothing. `origins` ends with the output that was read.
     """
     for run, _ in origins:
         run.ledger.take_back(run.skipped_work)
@@ -72,7 +75,7 @@ def note_finished(origins: Sequence[Origin], where: str) -> None:
 
 
 def note_read(origins: Sequence[Origin], was_finished: bool) -> None:
-    """A tool's own reads don't count."""
+    """Records a read of the padding, so that later calls compute every row. Our own tools' reads don't count."""
     if running.is_unrecorded():
         return
     for origin in origins:
@@ -87,7 +90,10 @@ def note_read(origins: Sequence[Origin], was_finished: bool) -> None:
 
 
 def late_read(origins: Sequence[Origin], cause: str) -> LateReadError:
-    """Later calls compute every row, so a caller that catches this can try again."""
+    """Returns the error for a read of rows that can no longer be computed.
+
+    It also makes later calls compute every row, so a caller that catches the error can try again.
+    """
     for origin in origins:
         origin.run.habit.note_read()
     return LateReadError(

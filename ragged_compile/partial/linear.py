@@ -1,6 +1,6 @@
-"""A caller's linear layer on a partial tensor, such as a head after a graph break.
+"""Runs a caller's linear layer on a partial tensor, such as a head after a graph break.
 
-It skips the missing rows both ways.
+It skips the missing rows in both the forward and the backward.
 """
 
 from typing import Any
@@ -15,6 +15,8 @@ from ragged_compile.partial.memory import Draft
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer whose backward takes only the `real` rows, if the gradient is zero in the others."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, real: Tensor, wrap: MakePartial) -> Tensor:
         ctx.save_for_backward(x, weight, real)
@@ -42,10 +44,12 @@ def _is_zero_outside(gradient: Tensor, rows: Tensor) -> bool:
 
 
 def packed_linear(wrap: MakePartial, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """None where torch's own should run. That is as right, but its backward takes every row."""
-    are_plain = all(
-        type(x) in (Tensor, nn.Parameter) and x.dtype == input.dtype for x in (weight, bias) if x is not None
-    )
+    """Computes `F.linear` on the real rows alone, or returns None where torch's own should run.
+
+    torch's own gives the same result, but its backward takes every row.
+    """
+    parameters = [x for x in (weight, bias) if x is not None]
+    are_plain = all(type(x) in (Tensor, nn.Parameter) and x.dtype == input.dtype for x in parameters)
     has_usual_sizes = weight.ndim == 2 and input.ndim > 1 and input.shape[-1] == weight.shape[1] and weight.numel()
     if not (isinstance(input, DraftHolder) and are_plain and has_usual_sizes and (bias is None or bias.ndim == 1)):
         return None
@@ -54,11 +58,8 @@ def packed_linear(wrap: MakePartial, input: Tensor, weight: Tensor, bias: Tensor
     if _compat.in_transform() or _compat.in_forward_mode() or _compat.is_being_traced(()):
         return None
     rows = input.reshape(-1, input.shape[-1])
-    if not (
-        isinstance(rows, DraftHolder)
-        and type(draft := rows.as_operand()) is Draft
-        and draft.missing.shape == (len(rows), 1)
-    ):
+    draft = rows.as_operand() if isinstance(rows, DraftHolder) else rows
+    if not (type(draft) is Draft and draft.missing.shape == (len(rows), 1)):
         return None
     real = (~draft.missing[:, 0]).nonzero()[:, 0].to(input.device)
     return _compat.UNSAFE_VIEW(_Linear.apply(rows, weight, bias, real, wrap), (*input.shape[:-1], len(weight)))

@@ -16,21 +16,22 @@ from ragged_compile.partial.habit import Origin
 from ragged_compile.partial.recipe import Checksum, Recipe, RecipeResult, Results, ResultView, copy_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_lock = threading.RLock()  # Or one thread could clean rows that another has just filled.
+_lock = threading.RLock()  # Without this lock, one thread could clean rows that another has just filled.
 _unfinished: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()
 
 
 def unfinished() -> list["Memory"]:
-    """All that are alive and can still be finished."""
+    """Returns all the memories that are alive and can still be finished."""
     return [memory for reference in _unfinished.valuerefs() if (memory := reference()) is not None]
 
 
 def _as_rows(flat: Tensor, table: Table) -> Tensor:
-    """One for each granule, and as integers, since indexing doesn't take every type."""
+    """Views a memory as one row for each granule, and as integers, since indexing doesn't take every dtype."""
     return flat.view(-1, table.granule).view(_INTEGERS[min(flat.itemsize, 8)])
 
 
 def _fill(flat: Tensor, missing: Table, sources: Tensor | None, source: Tensor) -> None:
+    """Copies the missing granules of `flat` from `source`: from the same places, or from those that `sources` names."""
     places = missing.entries.nonzero()[:, 0]
     flat, source = _as_rows(flat, missing), _as_rows(source, missing)
     taken = source.index_select(0, (places if sources is None else sources[places]).to(flat.device))
@@ -50,27 +51,32 @@ class Moves(NamedTuple):
 
     @staticmethod
     def of(dense: Tensor, sources: Tensor) -> "Moves":
-        """`sources` is what `Memory.sources_of` gave, moved as the elements were."""
+        """Makes the moves of `dense` from a result of `Memory.sources_of` that was moved as the elements were."""
         table = Table(dense.shape[-1], sources.new_empty(dense.numel() // dense.shape[-1]))
         table.seen_by(dense).copy_(sources)
         return Moves(Table(table.granule, table.entries >= 0), table.entries)
 
 
 class Memory:
-    """A memory with no `value` is *watched*: its flagged rows are there already, and a read of them is only noted."""
+    """The draft that a partial tensor shares with its views, the flags of what it lacks, and how to fill that in.
+
+    `value` is the recipe's result that has the missing rows. A memory with no `value` is *watched*: its flagged rows
+    are there already, and a read of them is only noted.
+    """
 
     is_whole = False
     failure: str | None = None  # Why it can never be finished.
-    is_lent = False  # A plain view of its real rows is out, so those may no longer be what its recipe gives.
+    # A plain view of its real rows has been handed out, so they may no longer be what its recipe gives.
+    is_lent = False
 
     def __init__(
         self, draft: Tensor, find_missing: Callable[[], Table], value: RecipeResult | None, origins: tuple[Origin, ...],
         is_clean: bool = False, sources: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """`draft` is dense. It `is_clean` if its missing elements are finite.
+        """Takes a dense `draft`, which `is_clean` if its missing elements are finite.
 
-        With `sources`, `value` is an earlier tensor's, and each missing granule is a copy of the one that they number.
-        That is how a cache grows for a thousand steps, and holds only the recipe of its first.
+        With `sources`, `value` belongs to an earlier tensor, and each missing granule is a copy of the granule of it
+        that `sources` names. That is how a cache grows for a thousand steps and holds only the recipe of its first.
         """
         self._draft, self._find_missing, self.value, self.origins = draft, find_missing, value, origins
         self.is_watched, self.is_clean, self._sources = value is None, is_clean or value is None, sources
@@ -89,18 +95,22 @@ class Memory:
         return self._sources is not None
 
     def pattern_of(self, view: Tensor) -> Any:
-        """A key that is equal for views which lack the same elements, as the layers of a cache do.
+        """Returns a key that is equal for views which lack the same elements, as the layers of a cache do.
 
-        It holds for one call.
+        The key is valid for one call only.
         """
         return id(self.missing), id(self._sources), self.is_watched, Geometry.of(view)
 
     def moved_to(self, dense: Tensor, moves: Moves) -> "Memory":
+        """Returns the memory of `dense`, into which this one's elements have been moved. It keeps this one's recipe."""
         self.seal()
         return Memory(dense, lambda: moves.missing, self.value, self.origins, self.is_clean, moves.sources)
 
     def seal(self) -> None:
-        """Takes the checksum. That waits until the draft may change or go, as a masked pooling never needs it."""
+        """Takes the checksum of the real rows, if it hasn't been taken.
+
+        This is put off until the draft may change or be freed, since a masked pooling never needs it.
+        """
         with _lock:
             if not self._is_sealed and self.value:
                 recipe, position, geometry = self.value
@@ -108,6 +118,7 @@ class Memory:
             self._is_sealed = True
 
     def lend(self) -> None:
+        """Notes that a plain view of the draft is handed out, through which its real rows may change unseen."""
         self.seal()
         self.is_lent = True
 
@@ -120,7 +131,7 @@ class Memory:
                 self.is_clean = True
 
     def operand(self, view: Tensor) -> ResultView | Tensor:
-        """What a recipe holds in order to have this view whole, as it is now."""
+        """Returns what a recipe must hold in order to get this view whole, with the values that it has now."""
         with _lock:
             self.seal()
             if self.is_whole or self.is_watched:
@@ -128,6 +139,7 @@ class Memory:
             return ResultView(self._value_of_all(), Geometry.of(view))
 
     def _value_of_all(self) -> RecipeResult:
+        """Returns a result that gives the whole memory. After lending or a move, it fills in a copy of the draft."""
         assert self.value
         if not (self.is_lent or self.has_moved):
             return self.value
@@ -137,9 +149,9 @@ class Memory:
         return RecipeResult(recipe, 0, Geometry((size,), (1,), 0))
 
     def sources_of(self, view: Tensor) -> Tensor | None:
-        """For each run along the view's last axis, which such run of `value` it lacks, or -1.
+        """Returns, for each run along the view's last axis, the index of the run of `value` that it lacks, or -1.
 
-        None if they don't line up.
+        Returns None if those runs don't line up with the granules.
         """
         (granule, is_missing), size = self.missing, view.shape[-1]
         is_aligned = all(step % size == 0 for step in (granule, view.storage_offset(), *view.stride()[:-1]))
@@ -157,7 +169,10 @@ class Memory:
     def after_write(
         self, view: Tensor, lacks: Tensor, recipe: Callable[[], Recipe], origins: tuple[Origin, ...]
     ) -> None:
-        """The view's elements now lack what `lacks` marks. `recipe` gives the whole memory, as a vector."""
+        """Updates the flags and the recipe after a write to `view`, which now lacks the elements that `lacks` marks.
+
+        `recipe` makes the new recipe, which gives the whole memory as a vector.
+        """
         with _lock:
             granule, entries = self.missing.fitting(view)
             table = Table(granule, entries.clone())
@@ -187,7 +202,7 @@ class Memory:
         _unfinished.pop(id(self), None)
 
     def mark_failed(self, cause: str) -> None:
-        """It keeps its recipe, so that what is derived from it fails in the same way."""
+        """Records why it can't be finished. It keeps its recipe, so that what derives from it fails in the same way."""
         self.failure = cause
         _unfinished.pop(id(self), None)
 

@@ -17,7 +17,8 @@ from ragged_compile.partial.memory import Memory
 from ragged_compile.partial.recipe import Recipe, RecipeResult
 from ragged_compile.partial.tensor import Partial, wrap_output
 
-# For each output that lacks rows, a function that gives their marks and its layout. Equal outputs share one.
+# Maps each output that lacks rows to a function that gives their marks and its layout. Outputs that lack the same rows
+# in the same layout share one function.
 Missing = Mapping[TokenRows, Callable[[], tuple[Tensor, Layout]]]
 
 
@@ -26,6 +27,8 @@ def _alike(tokens: TokenRows) -> TokenRows:
 
 
 def missing_in(selection: Selection) -> Missing:
+    """Finds the rows that each output lacks, for a call that was planned on the host."""
+
     @functools.cache
     def marks_of(tokens: TokenRows) -> Any:
         found = selection.tokens_at(tokens)
@@ -38,7 +41,7 @@ def missing_in(selection: Selection) -> Missing:
 
 
 def missing_later(omitted: Sequence[TokenRows], select: Callable[[], Selection]) -> Missing:
-    """For a call that was planned on the device. The host learns which rows are missing only if something asks."""
+    """Defers `missing_in` for a call that was planned on the device, so the host finds the rows only if asked."""
     select = functools.cache(select)
     marks_of = functools.cache(lambda tokens: lambda: select().tokens_at(tokens))
     return {tokens: marks_of(_alike(tokens)) for tokens in omitted}
@@ -62,18 +65,19 @@ def _wrapped(
     if key not in tables:
         tables[key] = functools.cache(functools.partial(_table, marks, geometry))
     draft = dense.detach() if dense.requires_grad else dense
-    return wrap_output(
-        output,
-        dense,
-        Memory(draft, tables[key], RecipeResult(recipe, position, geometry) if recipe else None, origins, True),
-    )
+    value = RecipeResult(recipe, position, geometry) if recipe else None
+    return wrap_output(output, dense, Memory(draft, tables[key], value, origins, is_clean=True))
 
 
 def wrap_outputs(
     results: Sequence[Any], missing: Missing, views: Mapping[int, int], arguments: Sequence[Any],
     recipe: Recipe | None, origins: Mapping[int, tuple[Origin, ...]],
 ) -> tuple[Any, ...]:  # fmt: skip
-    """With no recipe, the results are whole, and the rows that are named as `missing` are only watched."""
+    """Returns a graph's results, with a partial tensor for each one that lacks rows or is a view of one that does.
+
+    With no recipe, the results are whole, and the rows that `missing` names are only watched. `views` is as in
+    `Boundary`.
+    """
 
     def root_of(at: int, outputs: Sequence[Any]) -> Any:
         return arguments[views[at]] if views[at] >= 0 else outputs[~views[at]]

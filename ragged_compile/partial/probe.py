@@ -28,24 +28,23 @@ def _recipe() -> tuple[Tensor]:
 
 
 def _example() -> Partial:
-    """It is all ones, and lacks its second row."""
+    """Returns a 2 x 2 partial tensor of ones, which lacks its second row."""
     draft, missing = torch.tensor([[1.0, 1], [0, 0]], device="cpu"), torch.tensor([[False], [True]], device="cpu")
-    origin, value = (
-        Origin(PartialRun(Habit(), Ledger(), warns=False), Label("")),
-        RecipeResult(Recipe(_recipe, [], ()), 0, Geometry.of(draft)),
-    )
+    origin = Origin(PartialRun(Habit(), Ledger(), warns=False), Label(""))
+    value = RecipeResult(Recipe(_recipe, [], ()), 0, Geometry.of(draft))
     return wrap(draft, Memory(draft, lambda: Table.of(draft, missing), value, (origin,), is_clean=True))
 
 
 def _gives_its_address(x: Tensor) -> bool:
     try:
-        torch.to_dlpack(x)  # This name of it isn't patched.
+        torch.to_dlpack(x)  # We patch this function only under its other name, in `torch.utils.dlpack`.
     except RuntimeError:
         return False
     return True
 
 
 def probe() -> None:
+    """Checks on tiny examples that this version of torch treats partial tensors as we expect."""
     expect, x = _compat.expect, _example()
     expect(not _gives_its_address(x), "C++ can't reach a partial tensor's memory")
     expect(type(x[0]) is Tensor and type(x[1] * 2) is Partial and not x.memory.is_whole, "views and ops are followed")
@@ -66,12 +65,13 @@ def _prepare_once() -> None:
 
 @functools.cache
 def prepare_partials() -> None:
+    """Installs and probes the support for partial tensors, once, unless the feature is switched off."""
     with _lock:
         if PARTIAL.is_on:
             _prepare_once()
 
 
 def can_hand_out_partials() -> bool:
-    """It traces nothing, so a loaded program can afford it too."""
+    """Tells whether partial tensors work on this torch. It traces nothing, so a loaded program can afford it too."""
     prepare_partials()
     return availability.is_on(PARTIAL)

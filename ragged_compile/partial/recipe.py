@@ -1,4 +1,4 @@
-"""How to compute a tensor whole, later: a function, and the operands that are held for it.
+"""Recipes, which compute a tensor whole at a later time, and the checks that their operands haven't changed since.
 
 A recipe holds the recipes of its partial operands, and never their drafts. So a small result keeps no large one alive.
 """
@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from ragged_compile import _compat
 from ragged_compile.partial.granules import Geometry, Table
 
-_CHECKSUM_LENGTH = 509  # A prime, so that the tokens of one entry lie in different columns.
-_LARGEST_SUM = 1e4  # A mask's fill mustn't drown the other tokens.
+_CHECKSUM_LENGTH = 509  # This is prime, so that the tokens that add up in one entry lie in different columns.
+_LARGEST_SUM = 1e4  # Each sum is clamped to this, so that a mask's fill can't drown the other tokens.
 
 Results = Mapping["Recipe", Sequence[Any]]
 
@@ -34,6 +34,7 @@ class RecipeResult(NamedTuple):
     geometry: Geometry
 
     def flat(self, results: Results) -> Tensor:
+        """Returns this result as a vector, in the order of its draft's memory."""
         result = results[self.recipe][self.position].detach()
         if result.stride() == self.geometry.stride:
             return result.as_strided([result.numel()], [1])
@@ -44,7 +45,7 @@ class RecipeResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ResultView:
-    """A view of another recipe's value."""
+    """A view of another recipe's result, which a recipe holds in place of a partial operand."""
 
     value: RecipeResult
     geometry: Geometry
@@ -52,14 +53,17 @@ class ResultView:
 
 @functools.lru_cache(maxsize=64)
 def _direction(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A fixed unit vector. A plain sum wouldn't do, as it is nearly constant after a layer norm."""
+    """Returns a fixed unit vector to project rows on. A plain sum would be nearly constant after a layer norm."""
     with torch.inference_mode(False):
         drawn = torch.randn(size, generator=torch.Generator().manual_seed(size), dtype=torch.float32, device="cpu")
         return F.normalize(drawn, dim=0).to(device, dtype)
 
 
 class Checksum:
-    """Of a draft's real rows. Finishing gives those again, so a difference shows a write that no counter saw."""
+    """A checksum of a draft's real rows.
+
+    Finishing computes those rows again, so a difference reveals a write that no version counter saw.
+    """
 
     def __init__(self, flat: Tensor, missing: Table, geometry: Geometry) -> None:
         self.geometry, self._missing = geometry, missing
@@ -76,25 +80,29 @@ class Checksum:
         return F.pad(sums, (0, -len(sums) % _CHECKSUM_LENGTH)).view(-1, _CHECKSUM_LENGTH).sum(0)
 
     def matches(self, flat: Tensor, tolerance: float) -> bool:
-        """NaN is passed over, since in a padded graph it leaks through the zero weights of hidden keys."""
+        """Tells whether the real rows of `flat` give the same checksum, to within `tolerance`.
+
+        NaN is ignored, since in a padded graph it leaks through the zero weights of hidden keys.
+        """
         change = (self._summed(flat) - self._sums).nan_to_num_()
         return bool(change.norm() <= tolerance * self._sums.nan_to_num().norm() + 1e-6)
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """An expanded tensor, without its repeats."""
+    """Returns a view of an expanded tensor without its repeats."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def copy_of(tensor: Tensor) -> Tensor:
+    """Returns a detached copy, in which expanded axes stay expanded and take no memory."""
     compact = _compact(tensor.detach())
     return compact.clone() if compact.shape == tensor.shape else compact.clone().expand(tensor.shape)
 
 
 def is_small(tensor: Tensor, limit: int) -> bool:
-    """Whether it is a plain tensor, and no weight, that takes at most this many bytes."""
+    """Tells whether a tensor is plain, isn't a weight, and takes at most `limit` bytes."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not _compat.is_weight(tensor)
     return is_plain and _compact(tensor).nbytes <= limit
 
@@ -104,22 +112,23 @@ def _address(tensor: Tensor) -> int:
 
 
 class Recipe:
+    """A function that computes some tensors whole, and the `held` operands that it takes.
+
+    `borrowed` has the indices of the held tensors that aren't copies, and that others may therefore write to.
+    `tolerance` is how far the results may differ from their drafts by rounding.
+    """
+
     def __init__(
         self, function: Callable[..., Sequence[Any]], held: list[Any], borrowed: Sequence[int], tolerance: float = 0
     ) -> None:
-        """`function` takes the `held` operands. `borrowed` numbers the tensors among them that others may write to.
-
-        `tolerance` is how far its results may differ from their drafts by rounding.
-        """
         self.function, self.held, self.borrowed = function, held, borrowed
         self._stamps = self._stamps_now() if borrowed else None
         self.parents = list(dict.fromkeys(x.value.recipe for x in held if type(x) is ResultView))
         self._tolerance: float = max([tolerance, *(parent._tolerance for parent in self.parents)])
         self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
-        self.checksums: dict[int, Checksum] = {}  # By the result's position.
-        self.kept_storages: dict[
-            int, int
-        ] = {}  # Those of which it holds a copy, each with its optimiser step's number.
+        self.checksums: dict[int, Checksum] = {}  # The key is the result's position.
+        # The storages that it holds copies of, each with the number of the optimiser step that made it copy.
+        self.kept_storages: dict[int, int] = {}
 
     @property
     def may_go_stale(self) -> bool:
@@ -131,18 +140,19 @@ class Recipe:
 
     @property
     def is_fresh(self) -> bool:
+        """Whether every borrowed tensor still has the version and the address that it had."""
         return not self.may_go_stale or self._stamps == self._stamps_now()
 
     @functools.cached_property
     def _storages(self) -> dict[int, int]:
-        """Of the borrowed tensors that have one, by their number among the operands."""
+        """The storage of each borrowed tensor that has one, by the tensor's index among the operands."""
         return {at: _compat.storage_id(self.held[at]) for at in self.borrowed if _address(self.held[at])}
 
     def borrows(self, storages: set[int]) -> bool:
         return self.may_go_stale and not storages.isdisjoint(self._storages.values())
 
     def keep(self, storages: set[int], step: int, copy_storage: Callable[[Tensor], torch.UntypedStorage]) -> None:
-        """Moves to copies of these storages, which are about to change."""
+        """Switches to copies of these storages, which optimiser step number `step` is about to change."""
         if not self.is_fresh:
             return
         moved = {at: self.held[at] for at, storage in self._storages.items() if storage in storages}
@@ -160,7 +170,10 @@ class Recipe:
         return [x.geometry.on(x.value.flat(results)) if type(x) is ResultView else x for x in self.held]
 
     def run(self, results: Results) -> Sequence[Any]:
-        """`results` holds those of its parents."""
+        """Runs the function, given its parents' `results`.
+
+        Raises `TooLate` if an operand has changed since the call.
+        """
         own = self.function(*self.operands(results))
         for position, checksum in self.checksums.items():
             if not checksum.matches(RecipeResult(self, position, checksum.geometry).flat({self: own}), self._tolerance):
@@ -169,7 +182,7 @@ class Recipe:
 
 
 def in_running_order(recipes: Iterable[Recipe]) -> list[Recipe]:
-    """With all that they rest on. Each comes straight after its parents, so that few results are alive at once."""
+    """Sorts the recipes and all their ancestors. Each comes straight after its parents, so few results live at once."""
     order: dict[Recipe, None] = {}
     pending = [(recipe, False) for recipe in recipes][::-1]
     while pending:

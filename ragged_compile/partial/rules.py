@@ -1,11 +1,11 @@
-"""What an op does with the elements that its operands lack.
+"""Rules that say what each op does with the elements that its operands lack.
 
-A rule gives an `Effect`, which marks the elements of the result that rest on a missing one. It gives None if the op
-reads them, as any op without a rule does. Marking too much only costs time, while marking too little gives a wrong
-value, so `tests/support/partial_samples.py` checks each rule on torch's own samples.
+A rule returns an `Effect`, which marks the elements of the result that depend on a missing one. It returns None if the
+op reads missing elements, as any op without a rule is taken to do. Marking too much only costs time, while marking too
+little gives a wrong value, so `tests/support/partial_samples.py` checks each rule on torch's own samples.
 
-The rules see ops below autograd, and so also those of a backward. Which ops keep tokens apart comes from the passes'
-table.
+The rules see ops below autograd, and so also those of a backward. The passes' rule table tells which ops keep tokens
+apart.
 """
 
 import functools
@@ -24,15 +24,18 @@ from ragged_compile.passes.rules import PROPERTIES, RULES, Op, along, pointwise,
 NOTHING = torch.zeros((), dtype=torch.bool, device="cpu")
 SWAMPS = 1e9  # Adding a term this large leaves nothing of an activation but rounding.
 
-NamedArguments = dict[str, Any]  # By name, with each operand that lacks elements as a `Draft`.
+NamedArguments = dict[str, Any]  # An op's arguments by name, with a `Draft` for each operand that lacks elements.
 TableOf = Callable[[Any], Tensor]
 
 
 class Effect(NamedTuple):
-    missing: Tensor | tuple[Tensor, ...]  # It broadcasts to each result, or there is one for each.
+    """What an op's results lack, and what it takes to run the op on the drafts."""
+
+    missing: Tensor | tuple[Tensor, ...]  # These flags broadcast to each result, or there are flags for each one.
     needs_zeros: bool = False  # The op computes with missing elements that don't count, so they must be finite.
-    is_zero: Tensor | None = None  # Where the result is zero, though the op on the drafts may give NaN.
-    moves: Callable[[TableOf], Tensor] | None = None  # Where the op only moves elements: it moves a table likewise.
+    is_zero: Tensor | None = None  # Marks where the result is zero, though the op on the drafts may give NaN.
+    # If the op only moves elements, this moves a table of its operands' elements in the same way.
+    moves: Callable[[TableOf], Tensor] | None = None
 
 
 EffectRule = Callable[[Any, NamedArguments], Effect | None]
@@ -55,7 +58,7 @@ def _are_whole(*operands: Any) -> bool:
 
 
 def _extremes(x: Any, flags: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the largest of a whole operand's elements that meet each flag."""
+    """Returns the least and the largest of a whole operand's elements, among those that each flag covers."""
     x = x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
     x = x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
     dims = [dim for dim in range(-x.ndim, 0) if x.shape[dim] > 1 and (dim < -flags.ndim or flags.shape[dim] == 1)]
@@ -63,26 +66,25 @@ def _extremes(x: Any, flags: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _all_equal(x: Any, number: Any, flags: Tensor) -> Tensor:
-    """For each flag, whether an operand is known to equal the number there. On a GPU this is the one wait."""
-    if (
-        type(x) is Draft
-        or type(number) is Draft
-        or isinstance(x, complex)
-        or (isinstance(x, Tensor) and x.is_complex())
-    ):
+    """Tells for each flag whether `x` is known to equal `number` wherever it applies.
+
+    On a GPU, this is the one wait.
+    """
+    is_complex = isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex())
+    if is_complex or not _are_whole(x, number):
         return NOTHING
     least, largest = _extremes(x, flags)
     return ((least == number) & (largest == number)).cpu()
 
 
 def _are_all_equal(first: Any, second: Any, flags: Tensor) -> Tensor:
-    """As `_all_equal`, where either may be the number."""
+    """Does what `_all_equal` does, where either operand may be the number."""
     number, x = (first, second) if getattr(tensor_of(first), "ndim", 0) == 0 else (second, first)
     return _all_equal(x, number, flags) if getattr(tensor_of(number), "ndim", 0) == 0 else NOTHING
 
 
 def _pure_name(op: Any) -> str:
-    """An op that writes in place goes by the name of the one that doesn't."""
+    """Returns the op's name, or that of its out-of-place form if it writes in place."""
     name = op.overloadpacket.__name__
     return name if name.startswith("__") else name.removesuffix("_")
 
@@ -91,22 +93,25 @@ def _pure_name(op: Any) -> str:
 
 
 def _each(op: Any, given: NamedArguments) -> Effect | None:
+    """Handles a pointwise op, whose result lacks whatever any operand lacks."""
     divides = PROPERTIES.get(getattr(aten, _pure_name(op), None), Op(0)) & Op.DIVIDES
     return None if divides and _may_divide_integers(given) else Effect(_union(given.values()))
 
 
 def _may_divide_integers(given: NamedArguments) -> bool:
-    """A zero in a missing divisor would raise."""
+    """Tells whether the divisor is an integer tensor that lacks elements, where the draft's zeros would raise."""
     return type(given.get("other")) is Draft and not given["other"].tensor.is_floating_point()
 
 
 def _product(op: Any, given: NamedArguments) -> Effect:
+    """Handles a product or an AND, in which a zero in one operand hides a missing element of the other."""
     flags = _union(operands := (given["self"], given["other"]))
     hidden = _all_equal(operands[0], 0, flags) | _all_equal(operands[1], 0, flags)
     return Effect(flags & ~hidden, needs_zeros=bool((flags & hidden).any()))
 
 
 def _either(op: Any, given: NamedArguments) -> Effect:
+    """Handles an OR, in which a True in one boolean operand hides a missing element of the other."""
     flags = _union(operands := (given["self"], given["other"]))
     if any(getattr(tensor_of(x), "dtype", None) != torch.bool for x in operands):
         return Effect(flags)
@@ -114,7 +119,7 @@ def _either(op: Any, given: NamedArguments) -> Effect:
 
 
 def _linear_in_first(op: Any, given: NamedArguments) -> Effect | None:
-    """A quotient, or an activation's backward, is zero wherever its first operand is."""
+    """Handles a quotient or an activation's backward, which is zero wherever its first operand is."""
     if _may_divide_integers(given):
         return None
     flags = _union(given.values())
@@ -123,7 +128,7 @@ def _linear_in_first(op: Any, given: NamedArguments) -> Effect | None:
 
 
 def _sum(op: Any, given: NamedArguments) -> Effect:
-    """An additive mask hides an element as a fill does."""
+    """Handles a sum or a difference, in which a huge additive mask hides a missing element as a fill does."""
     flags, terms = _union(given.values()), [x for x in (given["self"], given["other"]) if type(x) is not Draft]
     is_plain_sum = given.get("alpha", 1) == 1 and len(terms) == 1 and isinstance(terms[0], Tensor)
     if not (is_plain_sum and terms[0].is_floating_point() and _is_mask_shaped(terms[0], flags)):
@@ -134,34 +139,37 @@ def _sum(op: Any, given: NamedArguments) -> Effect:
 
 
 def _is_mask_shaped(term: Tensor, flags: Tensor) -> bool:
-    """A bias doesn't vary along the tokens, and looking at its values would cost a GPU a wait."""
+    """Tells whether a term varies along the tokens. A bias doesn't, and looking at it would cost a GPU a wait."""
     return any(size > 1 and own > 1 for size, own in zip(reversed(term.shape), reversed(flags.shape), strict=False))
 
 
 def _choice(condition: Any, chosen: Any, otherwise: Any) -> Effect:
+    """Handles `where` and `masked_fill`, whose result lacks an element only where a missing one may be chosen."""
     flags = _union((condition, chosen, otherwise))
-    if type(condition) is Draft:  # It doesn't matter where both are equal, as in the backward of a clamp.
+    # The condition doesn't matter where both choices are equal, as in the backward of a clamp.
+    if type(condition) is Draft:
         return Effect(flags & ~_are_all_equal(chosen, otherwise, flags))
     always, ever = (extreme.cpu() for extreme in _extremes(condition.bool(), flags))
     return Effect(_missing(chosen) & ever | _missing(otherwise) & ~always)
 
 
 def _unreduced_loss(op: Any, given: NamedArguments) -> Effect | None:
+    """Handles a pointwise loss, if it has no reduction or its weight is zero at every missing element."""
     flags = _union(given.values())
     if given.get("weight") is not None and not (flags & ~_all_equal(given["weight"], 0, flags)).any():
         return Effect(NOTHING, needs_zeros=True)
     if given["reduction"] != 0:
         return None
-    return _linear_in_first(op, given) if "grad_output" in given else Effect(_union(given.values()))
+    return _linear_in_first(op, given) if "grad_output" in given else Effect(flags)
 
 
 # Ops along some axes
 
 
 def _across(flags: Tensor, dims: Iterable[int]) -> Tensor | None:
-    """The flags with size 1 in these axes.
+    """Returns the flags with size 1 in these axes.
 
-    None if they vary along one, so that the op would mix in a missing element.
+    Returns None if they vary along one, since the op would then mix missing elements with real ones.
     """
     if not (varying := [dim for dim in dims if flags.shape[dim] > 1]):
         return flags
@@ -170,6 +178,7 @@ def _across(flags: Tensor, dims: Iterable[int]) -> Tensor | None:
 
 
 def _along(op: Any, given: NamedArguments) -> Effect | None:
+    """Handles an op that mixes elements only along the axes that it names, such as a softmax or a reduction."""
     first, *others = given.values()
     if type(first) is not Draft or any(isinstance(x, Tensor | Draft) for x in others):
         return None
@@ -188,10 +197,11 @@ def _norm(op: Any, given: NamedArguments) -> Effect | None:
 
 
 def _backward_of_rows(op: Any, given: NamedArguments) -> Effect | None:
-    """Of a softmax or a norm. A row whose gradient is zero adds nothing."""
+    """Handles the backward of a softmax or a norm, to which a row whose gradient is zero adds nothing."""
     gradient, *others = given.values()
     dims = [given["dim"]] if "dim" in given else range(-len(given["normalized_shape"]), 0)
-    if type(gradient) is Draft and op.overloadpacket.__name__ == "_softmax_backward_data":  # As in attention pooling.
+    # This case arises in attention pooling.
+    if type(gradient) is Draft and op.overloadpacket.__name__ == "_softmax_backward_data":
         is_hidden = not (gradient.missing & ~_all_equal(given["output"], 0, gradient.missing)).any()
         return Effect(NOTHING, needs_zeros=True) if is_hidden and _are_whole(given["output"]) else None
     if not _are_whole(gradient, given.get("weight"), given.get("bias")):
@@ -214,12 +224,15 @@ def _negative_log_likelihood(op: Any, given: NamedArguments) -> Effect | None:
 
 
 def _side_of_product(own: Any, other: Any, summed: int) -> Tensor | None:
-    """The result's flags that come from one operand, whose axis `summed` is the one that the product sums over."""
+    """Returns the result's flags that come from the operand `own`, whose axis `summed` the product sums over.
+
+    Missing terms of a sum must all meet zeros in `other`. If they don't, this returns None.
+    """
     if type(own) is not Draft:
         return NOTHING
     if (flags := _across(own.missing, [summed])) is not None:
         return flags
-    terms = own.missing.any(-3 - summed, keepdim=True).mT  # As they lie in the other operand.
+    terms = own.missing.any(-3 - summed, keepdim=True).mT  # These are laid out as in the other operand.
     return None if (terms & ~_all_equal(other, 0, terms)).any() else NOTHING
 
 
@@ -242,6 +255,8 @@ def _matrix_times_vector(op: Any, given: NamedArguments) -> Effect | None:
 
 
 def _moving(move: Callable[[TableOf], Tensor], keeps_last_axis: bool = False) -> Effect:
+    """Returns the effect of an op that only moves elements, by moving the flags in the same way."""
+
     def flags_of(x: Any) -> Tensor:
         return _missing(x)[(None,) * (tensor_of(x).ndim - _missing(x).ndim)]
 
@@ -249,7 +264,7 @@ def _moving(move: Callable[[TableOf], Tensor], keeps_last_axis: bool = False) ->
 
 
 def _spread(table: Tensor, like: Tensor, dims: Iterable[int]) -> Tensor:
-    """The table at the tensor's full size in these axes."""
+    """Expands the table to the tensor's full size in these axes."""
     sizes = list(table.shape)
     for dim in dims:
         sizes[dim] = like.shape[dim]
@@ -258,7 +273,7 @@ def _spread(table: Tensor, like: Tensor, dims: Iterable[int]) -> Tensor:
 
 def _join(op: Any, given: NamedArguments) -> Effect:
     stacks, dim = op.overloadpacket is aten.stack, given["dim"]
-    parts = [x for x in given["tensors"] if stacks or tensor_of(x).shape != (0,)]  # `cat` passes these over.
+    parts = [x for x in given["tensors"] if stacks or tensor_of(x).shape != (0,)]  # `cat` skips empty vectors.
     rank = tensor_of(parts[0]).ndim
 
     def move(table_of: TableOf) -> Tensor:
@@ -291,7 +306,7 @@ def _gather(op: Any, given: NamedArguments) -> Effect | None:
 
 
 def _scatter(op: Any, given: NamedArguments) -> Effect | None:
-    """The backward of a maximum puts zeros among zeros in a missing row, wherever its indices point."""
+    """Handles the backward of a maximum, which in a missing row puts zeros among zeros, wherever its indices point."""
     x, index, source = given["self"], given["index"], given.get("src")
     if type(index) is not Draft or source is None or not _are_whole(x, source) or given.get("reduce"):
         return None
@@ -317,7 +332,7 @@ def _repeat(op: Any, given: NamedArguments) -> Effect:
 
 
 def _indexed_flags(x: Any, indices: Sequence[Any]) -> tuple[Tensor, list[Tensor | None]]:
-    """The flags, at full size in each axis that is indexed, and the indices on the host."""
+    """Returns the flags, at full size in each axis that is indexed, and the indices on the host."""
     dims, dim = list[int](), 0
     for index in indices:
         count = index.ndim if index is not None and index.dtype in (torch.bool, torch.uint8) else 1
@@ -339,11 +354,8 @@ def _index_put(op: Any, given: NamedArguments) -> Effect | None:
 
 def _masked_select(op: Any, given: NamedArguments) -> Effect | None:
     flags = _missing(given["self"])
-    return (
-        None
-        if (flags & ~_all_equal(given["mask"], False, flags)).any() or type(given["mask"]) is Draft
-        else Effect(NOTHING)
-    )
+    selects_a_missing_one = (flags & ~_all_equal(given["mask"], False, flags)).any()
+    return None if selects_a_missing_one or type(given["mask"]) is Draft else Effect(NOTHING)
 
 
 def _pack_for_recurrence(op: Any, given: NamedArguments) -> Effect | None:
@@ -401,11 +413,12 @@ SHAPE_ONLY = frozenset(getattr(aten, name) for name in _SHAPE_ONLY.split())
 
 @functools.cache
 def rule_of(op: Any) -> EffectRule | None:
+    """Returns the rule for an op, or None if the op has none and so needs its operands whole."""
     schema = _compat.schema(op)
     written = [each.name for each in schema.arguments if each.is_write]
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or written not in ([], ["self"]):
         return None
-    if any(each.type != torch.TensorType.get() for each in schema.returns):  # Such as `equal`.
+    if any(each.type != torch.TensorType.get() for each in schema.returns):  # `equal` is one such op.
         return None
     family = RULES.get(getattr(aten, name := _pure_name(op), None))
     if name in _BY_NAME:

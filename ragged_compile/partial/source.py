@@ -19,17 +19,22 @@ from ragged_compile.partial.finish import operands_of
 from ragged_compile.partial.recipe import Recipe, TooLate, copy_of, is_small
 from ragged_compile.partial.tensor import Partial
 
-_SMALL_STATE = 1 << 16  # A buffer of up to this many bytes is copied in each call, since models do write to those.
+_SMALL_STATE = 1 << 16  # A buffer of up to this many bytes is copied in each call, since models do write to buffers.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rerun:
-    """Runs a padded graph again. It repeats no write and takes no new random number, and a graph holds no message."""
+    """Runs a padded graph again, under the autocast and the random state of the original call.
+
+    It writes only to copies, and leaves the random generators as it found them. A graph holds no print or log message,
+    so none is repeated. `written` and `learned` are the positions of the arguments that the graph writes to, and of
+    those that need gradients.
+    """
 
     padded: Callable[..., Sequence[Any]]
     autocast: State
     random_state: RandomState | None
-    written: Sequence[int] = ()  # These number its arguments.
+    written: Sequence[int] = ()
     learned: Sequence[int] = ()
     is_sharded: bool = False
 
@@ -53,7 +58,10 @@ class Rerun:
         return [x.detach().requires_grad_() if at in self.learned else x for at, x in enumerate(arguments)]
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
-        """A graph that was traced with gradients may need them, for a hook. But nothing is saved for a backward."""
+        """Runs the graph.
+
+        One that was traced with gradients may need them for a hook, but saves nothing for a backward.
+        """
         with _compat.ordinary_dispatch(with_overrides=True):  # A quantised weight needs its overrides.
             if not self.learned:
                 return self._run(arguments)
@@ -63,14 +71,15 @@ class Rerun:
     def gradients(
         self, arguments: Sequence[Any], position: int, gradient: Tensor, sources: Mapping[int, Tensor | None]
     ) -> list[Tensor | None]:
-        """Of the output at `position`, by each of its `sources`, as `late_gradients.guard` numbers and gives them.
+        """Backpropagates `gradient` from the output at `position`, and returns the gradient of each of its `sources`.
 
-        The gradient stops at an earlier output, and goes on from that output's own tensor, as a caller would see it do.
+        Those are numbered and given as by `late_gradients.guard`. The gradient stops at an earlier output, and goes on
+        from that output's own tensor, so that a caller sees it pass there.
         """
         is_twice, given = torch.is_grad_enabled(), self._with_leaves(arguments)
         with torch.enable_grad(), _compat.outside_checkpoints(), sdpa_kernel(SDPBackend.MATH) if is_twice else _NOTHING:
             for at, real in sources.items() if is_twice else ():
-                if real is not None:  # It has the held tensor's values, and the real one's history.
+                if real is not None:  # This sum has the held tensor's values, and the real one's history.
                     given[at] = arguments[at].detach() + (real - real.detach())
             outputs = self._run(given)
             stopped: dict[int, Tensor] = {}
@@ -87,6 +96,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 def _stop_at(output: Tensor, key: int, stopped: dict[int, Tensor]) -> Any:
+    """Adds a hook that stores the output's gradient in `stopped[key]` and passes on zeros, and returns its handle."""
     number = output.output_nr
 
     def stop(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -106,9 +116,10 @@ def source_of(
     output_bytes: int,
     tolerance: float,
 ) -> Recipe:
-    """Copies the call's small inputs, as a caller may refill them, and borrows the weights and whatever is large.
+    """Makes the recipe of one call's outputs.
 
-    `state` numbers the arguments that are the model's own.
+    It copies the call's small inputs, as a caller may refill them, and borrows the weights and whatever is large.
+    `state` has the positions of the arguments that are the model's own.
     """
     held, borrowed, limit = list(arguments), [], max(output_bytes, LEAST_COPY_LIMIT)
     for at, x in enumerate(arguments):
@@ -129,7 +140,7 @@ def late_gradients(
     source: Recipe, origins: Mapping[int, Sequence[habit.Origin]],
     position: int, gradient: Tensor, sources: Mapping[int, Tensor | None],
 ) -> list[Tensor | None]:  # fmt: skip
-    """A gradient has reached an output's missing rows, which is a read of them."""
+    """Backpropagates a gradient that has reached an output's missing rows, which counts as a read of them."""
     assert isinstance(source.function, Rerun)
     try:
         is_twice = torch.is_grad_enabled()

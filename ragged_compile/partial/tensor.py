@@ -1,7 +1,8 @@
 """`Partial`, the tensor that a caller gets in place of an output that lacks its padding positions.
 
 It has no memory of its own, so nothing can read it unnoticed. Ops reach it below autograd, which therefore treats it as
-any other tensor, views and writes included. Only what goes round the dispatcher is handled in this file.
+any other tensor, views and writes included. `dispatch` runs those ops, and this file handles only the functions that
+bypass the dispatcher or must be caught before it.
 """
 
 import functools
@@ -27,9 +28,10 @@ _NO_MEMORY = (
 
 
 class Partial(DraftHolder):
-    identity: tuple[Tensor, Any] | None = (
-        None  # The graph's own output, and the node that leads from it to this tensor.
-    )
+    """A tensor whose padding positions are computed when something first reads them."""
+
+    # The graph's own output, and the autograd node that leads from it to this tensor.
+    identity: tuple[Tensor, Any] | None = None
 
     @classmethod
     @torch.compiler.disable
@@ -61,7 +63,7 @@ class Partial(DraftHolder):
 
     @property
     def unchecked(self) -> Tensor:
-        """The draft, with this tensor's history. It is for a reader that is known to take nothing from missing rows."""
+        """The draft, with this tensor's autograd history, for a reader that is known to ignore the missing rows."""
         with _compat.without_subclass_overrides(), torch.enable_grad():
             if not self.requires_grad or torch.is_inference_mode_enabled():
                 return self.draft.detach()
@@ -78,6 +80,7 @@ def wrap(draft: Tensor, memory: Memory) -> Partial:
 
 
 def whole(x: Any) -> Any:
+    """Returns a partial tensor as a plain one with every row, and anything else unchanged."""
     return x.whole if type(x) is Partial else x
 
 
@@ -104,7 +107,7 @@ class _Unwrap(torch.autograd.Function):
 
 
 def wrap_output(output: Tensor, dense: Tensor, memory: Memory) -> Partial:
-    """`dense` is the graph's output, or a copy of it."""
+    """Wraps a graph's output as a partial tensor with its history. `dense` is that output, or a dense copy of it."""
     if not dense.requires_grad:
         return wrap(dense, memory)
     with torch.enable_grad(), _compat.without_subclass_overrides():
@@ -114,16 +117,19 @@ def wrap_output(output: Tensor, dense: Tensor, memory: Memory) -> Partial:
 
 
 def _identity(x: Any) -> Any:
-    """The tensor whose gradient is this one's in eager.
+    """Returns the tensor whose gradient is the one that `x` would have in eager.
 
-    Later layers of the same graph read that, and not the wrapper.
+    For a wrapped output, that is the graph's own, since later layers of the graph read that and not the wrapper.
     """
     with _compat.without_subclass_overrides():
         return x.identity[0] if type(x) is Partial and x.identity and x.grad_fn is x.identity[1] else x
 
 
 def make_plain(x: Any) -> None:
-    """Finishes a partial tensor, and turns that very object into a plain one. Failing that, it gets the memory."""
+    """Finishes a partial tensor, and turns that very object into a plain tensor.
+
+    Where that can't be done, the object stays a `Partial`, but gets the draft's memory so that C++ can reach it.
+    """
     if type(x) is not Partial:
         return
     read([x.memory])
@@ -134,10 +140,9 @@ def make_plain(x: Any) -> None:
         if plain is x or _compat.storage_id(plain) != _compat.storage_id(x.draft):
             plain = x.view_as(x)
         else:
-            plain.register_hook(
-                lambda gradient: None
-            )  # So `rejoin` leads through it, whoever may ask for its gradient.
-    # autograd and views may still hold the wrapper, which goes on under the other object.
+            # A hook makes `rejoin` send the later layers' gradient through this tensor, in case someone asks for it.
+            plain.register_hook(lambda gradient: None)
+    # Autograd and views may still hold the wrapper, which lives on under the other Python object.
     if _compat.swap_tensors(x, plain):
         vars(plain).update(draft=vars(x).pop("draft"), memory=vars(x).pop("memory"))
         vars(x).pop("identity", None)
@@ -145,7 +150,7 @@ def make_plain(x: Any) -> None:
         _compat.give_memory(x, x.draft)
 
 
-# Functions that go round the dispatcher
+# Handlers of the functions that bypass the dispatcher, or must be caught before it
 
 
 def _as_it_is(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -159,7 +164,7 @@ def _on_whole(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _on_all_memory(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """These reach past the view, as a pickle does, which holds the whole storage."""
+    """Handles a function that reaches past the view to the whole storage, as pickling does."""
     read([args[0].memory])
     with _compat.without_subclass_overrides():
         is_leaf = args[0].requires_grad and args[0].is_leaf
@@ -167,12 +172,13 @@ def _on_all_memory(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     vars(plain).update({name: x for name, x in vars(args[0]).items() if name not in ("draft", "memory", "identity")})
     if function is Tensor.__deepcopy__:
         plain.grad = args[0].grad if is_leaf else None
-        args[1].setdefault(id(args[1]), []).append(plain)  # The memo knows it by its id, which mustn't be reused.
+        # The memo knows `plain` by its id, so it must stay alive or that id could be reused.
+        args[1].setdefault(id(args[1]), []).append(plain)
     return function(plain, *args[1:], **kwargs)
 
 
 def _on_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """These change the tensor's shape or its memory in place."""
+    """Handles a function that changes a tensor's shape or its memory in place, by making the tensor plain first."""
     for x in _compat.tree_leaves((args, kwargs)):
         make_plain(x)
     if not (unswapped := [x for x in _compat.tree_leaves((args, kwargs)) if type(x) is Partial]):
@@ -185,14 +191,15 @@ def _on_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _on_identity(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Handles a function of autograd's, by applying it to the graph's own outputs in place of their wrappers."""
     args, kwargs = _compat.tree_map_only(Partial, _identity, (args, kwargs))
     return _as_it_is(function, args, kwargs)
 
 
 def _dropout(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A GPU's fused op draws its mask as it runs, so it couldn't be repeated.
+    """Runs dropout on a GPU as a product with a mask, which a recipe can hold as an operand.
 
-    As a product, the same mask is an operand.
+    The GPU's fused op draws its mask as it runs, so a recipe couldn't repeat it.
     """
     x, *settings = args
     if x.is_cpu or not kwargs.get("training", True) or kwargs.get("inplace"):
@@ -212,26 +219,30 @@ def _ctc_loss(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _split(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Its C++ reads a tensor of indices straight from memory."""
+    """Finishes the indices of `tensor_split`, whose C++ reads them straight from memory."""
     indices, kwargs = _compat.tree_map_only(Partial, whole, (args[1:], kwargs))
     return _as_it_is(function, (*args[:1], *indices), kwargs)
 
 
 def _hides(mask: Any, keys: Draft) -> bool:
-    """Whether an attention mask gives no weight to any missing key."""
+    """Tells whether an attention mask gives no weight to any missing key."""
     if type(mask) is not Tensor or mask.requires_grad or mask.ndim < 2 or keys.tensor.ndim < 3:
         return False
     shown = mask if mask.dtype == torch.bool else mask > -SWAMPS
     is_blind = ~shown.any(-1, keepdim=True) & (mask.isfinite() if mask.is_floating_point() else False)
     shown = (shown | is_blind).any(-2).cpu()  # Under a finite fill, a query that sees no key averages them all.
     missing = keys.missing.any(-1)
-    if missing.shape[-2] > 1 and shown.ndim > 1 and shown.shape[-2] not in (1, missing.shape[-2]):  # Grouped heads.
+    # The mask and the keys have different numbers of heads, as in grouped-query attention.
+    if missing.shape[-2] > 1 and shown.ndim > 1 and shown.shape[-2] not in (1, missing.shape[-2]):
         missing = missing.any(-2, keepdim=True)
     return not (shown & missing).any()
 
 
 def _attention(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Each device has fused ops of its own for this, with backwards of their own, so it is caught before them."""
+    """Runs attention on the drafts of the keys and values, if its mask hides their missing rows.
+
+    It is caught above the dispatcher, since each device has its own fused ops for it, with their own backwards.
+    """
     given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
     mask = given.get("attn_mask")
     for name in "key", "value":
@@ -254,11 +265,10 @@ _HANDLERS: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys(_methods("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_"), _on_plain),
     **dict.fromkeys(_methods("resize_ resize_as_ set_ share_memory_"), _on_plain),
     Tensor.data.__set__: _on_plain,  # type: ignore[attr-defined]
-    **dict.fromkeys(
-        (*_methods("register_hook retain_grad backward"), torch.autograd.grad, torch.autograd.backward), _on_identity
-    ),
+    **dict.fromkeys(_methods("register_hook retain_grad backward"), _on_identity),
+    **dict.fromkeys((torch.autograd.grad, torch.autograd.backward), _on_identity),
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__, Tensor.retains_grad.__get__), _on_identity),  # type: ignore[union-attr, attr-defined]
-    # An `nn.TransformerEncoder` asks this first, and then skips its pad rows only if it has a plain tensor.
+    # An `nn.TransformerEncoder` calls this first, and then skips its padding only if it has a plain tensor.
     _compat.ALIGNMENT_TEST: _on_plain,
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
     F.linear: _linear,
@@ -266,8 +276,8 @@ _HANDLERS: dict[Any, Callable[[Any, Any, Any], Any]] = {
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
 }
-# A checkpoint's second run may find the tensor finished, and must save the same tensors as its first. So these give
-# up the handlers that would save others than torch's own op does.
+# A checkpoint's second run may find the tensor finished, and must save the same tensors as its first. So under a
+# checkpoint, these functions give up their usual handlers, which save other tensors than torch's own ops do.
 _UNDER_CHECKPOINTS = {F.linear: _as_it_is, F.dropout: _as_it_is, F.ctc_loss: _on_whole}
 
 
@@ -284,6 +294,7 @@ def _export(stock: Callable[..., Any], x: Tensor, **settings: Any) -> Any:
 
 @functools.cache
 def let_torch_take_partials() -> None:
+    """Patches the places where torch takes a tensor unseen: Dynamo's inputs, `x.data = y` and `to_dlpack`."""
     _compat.trace_as_plain_tensor(Partial, "whole")
     _compat.before_taking_data(_give_memory)
     _compat.patches.EXPORTING.install(lambda stock: functools.partial(_export, stock))

@@ -1,4 +1,4 @@
-"""Steps in before the weights that unfinished outputs rest on are changed."""
+"""Protects unfinished outputs when the weights that their recipes borrow are about to change."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ def _storages(tensors: Iterable[Tensor]) -> set[int]:
 
 
 def _resting_on(test: Callable[[Recipe], bool]) -> list[Memory]:
-    """The unfinished memories with a recipe, near or far, that passes the test."""
+    """Finds the unfinished memories whose recipe, or an ancestor of that, passes the test."""
     memories = {memory: memory.value.recipe for memory in unfinished() if memory.value}
     found: set[Recipe] = set()
     for recipe in in_running_order(memories.values()):
@@ -30,7 +30,7 @@ def _resting_on(test: Callable[[Recipe], bool]) -> list[Memory]:
 
 
 def before_changing(tensors: Iterable[Tensor], why: str) -> None:
-    """Finishes whatever rests on these tensors."""
+    """Finishes every output whose recipe borrows one of these tensors."""
     if unfinished():
         storages = _storages(tensors)
         if memories := _resting_on(lambda recipe: recipe.borrows(storages)):
@@ -38,7 +38,9 @@ def before_changing(tensors: Iterable[Tensor], why: str) -> None:
 
 
 class _Steps:
-    ended = 0  # One optimiser's step may call another's, and that is still the same step.
+    """The count of the optimiser steps that have ended."""
+
+    ended = 0  # Only ends are counted, since one optimiser's step may call another's, and that is still the same step.
 
     @staticmethod
     def count(*unused: Any) -> None:
@@ -46,17 +48,19 @@ class _Steps:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """An output is often read just after its step, so it keeps a copy of the old weights, which all outputs share.
+    """Gives unfinished outputs one shared copy of the old weights, since an output is often read just after its step.
 
-    One that is still alive at the next step is finished, so that there is never more than one such copy.
+    An output that is still alive at the next step is finished, so that there is never more than one such copy.
     """
     if not unfinished():
         return
     storages = _storages(x for group in optimizer.param_groups for x in group["params"] if x.requires_grad)
     step = _Steps.ended
-    if old := _resting_on(
-        lambda recipe: any(at < step and key in storages for key, at in recipe.kept_storages.items())
-    ):
+
+    def has_outlived_a_step(recipe: Recipe) -> bool:
+        return any(at < step and key in storages for key, at in recipe.kept_storages.items())
+
+    if old := _resting_on(has_outlived_a_step):
         finish_unread(old, "before the second optimiser step that it outlived")
     copies: dict[int, torch.UntypedStorage] = {}
 
@@ -78,7 +82,10 @@ def _state_of(module: nn.Module) -> list[Tensor]:
 
 @torch.compiler.disable
 def _before_converting(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Libraries call `.to()` all the time with the device that a model is on, so a sample shows whether it moves."""
+    """Finishes the outputs that borrow a module's weights, if `convert` would really move them.
+
+    Libraries often call `.to()` with the device that a model is already on, so a sample tensor is converted first.
+    """
     kinds = {(x.dtype, x.device) for x in _state_of(module)} if unfinished() else ()
     for dtype, device in kinds:
         address = (sample := torch.zeros(1, dtype=dtype, device=device)).data_ptr()
@@ -93,6 +100,8 @@ def _before_loading(module: nn.Module) -> None:
 
 @functools.cache
 def watch_weights() -> None:
+    """Hooks into optimiser steps, `load_state_dict` and conversions such as `.to()`, once for the process."""
+
     def converting(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
         def convert(module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -30,19 +30,22 @@ _WEAK_FILLS = HIDES, -1e8, -math.inf  # A fill between two of these counts as th
 
 @dataclasses.dataclass(frozen=True)
 class StepSpec:
+    """The description of one mask of a decode step."""
+
     space: int
-    mask: Ref | None  # as attention takes it, and read by value
-    column: Ref | None  # where a static cache takes the new entry; else that is the last
+    mask: Ref | None  # The mask as attention takes it, which is read by value.
+    column: Ref | None  # The column at which a static cache takes the new entry. None means the last column.
     blind_rows_are_zero: bool
     source: str
-    score_limit: float = 0.0  # That of a fill which the graph itself holds. See `large_scores`.
+    score_limit: float = 0.0  # The limit on scores, from `large_scores`, for a fill that the graph itself holds.
 
     def full_mask(self, values: Sequence[Any]) -> Tensor | None:
+        """Returns this call's mask with four axes, or None if there is no mask."""
         mask = resolve(self.mask, values)
         return mask if mask is None or mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
 
     def device_facts(self, values: Sequence[Any]) -> list[Tensor]:
-        """What `Sight` needs on the host, in the order that it takes them."""
+        """Returns the tensors that `Sight` needs on the host, in the order in which it takes them."""
         facts = [] if self.column is None else [values[self.column.index].int()]
         if (mask := self.full_mask(values)) is None:
             return facts
@@ -54,7 +57,7 @@ class StepSpec:
 
 
 class Sight:
-    """One mask on one step, on the host."""
+    """What the host knows of one mask on one decode step: the keys that it shows, and any bias or limit on scores."""
 
     def __init__(self, spec: StepSpec, values: Sequence[Any], facts: Iterator[Tensor]) -> None:
         mask, self.spec = spec.full_mask(values), spec
@@ -69,6 +72,7 @@ class Sight:
         self._blind_rows_are_zero = spec.blind_rows_are_zero and (mask is None or mask.dtype == torch.bool)
 
     def check(self, live: Tensor) -> None:
+        """Refuses the call if a live sequence sees no key, unless the model's attention gives zeros for such a row."""
         if self._blind_rows_are_zero or self.keys is None:
             return
         is_boolean = self.bias is not None and self.bias.dtype == torch.bool
@@ -81,12 +85,15 @@ class Sight:
 
 
 class CachePlan(NamedTuple):
-    """For the caches of one width and pitch. Key (sequence, column) is row sequence * pitch + column."""
+    """A step's plan for the caches of one width and pitch.
+
+    Key (sequence, column) is row `sequence * pitch + column`.
+    """
 
     table: Tensor
     header: Tensor
     column: int
-    scores: dict[str, Any]  # the arguments of `ragged::run` for a bias, or for a weak fill
+    scores: dict[str, Any]  # The arguments that `ragged::run` needs for a bias, or for a weak fill.
     cascade: Cascade | None
 
     @property
@@ -95,8 +102,12 @@ class CachePlan(NamedTuple):
 
 
 class DecodePlan:
+    """The plans of one decode step under one mask, each made when a layer first asks for it.
+
+    `live` is [sequences], on the host. The packed rows from its count up to `size` are filler.
+    """
+
     def __init__(self, sight: Sight, live: Tensor, size: int, rows: Rows) -> None:
-        """`live` is [sequences], on the host. The packed rows from its count to `size` are filler."""
         self.sight, self._live, self._size, self._rows = sight, live, size, rows
         self.count, self.is_whole, self._device = rows.count, rows.count == len(live), rows.places.device
         self._step, self._plans = active_step(), dict[tuple[int, int, bool], CachePlan]()
@@ -107,6 +118,7 @@ class DecodePlan:
         return self._rows.column[: self.count].contiguous()
 
     def of(self, keys: Tensor, values: Tensor, pitch: int) -> CachePlan:
+        """Returns the plan for these caches. It uses shared prefixes only if both caches have grown in their rooms."""
         step = self._step
         may_share = bool(step and step.shared and id(keys) in step.grown and id(values) in step.grown)
         if (key := (keys.shape[2], pitch, may_share)) not in self._plans:
@@ -137,7 +149,10 @@ class DecodePlan:
     def _cascade(
         self, shared: Shared, seen: Tensor, places: Tensor, key_rows: Tensor, pitch: int
     ) -> tuple[Tensor, Cascade | None]:
-        """Also the key rows, with each prefix read from its leader: that pays even where the cascade doesn't."""
+        """Returns new key rows and, if live sequences share a prefix, a cascade that attends to each prefix only once.
+
+        The new key rows read each prefix from its leader's cache, which saves time even where the cascade doesn't.
+        """
         leaders, starts, lengths = shared
         column = torch.arange(seen.shape[1], device="cpu")
         in_prefix = (column >= starts[:, None]) & (column < (starts + lengths)[:, None]) & self._live[:, None]
@@ -147,7 +162,7 @@ class DecodePlan:
         redirected = torch.where(is_shared, (firsts - starts)[places[:, 0]] + places[:, 1], key_rows)
         groups, order = torch.where(lengths > 0, leaders, len(leaders))[self._live].sort(stable=True)
         named, members = (each.tolist() for each in groups.unique_consecutive(return_counts=True))
-        spans = [(int(firsts[row]), int(lengths[row])) if row < len(leaders) else (0, 0) for row in named]
+        spans = [(int(firsts[leader]), int(lengths[leader])) if leader < len(leaders) else (0, 0) for leader in named]
         if not any(count > 1 and length for count, (_, length) in zip(members, spans, strict=True)):
             return redirected, None
         prefixes = torch.cat([torch.arange(first, first + length, device="cpu") for first, length in spans])

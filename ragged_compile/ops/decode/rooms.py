@@ -1,6 +1,6 @@
 """Caches with room to grow, so that a decode step adds its column without copying the others.
 
-A view of one isn't contiguous, and shares its memory with the last step's. So only an integration that owns the cache
+Such a cache isn't contiguous, and shares its memory with the last step's. So only an integration that owns the cache
 for the time being makes rooms, and offers them to a call as a `StepOffer`.
 """
 
@@ -13,37 +13,39 @@ from torch import Tensor
 
 from ragged_compile.ops.decode.shared_keys import Shared
 
-_LEAST_SPARE = 64  # columns
+_LEAST_SPARE = 64  # A new room has at least this many spare columns.
 
 
 class Room:
-    """Its cache is the columns from `start` to `end`. Those after are zero."""
+    """The memory in which one cache grows. The cache is the columns from `start` to `end`, and those after are zero."""
 
-    alike = 0  # before this column, the beams of a prompt are equal
+    alike = 0  # Before this column, all the beams of a prompt are equal.
 
     def __init__(self, cache: Tensor) -> None:
         self._move_in(cache)
 
     def _move_in(self, cache: Tensor) -> None:
-        rows, heads, columns, size = cache.shape
+        sequences, heads, columns, size = cache.shape
         self._columns = columns + max(_LEAST_SPARE, columns // 4)
-        self._memory = cache.new_empty(rows, heads, self._columns, size)
+        self._memory = cache.new_empty(sequences, heads, self._columns, size)
         self._memory[:, :, :columns], self._memory[:, :, columns:] = cache, 0
-        self._features, self._strides = (rows, heads, size), self._memory.stride()
+        self._features, self._strides = (sequences, heads, size), self._memory.stride()
         self.start, self.end = 0, columns - 1
         self.grow()
 
     def grow(self) -> Tensor:
-        """By a column. Its cache is detached, or Dynamo would guard on the whole room too."""
-        (rows, heads, size), start = self._features, self.start
+        """Widens the cache by one column, and returns it.
+
+        It is detached, or Dynamo would guard on the whole room too.
+        """
+        (sequences, heads, size), start = self._features, self.start
         self.end += 1
-        self.cache = self._memory.as_strided(
-            (rows, heads, self.end - start, size), self._strides, start * size
-        ).detach()
+        shape = sequences, heads, self.end - start, size
+        self.cache = self._memory.as_strided(shape, self._strides, start * size).detach()
         return self.cache
 
     def takes_back(self, cache: Tensor) -> bool:
-        """Whether this is its cache, less any columns that a window has left behind."""
+        """Adopts `cache` if it is this room's, less any columns that a window has dropped, and tells whether it did."""
         if cache is self.cache:
             return True
         if cache.ndim != 4 or (start := self.end - cache.shape[2]) < 0:
@@ -55,7 +57,7 @@ class Room:
 
     @property
     def is_full(self) -> bool:
-        """Dynamo would compile apart for a cache that filled it, and so was contiguous."""
+        """Whether the room must be enlarged. A cache that filled it would be contiguous, and make Dynamo recompile."""
         return self.end + 2 >= self._columns
 
     def enlarge(self) -> None:
@@ -63,19 +65,19 @@ class Room:
         self._move_in(self.cache)
 
     def reorder(self, sources: Tensor) -> None:
-        """Each sequence takes the entries of another beam of its prompt."""
+        """Gives each sequence the entries of the one that `sources` names, which must be a beam of the same prompt."""
         differing = self._memory[:, :, max(self.start, self.alike) : self.end]
         differing.copy_(differing.index_select(0, sources.to(differing.device)))
 
 
 @dataclasses.dataclass
 class StepOffer:
-    """What the caller of one decode step vouches for."""
+    """What the caller of one decode step vouches for: which sequences are live, and the caches' rooms and prefixes."""
 
-    live: Tensor | None = None  # [sequences]: nothing reads the results of those that are zero here, now or later
-    rooms: dict[int, Room] = dataclasses.field(default_factory=dict)  # by the id of each one's cache
+    live: Tensor | None = None  # This is [sequences], and zero for each one whose results nothing reads, now or later.
+    rooms: dict[int, Room] = dataclasses.field(default_factory=dict)  # The key is the id of each room's cache.
     shared: Shared | None = None
-    grown: set[int] = dataclasses.field(default_factory=set)  # the ids of the caches that have grown in them
+    grown: set[int] = dataclasses.field(default_factory=set)  # The ids of the caches that have grown in a room.
 
 
 # The offer that the running graph has accepted, if there is one.
@@ -84,7 +86,7 @@ active_step = ACCEPTED.get
 
 
 def extended(cache: Tensor) -> Tensor:
-    """The cache with one more column, of zeros. It is a copy unless it has a room."""
+    """Returns the cache with one more column, of zeros. The result is a copy unless the cache has a room."""
     step = active_step()
     room = step.rooms.pop(id(cache), None) if step else None
     if not (step and room and room.cache is cache):

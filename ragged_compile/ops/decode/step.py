@@ -22,7 +22,7 @@ def _live_sequences(count: int) -> Tensor:
     return torch.ones(count, dtype=torch.bool, device="cpu")
 
 
-# All, unless the step's caller vouches for fewer.
+# This op marks every sequence as live, unless the step's caller vouches for fewer.
 live_sequences = define(
     "live_sequences(SymInt count) -> Tensor",
     _live_sequences,
@@ -34,7 +34,10 @@ def run(
     q: Tensor, new_keys: Tensor | None, new_values: Tensor | None, keys: Tensor, values: Tensor, plan: DecodePlan,
     scale: float, kernel: str, *, layer: str = "", out: Tensor | None = None, **scores: Any,
 ) -> Tensor:  # fmt: skip
-    """The first three are [rows, heads, size], and the caches [sequences, heads, columns, size]. It may run twice."""
+    """Writes the new keys and values into the caches, and attends over those. It is safe to run twice.
+
+    The first three operands are [rows, heads, size], and the caches are [sequences, heads, columns, size].
+    """
     pitch = pitch_of(keys)
     own = plan.of(keys, values, pitch)
     for cache, new in (keys, new_keys), (values, new_values):
