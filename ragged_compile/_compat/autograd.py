@@ -1,4 +1,4 @@
-"""The state of autograd, autocast and torch's tracers."""
+"""Reads and changes the state of autograd, autocast and torch's tracers."""
 
 import contextlib
 import sys
@@ -27,14 +27,18 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.autograd import _is_checkpoint_valid
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-indexing_under_vmap = TransformGetItemToIndex  # as FlexAttention runs its functions
+indexing_under_vmap = TransformGetItemToIndex  # FlexAttention runs its mask and score functions in this mode.
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-StopRecomputation = torch.utils.checkpoint._StopRecomputationError  # a checkpoint has all that it needs
+# A checkpoint raises this to end its recomputation, once it has all the tensors that it needs.
+StopRecomputation = torch.utils.checkpoint._StopRecomputationError
 
 
 @contextlib.contextmanager
 def outside_checkpoints() -> Iterator[None]:
-    """A checkpoint counts the tensors that are saved inside it, and would count those of a trace."""
+    """Lifts all saved-tensor hooks until the block ends.
+
+    A checkpoint counts the tensors that are saved inside it, and would otherwise count those of a trace.
+    """
     hooks = []
     while top := _top_saved_tensors_default_hooks(True):
         hooks.append(top)
@@ -47,23 +51,27 @@ def outside_checkpoints() -> Iterator[None]:
 
 
 def saving_nothing() -> contextlib.AbstractContextManager[Any]:
-    """For a run with gradients that has no backward. Inside a transform of `torch.func` it has no effect."""
+    """Keeps autograd from saving tensors, for a run that has gradients on but will have no backward.
+
+    Inside a transform of `torch.func` it has no effect.
+    """
     if not _saved_tensors_hooks_is_enabled():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
 
 
 def has_saved_tensor_hooks() -> bool:
+    """Tells whether saved-tensor hooks are active, as they are inside a checkpoint."""
     return _top_saved_tensors_default_hooks(True) is not None
 
 
 def is_fully_sharding() -> bool:
-    """Whether FSDP2 manages a module of this process."""
+    """Tells whether FSDP2 manages a module of this process."""
     return bool(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None))
 
 
 def backward_names_its_inputs() -> bool:
-    """Whether the running backward is `autograd.grad`, or was given `inputs`."""
+    """Tells whether the running backward is `autograd.grad`, or was given `inputs`."""
     return not _is_checkpoint_valid()
 
 
@@ -76,27 +84,30 @@ def in_dispatch_mode() -> bool:
 
 
 def in_transform() -> bool:
-    """Whether this thread is inside one of `torch.func`'s transforms, or a dispatch mode that must see every op."""
+    """Tells whether this thread is inside a `torch.func` transform, or a dispatch mode that must see every op."""
     modes = _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else ()
     return _are_functorch_transforms_active() or not all(mode.ignore_compile_internals() for mode in modes)
 
 
 def starts_transform(target: Any) -> bool:
+    """Tells whether a node's target enters a `torch.func` transform."""
     name = getattr(target, "__name__", "")
     return name.endswith("_increment_nesting") and "autocast" not in name
 
 
 def ends_transform(target: Any) -> bool:
+    """Tells whether a node's target leaves a `torch.func` transform."""
     name = getattr(target, "__name__", "")
     return name.endswith("_decrement_nesting") and "autocast" not in name
 
 
 def vmap_depth_change(target: Any) -> int:
+    """Returns 1 if a node's target enters a `vmap`, -1 if it leaves one, and else 0."""
     return {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}.get(getattr(target, "__name__", ""), 0)
 
 
 def is_being_traced(arguments: Iterable[Any]) -> bool:
-    """By `torch.jit.trace`, `torch.export`, `make_fx` or `torch.fx`; or run on fake tensors."""
+    """Tells whether `torch.jit.trace`, `torch.export`, `make_fx` or `torch.fx` is tracing, or a fake mode is on."""
     keys = _TorchDispatchModeKey
     modes = _get_dispatch_mode(keys.FAKE) or _get_dispatch_mode(keys.PROXY)
     return bool(modes or _is_tracing() or any([isinstance(item, torch.fx.Proxy) for item in arguments]))
@@ -104,7 +115,7 @@ def is_being_traced(arguments: Iterable[Any]) -> bool:
 
 @contextlib.contextmanager
 def keeping_autocast() -> Iterator[None]:
-    """Undoes the regions that were entered and never left, as when tracing fails inside one."""
+    """Restores autocast's state when the block ends, even if a trace failed inside a region and never left it."""
     devices = {name: (torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in AUTOCAST_DEVICES}
     caches, depth = torch.is_autocast_cache_enabled(), torch.autocast_increment_nesting()
     try:
@@ -123,4 +134,5 @@ def in_backward() -> bool:
 
 
 def backward_keeps_its_graph() -> bool:
+    """Tells whether the running backward has `retain_graph` set."""
     return _get_current_graph_task_keep_graph()

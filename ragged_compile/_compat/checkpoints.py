@@ -19,6 +19,8 @@ _ACT_FOR_THEIR_CALLERS = {"torch", *sys.stdlib_module_names}
 
 
 def _only_if_undone(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps Dynamo's check so that it allows a checkpoint's side effect only from a package that undoes it."""
+
     def check_allowed_side_effect(effects: Any, *change: Any) -> Any:
         graph = effects.output_graph_weakref()
         actor = acting_package(graph.current_tx, lambda package, _: package in _ACT_FOR_THEIR_CALLERS)
@@ -35,6 +37,7 @@ def _only_if_undone(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def allowing_undone_effects() -> Iterator[None]:
+    """Lets Dynamo trace such blocks until this one ends."""
     with (
         torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
         patches.EFFECTS.applied(_only_if_undone),

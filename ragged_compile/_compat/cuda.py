@@ -17,9 +17,10 @@ def varlen_flash_attention(
     qkv: Sequence[Tensor], offsets: Sequence[Tensor], longest: Sequence[int], scale: float,
     causal: bool = False, window: tuple[int, int] | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the log-sum-exp as [heads, tokens]. The public `varlen_attn` differs between releases.
+    """Returns flash attention's output, and its log-sum-exp as [heads, tokens].
 
-    From torch 2.13 on, the output is `out`, if that is given.
+    It calls the ATen op, since the public `varlen_attn` differs between releases. From torch 2.13 on, the output is
+    written into `out`, if that is given.
     """
     (left, right), arguments = window or (None, None), (*qkv, *offsets, *longest, 0.0, causal, False)
     settings = {"scale": scale, "window_size_left": left, "window_size_right": right}
@@ -32,7 +33,7 @@ def varlen_flash_backward(
     results: Sequence[Tensor], qkv: Sequence[Tensor], offsets: Sequence[Tensor], longest: Sequence[int], scale: float,
     causal: bool, window: tuple[int, int] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """`results` are the output's gradient, the output and the log-sum-exp."""
+    """Returns the gradients of q, k and v. `results` are the output's gradient, the output and the log-sum-exp."""
     (gradient, out, lse), (left, right) = results, window or (None, None)
     no_dropout = torch.zeros(2, dtype=torch.uint64, device=out.device), out.new_empty(0, dtype=torch.uint64)
     return torch.ops.aten._flash_attention_backward.default(
@@ -42,13 +43,16 @@ def varlen_flash_backward(
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:
-    """Before torch 2.13, an invalidated capture leaves the allocator still routing to its pool."""
+    """Stops the allocator from routing to a failed capture's pool, which it goes on doing before torch 2.13."""
     with contextlib.suppress(RuntimeError, AttributeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def holding_device_syncs(lock: Any) -> contextlib.AbstractContextManager[None]:
-    """A wait for the whole device fails during any thread's capture, and ruins it. Here those take `lock` first."""
+    """Makes each wait for the whole device take `lock` first, until the block ends.
+
+    Such a wait fails during any thread's capture, and ruins that capture.
+    """
 
     def held(original: Callable[..., Any], *arguments: Any) -> Any:
         with lock:
@@ -59,10 +63,10 @@ def holding_device_syncs(lock: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def sparing_the_generator(device: torch.device) -> Iterator[None]:
-    """For the start of a capture that draws no random numbers.
+    """Shields the default generator while a capture that draws no random numbers begins.
 
-    Old releases mark the default generator as captured: other threads' draws then raise, and after a failed capture
-    all do. This gives them a copy to mark.
+    Before torch 2.13, a capture marks that generator as captured. Other threads' draws then raise, and after a failed
+    capture all draws do. This gives torch a copy to mark.
     """
     if torch.__version__ >= "2.13":
         yield
@@ -76,7 +80,7 @@ def sparing_the_generator(device: torch.device) -> Iterator[None]:
         generator.graphsafe_set_state(state)
 
 
-# The public forms of these take ten times as long.
+# The public forms of the next two take ten times as long.
 
 
 def current_device() -> int:
@@ -88,6 +92,7 @@ def current_stream_id(device: torch.device) -> int:
 
 
 def spin(cycles: int) -> None:
+    """Keeps the current stream busy for this many of the GPU's clock cycles."""
     torch.cuda._sleep(cycles)
 
 
@@ -95,5 +100,5 @@ def _are_at(values: list[Any], addresses: list[Any], slots: list[int]) -> bool:
     return all([values[slot].data_ptr() == addresses[slot] for slot in slots])
 
 
-# Whether the tensors in those slots have those slots' addresses. CUDA builds have it in C++.
+# It tells whether the tensor in each of those slots has that slot's address. CUDA builds have it in C++.
 are_at: Callable[..., bool] = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _are_at)

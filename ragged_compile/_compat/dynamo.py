@@ -1,4 +1,4 @@
-"""The settings that `ragged_compile.compile` runs Dynamo with."""
+"""Runs Dynamo with the settings of `ragged_compile.compile`, and hooks into its handling of each new frame."""
 
 import contextlib
 import contextvars
@@ -47,7 +47,7 @@ def tracing_alone() -> Iterator[None]:
 
 @contextlib.contextmanager
 def between_compiles() -> Iterator[bool]:
-    """Whether no other thread is compiling. If so, none starts meanwhile."""
+    """Yields whether no other thread is compiling. If none is, none can start until the block ends."""
     is_free = convert_frame.compile_lock.acquire(blocking=False)
     try:
         yield is_free
@@ -57,7 +57,7 @@ def between_compiles() -> Iterator[bool]:
 
 
 def _after_fork() -> None:
-    """The threads of Inductor's pool weren't forked."""
+    """Makes a forked process start a new pool for Inductor, since the old pool's threads weren't forked."""
     if module := sys.modules.get("torch._inductor.async_compile"):
         module.AsyncCompile.pool.cache_clear()
 
@@ -67,6 +67,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class _RetraceError(Exception):
+    """The backend wants the frame traced again, with graph breaks at tensors' values."""
+
     pass
 
 
@@ -81,13 +83,16 @@ def _tracing_through_values() -> Iterator[None]:
 
 
 def retrace_breaking_at_values() -> None:
-    """From a backend: starts the frame again, with a break at each `.item()`, if it was our choice to have none."""
+    """Starts the frame's trace again, with a graph break at each `.item()`.
+
+    A backend calls this. It does nothing unless it was our choice to trace through such values.
+    """
     if _through_values.get():
         raise _RetraceError
 
 
 class Miss:
-    """A frame that Dynamo has no compiled code for. Each method gives what the callback should return."""
+    """A frame that Dynamo has no compiled code for. Each method gives a result for Dynamo's callback to return."""
 
     def __init__(self, frame: Any, convert: Callable[[], ConvertFrameReturn]) -> None:
         self._frame, self._convert, self.code = frame, convert, frame.f_code
@@ -96,17 +101,19 @@ class Miss:
         return self._convert()
 
     def compile_and_record(self) -> tuple[ConvertFrameReturn, CompiledFrame | None]:
+        """Compiles the frame, and also returns what is needed to save it, if it was compiled."""
         with convert_frame.compile_lock, recording_guards() as found:
             result = self._convert()
         return result, CompiledFrame(self._frame, result, found[-1]) if result.guarded_code and found else None
 
     def adopt(self, saved: SavedFrame, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
+        """Uses a saved frame in place of a trace, or returns why it doesn't fit."""
         with tracing_alone():
             return saved.adopt(self._frame, make_graph)
 
     @staticmethod
     def run_eagerly() -> ConvertFrameReturn:
-        """This once, with all that it calls."""
+        """Runs the frame eagerly this once, with all that it calls."""
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 
@@ -117,25 +124,28 @@ class _ConfiguredCallback:
         self, convert: Any, on_trouble: Callable[[Exception | None], None], on_miss: Callable[[Miss], Any]
     ) -> None:
         self._on_miss = on_miss
-        self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries
-        self._on_trouble = on_trouble  # takes Dynamo's own error, or None at the recompile limit
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries.
+        self._on_trouble = on_trouble  # It takes Dynamo's own error, or None at the recompile limit.
         self._floats = Floats()
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         return self._on_miss(Miss(frame, lambda: self._convert(frame, *args, **kwargs)))
 
     def _convert(self, *args: Any, **kwargs: Any) -> Any:
+        """Traces a frame. Each time that Dynamo fails, it tries again with more cautious settings."""
         config = torch._dynamo.config
         settings = {
             "assume_static_by_default": False,
             "specialize_float": True,
             "skip_nnmodule_hook_guards": False,
-            "skip_fsdp_guards": False,  # or a sharded module's integers, such as its head size, would be dynamic
-            "optimize_ddp": False,  # it would cut the graph; pieces give DDP its gradients layer by layer anyway
+            # Otherwise a sharded module's integers, such as its head size, would be dynamic.
+            "skip_fsdp_guards": False,
+            "optimize_ddp": False,  # It would cut the graph, and pieces give DDP its gradients layer by layer anyway.
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
         }
-        # Tracing through values avoids breaks, and dynamic sizes recompiles, but each trips Dynamo up on some models.
+        # Tracing through values avoids graph breaks, and dynamic sizes avoid recompiles. But each trips Dynamo up on
+        # some models.
         through_values = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
         as_stock = {"assume_static_by_default": True}
         attempts: list[dict[str, Any]] = [through_values, {}, as_stock, {"suppress_errors": True}]
@@ -161,7 +171,8 @@ class _ConfiguredCallback:
                     raise
                 if attempt is as_stock:
                     self._on_trouble(error)
-                    if isinstance(error, exc.TorchRuntimeError):  # likely a bad input, so later calls start afresh
+                    # The input was probably bad, so later calls start afresh.
+                    if isinstance(error, exc.TorchRuntimeError):
                         return Miss.run_eagerly()
         if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
             self._on_trouble(None)
@@ -171,9 +182,9 @@ class _ConfiguredCallback:
 def optimizer(
     backend: Any, on_trouble: Callable[[Exception | None], None], on_miss: Callable[[Miss], Any]
 ) -> Callable[[Any], Callable[..., Any]]:
-    """A decorator: torch.compile with every size dynamic and a high recompile limit."""
+    """Returns a decorator like `torch.compile`, but with every size dynamic and a high recompile limit."""
     context: Any = torch._dynamo.optimize(backend)
-    if hasattr(context, "callback"):  # absent when Dynamo is disabled
+    if hasattr(context, "callback"):  # It is absent when Dynamo is disabled.
         context.callback = _ConfiguredCallback(context.callback, on_trouble, on_miss)
     return context
 
@@ -184,7 +195,10 @@ def offer_backend(name: str, target: str) -> None:
 
 
 def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
-    """Calls `on_hit` with the `Caller.context` at fault. Dynamo tells a backend nothing, but it logs."""
+    """Calls `on_hit` with the `Caller.context` of each call that hits the recompile limit.
+
+    Dynamo tells a backend nothing of that, so this watches its log.
+    """
 
     def watch(record: logging.LogRecord) -> bool:
         if str(record.msg).startswith("torch._dynamo hit config."):
@@ -195,7 +209,7 @@ def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
 
 
 def guard_unguarded_reads(on_replaced: Callable[[Any], None]) -> None:
-    """From here on, each frame that is traced for our backend gets a guard on what Dynamo read without one.
+    """Gives each frame that is traced for our backend from here on a guard on what Dynamo read without one.
 
     While a function of torch's is replaced, nothing is traced, and `on_replaced` is given the `Caller.context`.
     """
@@ -219,7 +233,7 @@ def guard_unguarded_reads(on_replaced: Callable[[Any], None]) -> None:
 
 
 def keep_address(tensor: Tensor) -> None:
-    """Lets a torch.compile with CUDA graphs write to this input."""
+    """Marks a tensor's address as static, which lets a `torch.compile` with CUDA graphs write to it."""
     if getattr(tensor, "_dynamo_static_input_type", None) is None:
         torch._dynamo.mark_static_address(tensor)
 
@@ -231,5 +245,5 @@ def may_vary(tensor: Tensor) -> Tensor:
 
 
 def is_skipped(code: Any) -> bool:
-    """Whether Dynamo never compiles such a frame, as with torch's own."""
+    """Tells whether Dynamo never compiles this code as a frame of its own, as with torch's own code."""
     return trace_rules.check_file(code.co_filename).skipped

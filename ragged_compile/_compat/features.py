@@ -20,14 +20,17 @@ class ProbeError(RuntimeError):
 
 
 def expect(holds: object, what: str) -> None:
+    """Raises `ProbeError` unless a probe's condition holds."""
     if not holds:
         raise ProbeError(f"a probe expected that {what}")
 
 
 @dataclasses.dataclass(eq=False)
 class Feature:
+    """A part of the package that is switched off as a whole when something that it needs fails."""
+
     name: str
-    loss: str  # What happens while it is off.
+    loss: str  # It says what happens while the feature is off.
     failure: Exception | None = None
 
     @property
@@ -36,14 +39,14 @@ class Feature:
 
     @contextlib.contextmanager
     def needs(self) -> Iterator[None]:
-        """An error in this block switches the feature off, and goes no further. Its imports stand in such a block."""
+        """Switches the feature off if the block raises, and swallows the error. Its imports stand in such a block."""
         try:
             yield
         except Exception as error:
             self.failure = self.failure or error
 
     def optional(self, make: Callable[[], _Context]) -> _Context:
-        """The context that `make` gives, or an empty one while the feature is off."""
+        """Returns the context that `make` gives, or an empty one while the feature is off."""
         return make() if self.is_on else contextlib.nullcontext()
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Dynamo's frames and wrappers: who called a graph, and through which torch.compile."""
+"""Reads Python's stack and torch's wrappers, to find who called a graph and through which `torch.compile`."""
 
 import dataclasses
 import inspect
@@ -12,8 +12,8 @@ import torch
 from torch._dynamo import eval_frame, external_utils, output_graph
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
-REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies each module
-CALL = "_compiled_call_impl"  # what a module calls instead of itself, if set; Dynamo and pickles ignore it
+REPLICATE = "_replicate_for_data_parallel"  # `nn.DataParallel` copies each module with this method.
+CALL = "_compiled_call_impl"  # If this is set, a module calls it instead of itself. Dynamo and pickles ignore it.
 _RESUME = f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_"
 _WRAPPER_FILE = eval_frame.__file__
 _PASS_THROUGH = {
@@ -23,7 +23,7 @@ _PASS_THROUGH = {
 
 
 def tail_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain function around any callable. Its frame reads no result, and `find_caller` knows that."""
+    """Wraps any callable in a plain function. Its frame reads no result, and `find_caller` knows that."""
 
     def ragged_tail_call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -39,31 +39,34 @@ def passes_through(function: Any) -> Any:
 
 
 def module_being_called(frame: types.FrameType) -> torch.nn.Module | None:
-    """The module whose `forward` this frame is calling, if the frame is torch's own."""
+    """Returns the module whose `forward` this frame is calling, or None unless the frame is `nn.Module`'s own."""
     return frame.f_locals.get("self") if frame.f_code.co_filename == torch.nn.modules.module.__file__ else None
 
 
 def call_with_hooks(module: torch.nn.Module) -> Callable[..., Any]:
+    """Returns the method that runs a module's hooks and its `forward`, and ignores any compiled call."""
     return module._call_impl
 
 
 def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those before its `forward`, and those after."""
+    """Returns the hooks that run before a module's `forward`, and those that run after it."""
     return module._forward_pre_hooks, module._forward_hooks
 
 
 def _passes_result_through(code: types.CodeType) -> bool:
     if code.co_filename == external_utils.__file__:
         return code.co_name == "inner"
-    # By identity: a code object that Dynamo rewrote may hold constants that can't be hashed.
+    # Code is compared by identity, since a code object that Dynamo rewrote may hold constants that can't be hashed.
     return id(code) in _PASS_THROUGH or "ragged_tail_call" in code.co_name
 
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    context: Any  # identifies one torch.compile(...) call
-    reader: str | None  # where code that may read the graph's results is waiting; None if there is none
-    resumed: bool  # whether a graph break came before
+    """What the stack tells about the call of a graph."""
+
+    context: Any  # It identifies one use of `torch.compile`.
+    reader: str | None  # It is the line of any waiting code that may read the graph's results.
+    resumed: bool  # A graph break came before this graph.
 
 
 def is_compile_wrapper(frame: types.FrameType) -> bool:
@@ -71,7 +74,10 @@ def is_compile_wrapper(frame: types.FrameType) -> bool:
 
 
 def line_outside(*packages: str) -> str:
-    """The innermost running line that is in none of these. A graph's generated code has no home, and is passed over."""
+    """Returns the innermost running line that is in none of these packages.
+
+    A graph's generated code belongs to no package, and is passed over too.
+    """
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("", *packages):
         frame = frame.f_back
@@ -79,7 +85,10 @@ def line_outside(*packages: str) -> str:
 
 
 def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: False) -> Caller:
-    """Reads the stack between the function that calls this, a backend's result, and torch.compile's wrapper."""
+    """Reads the stack from a running graph, which calls this, out to `torch.compile`'s wrapper.
+
+    A frame for which `is_harmless` is true doesn't count as a reader of the graph's results.
+    """
     frame: types.FrameType | None = sys._getframe(2)
     # From torch 2.16 on, a graph that runs under a mode such as `torch.device` has a second wrapper.
     while frame and frame.f_code.co_filename in (_WRAPPER_FILE, output_graph.__file__):
@@ -102,7 +111,7 @@ def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: F
 
 
 def compile_context(compiled: Any) -> Any:
-    """The `Caller.context` of something that torch.compile returned or changed, else None."""
+    """Returns the `Caller.context` of something that `torch.compile` returned or changed, and else None."""
     if isinstance(compiled, eval_frame.OptimizedModule):
         return compiled.dynamo_ctx
     if isinstance(compiled, torch.nn.Module):
@@ -114,7 +123,7 @@ def compile_context(compiled: Any) -> Any:
 
 
 def _innermost(converter: Any) -> Any:
-    """Returns the backend behind Dynamo's wrappers. Under `torch.compile`, that has it as its `compiler_fn`."""
+    """Returns the backend behind Dynamo's wrappers. Under `torch.compile`, the real one is its `compiler_fn`."""
     while hasattr(converter, "_torchdynamo_orig_backend"):
         converter = converter._torchdynamo_orig_backend
     return converter
@@ -133,7 +142,10 @@ def backend_settings(context: Any) -> tuple[dict[str, Any], str | None]:
 
 
 def acting_package(translator: Any, acts_for_its_caller: Callable[[str, str], bool]) -> str:
-    """Names the package whose code Dynamo is tracing. The test takes a package's name and a function's."""
+    """Names the package whose code Dynamo is tracing.
+
+    It passes over each inlined function for which `acts_for_its_caller(package, function_name)` is true.
+    """
     package = translator.f_globals.get("__name__", "").partition(".")[0]
     if translator.parent and acts_for_its_caller(package, translator.f_code.co_name):
         return acting_package(translator.parent, acts_for_its_caller)
@@ -141,29 +153,31 @@ def acting_package(translator: Any, acts_for_its_caller: Callable[[str, str], bo
 
 
 def before_torch_compile(function: Any) -> Any:
+    """Returns a function or a method as it was before `torch.compile` wrapped it."""
     if inspect.ismethod(function):
         return types.MethodType(eval_frame.innermost_fn(function.__func__), function.__self__)
     return eval_frame.innermost_fn(function)
 
 
 def before_module_compile(function: Any) -> Any:
-    """A module's call, with its hooks, as it was before `Module.compile`."""
+    """Returns a module's call, with its hooks, as it was before `Module.compile`."""
     return function._call_impl if getattr(function, "_compiled_call_impl", None) else function
 
 
 def original_module(module: Any) -> Any:
+    """Returns the module inside `torch.compile`'s wrapper, or the argument itself if it isn't one."""
     return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
 
 
 def hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Any]]:
-    """Those that the modules' calls consult, the global ones included."""
+    """Returns the tables of hooks that calls of these modules consult, the global ones included."""
     names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
     return tables + [vars(module).get(name, {}) for module in modules for name in names]
 
 
 def with_dots(source: str) -> str:
-    """The name of one of Dynamo's sources, with each subscript and each table of a module's spelled as an attribute."""
+    """Rewrites the name of one of Dynamo's sources with dots, so that `x._modules['a'][0]` becomes `x.a.0`."""
     return re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
 
 
@@ -172,5 +186,5 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def table_of(module: torch.nn.Module, of_parameters: bool) -> dict[str, Any]:
-    """Where the module keeps its own parameters, or its own buffers."""
+    """Returns the dict in which a module keeps its own parameters, or its own buffers."""
     return module._parameters if of_parameters else module._buffers

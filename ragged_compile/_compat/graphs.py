@@ -1,4 +1,4 @@
-"""Dynamo's graphs, and their lowering."""
+"""Asks Dynamo about the graph that it is compiling, and lowers that graph to ATen ops."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def is_fake_in(tensor: Tensor, mode: FakeTensorMode) -> bool:
 def trace_pre_dispatch(
     run: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode, composites: Sequence[Any] = ()
 ) -> fx.GraphModule:
-    """The ops in `composites` are traced through."""
+    """Traces a function to pre-dispatch ATen ops, on fake tensors. The ops in `composites` are decomposed."""
     fakes = [mode.from_tensor(x) if isinstance(x, Tensor) and not is_fake_in(x, mode) else x for x in inputs]
     assert mode.shape_env is not None
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
@@ -41,7 +41,10 @@ def trace_pre_dispatch(
 
 
 def pass_attribute(placeholder: fx.Node, example: Any, name: str) -> Tensor:
-    """From a backend: gives Dynamo's graph one more input, which is an attribute of this one. Returns its example."""
+    """Gives Dynamo's graph one more input, which is an attribute of this input, and returns its example.
+
+    It must be called from a backend.
+    """
     graph, given, fake = placeholder.graph, getattr(example, name), getattr(placeholder.meta["example_value"], name)
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         node = graph.placeholder(f"{placeholder.name}_{name}")
@@ -52,7 +55,7 @@ def pass_attribute(placeholder: fx.Node, example: Any, name: str) -> Tensor:
 
 
 def is_model_state(placeholder: fx.Node, example: Any) -> bool:
-    """Whether an input of Dynamo's graph is a parameter, a module's attribute or a global, not the call's own."""
+    """Tells whether an input of Dynamo's graph is a parameter, a module's attribute or a global."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return placeholder.meta.get("is_state") or isinstance(example, torch.nn.Parameter) or _outlives_the_call(source)
 
@@ -61,23 +64,22 @@ def _outlives_the_call(source: Any) -> bool:
     try:
         origin = getattr(source, "guard_source", None)
         origin = getattr(origin() if callable(origin) else origin, "name", "")
-    except NotImplementedError:  # a temporary of Dynamo's own
+    except NotImplementedError:  # The source is a temporary of Dynamo's own.
         return False
     return "MODULE" in origin or "GLOBAL" in origin
 
 
 def input_source(placeholder: fx.Node) -> str:
-    """The expression by which Dynamo reaches an input."""
-    return _name_of(getattr(placeholder.meta.get("grapharg"), "source", None)) or placeholder.meta.get(
-        "input_name", placeholder.name
-    )
+    """Returns the expression by which Dynamo reaches an input."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return _name_of(source) or placeholder.meta.get("input_name", placeholder.name)
 
 
 def _name_of(source: Any) -> str:
     try:
         name = getattr(source, "name", "")
         return name() if callable(name) else name
-    except NotImplementedError:  # a temporary of Dynamo's own
+    except NotImplementedError:  # The source is a temporary of Dynamo's own.
         return ""
 
 
@@ -86,11 +88,11 @@ class StoredValues(NamedTuple):
 
     nodes: set[fx.Node]
     holder: type
-    source: str  # the expression by which Dynamo reaches the object
+    source: str  # Dynamo reaches the object by this expression.
 
 
 def _nodes_within(variables: Any) -> set[fx.Node]:
-    """The nodes of the tensors that these variables of Dynamo's hold, however deep."""
+    """Returns the nodes of the tensors that these variables of Dynamo's hold, however deep."""
     effects, found, seen = InstructionTranslator.current_tx().output.side_effects, set(), dict[int, Any]()
 
     def collect(variable: Any) -> None:
@@ -109,7 +111,10 @@ def holds_a_tensor(variables: Sequence[Any]) -> bool:
 
 
 def stores_of(graph: fx.GraphModule) -> list[StoredValues]:
-    """While the graph is being compiled. A list or a dict that the caller passed in doesn't count."""
+    """Finds the graph's values that are stored in objects which outlive the call.
+
+    It works only while the graph is being compiled. A list or a dict that the caller passed in doesn't count.
+    """
     effects, stores = InstructionTranslator.current_tx().output.side_effects, []
     for holder in effects._get_modified_vars():
         if isinstance(holder.mutation_type, AttributeMutationNew | ValueMutationNew):  # This very call made it.
@@ -126,9 +131,10 @@ def stores_of(graph: fx.GraphModule) -> list[StoredValues]:
 
 
 def given_to_untraced_code(graph: fx.GraphModule) -> set[fx.Node]:
-    """While the graph is being compiled: the arguments of the disabled function or C extension at whose call it ends.
+    """Returns the nodes that are passed to the disabled function or C extension at whose call the graph ends.
 
-    If that call lies deeper, Dynamo goes on with the function that makes it, whose own graph then ends there.
+    It works only while the graph is being compiled. If that call lies in a deeper function, Dynamo goes on with that
+    function, whose own graph then ends there.
     """
     reason = getattr(graph, "compile_subgraph_reason", None)
     if not (reason and reason.graph_break and len(reason.user_stack) == 1 and _UNTRACED_CALL.search(reason.reason)):
@@ -137,11 +143,12 @@ def given_to_untraced_code(graph: fx.GraphModule) -> set[fx.Node]:
 
 
 def _chain_of(source: Any) -> list[Any]:
+    """Lists a source and its bases, down to the root."""
     return [source, *_chain_of(source.base)] if hasattr(source, "base") else [source]
 
 
 def guard_hooks(graph: fx.GraphModule) -> None:
-    """By default Dynamo doesn't notice a hook on a module that had none when it was traced.
+    """Adds guards so that Dynamo notices a new hook on a module that had none when it was traced.
 
     These guards are a good part of a GPU call's host time, so those that can't matter are left out.
     """
@@ -156,7 +163,7 @@ def guard_hooks(graph: fx.GraphModule) -> None:
 
 
 def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
-    """The cause and source line of the break that ended this graph, if one did."""
+    """Returns the cause and the source line of the graph break that ended this graph, if one did."""
     reason = getattr(graph, "compile_subgraph_reason", None)
     if reason is None:
         return "an unknown cause", ""
@@ -167,10 +174,10 @@ def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
 
 
 def is_bucket_of_ddp(graph: fx.GraphModule) -> bool:
-    """Whether it is one of the parts into which Dynamo cuts a graph under DistributedDataParallel."""
+    """Tells whether this is one of the parts into which Dynamo cuts a graph under DistributedDataParallel."""
     return break_message(graph).startswith("DDPOptimizer")
 
 
 def break_message(graph: fx.GraphModule) -> str:
-    """All that Dynamo says of the break that ended this graph."""
+    """Returns Dynamo's whole message about the graph break that ended this graph."""
     return getattr(getattr(graph, "compile_subgraph_reason", None), "reason", "")

@@ -1,4 +1,4 @@
-"""Describes a Python object so that its like in another process has the same description.
+"""Describes a Python object so that the same object in another process has the same description.
 
 Dynamo guards on classes and functions by their addresses. Here their names and their code stand for those.
 """
@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-_VERSIONED = {"torch", "ragged_compile", *sys.stdlib_module_names}  # a saved program notes their versions
+_VERSIONED = {"torch", "ragged_compile", *sys.stdlib_module_names}  # A saved program notes their versions.
 _PLAIN = type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device
 
 
 class Unportable(Exception):
-    """Says what can't be carried to another process."""
+    """Something can't be carried to another process. The message says what."""
 
 
 def _digest(*parts: Any) -> str:
@@ -28,23 +28,23 @@ def _digest(*parts: Any) -> str:
 
 
 def _is_constant(item: Any) -> bool:
-    """Older versions of Dynamo don't guard on such a default or attribute of a class."""
+    """Tells whether an item is plain data. Older Dynamos don't guard on such a default or class attribute."""
     return type(item) in _PLAIN or (type(item) in (tuple, list) and all(map(_is_constant, item)))
 
 
 def digest_of_code(code: types.CodeType) -> str:
-    """Comments, line numbers and the file's place don't count."""
+    """Returns a hash of a code object, in which comments, line numbers and the file's path don't count."""
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     return _digest(code.co_code, code.co_exceptiontable, names, counts, Describer().describe(code.co_consts))
 
 
 class Describer:
-    """It remembers each class, so it is for one moment: a class may be patched later."""
+    """A describer of objects. It caches each class's description, so don't keep one: a class may be patched later."""
 
     def __init__(self) -> None:
         self._classes: dict[type, str] = {}
-        self.packages: set[str] = set()  # of all that it has described
+        self.packages: set[str] = set()  # These are the packages of all that it has described.
 
     def _name(self, item: Any) -> str:
         module = getattr(item, "__module__", None) or ""
@@ -52,11 +52,10 @@ class Describer:
         return f"{'__main__' if module == '__mp_main__' else module}.{getattr(item, '__qualname__', '')}"
 
     def _function(self, item: Any) -> list[str]:
-        """The code of a function or a descriptor, and of what it wraps."""
+        """Returns the hashes and constant defaults of a function or a descriptor, and of what it wraps."""
         inner = [getattr(item, name, None) for name in ("__func__", "fget", "func")]
-        if isinstance(
-            item, staticmethod | classmethod | property | functools.cached_property | functools.partialmethod
-        ):
+        descriptors = staticmethod | classmethod | property | functools.cached_property | functools.partialmethod
+        if isinstance(item, descriptors):
             return [digest for part in inner for digest in self._function(part)]
         if not (inspect.isfunction(item) or isinstance(item, functools._lru_cache_wrapper)):
             return []
@@ -67,7 +66,7 @@ class Describer:
         return own + self._function(vars(item).get("__wrapped__"))
 
     def _patches_of_torch(self, kind: type) -> list[tuple[str, list[str]]]:
-        """People replace the methods of torch's layers."""
+        """Describes the methods of a class's `torch.nn` bases that other code has replaced."""
         layers = [x for x in kind.__mro__ if x.__module__.startswith("torch.nn.") and x is not torch.nn.Module]
         functions = [(name, x) for base in layers for name, x in vars(base).items() if inspect.isfunction(x)]
         return [
@@ -77,7 +76,7 @@ class Describer:
         ]
 
     def _field_defaults(self, kind: type) -> list[tuple[str, list[str]]]:
-        """Those that can be called, which Dynamo reads with no guard."""
+        """Describes a dataclass's callable defaults, which Dynamo reads with no guard."""
         fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
         defaults = [(field.name, x) for field in fields for x in (field.default, field.default_factory) if callable(x)]
         return [(name, [self._name(default), *self._function(default)]) for name, default in defaults]
@@ -99,6 +98,7 @@ class Describer:
         return self._classes[kind]
 
     def describe(self, item: Any) -> str:
+        """Returns a text that holds no address and changes when the item does. It may raise `Unportable`."""
         if type(item) in _PLAIN:
             return repr(item)
         if isinstance(item, type):
@@ -131,11 +131,11 @@ class Describer:
             return f"{self._name(item)} {_digest(code)}"
         if dataclasses.is_dataclass(item) and not isinstance(item, torch.nn.Module):
             return self._contents([getattr(item, field.name, None) for field in dataclasses.fields(item)])
-        if isinstance(item, torch.nn.Module):  # Dynamo guards on each attribute that it reads
+        if isinstance(item, torch.nn.Module):  # Dynamo guards on each attribute that it reads.
             return ""
         if " at 0x" not in (text := repr(item)):
             return text
-        settings = {
-            name: x for name, x in getattr(item, "__dict__", {}).items() if type(x) in _PLAIN and "prev" not in name
-        }
-        return f"{self._name(item)} {settings}"  # such as an autocast's, less the state that it will restore
+        attributes = getattr(item, "__dict__", {})
+        settings = {name: x for name, x in attributes.items() if type(x) in _PLAIN and "prev" not in name}
+        # These are settings such as an autocast's, without the previous state that it will restore.
+        return f"{self._name(item)} {settings}"

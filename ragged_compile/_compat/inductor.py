@@ -1,4 +1,4 @@
-"""Compiling a piece with Inductor, outside Dynamo."""
+"""Traces functions on symbolic sizes and compiles them with Inductor, outside Dynamo."""
 
 import contextlib
 import functools
@@ -36,7 +36,10 @@ def compiling() -> Iterator[None]:
 
 
 def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
-    """A fake mode of its own, with sizes that may be anything from 2 up. A smaller hint stays a number."""
+    """Returns a new fake mode, and a symbolic size for each hint that may be anything from 2 up.
+
+    A hint under 2 stays a plain number.
+    """
     shape_env = ShapeEnv()
 
     def symbolic(at: int, hint: int) -> Any:
@@ -49,7 +52,7 @@ def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
 
 
 def size_test(mode: FakeTensorMode, sizes: Sequence[Any]) -> Callable[..., bool]:
-    """Tells the sizes for which all that has been traced and compiled in this mode holds."""
+    """Returns a function that tells whether all that was traced and compiled in this mode holds for given sizes."""
     shape_env = mode.shape_env
     assert shape_env is not None
     fixed = [size if isinstance(size, int) else None for size in sizes]
@@ -67,18 +70,20 @@ def size_test(mode: FakeTensorMode, sizes: Sequence[Any]) -> Callable[..., bool]
 
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Runs the block's ops on fake tensors of `mode`, with other dispatch modes off."""
     with _disable_current_modes(), tracing(TracingContext(mode)), mode, enable_python_dispatcher():
         yield
 
 
 @contextlib.contextmanager
 def tracing_in(mode: FakeTensorMode) -> Iterator[None]:
-    """The state in which Dynamo calls a backend."""
+    """Enters the state in which Dynamo calls a backend."""
     with _disable_current_modes(), tracing(TracingContext(mode)):
         yield
 
 
 def trace_symbolically(function: Callable[..., Any], mode: FakeTensorMode, inputs: Sequence[Any]) -> fx.GraphModule:
+    """Traces a function on inputs with symbolic sizes, and drops the nodes that nothing reads."""
     with faking(mode):
         module = make_fx(function, tracing_mode="symbolic")(*inputs)
     module.graph.eliminate_dead_code()
@@ -89,7 +94,7 @@ def trace_symbolically(function: Callable[..., Any], mode: FakeTensorMode, input
 def trace_below_transforms(
     function: Callable[..., Any], examples: Sequence[Any], mode: FakeTensorMode
 ) -> fx.GraphModule:
-    """The ATen ops that it comes to on fake tensors of the running compile, with each `vmap` carried out."""
+    """Traces a function to ATen ops on fake tensors of the running compile, with each `vmap` carried out."""
     assert mode.shape_env is not None
     with torch.no_grad(), mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
         fresh = [
@@ -103,11 +108,14 @@ def trace_below_transforms(
 
 @functools.cache
 def probe_cpu_in_background() -> threading.Thread:
-    """Inductor's first act is to build and run test programs, which can overlap Dynamo's tracing."""
-    from torch._inductor import cpu_vec_isa  # imported here, so the thread needn't
+    """Starts Inductor's test of the CPU in a thread.
+
+    It builds and runs programs, which can overlap Dynamo's tracing.
+    """
+    from torch._inductor import cpu_vec_isa  # It is imported here, so that the thread needn't.
 
     def probe() -> None:
-        with contextlib.suppress(Exception):  # the compile itself will say what is wrong
+        with contextlib.suppress(Exception):  # The compile itself will say what is wrong.
             cpu_vec_isa.valid_vec_isa_list()
 
     thread = threading.Thread(target=probe, name="ragged-cpu-probe")
@@ -116,6 +124,7 @@ def probe_cpu_in_background() -> threading.Thread:
 
 
 def require_cpp_compiler() -> None:
+    """Raises if Inductor finds no C++ compiler, and else waits for its test of the CPU."""
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     get_cpp_compiler()
@@ -123,6 +132,7 @@ def require_cpp_compiler() -> None:
 
 
 def inductor_compile(module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any]) -> Callable[..., Any]:
+    """Compiles a module with Inductor, along with its backward if it has one."""
     import torch._inductor
 
     # The backward is compiled now, so that its guards are known. It may be run twice, so it keeps its inputs.
@@ -136,10 +146,10 @@ def inductor_compile(module: fx.GraphModule, mode: FakeTensorMode, inputs: list[
 def inductor_compile_bare(
     module: fx.GraphModule, mode: FakeTensorMode, inputs: list[Any], owned: int
 ) -> Callable[[list[Any]], Any]:
-    """For inference on inputs of known strides. The result takes a list, and empties it.
+    """Compiles a module for inference on inputs of known strides. The result takes a list, and empties it.
 
     AOTAutograd's wrappers take longer than a few launches. So they are left out, unless they have views to rebuild or
-    writes to record; the last `owned` inputs are the caller's own buffers, whose writes nobody needs recorded.
+    writes to record. The last `owned` inputs are the caller's own buffers, whose writes nobody needs recorded.
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 

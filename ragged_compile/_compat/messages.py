@@ -1,4 +1,4 @@
-"""Has Dynamo move prints, warnings and log messages to the end of the graph, where they would break it.
+"""Has Dynamo move prints, warnings and log messages to the end of the graph, so that they don't break it.
 
 One that shows a tensor still breaks the graph, since that tensor may change before the end.
 """
@@ -22,7 +22,7 @@ _LOGGER_METHODS = "debug", "info", "warning", "error", "info_once", "warning_onc
 
 
 def _with_categories(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Left to itself, Dynamo refuses a warning's category, and loses the messages of an inlined call."""
+    """Wraps Dynamo's handling of messages, which refuses a warning's category and loses those of an inlined call."""
 
     def call_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         tx = tx.output.root_tx if tx.output.current_tracer is tx.output.root_tracer else tx
@@ -39,6 +39,8 @@ def _with_categories(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_prints(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps Dynamo's handling of a logger, so that its messages are moved as prints are."""
+
     def call_method(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in _LOGGER_METHODS or kwargs or not (logger.source and hasattr(logger.value, name)):
             return stock(logger, tx, name, args, kwargs)

@@ -14,6 +14,8 @@ from ragged_compile._compat.features import Feature
 
 
 class Lifetime(enum.Enum):
+    """How long a patch stays in place, and whom it affects."""
+
     TRACE = "While a frame is traced for us"
     PROCESS = "From the first compile on, for our backend alone"
     PARTIAL = "From the first compile on, for partial tensors alone"
@@ -24,7 +26,9 @@ class Lifetime(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Patch:
-    owner: str  # As `pkgutil.resolve_name` takes it.
+    """Some attributes of one of torch's modules or classes that we replace or add to."""
+
+    owner: str  # It is spelled as `pkgutil.resolve_name` takes it.
     names: tuple[str, ...]
     purpose: str
     lifetime: Lifetime
@@ -32,12 +36,12 @@ class Patch:
     may_be_absent: bool = False  # Some releases or builds lack these names, and so need no patch.
 
     def stock(self) -> dict[str, Any]:
-        """The attributes as they are now. It raises if one has gone."""
+        """Returns the attributes as they are at present. It raises if one has gone."""
         owner = pkgutil.resolve_name(self.owner)
         return {name: getattr(owner, name) for name in self.names if not self.may_be_absent or hasattr(owner, name)}
 
     def target(self) -> Any:
-        """The one attribute, for a patch that calls it or adds to it."""
+        """Returns the only attribute, for a patch that calls it or adds to it."""
         (found,) = self.stock().values()
         return found
 
@@ -48,7 +52,7 @@ class Patch:
 
     @contextlib.contextmanager
     def applied(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
-        """As `install`, until the block ends."""
+        """Replaces the attributes as `install` does, but only until the block ends."""
         with contextlib.ExitStack() as stack:
             for name, stock in self.stock().items():
                 stack.enter_context(mock.patch.object(pkgutil.resolve_name(self.owner), name, wrap(stock)))

@@ -74,10 +74,13 @@ class _ProbeBackend:
 
 
 def _uncached(function: Any) -> Callable[..., Any]:
+    """Copies a function with a new code object, for which Dynamo has nothing cached."""
     return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
 
 
 class _Keeper(nn.Module):
+    """A model that stores tensors, reads an attribute and uses `vmap`, all of which the core's probe must notice."""
+
     def __init__(self) -> None:
         super().__init__()
         self.inner, self.mask, self.kept = nn.Identity(), _ones(2), list[Tensor]()
@@ -143,7 +146,7 @@ def _untraced(x: Tensor) -> Tensor:
 
 
 def _partial() -> None:
-    """The tensors themselves have a probe of their own, which a loaded program runs too."""
+    """Probes what partial tensors need of Dynamo. The tensors have their own probe, which a loaded program runs too."""
 
     def function(x: Tensor) -> Any:
         kept = x.cos()
@@ -163,6 +166,8 @@ def _replacement() -> int:
 
 
 class _Substituted:
+    """A class whose method the probe of substitutes replaces."""
+
     def original(self) -> int:
         return 1
 
@@ -172,6 +177,8 @@ def _replacing_method(self: _Substituted) -> int:
 
 
 class _Negated(torch.autograd.Function):
+    """A function with a custom backward, which must stay out of the graph."""
+
     forward = staticmethod(lambda context, x: -x)
     backward = staticmethod(lambda context, *gradients: -gradients[0])  # type: ignore[assignment]
 
@@ -256,10 +263,8 @@ def _saving() -> None:
         return miss.run_eagerly() if isinstance(outcomes[-1], saved_frames.Mismatch) else outcomes[-1]
 
     expected = backend.configured(function, record)(_ones(2), "ab")
-    saved, reads = (
-        recorded[0].saved(),
-        {NameRead(None, "RAGGED_PROBE"), NameRead("math", "probe"), NameRead(__name__, "abs")},
-    )
+    saved = recorded[0].saved()
+    reads = {NameRead(None, "RAGGED_PROBE"), NameRead("math", "probe"), NameRead(__name__, "abs")}
     expect(
         {*reads, FoldedCall(torch.distributed.is_available, (), ())} <= pickle.loads(saved.body).reads.keys(),
         "what Dynamo reads with no guard is recorded",
@@ -287,7 +292,7 @@ _PROBES = {
 
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
-    """The user's settings don't apply to the probes, and the probes count in none of Dynamo's figures."""
+    """Keeps the user's settings from applying to the probes, and the probes out of Dynamo's counters."""
     counters = copy.deepcopy(utils.counters)
     usual = {"disable": False, "suppress_errors": False, "error_on_recompile": False, "recompile_limit": 8}
     usual["optimize_ddp"] = False

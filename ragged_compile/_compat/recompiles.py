@@ -14,12 +14,17 @@ _calling_threads: set[int] = set()
 
 
 class Floats:
-    """A float is a constant until this model changes it. Dynamo's own record is shared by all models of a class."""
+    """The floats that one model's traces have seen. Each is a constant until this model changes it.
+
+    Dynamo's own record won't do, as all models of a class share it.
+    """
 
     def __init__(self) -> None:
-        self._seen: dict[Any, float | None] = {}  # By frame and source. It is None once the float has changed.
+        # The key is a frame and a source. The value is None once the float has changed.
+        self._seen: dict[Any, float | None] = {}
 
     def varying(self) -> contextlib.AbstractContextManager[None]:
+        """Has Dynamo trace a float that has changed as a symbol, until the block ends."""
         return patches.FLOATS.applied(self._watching)
 
     def _watching(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -36,7 +36,7 @@ with SAVING.needs():
 
 _GRAPH = "__compiled_fn"
 _MODEL_CLASSES = "_CAN_RECORD_REGISTRY"
-_ASSUMED = "assumed"  # the kind of a fact that has no guard
+_ASSUMED = "assumed"  # This is the kind of a fact that has no guard.
 _ASSUMED_FIXED = (
     type,
     types.FunctionType,
@@ -44,16 +44,17 @@ _ASSUMED_FIXED = (
     types.WrapperDescriptorType,
     types.BuiltinFunctionType,
 )
-_Fact = Callable[..., Any]  # takes the value, and the guard's own arguments
+_Fact = Callable[..., Any]  # It takes the guarded value, and the guard's own arguments.
 
 
 def _tensor_fact(x: torch.Tensor, sizes: Sequence[int | None]) -> Any:
+    """Returns what a tensor's guard checks. A size that was traced as dynamic is left out."""
     fixed = [size if wanted is not None else None for size, wanted in zip(x.shape, sizes, strict=False)]
     return type(x), str((x.dtype, x.device, x.requires_grad, x.ndim, fixed, torch._C._dispatch_keys(x)))
 
 
 def _model_classes() -> Any:
-    """transformers' table of the classes that this process has made. Its length and its order mean nothing."""
+    """Returns transformers' table of the classes that this process has made. Its length and order mean nothing."""
     return getattr(sys.modules.get("transformers.utils.output_capturing"), _MODEL_CLASSES, {})
 
 
@@ -62,7 +63,10 @@ def _is_model_class(source: Any) -> bool:
 
 
 def _without_other_models(made: Sequence[Guard]) -> list[Guard]:
-    """A lookup guards each key that it passes over, though the process that loads us may lack those classes."""
+    """Drops the guards on the entries of that table that the model doesn't use.
+
+    A lookup guards each key that it passes over, but the process that loads the frame may lack those classes.
+    """
     names = [guard.name for guard in made if _MODEL_CLASSES in guard.name]
     return [
         guard
@@ -72,6 +76,7 @@ def _without_other_models(made: Sequence[Guard]) -> list[Guard]:
 
 
 def _key_of_model_class(table: Source, name: str) -> Source:
+    """Returns the source for a class's key, at the position that it has in this process's table."""
     return ConstDictKeySource(table, [*_model_classes(), name].index(name))
 
 
@@ -80,7 +85,7 @@ _ON_VALUES = (
     "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "DICT_VERSION",
     "DISPATCH_KEY_SET_MATCH", "FUNCTION_CODE_MATCH", "NATIVE_METHOD_MATCH",
 )  # fmt: skip
-# These hold all that they expect in their own arguments.
+# These guards hold all that they expect in their own arguments.
 _COMPLETE = (
     "DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS", "DUPLICATE_INPUT", "WEAKREF_ALIVE",
     "FAKE_TENSOR_MATCH", "NO_TANGENT_MATCH",
@@ -105,7 +110,7 @@ _FACTS: dict[str, _Fact] = {
 
 
 def _ambient(state: Any, device: Any, modes: Sequence[Any], dual_level: int) -> str:
-    """No graph depends on the number of threads, which workers often change."""
+    """Describes torch's global state. It leaves out the thread count, which workers change and no graph depends on."""
     settings = {name: value for name, value in json.loads(state.__getstate__()).items() if name != "num_threads"}
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return repr((settings, device, [type(mode).__qualname__ for mode in modes], dual_level, hooks is None))
@@ -116,16 +121,18 @@ def _attribute(source: Any) -> Any:
 
 
 class _SavedGuard(NamedTuple):
+    """One of Dynamo's guards as data, with the fact that held of its value."""
+
     source: Source
     kind: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    sizes: Mapping[str, Any] | None = None  # and strides, of a tensor
+    sizes: Mapping[str, Any] | None = None  # For a tensor, it holds the sizes and the strides.
     fact: str = ""
 
     @property
     def tested_source(self) -> Source:
-        """Older versions of torch name the attribute of a `hasattr` in its source."""
+        """The source of the value that is tested. Older torches put a `hasattr`'s attribute in its source too."""
         if self.kind != "HASATTR" or self.kwargs or self.args:
             return self.source
         return _attribute(self.source).base
@@ -138,15 +145,16 @@ class _SavedGuard(NamedTuple):
         return describer.describe(_FACTS[self.kind](value, *self.args, **self.kwargs))
 
     def rebuilt(self) -> Guard:
+        """Returns the guard as Dynamo's builder takes it."""
         create = getattr(guards.GuardBuilder, self.kind)
-        return Guard(
-            self.source, functools.partial(create, *self.args, **self.kwargs) if self.args or self.kwargs else create
-        )
+        if self.args or self.kwargs:
+            create = functools.partial(create, *self.args, **self.kwargs)
+        return Guard(self.source, create)
 
 
 def _saved_guard(guard: Guard, output: Any, builder: Any, describer: Describer) -> _SavedGuard:
     source, kind = guard.originating_source, guard.create_fn_name()
-    if kind == "EMPTY_NN_MODULE_HOOKS_DICT":  # which a setting would switch off
+    if kind == "EMPTY_NN_MODULE_HOOKS_DICT":  # A setting of Dynamo's would switch this kind off.
         kind = "SEQUENCE_LENGTH"
     saved = _SavedGuard(source, kind, getattr(guard.create_fn, "args", ()), getattr(guard.create_fn, "keywords", {}))
     if kind in _AMBIENT:
@@ -155,9 +163,8 @@ def _saved_guard(guard: Guard, output: Any, builder: Any, describer: Describer) 
         return saved._replace(fact=saved.fact_of(builder.get(saved.tested_source), describer))
     if kind == "TENSOR_MATCH" and not guards.match_on_id_for_tensor(guard):
         known = output.input_source_to_sizes_strides[source]
-        saved = saved._replace(
-            kwargs={}, sizes={name: guards.convert_to_concrete_values(known[name]) for name in ("size", "stride")}
-        )
+        sizes = {name: guards.convert_to_concrete_values(known[name]) for name in ("size", "stride")}
+        saved = saved._replace(kwargs={}, sizes=sizes)
     elif kind not in _FACTS:
         raise Unportable(f"Dynamo has a guard of the kind {kind} on {guard.name}")
     return saved._replace(fact=saved.fact_of(builder.get(guard), describer))
@@ -165,14 +172,16 @@ def _saved_guard(guard: Guard, output: Any, builder: Any, describer: Describer) 
 
 @dataclasses.dataclass
 class _Guards:
-    on_call: list[_SavedGuard]  # on its arguments
-    on_model: list[_SavedGuard]  # and on all else
+    """All that is recorded of a frame while Dynamo builds its guards."""
+
+    on_call: list[_SavedGuard]  # These guard the call's arguments.
+    on_model: list[_SavedGuard]  # These guard everything else.
     ambient: str
     key_order: list[Source]
     shapes: list[str]
-    builtins: str  # the name of a global that holds them
+    builtins: str  # It names the global that holds the builtins.
     imports: dict[str, str]
-    installed: dict[str, Any]  # the other globals that Dynamo added
+    installed: dict[str, Any]  # These are the other globals that Dynamo added.
     packages: set[str]
     reads: Reads
 
@@ -207,9 +216,13 @@ def _guards_of(output: Any, builder: Any, made: Sequence[Guard], assumed: Sequen
 
 @contextlib.contextmanager
 def recording_guards() -> Iterator[list[_Guards | Exception]]:
-    """While Dynamo compiles a frame, with its lock held. The last item is of the attempt that succeeded."""
+    """Records the guards of each frame that Dynamo compiles in this block. Dynamo's lock must be held.
+
+    The list gets an item for each attempt, so its last is for the attempt that succeeded.
+    """
     found: list[_Guards | Exception] = []
-    unguarded: dict[Source, Any] = {}  # Dynamo takes these to be fixed for the life of a process; by the trace
+    # Dynamo takes these values to be fixed for the life of a process. Each is kept with the trace that read it.
+    unguarded: dict[Source, Any] = {}
 
     def note_value(builder: Any, value: Any) -> None:
         if isinstance(value, _ASSUMED_FIXED):
@@ -220,12 +233,9 @@ def recording_guards() -> Iterator[list[_Guards | Exception]]:
         roots = {guard.originating_source for guard in made}
         own = [source for source, output in unguarded.items() if output is manager.output_graph]
         try:
-            found.append(
-                _guards_of(
-                    manager.output_graph, builder, made, [source for source in own if source not in roots], reads
-                )
-            )
-        except Exception as error:  # it only matters if the frame is saved
+            assumed = [source for source in own if source not in roots]
+            found.append(_guards_of(manager.output_graph, builder, made, assumed, reads))
+        except Exception as error:  # The error matters only if the frame is saved.
             found.append(Unportable(str(error) if isinstance(error, Unportable) else repr(error)))
 
     with (
@@ -245,7 +255,10 @@ def _torch_op(name: str) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Whatever has state of its own is refused: the loaded frame would hold a copy, and miss later changes."""
+    """A pickler for Dynamo's sources, code objects and torch's ops.
+
+    It refuses whatever has state of its own, since the loaded frame would hold a copy and miss later changes.
+    """
 
     def __init__(self, file: io.BytesIO, renamed: Mapping[str, str]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -256,7 +269,7 @@ class _Pickler(pickle.Pickler):
             return GlobalSource, (self._renamed.get(item.global_name, item.global_name),)
         if _is_model_class(item):
             return _key_of_model_class, (item.base, list(_model_classes())[item.index])
-        if isinstance(item, Source):  # without its cached name and hash
+        if isinstance(item, Source):  # A source is pickled without its cached name and hash.
             return type(item), tuple(getattr(item, field.name) for field in dataclasses.fields(item) if field.init)
         if isinstance(item, types.ModuleType):
             return importlib.import_module, (item.__name__,)
@@ -270,6 +283,7 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps(item: Any, renamed: Mapping[str, str]) -> bytes:
+    """Pickles a part of a frame, with the globals in `renamed` given their new names. It may raise `Unportable`."""
     file = io.BytesIO()
     try:
         _Pickler(file, renamed).dump(item)
@@ -279,6 +293,8 @@ def dumps(item: Any, renamed: Mapping[str, str]) -> bytes:
 
 
 class _Body(NamedTuple):
+    """The part of a saved frame that is unpickled only once the call's arguments are known to fit."""
+
     on_model: list[_SavedGuard]
     key_order: list[Source]
     shapes: list[str]
@@ -289,7 +305,7 @@ class _Body(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """`in_model` if the call's arguments are as they were."""
+    """Why a saved frame doesn't fit a call. `in_model` is true if the arguments fit, so the model has changed."""
 
     detail: str
     in_model: bool
@@ -297,15 +313,19 @@ class Mismatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SavedFrame:
-    """Its parts are pickled apart, so that a frame for another kind of call costs little to pass over."""
+    """A compiled frame as bytes.
 
-    code: str  # the digest of the code that it stands for
+    Its head and body are pickled apart, so that a frame for another kind of call costs little to pass over.
+    """
+
+    code: str  # It is the hash of the code that the frame was compiled from.
     ambient: str
-    head: bytes  # the guards on the call, and the globals
+    head: bytes  # It holds the guards on the call's arguments, and the globals.
     body: bytes
     packages: frozenset[str]
 
     def adopt(self, frame: Any, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
+        """Checks each fact on a live frame. If all hold, it rebuilds the guards and returns code for Dynamo's cache."""
         state, device = convert_frame.GlobalStateGuard(), torch.utils._device.CURRENT_DEVICE
         modes, dual_level = torch.overrides._get_current_function_mode_stack(), torch.autograd.forward_ad._current_level
         if self.ambient != _ambient(state, device, modes, dual_level):
@@ -332,24 +352,22 @@ class SavedFrame:
         texts, compile_id = _ShapeGuardsHelper(body.shapes), convert_frame.get_compile_id({})
         with compile_context(CompileContext(compile_id)), utils.get_metrics_context():
             shapes = guards.ShapeCodeParts(texts, texts, None, True, [])
-            manager = guards.CheckFunctionManager(
-                frame.f_code, output_graph.OutputGraphCommon(known), shape_code_parts=shapes
-            )
+            output = output_graph.OutputGraphCommon(known)
+            manager = guards.CheckFunctionManager(frame.f_code, output, shape_code_parts=shapes)
         if not manager.guard_manager.check(scope["L"]):
             return Mismatch(str(manager.guard_manager.check_verbose(scope["L"]).verbose_code_parts[:1]), False)
         add_guard(manager.guard_manager, body.reads)
         name = f"{_GRAPH}_{uuid.uuid4().hex}"
-        code = body.bytecode.replace(
-            co_names=tuple(name if n == body.graph_name else n for n in body.bytecode.co_names)
-        )
-        utils.CleanupManager.instance[code] = [
-            utils.CleanupHook.create(frame.f_globals, name, torch.compiler.disable(make_graph()))
-        ]
+        names = tuple(name if n == body.graph_name else n for n in body.bytecode.co_names)
+        code = body.bytecode.replace(co_names=names)
+        cleanup = utils.CleanupHook.create(frame.f_globals, name, torch.compiler.disable(make_graph()))
+        utils.CleanupManager.instance[code] = [cleanup]
         utils.orig_code_map[code] = frame.f_code
         return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))  # type: ignore[arg-type]
 
 
 def _first_difference(saved: Sequence[_SavedGuard], scope: Any, describer: Describer, cache: Any) -> str | None:
+    """Describes the first guard whose fact doesn't hold in `scope`, or returns None if all do."""
     helpers = guards._get_closure_vars()
     for guard in (guard for guard in saved if guard.fact):
         try:
@@ -368,12 +386,12 @@ class CompiledFrame:
         assert result.guarded_code
         self._code, self._bytecode, self._guards = frame.f_code, result.guarded_code.code, recorded
         self._graph_name = next((name for name in self._bytecode.co_names if name.startswith(_GRAPH)), "")
-        self.graph: Any = frame.f_globals.get(self._graph_name)  # what the backend returned
+        self.graph: Any = frame.f_globals.get(self._graph_name)  # It is what the backend returned.
         private = (name for name in self._bytecode.co_names if name.startswith("__") and not name.endswith("__"))
         self._cached_globals = {name: frame.f_globals[name] for name in private if name in frame.f_globals}
 
     def saved(self) -> SavedFrame:
-        """Dynamo's own globals get names that it won't use again."""
+        """Returns the frame as bytes. The globals that Dynamo added get names that it won't use again."""
         if isinstance(own := self._guards, Exception):
             raise own
         handled = self._graph_name, own.builtins, *own.imports
@@ -385,8 +403,7 @@ class CompiledFrame:
         added = {renamed[name]: value for name, value in installed.items()}
         added |= {alias: importlib.import_module(name) for alias, name in own.imports.items()}
         bytecode = self._bytecode.replace(co_names=tuple(renamed.get(name, name) for name in self._bytecode.co_names))
-        body = _Body(
-            own.on_model, own.key_order, own.shapes, bytecode, renamed[own.builtins], self._graph_name, own.reads
-        )
+        builtins = renamed[own.builtins]
+        body = _Body(own.on_model, own.key_order, own.shapes, bytecode, builtins, self._graph_name, own.reads)
         parts = dumps((own.on_call, added), renamed), dumps(body, renamed)
         return SavedFrame(digest_of_code(self._code), own.ambient, *parts, frozenset(own.packages))

@@ -1,4 +1,4 @@
-"""FSDP2's state, and DTensor's shards."""
+"""Reads FSDP2's state, and the shards of a DTensor."""
 
 import inspect
 import operator
@@ -24,7 +24,10 @@ class ShardedUnit:
         self._weights = [weight for group in groups if group for weight in group.fsdp_params]
 
     def show_whole_weights(self) -> None:
-        """FSDP gathers into the same parameters each time, and between times only frees their memory."""
+        """Puts the unsharded parameters on the modules, so that a trace sees their whole shapes.
+
+        FSDP gathers into the same parameters each time, and between times only frees their memory.
+        """
         if not all(hasattr(weight, "_unsharded_param") for weight in self._weights):
             self._module.unshard()
             self._module.reshard()
@@ -33,6 +36,7 @@ class ShardedUnit:
             weight._setattr_on_modules(weight._unsharded_param)
 
     def show_own_weights(self) -> None:
+        """Puts back the sharded parameters, wherever FSDP's state says that a weight is sharded."""
         for weight in self._weights:
             if weight.sharded_state is type(weight.sharded_state).SHARDED:
                 weight._setattr_on_modules(weight.sharded_param)
@@ -41,7 +45,7 @@ class ShardedUnit:
 
 
 def probe_sharding() -> None:
-    """Only the names are tried, as running any of it would need the other ranks."""
+    """Raises if a private name that this file uses has gone. Running any of it would need the other ranks."""
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
     from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule, fully_shard
@@ -63,7 +67,7 @@ def sharded_unit(module: nn.Module) -> ShardedUnit | None:
 
 
 def local_shape(weight: Any) -> torch.Size | None:
-    """Of a DTensor that tensor parallelism made; None for any other."""
+    """Returns the shape of this rank's shard of a DTensor, and None for any other weight."""
     tensors = sys.modules.get("torch.distributed.tensor")
     return weight._local_tensor.shape if tensors and isinstance(weight, tensors.DTensor) else None
 

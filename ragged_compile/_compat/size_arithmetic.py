@@ -13,14 +13,18 @@ def _remembering(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     known: dict[Any, Any] = {}
 
     def method(left: Any, right: Any) -> Any:
-        if get_proxy_mode() or type(right) is not type(left):  # a tracer must see each one
+        if get_proxy_mode() or type(right) is not type(left):  # A tracer must see each operation.
             return stock(left, right)
-        key = left.expr, right.expr, left.pytype, right.pytype, left.shape_env  # after the latest equalities
+        # `expr` already reflects the equalities that are known so far.
+        key = left.expr, right.expr, left.pytype, right.pytype, left.shape_env
         return known[key] if key in known else known.setdefault(key, stock(left, right))
 
     return method
 
 
 def remembering_size_arithmetic() -> contextlib.AbstractContextManager[None]:
-    """Each new fake tensor works its strides and contiguity out in sympy, and each layer's are the same."""
+    """Caches arithmetic on symbolic sizes until the block ends.
+
+    Each new fake tensor works out its strides and contiguity in sympy, and every layer repeats the same sums.
+    """
     return patches.SIZE_ARITHMETIC.applied(_remembering)

@@ -23,10 +23,15 @@ def is_our_compile(tx: Any) -> bool:
 
 
 def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Callable[[Any], bool] | None) -> None:
-    """With `suits`, only where that holds of the object whose method makes the call."""
+    """Has Dynamo trace `ours` in place of `original`.
+
+    With `suits`, it does so only where that is true of the object whose method makes the call.
+    """
     table = patches.FUNCTIONS.target()()
 
     class Substitute(UserFunctionVariable):
+        """Dynamo's variable for `ours`. It calls the original for a caller that doesn't suit."""
+
         def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
             caller = tx.symbolic_locals.get("self")
             if suits is None or (caller is not None and suits(getattr(caller.realize(), "value", None))):
@@ -49,19 +54,21 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
 
 
 def _is_under_torch_compile(tx: Any) -> bool:
-    """Whether a function that the model itself gave to `torch.compile` is being traced through."""
+    """Tells whether Dynamo is inside a function that the model itself gave to `torch.compile`."""
     return tx is not None and (tx.f_code is getattr_and_trace.__code__ or _is_under_torch_compile(tx.parent))
 
 
 def substitute_method(original: Callable[..., Any], ours: Callable[..., Any], only_if_compiled: bool = False) -> None:
-    """For a function that Dynamo reaches without looking it up in its table. `ours` may call the original."""
+    """Has Dynamo trace `ours` in place of a function that it inlines without looking it up in its table.
+
+    `ours` may call the original. With `only_if_compiled`, this applies only under the model's own `torch.compile`.
+    """
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         def inline(tx: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            is_original = function.get_code() is original.__code__ and (
-                not only_if_compiled or _is_under_torch_compile(tx)
-            )
-            if is_original and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
+            is_original = function.get_code() is original.__code__
+            applies = is_original and (not only_if_compiled or _is_under_torch_compile(tx))
+            if applies and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
                 source = AttrSource(tx.import_source(ours.__module__), ours.__name__)
                 function = UserFunctionVariable(ours, source=source)  # type: ignore[arg-type]
             return stock(tx, function, *args, **kwargs)
@@ -89,7 +96,10 @@ def settle_flag(function: Callable[..., Any], name: str) -> None:
 
 
 def _breaking(why: str, applies: Callable[[Any, Any], bool]) -> Callable[..., Any]:
-    """A patch for a method of one of Dynamo's variables. Under `fullgraph=True` the user has asked for no break."""
+    """Returns a patch for a method of one of Dynamo's variables, which breaks the graph where `applies` is true.
+
+    It never does under `fullgraph=True`, where the user has asked for no break.
+    """
 
     def before(variable: Any, tx: Any, *unused: Any, **settings: Any) -> None:
         if applies(variable, tx) and SUBSTITUTES.is_on and is_our_compile(tx) and not tx.output.root_tx.one_graph:
@@ -99,7 +109,10 @@ def _breaking(why: str, applies: Callable[[Any, Any], bool]) -> Callable[..., An
 
 
 def leave_backwards_to_eager() -> None:
-    """Traced, a model's own backward would keep the Python values of the forward's time, and have no derivative."""
+    """Breaks the graph at a model's custom backward or tensor hook, so that those run eagerly.
+
+    If traced, such a backward would keep the Python values from the time of the forward, and have no derivative.
+    """
 
     def is_foreign_function(variable: Any, tx: Any) -> bool:
         return not str(variable.bwd_fn.__module__).startswith("ragged_compile.")

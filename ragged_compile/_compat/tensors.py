@@ -1,4 +1,4 @@
-"""Operators, tensors and symbolic sizes."""
+"""The private names of torch's operators, tensors and symbolic sizes."""
 
 import contextlib
 import functools
@@ -31,14 +31,15 @@ INFERENCE_MODE_SWITCHES = (
 )
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 UNSAFE_VIEW = aten._unsafe_view.default
-SAFE_SOFTMAX = aten._safe_softmax  # gives zeros, not NaN, where every score is -inf
+SAFE_SOFTMAX = aten._safe_softmax  # It gives zeros, not NaN, where every score is -inf.
 TO_COPY = aten._to_copy.default
 INT_MM = aten._int_mm.default
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 ALIGNMENT_TEST = torch._nested_tensor_from_mask_left_aligned
-_TRACEABLE = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")  # functions of sizes that take no branch
+# These functions of sizes take no branch, so they can be traced.
+_TRACEABLE = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")
 _VERSION = operator.attrgetter("_version")
 _ALIASES = "ragged_aliases"
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -49,7 +50,7 @@ def schema(op: Any) -> torch.FunctionSchema:
 
 
 def overloads_of(op: Any) -> list[Any]:
-    """Of a `torch.library.custom_op`, or of anything under `torch.ops`; empty for other objects."""
+    """Returns the overloads of a `torch.library.custom_op` or of anything under `torch.ops`. Others have none."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
@@ -57,7 +58,7 @@ def overloads_of(op: Any) -> list[Any]:
 
 
 def expression(value: Any) -> Any:
-    """A size or scalar as a Python number, or as a sympy expression if it can vary. Adds no guard."""
+    """Returns a size or a scalar as a Python number, or as a sympy expression if it can vary. It adds no guard."""
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
     expr = value.node.expr
@@ -76,7 +77,7 @@ def write_as(size: torch.SymInt, simpler: int | torch.SymInt) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _divided_out(expr: sympy.Expr) -> Any:
-    """A reshape's -1 leaves sizes such as `s**2 // s`."""
+    """Cancels exact divisions, since a reshape's -1 leaves sizes such as `s**2 // s`."""
 
     def divide(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
         exact = sympy.cancel(dividend / divisor)
@@ -87,17 +88,17 @@ def _divided_out(expr: sympy.Expr) -> Any:
 
 
 def size_hint(size: int | torch.SymInt | torch.SymFloat) -> int:
-    """The size in the example inputs; 0 if it depends on a tensor's values."""
+    """Returns the size that the example inputs had, or 0 if it depends on a tensor's values."""
     return size if isinstance(size, int) else size.node.hint or 0
 
 
 def is_contiguous(fake: Tensor) -> bool:
-    """Adds no guard."""
+    """Tells whether a fake tensor is known to be contiguous, without adding a guard."""
     return torch._prims_common.is_contiguous_or_false(fake)
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place that autograd sees."""
+    """Returns a counter that rises with each write in place that autograd sees. It is 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -108,16 +109,17 @@ def is_view(tensor: Tensor) -> bool:
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     try:
         return list(map(_VERSION, tensors))
-    except RuntimeError:  # an inference tensor has none
+    except RuntimeError:  # An inference tensor has no version.
         return list(map(version_of, tensors))
 
 
 def inner_tensors(wrapper: Any) -> dict[str, Tensor]:
-    """What a tensor subclass is made of, by attribute."""
+    """Returns the tensors that a tensor subclass is made of, by attribute."""
     return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
 
 
 def storage_id(tensor: Tensor) -> int:
+    """Returns a number that is equal for tensors which share a storage."""
     return tensor.untyped_storage()._cdata
 
 
@@ -133,6 +135,7 @@ def build_expression(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node], 
 
 
 def size_source(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> str:
+    """Returns the source of a lambda that computes `expr` from these symbols."""
     return f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"
 
 
@@ -142,20 +145,21 @@ def _size_function(source: str) -> Any:
 
 
 def evaluate_size(source: str, *sizes: Any) -> Any:
-    """`source` is from `size_source`. Unlike nodes, it can branch."""
+    """Calls a lambda from `size_source`. Unlike nodes of a graph, it can branch."""
     return _size_function(source)(*sizes)
 
 
 @contextlib.contextmanager
 def without_guards(mode: FakeTensorMode) -> Iterator[None]:
+    """Runs the block's ops on fake tensors, and keeps them from adding guards on sizes."""
     assert mode.shape_env is not None
     with mode, mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():  # noqa: SIM117
-        with enable_python_dispatcher():  # on torch 2.11, C++ composites such as matmul reject symbolic sizes
+        with enable_python_dispatcher():  # On torch 2.11, C++ composites such as matmul reject symbolic sizes.
             yield
 
 
 def borrow_memory(tensor: Tensor) -> Tensor:
-    """A view of `tensor`'s memory that doesn't keep it allocated."""
+    """Returns a view of a tensor's memory that doesn't keep it allocated."""
     storage = tensor.untyped_storage()
     borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -167,8 +171,9 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: boo
 
 
 def is_sized_by_values(fake: Tensor) -> bool:
+    """Tells whether one of a fake tensor's sizes depends on a tensor's values."""
     return any(isinstance(size, torch.SymInt) and free_unbacked_symbols(size.node.expr) for size in fake.shape)
 
 
-HOMES_OF_OPS = "torch._tensor", "torch._C._nn", "torch._C._linalg"  # the private ones
-BASE = "_base"  # the attribute of a view
+HOMES_OF_OPS = "torch._tensor", "torch._C._nn", "torch._C._linalg"  # These are the private modules that hold ops.
+BASE = "_base"  # This attribute of a view holds the tensor that it views.

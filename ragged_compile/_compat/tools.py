@@ -15,12 +15,13 @@ _graph_log = torch._logging.getArtifactLogger("torch._dynamo.output_graph", "gra
 
 
 def wants_graph_code() -> bool:
-    """Whether TORCH_LOGS=graph_code or TORCH_TRACE is on."""
+    """Tells whether TORCH_LOGS=graph_code or TORCH_TRACE is on."""
     traced = any(getattr(handler, "root_dir", True) for handler in torch._logging._internal.trace_log.handlers)
     return traced or _graph_log.isEnabledFor(logging.DEBUG)
 
 
 def log_graph_code(label: str, code: str) -> None:
+    """Writes a listing to both TORCH_LOGS=graph_code and TORCH_TRACE."""
     _graph_log.debug("===== %s =====\n%s", label, code)
     torch._logging.trace_structured(
         "artifact", lambda: {"name": label, "encoding": "string"}, payload_fn=lambda: code, expect_trace_id=False
@@ -28,12 +29,12 @@ def log_graph_code(label: str, code: str) -> None:
 
 
 def offer_to_depyf(label: str, module: fx.GraphModule) -> None:
-    """depyf patches this function. It writes the source to a file, and points `module.forward` there."""
+    """Calls a function that depyf patches, which writes the source to a file and points `module.forward` there."""
     torch._dynamo.utils.lazy_format_graph_code(label, module)
 
 
 def let_depyf_take_new_keywords() -> None:
-    """depyf 0.20's stand-in for Inductor's loader rejects keywords that torch has since added.
+    """Wraps depyf 0.20's stand-in for Inductor's loader, which rejects keywords that torch has since added.
 
     depyf puts the real loader back when its block ends, which removes this wrapper too.
     """
@@ -49,7 +50,7 @@ def let_depyf_take_new_keywords() -> None:
 
 
 def native_libraries() -> ctypes.CDLL:
-    """A handle in which a name is looked up among torch's own libraries, and those that they load."""
+    """Returns a handle that looks symbols up in torch's own libraries, and in those that they load."""
     return ctypes.CDLL(torch._C.__file__)
 
 
@@ -58,7 +59,7 @@ def is_profiling() -> bool:
 
 
 def progress(items: Sequence[Any], title: str) -> Iterator[Any]:
-    """A progress bar on stderr: tqdm's if that is installed, else torch's plain stand-in for it."""
+    """Yields the items under a progress bar on stderr: tqdm's if that is installed, else torch's plain one."""
     with torch.hub.tqdm(total=len(items)) as bar:
         bar.set_description(title)
         for item in items:
@@ -68,7 +69,7 @@ def progress(items: Sequence[Any], title: str) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def quiet_fake_errors() -> Iterator[None]:
-    """An op that fails on fake tensors logs a traceback, even if its caller expects the failure."""
+    """Silences the traceback that an op logs when it fails on fake tensors, even if its caller expects that."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     logger.addFilter(drop := lambda record: False)
     try:

@@ -1,4 +1,4 @@
-"""Launching a Triton kernel without its JIT's look-up, which takes longer than the launch."""
+"""Launches a Triton kernel without its JIT's look-up, which takes longer than the launch."""
 
 from typing import Any
 
@@ -7,15 +7,18 @@ from torch import Tensor
 
 
 class TritonLauncher:
-    """For a kernel that always specialises alike: equal constants, aligned tensors, and no specialised integer."""
+    """A launcher that compiles a kernel on its first call, and reuses that build for all later ones.
+
+    So the kernel must always specialise alike: with equal constants, aligned tensors and no specialised integer.
+    """
 
     def __init__(self, kernel: Any, device: torch.device) -> None:
         self._kernel, self._device, self._compiled = kernel, device.index, None
 
     def __call__(self, grid: tuple[int, int, int], tensors: tuple[Tensor, ...], *numbers: int) -> None:
-        """`numbers` follow the tensors among its arguments, and include the constants."""
+        """Launches the kernel. Its arguments are the `tensors` and then the `numbers`, which include its constants."""
         if (compiled := self._compiled) is None:
-            self._compiled = self._kernel[grid](*tensors, *numbers)  # the interpreter returns None
+            self._compiled = self._kernel[grid](*tensors, *numbers)  # Triton's interpreter returns None.
         else:
             stream, hooks = torch._C._cuda_getCurrentRawStream(self._device), (None, None, None)
             addresses = [tensor.data_ptr() for tensor in tensors]

@@ -1,4 +1,7 @@
-"""What a trace reads with no guard, as Dynamo takes it to be fixed for the life of a process."""
+"""Records and guards what Dynamo reads with no guard, because it takes it to be fixed for the life of a process.
+
+Each read has a *fact*: a text that describes its result, and that can be worked out again and compared.
+"""
 
 import contextlib
 import functools
@@ -21,7 +24,8 @@ with SAVING.needs():
     from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
 
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
-# These are pure, or change something, or tell of a mode that has a guard of its own or that the trace itself sets.
+# These functions aren't called again. They are pure, or change something, or tell of a mode that has a guard of its own
+# or that the trace itself sets.
 _NOT_ASKED_AGAIN = re.compile(
     r"^(math|_?operator|builtins|typing|itertools|functools|collections|re|torch\.(compiler|_dynamo|fx|jit))\."
     r"|compiling|exporting|tracing|autocast|grad|inference|nesting|function_|functorch|[._](set|enter|exit|push|pop)_"
@@ -29,7 +33,7 @@ _NOT_ASKED_AGAIN = re.compile(
 
 
 class NameRead(NamedTuple):
-    """Whether a module has a name. With no module, it is of an environment variable."""
+    """A test of whether a module has a name. With no module, it is a read of an environment variable."""
 
     module: str | None
     name: str
@@ -38,15 +42,13 @@ class NameRead(NamedTuple):
         return f"{self.module}.{self.name}" if self.module else f"the environment variable {self.name}"
 
     def fact(self) -> str:
-        """A variable may hold a secret, so only its hash is kept."""
+        """Describes the present result. A variable may hold a secret, so only its hash is kept."""
         if self.module:
             return "defined" if hasattr(sys.modules.get(self.module), self.name) else "undefined"
         text = os.environ.get(self.name)
-        return (
-            "unset"
-            if text is None
-            else f"set to a value whose hash is {hashlib.sha256(os.fsencode(text)).hexdigest()[:8]}"
-        )
+        if text is None:
+            return "unset"
+        return f"set to a value whose hash is {hashlib.sha256(os.fsencode(text)).hexdigest()[:8]}"
 
 
 class FoldedCall(NamedTuple):
@@ -67,7 +69,7 @@ class FoldedCall(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """A function or a `forward` of torch's. Dynamo takes it that nobody patches those."""
+    """A function of `torch.nn`, or the `forward` of one of its layers. Dynamo assumes that nobody patches those."""
 
     module: str
     path: str
@@ -95,16 +97,16 @@ def _definition_of(function: Any) -> Definition | None:
 
 
 def _folded_call(function: Any, args: Any, kwargs: Any, result: Any) -> FoldedCall | None:
-    """None for a call that was traced, whose result follows from guarded values, or that mustn't be made again."""
+    """Returns the record of a call that Dynamo has folded into a constant.
+
+    Returns None for a call that was traced, whose result follows from guarded values, or that mustn't be made again.
+    """
     if not isinstance(function := function.realize(), TorchInGraphFunctionVariable | SkipFunctionVariable):
         return None
     name = f"{getattr(function.value, '__module__', '')}.{getattr(function.value, '__name__', '')}"
-    if (
-        _NOT_ASKED_AGAIN.search(name)
-        or isinstance(function.value, type)
-        or not result.is_python_constant()
-        or result.as_python_constant() is None
-    ):
+    if _NOT_ASKED_AGAIN.search(name) or isinstance(function.value, type):
+        return None
+    if not result.is_python_constant() or result.as_python_constant() is None:
         return None
     given = [variable.realize() for variable in (*args, *kwargs.values())]
     if not all(x.is_python_constant() or "ProcessGroup" in type(vars(x).get("value")).__name__ for x in given):
@@ -130,7 +132,7 @@ def _functionals_written_in_python() -> list[str]:
 
 
 def _is_torchs_own(function: object) -> bool:
-    """Goes by the function's globals, since `functools.wraps` copies its module's name."""
+    """Tells whether torch defined a function. It goes by the globals, since `functools.wraps` copies `__module__`."""
     return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
 
@@ -147,7 +149,7 @@ def replaced_function() -> str | None:
 
 
 def _may_change(read: NameRead | FoldedCall | Definition) -> bool:
-    """Tells the reads that may change within a process, as torch's own state and the environment do."""
+    """Tells whether a read's result may change within a process, as torch's own state and the environment do."""
     if isinstance(read, FoldedCall):
         return str(getattr(read.function, "__module__", "")).startswith("torch")
     return isinstance(read, Definition) or read.module is None
@@ -165,7 +167,7 @@ def add_guard(guard_manager: Any, reads: Reads) -> None:
 
 @contextlib.contextmanager
 def recording_reads() -> Iterator[Reads]:
-    """Each read, with its fact."""
+    """Yields a dict that collects each unguarded read of the block's traces, with its fact."""
     reads: Reads = {}
 
     def note(module: str | None, name: str) -> None:
@@ -205,7 +207,7 @@ def recording_reads() -> Iterator[Reads]:
 
 
 def preceded_by(observe: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a patch that shows a method's arguments to `observe`, and changes nothing."""
+    """Returns a patch that shows a method's arguments to `observe`, and then calls the method unchanged."""
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         def method(*args: Any, **kwargs: Any) -> Any:

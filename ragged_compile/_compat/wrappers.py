@@ -1,4 +1,4 @@
-"""A tensor subclass that has no memory of its own, and how Dynamo and C++ get on with it."""
+"""What a tensor subclass with no memory of its own needs from Dynamo, the dispatcher and C++."""
 
 import contextlib
 import functools
@@ -41,9 +41,9 @@ def without_subclass_overrides() -> contextlib.AbstractContextManager[Any]:
 
 
 def memoryless(kind: type, like: Tensor, refusal: str) -> Any:
-    """A `kind` with the sizes and strides of `like`. C++ that reaches for its memory raises an error.
+    """Makes a tensor of the class `kind`, with the sizes and strides of `like` but no memory.
 
-    Its text is `refusal`, in those builds of torch that let us choose.
+    C++ that reaches for its memory raises an error, whose text is `refusal` in the builds of torch that let us choose.
     """
     if like.is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(like.is_inference()):
@@ -59,7 +59,7 @@ def memoryless(kind: type, like: Tensor, refusal: str) -> Any:
 
 
 def give_memory(wrapper: Tensor, source: Tensor) -> None:
-    """From here on, C++ that reaches for the wrapper's memory finds that of `source`."""
+    """Points a memoryless wrapper at the memory of `source`, where C++ finds it from here on."""
     with DisableTorchFunctionSubclass(), no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         if _lift_refusal:
             _lift_refusal(wrapper.untyped_storage()._cdata)
@@ -67,9 +67,9 @@ def give_memory(wrapper: Tensor, source: Tensor) -> None:
 
 
 def swap_tensors(first: Tensor, second: Tensor) -> bool:
-    """As `torch.utils.swap_tensors`, though autograd or a view may hold either. Each keeps its attributes.
+    """Swaps two tensors as `torch.utils.swap_tensors` does, even if autograd or a view holds either.
 
-    It fails on a tensor that a profiler has seen.
+    Each keeps its attributes. Returns False if the swap fails, as it does on a tensor that a profiler has seen.
     """
     try:
         _swap_tensor_impl(first, second)
@@ -80,12 +80,13 @@ def swap_tensors(first: Tensor, second: Tensor) -> bool:
 
 
 def without_dispatch() -> contextlib.AbstractContextManager[Any]:
-    """Ops take a subclass for a plain tensor, so it must have memory."""
+    """Has ops take a subclass for a plain tensor, so it must have memory."""
     return no_dispatch()
 
 
 @contextlib.contextmanager
 def as_plain_tensors(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Changes each tensor's class to `Tensor` until the block ends."""
     kinds = [type(tensor) for tensor in tensors]
     try:
         for tensor in tensors:
@@ -97,11 +98,14 @@ def as_plain_tensors(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def takes_input(x: Tensor) -> None:
-    """A node that keeps an input in Dynamo's graph, so that our backend hears of it even if no op reads it."""
+    """Does nothing. Its node keeps an input in Dynamo's graph, so our backend hears of it even if no op reads it."""
 
 
 def trace_as_plain_tensor(kind: type, plain_attribute: str) -> None:
-    """For our backend, Dynamo takes a `kind` as a plain tensor, but guards on its type. Others get that attribute."""
+    """Has Dynamo trace a tensor of the class `kind` as a plain one for our backend, but guard on its type.
+
+    Any other backend is given the tensor's `plain_attribute` in its place.
+    """
 
     def wrap(builder: Any, tensor: Tensor) -> Any:
         if not is_our_compile(builder.tx):
@@ -119,12 +123,13 @@ def trace_as_plain_tensor(kind: type, plain_attribute: str) -> None:
 
 
 def is_dynamo_at_work() -> bool:
-    """In this thread."""
+    """Tells whether Dynamo is compiling in this thread."""
     return CompileContext.try_get() is not None
 
 
 @functools.cache
 def _keys_of_a_new_thread() -> tuple[Any, Any]:
+    """Returns the dispatch keys that a new thread includes, and those that it excludes."""
     autocasts = (DispatchKeySet(key) for name, key in DispatchKey.__members__.items() if name.startswith("Autocast"))
     included = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
     return included, functools.reduce(lambda first, second: first | second, autocasts)
@@ -140,7 +145,7 @@ def _without_function_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ordinary_dispatch(with_overrides: bool = False) -> Iterator[None]:
-    """Ops run as in a new thread, even inside `__torch_dispatch__`, where autograd and autocast are out of reach."""
+    """Runs ops as a new thread would, even inside `__torch_dispatch__`, where autograd and autocast are bypassed."""
     with (
         _disable_current_modes(),
         temporarily_clear_interpreter_stack(),
@@ -153,7 +158,7 @@ def ordinary_dispatch(with_overrides: bool = False) -> Iterator[None]:
 
 
 def decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs an op that only calls others, as autograd would have outside inference mode. Else NotImplemented."""
+    """Runs an op that only calls others, as autograd would outside inference mode. Others give NotImplemented."""
     if not _only_calls_others(op):
         return NotImplemented
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -167,7 +172,10 @@ def _only_calls_others(op: Any) -> bool:
 
 
 def before_taking_data(prepare: Callable[[Tensor], None]) -> None:
-    """`x.data = subclass` takes its memory, and tells the subclass nothing. But it first asks this op."""
+    """Has `prepare(y)` called before each `x.data = y`.
+
+    That assignment takes the memory of `y` and tells a subclass nothing. But it first asks the op that is hooked here.
+    """
 
     def is_compatible(target: Tensor, source: Tensor) -> bool:
         prepare(source)
@@ -178,5 +186,5 @@ def before_taking_data(prepare: Callable[[Tensor], None]) -> None:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """A parameter, or a view of one."""
+    """Tells whether a tensor is a parameter, or a view of one."""
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)

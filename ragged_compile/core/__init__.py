@@ -1,1 +1,1 @@
-"""Private. What every layer shares: options, remarks, counters and stand-ins."""
+"""What every layer shares: options, remarks, counters, the running call and stand-ins."""

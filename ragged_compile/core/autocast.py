@@ -7,10 +7,11 @@ import torch
 
 from ragged_compile._compat import AUTOCAST_DEVICES
 
-State = dict[str, torch.dtype]  # the device types that autocast is on for
+State = dict[str, torch.dtype]  # It maps each device type that autocast is on for to its dtype.
 
 
 def ambient_state() -> State:
+    """Returns the autocast state that is in force in this thread."""
     return {
         device: torch.get_autocast_dtype(device) for device in AUTOCAST_DEVICES if torch.is_autocast_enabled(device)
     }
@@ -18,7 +19,7 @@ def ambient_state() -> State:
 
 @contextlib.contextmanager
 def autocast_state(state: State) -> Iterator[None]:
-    """Exactly `state`, whatever was on before."""
+    """Turns autocast on for the devices in `state` and off for all others, until the block ends."""
     with contextlib.ExitStack() as stack:
         for device in ambient_state() | state:
             stack.enter_context(torch.autocast(device, state.get(device), device in state, cache_enabled=False))

@@ -8,12 +8,13 @@ from ragged_compile.core.remarks import FallbackWarning, Reason, Remark, Unavail
 
 
 def require(feature: Feature) -> None:
+    """Raises `UnavailableError` if the feature is off."""
     if not feature.is_on:
         raise UnavailableError(f"ragged_compile: {feature}.") from feature.failure
 
 
 def is_on(feature: Feature) -> bool:
-    """Warns once of a feature that is off."""
+    """Tells whether the feature is on, and warns once if it isn't."""
     if not feature.is_on:
         _warn(feature)
     return feature.is_on

@@ -16,11 +16,12 @@ _CUDAGRAPHS_BY_MODE = {
     "max-autotune": "auto",
     "max-autotune-no-cudagraphs": "off",
 }
-# Four sizes per doubling, so filler rows are under a fifth of any bucket past 64.
+# There are four sizes per doubling, so filler rows are under a fifth of any bucket past 64.
 DEFAULT_BUCKETS = (16, 32, 48, 64, *(step << shift for shift in range(4, 12) for step in (5, 6, 7, 8)))
 
 
 def is_count(value: object) -> bool:
+    """Tells whether a value is a positive integer. A bool isn't one."""
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
@@ -35,6 +36,8 @@ def _require(name: str, given: Any, choices: Sequence[str]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The options of one compiled model, which are checked when it is made."""
+
     pad_rows: str = "auto"
     compiler: str = "auto"
     kernel: str = "auto"
@@ -57,7 +60,7 @@ class Options:
 
     @property
     def for_programs(self) -> dict[str, Any]:
-        """Those that a saved program must share with its loader. The others only change how it is run."""
+        """The options that a saved program must share with its loader. The others only change how it is run."""
         return {name: getattr(self, name) for name in ("pad_rows", "compiler", "kernel", "cudagraphs", "freeze")}
 
     def __post_init__(self) -> None:
@@ -79,7 +82,7 @@ class Options:
 
 
 def parse_options(given: Mapping[str, Any], mode: str | None, kernels: Sequence[str]) -> Options:
-    """`kernels` holds the names of the attention kernels."""
+    """Checks the user's options, and applies `torch.compile`'s `mode`. `kernels` names the attention kernels."""
     names = [field.name for field in dataclasses.fields(Options)]
     if unknown := [name for name in given if name not in names]:
         raise TypeError(f"unknown option {_listed(unknown)}; the options are {_listed(names)}")

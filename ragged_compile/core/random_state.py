@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class RandomState:
-    """Of the host and of the arguments' devices, as it is now. As a context manager, it is restored at the end."""
+    """A snapshot of the generators of the host and of the arguments' CUDA devices.
+
+    As a context manager, it restores them when the block ends.
+    """
 
     def __init__(self, arguments: Iterable[Any]) -> None:
         devices = {given.device for given in arguments if isinstance(given, Tensor) and given.is_cuda}

@@ -1,4 +1,4 @@
-"""Why something ran padded, or on a slower path. Every refusal is one of these records."""
+"""The records that say why something ran padded or on a slower path, and the package's warnings and errors."""
 
 import dataclasses
 import enum
@@ -21,7 +21,10 @@ class UnavailableError(RuntimeError):
 
 
 class Reason(enum.Enum):
-    """The code is the stable key in `stats().fallbacks`. Quiet reasons are expected, so they never warn."""
+    """A kind of fallback, with its remedy.
+
+    `code` is its stable key in `stats().fallbacks`. A `quiet` reason is to be expected, so it never warns.
+    """
 
     def __init__(self, code: str, remedy: str, quiet: bool = False) -> None:
         self.code, self.remedy, self.quiet = code, remedy, quiet
@@ -63,6 +66,8 @@ class Reason(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Remark:
+    """One fallback: its kind, what happened, and the line of the model's source if that is known."""
+
     reason: Reason
     detail: str
     source: str = ""
@@ -73,7 +78,7 @@ class Remark:
 
 
 class Refusal(Exception):
-    """Unwinds to the nearest place that can carry on padded."""
+    """Work can't be packed. The nearest caller that can carry on padded catches this, and reports its remark."""
 
     def __init__(self, reason: Reason, detail: str, source: str = "") -> None:
         self.remark = Remark(reason, detail, source)
@@ -81,5 +86,5 @@ class Refusal(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of another library's error to name the cause."""
+    """Returns an error's type and the first line of its message, which is enough to name the cause."""
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}"

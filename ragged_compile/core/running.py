@@ -55,6 +55,7 @@ def setting(variable: contextvars.ContextVar[Setting], value: Setting) -> Iterat
 
 
 def warming_up() -> contextlib.AbstractContextManager[None]:
+    """Marks the calls in this block as a warm-up."""
     return setting(_WARMING, True)
 
 
@@ -69,10 +70,12 @@ def uncounted() -> contextlib.AbstractContextManager[None]:
 
 
 def may_wait() -> bool:
+    """Tells whether the active call may wait for work that only makes later calls faster."""
     return (call := active_call()) is None or call.may_wait
 
 
 def is_explaining() -> bool:
+    """Tells whether a tool is watching the active call."""
     return (call := active_call()) is not None and call.explaining
 
 

@@ -35,21 +35,21 @@ class Attachment:
     """An attribute that we have added to a module. A pickle and an `nn.DataParallel` replica don't keep it."""
 
     def arrive(self, module: nn.Module) -> None:
-        """Is called in a worker, once `multiprocessing` has brought the module there with this attached."""
+        """Sets the module up again in a worker, once `multiprocessing` has brought it there with this attached."""
 
 
 class StandIn:
-    """Lies in a module's `__dict__`, over one of its methods, and calls `replacement` in its place.
+    """An object in a module's `__dict__` that hides one of its methods, and calls `replacement` in its place.
 
     A deep copy of the module gets a copy of the replacement. A pickle and an `nn.DataParallel` replica get the
-    original. A replacement may have a method `on_replica`, to hear of the latter, and `for_twin`, which gives its
-    like for a shallow copy.
+    original. A replacement may have a method `on_replica`, which is called for each replica, and a method `for_twin`,
+    which returns the replacement for a shallow copy.
     """
 
     def __init__(self, module: nn.Module, name: str, original: Method, replacement: Method, shadows: bool) -> None:
         functools.update_wrapper(self, original, updated=())
         self.module, self.name, self._original, self.replacement = module, name, original, replacement
-        self.shadows = shadows  # the original was itself set on the instance
+        self.shadows = shadows  # The original was itself set on the instance.
         # Another library's wrapper may hold this object, so it can't always be taken out or swapped.
         self.enabled = True
         self._by_thread: dict[int, Method] = {}
@@ -69,6 +69,7 @@ class StandIn:
 
     @staticmethod
     def keep_from_replicas(module: nn.Module) -> list["StandIn"]:
+        """Overrides how the module is replicated and pickled, so that what we add stays out of those copies."""
         return StandIn.override(module, _compat.REPLICATE, _plain_replica) + StandIn.override(module, _REDUCE, _reduced)
 
     @staticmethod
@@ -78,19 +79,23 @@ class StandIn:
 
     @staticmethod
     def find(module: nn.Module, name: str) -> "StandIn | None":
-        """It may lie under wrappers, such as accelerate's for mixed precision."""
+        """Returns the enabled stand-in for a method, even under wrappers such as accelerate's for mixed precision."""
         method: Any = vars(module).get(name)
         found = inspect.unwrap(method, stop=lambda inner: isinstance(inner, StandIn) and inner.enabled)
         return found if isinstance(found, StandIn) and found.enabled else None
 
     def remove(self, module: nn.Module | None = None) -> None:
-        """`module` may be a shallow copy, which then stops sharing this with the module that it was made for."""
+        """Takes this out of its module, or only disables it if another wrapper has covered it.
+
+        `module` may be a shallow copy, which then stops sharing this with the module that it was made for.
+        """
         module = self.module if module is None else module
         if vars(module).get(self.name) is self:
             delattr(module, self.name)
             if self.shadows:
                 setattr(module, self.name, self.original)
-                if isinstance(self.original, StandIn) and not self.original.enabled:  # removed while this covered it
+                # The original may be a stand-in that was removed while this one covered it.
+                if isinstance(self.original, StandIn) and not self.original.enabled:
                     self.original.remove(module)
         elif module is self.module:
             self.enabled = False
@@ -100,7 +105,7 @@ class StandIn:
 
     @contextlib.contextmanager
     def substituted(self, method: Method) -> Iterator[None]:
-        """Calls from this thread go to `method`. Other threads notice nothing."""
+        """Sends this thread's calls to `method` until the block ends. Other threads notice nothing."""
         self._by_thread[threading.get_ident()] = method
         try:
             yield
@@ -124,29 +129,31 @@ class StandIn:
     __closure__ = property(lambda self: self.original.__closure__)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
-        clone = memo[id(self)] = StandIn.__new__(StandIn)  # first, as the module leads back here
+        clone = memo[id(self)] = StandIn.__new__(StandIn)  # It enters the memo first, as the module leads back here.
         module, original, replacement = copy.deepcopy((self.module, self._original, self.replacement), memo)
         StandIn.__init__(clone, module, self.name, original, replacement, self.shadows)
         clone.enabled = self.enabled
         return clone
 
     def __reduce__(self) -> Any:
-        """A pickle holds the plain model, so that it loads where this package is absent."""
+        """Pickles as the original method, so that the model loads where this package is absent."""
         return operator.getitem, ((self.original,), 0)
 
 
 def _is_replaced(module: nn.Module, name: str) -> bool:
-    """A pickle leaves the class's own method on the instance, which doesn't count."""
+    """Tells whether a method is overridden on the instance.
+
+    Unpickling leaves the class's own method there, which doesn't count.
+    """
     own = vars(module).get(name)
     method = getattr(type(module), name, None)
     return own is not None and (method is None or own != types.MethodType(method, module))
 
 
 def give_own_stand_ins(twin: nn.Module) -> nn.Module:
-    """A shallow copy starts with those of the module that it was copied from, which would run that module."""
-    for name, shared in [
-        (name, x) for name, x in vars(twin).items() if isinstance(x, StandIn) and x.module is not twin
-    ]:
+    """Gives a shallow copy stand-ins of its own. Those that it starts with would run the module that it came from."""
+    inherited = {name: x for name, x in vars(twin).items() if isinstance(x, StandIn) and x.module is not twin}
+    for name, shared in inherited.items():
         if shared.shadows or name != shared.name:  # It lies over a method that is itself bound to that module.
             continue
         del vars(twin)[name]
@@ -166,7 +173,10 @@ def _twin_of(module: nn.Module) -> nn.Module:
 
 
 def _reduced(module: nn.Module, protocol: int) -> Any:
-    """A deep copy and a worker's copy keep the stand-ins, and any other pickle has no trace of them."""
+    """Serves as a module's `__reduce_ex__`.
+
+    A copy and a `multiprocessing` worker's module stay compiled. Any other pickle has no trace of the stand-ins.
+    """
     caller = sys._getframe(2)
     if caller.f_code is copy.copy.__code__ and type(module).__reduce_ex__ is object.__reduce_ex__:
         return _twin_of, (module,)
@@ -181,13 +191,17 @@ def _reduced(module: nn.Module, protocol: int) -> Any:
 
 
 def _arrive(module: nn.Module, sent: tuple[dict[str, Any], dict[str, Attachment]]) -> None:
+    """Restores a module's state in a worker, and lets each attachment set itself up again."""
     module.__setstate__(sent[0])
     for attachment in sent[1].values():
         attachment.arrive(module)
 
 
 def _plain_replica(module: nn.Module) -> nn.Module:
-    """A replica starts as a copy of the module's `__dict__`, where stand-ins are bound to the module's own weights."""
+    """Makes an `nn.DataParallel` replica with no stand-ins or attachments.
+
+    A replica starts as a copy of the module's `__dict__`, whose stand-ins are bound to the module's own weights.
+    """
     replica: nn.Module = getattr(type(module), _compat.REPLICATE)(module)
     for name in [name for name, item in vars(replica).items() if isinstance(item, Attachment)]:
         delattr(replica, name)

@@ -24,12 +24,13 @@ class Stats:
     captures: int = 0
     replays: int = 0
     fallbacks: dict[str, int] = dataclasses.field(default_factory=dict)
-    saved_work: float = 0.0  # the share of the padded model's linear work that didn't run
-    finished: dict[str, int] = dataclasses.field(default_factory=dict)  # by output, and the line that read it
+    saved_work: float = 0.0  # It is the share of the padded model's linear work that didn't run.
+    # It counts the partial outputs that had to be finished, by output and by the line that read it.
+    finished: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 class Ledger:
-    """The totals of one model, or of the process."""
+    """The totals of one model, or of the process. Whatever is added to a ledger is also added to its parent."""
 
     def __init__(self, parent: "Ledger | None" = None) -> None:
         self._parent = parent
@@ -40,7 +41,7 @@ class Ledger:
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __reduce__(self) -> Any:
-        """A copy of a model, here or in another process, starts counting from zero."""
+        """Makes a copy of a model, here or in another process, start counting from zero."""
         return _fresh_ledger, ()
 
     def add_call(self, counts: Mapping[str, int], graphs: Iterable[object]) -> None:
@@ -66,13 +67,14 @@ class Ledger:
             warnings.warn(f"ragged_compile: {remark}", FallbackWarning, stacklevel=4)
 
     def note_finished(self, output: str) -> None:
+        """Counts a partial output whose missing rows had to be computed."""
         if self._parent:
             self._parent.note_finished(output)
         with self._lock:
             self._finished[output] += 1
 
     def take_back(self, skipped_work: int) -> None:
-        """For work that a call skipped, and that had to be done later."""
+        """Stops counting work as skipped, because it had to be done later."""
         if self._parent:
             self._parent.take_back(skipped_work)
         with self._lock:

@@ -1,1 +1,1 @@
-"""Private. Takes calls to Dynamo, and Dynamo's graphs through the passes to a runner."""
+"""Takes each call to Dynamo, and each of Dynamo's graphs through the passes to a runner."""

@@ -10,6 +10,7 @@ _TOO_SMALL = Remark(Reason.TOO_SMALL, "the batch ran at its padded size")
 
 
 def _why_nothing_is_saved(selection: Selection | Tally) -> Remark | None:
+    """Returns the reason if a packed run skipped no rows, and None if it skipped some."""
     if isinstance(selection, Selection):
         return _NOTHING_TO_SKIP if selection.skips_nothing else None
     return {None: _TOO_SMALL, selection.sequences * selection.columns: _NOTHING_TO_SKIP}.get(selection.tokens)

@@ -1,4 +1,4 @@
-"""The function that Dynamo gives each traced graph to. It notes what surrounds the graph, and compiles it."""
+"""The backend that Dynamo gives each traced graph to. It notes what surrounds the graph, and compiles it."""
 
 import dataclasses
 import re
@@ -34,24 +34,25 @@ def _sizes_attention_by_values(module: fx.GraphModule) -> bool:
     """
     examples = [node.meta.get("example_value") for node in module.graph.nodes if _may_be_masked_attention(node)]
     results = (x for x in _compat.tree_leaves(examples) if isinstance(x, Tensor) and x.ndim > 2)
-    return any(map(_compat.is_sized_by_values, results)) or bool(
-        _GUARD_IN_ATTENTION.search(_compat.break_message(module))
-    )
+    broke_in_attention = bool(_GUARD_IN_ATTENTION.search(_compat.break_message(module)))
+    return broke_in_attention or any(map(_compat.is_sized_by_values, results))
 
 
 def _may_be_an_activation(example: Any) -> bool:
-    """For a graph whose examples are all fake, so that their types tell nothing."""
+    """Guesses whether an input came from an earlier graph, where all examples are fake and their types tell nothing."""
     return isinstance(example, Tensor) and example.requires_grad and not isinstance(example, nn.Parameter)
 
 
 def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings:
-    """While Dynamo is still at the end of the graph."""
+    """Asks Dynamo about the code around the graph, and removes the nodes that only kept its inputs alive.
+
+    It must be called from the backend, while Dynamo's trace still stands at the end of the graph.
+    """
     for node in module.graph.find_nodes(op="call_function", target=_compat.takes_input):
         module.graph.erase_node(node)
     module.recompile()
-    stored = set[fx.Node]().union(
-        *(store.nodes for store in _compat.stores_of(module) if not is_handed_to_caller(store))
-    )
+    stores = [store for store in _compat.stores_of(module) if not is_handed_to_caller(store)]
+    stored = {node for store in stores for node in store.nodes}
     untraced = _compat.given_to_untraced_code(module) if _compat.features.PARTIAL.is_on else set()
     results, given = outputs(module.graph), module.graph.find_nodes(op="placeholder")
     is_partial = _may_be_an_activation if _compat.is_bucket_of_ddp(module) else lambda x: type(x) is Partial
@@ -61,17 +62,20 @@ def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings
         frozenset(at for at, node in enumerate(results) if node in stored),
         frozenset(at for at, node in enumerate(results) if node in untraced),
         partial,
-        # A cache's list is stored whole, with the layers that this graph doesn't touch.
+        # Stored 4-D tensors may stay partial: a cache's list is stored whole, even the layers that this graph skips.
         tuple(at for at in partial if given[at] in untraced or (given[at] in stored and inputs[at].ndim < 4)),
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Equal options make equal backends, so Dynamo shares the graphs of the frames that models share."""
+    """A Dynamo backend with fixed options.
+
+    Equal options make equal backends, so Dynamo reuses the graphs of any function that several models share.
+    """
 
     options: Options
-    explained: bool = False  # its graphs keep a listing of each stage
+    explained: bool = False  # Its graphs keep a listing of each stage, for `explain`.
     __name__ = "ragged"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -91,7 +95,7 @@ def ragged(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`torch.compile(backend="ragged")`."""
+    """Compiles one graph for `torch.compile(backend="ragged")`."""
     if (parsed := parse_options(options or {}, mode, KERNEL_NAMES)).background:
         raise ValueError("background=True needs ragged_compile.compile: torch.compile has traced before it asks us")
     return Backend(parsed)(module, inputs)

@@ -15,10 +15,13 @@ from ragged_compile.integrations.transformers.generate import Promises
 NO_ATTENTION = Remark(Reason.NO_ATTENTION, "no attention was found, so nothing was packed")
 RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was hit, so new kinds of call run padded")
 
-_ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()  # By each use of `torch.compile`.
+# There is one ledger for each use of `torch.compile`.
+_ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()
 
 
 class ModelCall(running.Call):
+    """One call of a compiled model, with the state that its graphs share."""
+
     def __init__(self, ledger: Ledger, context: object, explaining: bool = False) -> None:
         super().__init__(ledger, explaining)
         self.context = context  # It is Dynamo's, and tells this call's graphs from those of another compiled model.
@@ -42,6 +45,7 @@ def ledger_of(context: object) -> Ledger:
 
 
 def note_recompile_limit(context: object) -> None:
+    """Records that Dynamo's recompile limit was hit, if `context` is a `torch.compile` that uses our backend."""
     if context is not None and context in _ledgers:
         with ModelCall(_ledgers[context], context) as call:
             call.remark(RECOMPILE_LIMIT)

@@ -52,7 +52,7 @@ def _why_plain(args: Any, kwargs: Any) -> Remark | None:
 
 
 class Entry:
-    """Is called in place of `original`. It runs that under Dynamo with our backend, and keeps each call's books."""
+    """What is called in place of `original`. It runs that under Dynamo with our backend, and records each call."""
 
     is_enabled = True  # After `restore`, another library's wrapper may still hold this and call it.
 
@@ -135,13 +135,14 @@ class Entry:
             self._why_no_graph = NO_ATTENTION
 
     def _handed_over(self, result: Any, call: ModelCall) -> Any:
+        """Names a result's partial tensors, and unwraps them for a caller that is trusted to mask their padding."""
         if call.has_new_labels:
             name_outputs(result)
         if caller_masks_in_numpy() and not any(_compat.hook_tables(self.library_models[:1])):
             return _compat.tree_map_only(Partial, lambda x: x.unchecked, result)
         return result
 
-    # What Dynamo calls
+    # Dynamo calls these two.
 
     def _on_miss(self, miss: _compat.Miss) -> Any:
         """Finds code for a frame that has none. Only the function's own frame is ever saved or loaded."""
@@ -169,15 +170,17 @@ class Entry:
             self._why_no_graph = Remark(Reason.INTERNAL_ERROR, detail)
         running.report(self._why_no_graph)
 
-    # What a `StandIn` calls when its module is copied
+    # A `StandIn` calls these three when its module is copied.
 
     def for_twin(self, twin: nn.Module) -> "Entry":
+        """Returns an entry for a shallow copy of the module."""
         return Entry(twin.forward, self.store, self.ledger)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Entry":
         return Entry(*copy.deepcopy((self.original, self.store, self.ledger), memo))
 
     def on_replica(self) -> None:
+        """Reports that `nn.DataParallel` has made a replica, which runs uncompiled."""
         if self.options.strict:
             raise NotPackedError(str(_REPLICAS))
         with running.Call(self.ledger) as call:
@@ -215,5 +218,6 @@ def uncompiled(function: Any) -> Function:
 
 
 def compiled_stand_in(module: nn.Module) -> StandIn | None:
+    """Returns the stand-in over a module's `forward`, if that leads to an entry."""
     found = StandIn.find(module, "forward")
     return found if entry_behind(found) else None

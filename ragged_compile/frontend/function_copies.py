@@ -34,6 +34,7 @@ def models_of(function: Any) -> list[nn.Module]:
 
 
 def _private_copy(function: Function) -> Function:
+    """Returns a function that does the same, but has a code object of its own."""
     if inspect.isroutine(function) and hasattr(function, "__code__") and _compat.is_skipped(function.__code__):
         function = _compat.tail_call(function)  # Dynamo would otherwise wrap it in a frame that all models share.
     if inspect.ismethod(function) and inspect.isfunction(function.__func__):
@@ -47,15 +48,17 @@ def _private_copy(function: Function) -> Function:
 
 
 def _definition(method: Any) -> tuple[Any, ...]:
-    """Gives all that a copy is made from. A notebook's autoreload changes a function in place."""
+    """Returns all that a copy is made from, since a notebook's autoreload changes a function in place."""
     function = getattr(method, "__func__", method)
     return function, *(id(getattr(function, name, None)) for name in ("__code__", "__defaults__", "__kwdefaults__"))
 
 
 class FunctionCopies:
+    """The compiled copies of one function, of which the most recently used are kept."""
+
     def __init__(self, compile_copy: Callable[[Function], Function]) -> None:
         self._compile_copy, self._definition = compile_copy, tuple[Any, ...]()
-        self.codes: set[int] = set()  # The id of each copy's code.
+        self.codes: set[int] = set()  # It holds the id of each copy's code.
 
     def _new_copy(self, function: Function, hooked: tuple[tuple[int, int], ...]) -> Function:
         copy = _private_copy(function)

@@ -1,4 +1,4 @@
-"""One of Dynamo's graphs, with its packed variants and the ways back to running it padded."""
+"""One of Dynamo's graphs, which chooses on each call between a packed variant and the padded original."""
 
 import contextlib
 import functools
@@ -44,10 +44,12 @@ ALL_ROWS_NEEDED = Remark(Reason.ALL_ROWS_NEEDED, "every row of an output is need
 
 
 class _WrongGuess(Exception):
-    """The rows that were added for a usual caller's sake have stopped the packing."""
+    """The extra rows that `Policy.AUTO` computes, in case the caller reads them, have kept this call from packing."""
 
 
 class CompiledGraph:
+    """A traced graph and its analysis. Each packed variant is built when a call first needs it."""
+
     def __init__(
         self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, explained: bool, around: Surroundings
     ) -> None:
@@ -60,7 +62,7 @@ class CompiledGraph:
         is_worth_analysing = may_hold_attention(module)
         use_positional_dropout(module)
         use_eager_checkpoints(module)
-        if is_worth_analysing:  # most of a broken model's graphs don't
+        if is_worth_analysing:  # In a model with graph breaks, most graphs hold no attention.
             try:
                 with _compat.compiling(), _compat.outside_checkpoints():
                     self.analysis = pipeline.analyse(module, inputs, around, self._stages.observe)
@@ -73,12 +75,15 @@ class CompiledGraph:
     def _handover(self) -> Handover:
         return Handover(self.padded, self.traits)
 
-    # Choosing a variant
+    # These methods choose a variant.
 
     def _variant(self, policy: Policy, ends_in_padding: bool = False) -> Variant:
+        """Returns the variant for a policy, and builds it on first use."""
         if self._padded_for_good:
             return self._padded_for_good
-        if self.traits.is_step and policy is not Policy.ZERO:  # See `_accepted_offer`.
+        # A decode step drops only the sequences that the caller's offer calls finished, so one variant serves these
+        # policies.
+        if self.traits.is_step and policy is not Policy.ZERO:
             policy = Policy.AUTO
         if (key := (policy, ends_in_padding)) not in self._variants:
             with _compat.compiling():
@@ -91,7 +96,7 @@ class CompiledGraph:
         return build(self.analysis, policy, ends_in_padding, self._options, self._stages.fork())
 
     def likely_variants(self) -> Mapping[Any, Variant]:
-        """Those that have run, and those that another batch from the same caller may need."""
+        """Returns the variants that have run, and builds those that another batch from the same caller may need."""
         if self._padded_for_good:
             return {None: self._padded_for_good}
         with torch.set_grad_enabled(self.traits.trains):
@@ -103,7 +108,11 @@ class CompiledGraph:
         return dict(self._variants)
 
     def _fitted(self, policy: Policy, arguments: Sequence[Any]) -> Variant:
-        """A recurrence that hands out its state runs through trailing padding, which the other layers needn't."""
+        """Returns the policy's variant that suits this batch.
+
+        A recurrence that hands out its final state must run through any trailing padding, which the other layers
+        needn't do. So a batch that ends in padding has a variant of its own.
+        """
         variant = self._variant(policy)
         if variant.runs_to_the_end and (selection := _selection_of(variant, arguments)):  # noqa: SIM102
             if not all(mask.keys[:, -1].all() for mask in selection.masks):
@@ -130,11 +139,14 @@ class CompiledGraph:
         return None
 
     def _expects_a_read(self, variant: Variant) -> bool:
-        """A checkpoint's recomputation must go the way that its forward went, so nothing is learnt inside one."""
+        """Tells whether the caller is likely to read the rows that this variant leaves out.
+
+        Inside a checkpoint the answer is always no, since the recomputation must go the way that the forward went.
+        """
         omits = variant.runner and variant.runner.program.selector.boundary.omitted
         return bool(omits) and not _compat.has_saved_tensor_hooks() and self._handover.habit.expects_a_read()
 
-    # Running
+    # These methods run the graph.
 
     def run(self, *given: Any) -> Sequence[Any]:
         """Runs the graph on one call's arguments. Dynamo's bytecode calls this."""
@@ -163,7 +175,7 @@ class CompiledGraph:
             return results
 
     def _run_whole(self, packed: Variant, arguments: Arguments, call: ModelCall) -> Sequence[Any]:
-        """For a caller that reads pad rows. Those are still watched, in case it stops."""
+        """Computes every row, for a caller that reads the padding. The outputs are watched, in case it stops."""
         arguments.finish()
         if selection := _selection_of(packed, arguments.drafts):
             arguments.read([*selection.selector.boundary.needed_whole, *arguments.lacking(selection)])
@@ -190,9 +202,8 @@ class CompiledGraph:
                 with self._modes_of_the_trace(run, call):
                     if running.is_warming_up() and runner.graphs:
                         runner.graphs.warm_up(arguments.drafts)
-                    run.outcome = (runner.call_in_detail if check or call.explaining else runner)(
-                        arguments.drafts, admit
-                    )
+                    run_packed = runner.call_in_detail if check or call.explaining else runner
+                    run.outcome = run_packed(arguments.drafts, admit)
             except Exception as failure:
                 if run.random_state:  # The padded run must draw the numbers that this one has already drawn.
                     run.random_state.restore()
@@ -204,15 +215,15 @@ class CompiledGraph:
         else:
             results = self._run_padded(run, arguments, call, error)
         if call.explaining:
-            run.arguments = [
-                arguments.drafts[at] if at in arguments.partial else x for at, x in enumerate(run.arguments)
-            ]
+            drafts, partial = arguments.drafts, arguments.partial
+            run.arguments = [drafts[at] if at in partial else x for at, x in enumerate(run.arguments)]
             written = (arguments.given[at] for at in self.traits.written)
             run.results = [*(run.outcome.outputs if run.outcome else results), *written]
             call.runs.append(run)
         return results
 
     def _run_padded(self, run: GraphRun, arguments: Arguments, call: ModelCall, error: Exception | None) -> Any:
+        """Runs Dynamo's own graph, and reports why."""
         # If bad inputs made a packed run fail, the padded graph raises the error that eager would. So it goes first.
         results = self.padded(*arguments.given) if error and run.variant.runner else None
         if run.refusal:
@@ -223,9 +234,8 @@ class CompiledGraph:
         """Refuses a call that can't run packed. For partial arguments, it returns the check that needs the rows."""
         if _compat.in_forward_mode():
             raise Refusal(Reason.GRADIENTS, "packed attention has no forward-mode derivative")
-        if self.traits.written and any_overlap(
-            arguments.drafts, self.traits.written, whole_storages=self.traits.trains
-        ):
+        written = self.traits.written
+        if written and any_overlap(arguments.drafts, written, whole_storages=self.traits.trains):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "an input that is written to shares memory with another")
         if not arguments.partial:
             return None
@@ -244,12 +254,17 @@ class CompiledGraph:
         return modes
 
     def _apply_check(self, check: Check, run: GraphRun) -> None:
+        """Compares a packed run with the padded graph. If they differ, the graph runs padded from this call on."""
         self._checks_left -= 1
         if mismatch := check.mismatch(run, self._options.kernel):
             self._padded_for_good, run.refusal, run.outcome = Variant(refusal=mismatch), mismatch, None
             check.undo_packed_run()
 
     def _check_for(self, arguments: Arguments) -> Check | None:
+        """Returns a `Check` if the option `check` covers this call.
+
+        A graph that talks to other ranks can't run twice.
+        """
         if self._checks_left <= 0 or self.traits.communicates:
             return None
         with running.unrecorded():
@@ -259,15 +274,17 @@ class CompiledGraph:
     def _refusal_for(
         self, failure: Exception, variant: Variant, arguments: Arguments
     ) -> tuple[Remark, Exception | None]:
-        """Why the call runs padded after this failure, and the error if it was one. It raises if the call can't."""
+        """Returns why the call runs padded after this failure, and the failure itself if it was an unexpected error.
+
+        It raises if the call must not start again padded.
+        """
         if isinstance(failure, UnavailableError | LateReadError | _WrongGuess | Warning | _compat.StopRecomputation):
             raise failure
         if not isinstance(failure, Refusal):
             if self.traits.communicates:
                 raise failure
-            return Remark(
-                Reason.INTERNAL_ERROR, f"the packed graph failed ({type(failure).__name__}: {failure})"
-            ), failure
+            detail = f"the packed graph failed ({type(failure).__name__}: {failure})"
+            return Remark(Reason.INTERNAL_ERROR, detail), failure
         if self.traits.communicates and _selection_of(variant, arguments.drafts):
             raise RuntimeError(f"a sharded call can't start again padded: {failure}") from failure
         if failure.remark.reason is Reason.HIDDEN_ROW and variant.guesses:
@@ -292,7 +309,10 @@ def _admit(variant: Variant, arguments: Arguments, selection: Selection) -> None
 
 
 def _selection_of(variant: Variant, arguments: Sequence[Any]) -> Selection | None:
-    """None if a run would stop at its selection. That run will tell why. It takes no random number."""
+    """Finds the rows that the variant would run, and leaves the random state as it was.
+
+    Returns None if the variant has no runner or its selection fails. The run itself will then report why.
+    """
     with contextlib.suppress(Exception), torch.no_grad(), autocast_state({}), RandomState(arguments):
         return variant.runner.bound.select(arguments)[1] if variant.runner else None
     return None

@@ -25,12 +25,13 @@ from ragged_compile.runtime.runner import Runner
 
 
 def _select_again(runner: Runner, recipe: Recipe) -> Selection:
+    """Finds a call's rows on the host, from the arguments that its recipe holds."""
     with _compat.ordinary_dispatch(), torch.no_grad():
         return runner.bound.select(recipe.held)[1]
 
 
 class Handover:
-    """There is one for each graph."""
+    """What wraps the outputs of one graph, and remembers whether its callers read their padding."""
 
     def __init__(self, padded: Callable[..., Sequence[Any]], traits: Traits) -> None:
         self._padded, self._traits, self._labels = padded, traits, dict[int, Label]()
@@ -42,6 +43,7 @@ class Handover:
     def _origins(
         self, omitted: Sequence[TokenRows], arguments: Arguments, call: ModelCall, skipped_work: int
     ) -> dict[int, tuple[Origin, ...]]:
+        """Returns, for each output that lacks rows, the runs that left them out. A later read is charged to those."""
         run, earlier = PartialRun(self.habit, call.ledger, not call.explaining, skipped_work), arguments.origins
         for tokens in omitted:
             if tokens.position not in self._labels:
@@ -51,6 +53,7 @@ class Handover:
         return {each.position: (*earlier, Origin(run, self._labels[each.position])) for each in omitted}
 
     def _recipe(self, run: GraphRun, omitted: Sequence[TokenRows]) -> Recipe:
+        """Returns the recipe that can compute the omitted rows later, by running the padded graph."""
         assert run.outcome and run.variant.runner
         traits, autocast = self._traits, ambient_state() if self._traits.under_autocast else {}
         rerun = Rerun(self._padded, autocast, run.random_state, traits.written, traits.learned, traits.communicates)
@@ -58,6 +61,10 @@ class Handover:
         return source_of(rerun, run.arguments, run.variant.runner.program.weights, largest, traits.tolerance)
 
     def _missing_and_recipe(self, run: GraphRun) -> tuple[Missing, Recipe | None]:
+        """Returns the rows that each output lacks, and the recipe for them.
+
+        After a call that was planned on the device, the host finds those rows only when they are needed, if it can.
+        """
         runner = run.variant.runner
         assert run.outcome and runner
         boundary, selection = runner.program.selector.boundary, run.outcome.selection
@@ -87,14 +94,17 @@ class Handover:
     def watched(
         self, results: Sequence[Any], selection: Selection, arguments: Arguments, call: ModelCall
     ) -> Sequence[Any]:
-        """The results are whole. `selection` tells the rows that a packed run would have left out."""
+        """Wraps whole results so that a read of their padding is noticed.
+
+        `selection` tells the rows that a packed run would have left out.
+        """
         missing = missing_in(selection)
         origins = self._origins(list(missing), arguments, call, skipped_work=0)
         return wrap_outputs(results, missing, selection.selector.boundary.views, arguments.given, None, origins)
 
 
 def name_outputs(result: Any) -> None:
-    """From here on, messages call each partial output by its place in the call's result."""
+    """Labels each partial output with its place in the call's result, which later messages then use."""
     for path, x in tensors_in(result, "output"):
         if type(x) is Partial and x.memory.origins:
             x.memory.origins[-1].label.text = path

@@ -25,6 +25,8 @@ _SHORT_TYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex"
 
 @dataclasses.dataclass(frozen=True)
 class Line:
+    """One line of a listing, with the line of the model's source that it came from."""
+
     text: str
     source: str = ""
 
@@ -59,7 +61,7 @@ def _is_size(node: fx.Node) -> bool:
 
 
 class Lister:
-    """Lists one graph at each of its stages."""
+    """The names of one graph's values and sizes, kept so that its listings agree from stage to stage."""
 
     def __init__(self) -> None:
         self._names: dict[fx.Node, tuple[_Scope, str]] = {}
@@ -67,11 +69,13 @@ class Lister:
         self._symbols: dict[Any, sympy.Symbol] = {}
 
     def fork(self) -> "Lister":
+        """Returns an independent copy that starts with the same names."""
         other = Lister()
         vars(other).update({name: copy.copy(state) for name, state in vars(self).items()})
         return other
 
     def lines(self, graph: fx.Graph) -> list[Line]:
+        """Lists the graph's inputs, its statements with equal layers folded, and its return."""
         inputs = [node for node in graph.find_nodes(op="placeholder") if is_tensor(node) and not node.meta["is_state"]]
         self._name_sizes(inputs)
         lines = [Line(f"input {self._use(node, _Scope())}{self._type(node)}") for node in inputs]
@@ -88,7 +92,7 @@ class Lister:
         return [*lines, *_folded(blocks), Line(f"return {self._show(graph.output_node().args[0], _Scope())}")]
 
     def _name_sizes(self, inputs: list[fx.Node]) -> None:
-        """Dynamo's own names for sizes are hashes."""
+        """Names the inputs' sizes B, S and N by their axes, since Dynamo's own names for them are hashes."""
         for node in sorted(inputs, key=lambda node: len(shape(node)) < 2):
             for dim, size in enumerate(shape(node)):
                 if isinstance(size, sympy.Symbol) and size not in self._symbols:
@@ -116,11 +120,12 @@ class Lister:
         return self._names[node]
 
     def _use(self, node: fx.Node, reader: _Scope) -> str:
+        """Returns how a statement in the layer `reader` refers to a node, so that equal layers read the same."""
         if _is_size(node):
             return self._size(expression(value(node)))
         scope, name = self._name(node)
         if node.op == "placeholder" and scope.number == reader.number >= 0 and scope != reader:
-            return f"{scope.stack}i.{name}"  # such as this layer's cache
+            return f"{scope.stack}i.{name}"  # It is an input with this layer's number, such as its cache.
         if scope == reader or (scope == _Scope() and node.op == "placeholder"):
             return name
         if scope == _Scope():
@@ -155,8 +160,10 @@ class Lister:
 
 
 def _folded(blocks: list[tuple[_Scope, list[Line]]]) -> list[Line]:
+    """Joins the blocks into one listing, in which each run of equal layers is shown once."""
+
     def reading(block: tuple[_Scope, list[Line]]) -> Any:
-        scope, lines = block  # to layer 1, layer 0 is also the previous one
+        scope, lines = block  # To layer 1, layer 0 is also the previous one.
         return scope.stack, [line.text.replace(f"{scope.stack}0.", "previous.") for line in lines]
 
     folded: list[Line] = []

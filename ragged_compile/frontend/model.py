@@ -32,6 +32,7 @@ class CompiledModel(Attachment):
         self._installed: list[tuple[nn.Module, list[StandIn | Watcher]]] = []
 
     def entry_for(self, original: Function) -> Entry:
+        """Returns a new entry that shares this model's store and ledger."""
         return Entry(original, self.store, self.ledger)
 
     def take_over(self, module: nn.Module) -> None:
@@ -70,7 +71,10 @@ class CompiledModel(Attachment):
 
 
 class _DecoratedEntry(Entry):
-    """A decorated method is shared by all modules of its class, but each has its own ledger and can be restored."""
+    """The entry of a decorated function.
+
+    A decorated method is shared by all modules of its class, but each has its own ledger and can be restored alone.
+    """
 
     def __init__(self, original: Function, store: Store) -> None:
         super().__init__(original, store, Ledger(PROCESS))

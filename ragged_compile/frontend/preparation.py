@@ -11,6 +11,7 @@ from ragged_compile.partial.probe import prepare_partials
 
 
 def replaced_function() -> Remark | None:
+    """Returns a reason to run the plain model if a function of `torch.nn.functional` has been replaced."""
     name = _compat.replaced_function()
     return Remark(Reason.UNSUPPORTED_GRAPH, f"torch.nn.functional.{name} has been replaced") if name else None
 

@@ -16,24 +16,29 @@ NAMES = ("lower", "simplify", "find-attention", "read-masks", "pack", "split")
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
+    """The listing of a graph after one pass."""
+
     name: str
     lines: list[Line]
 
 
 class Stages:
+    """The observer of one graph's passes. With `keep`, it also stores each listing for `explain`."""
+
     def __init__(self, keep: bool) -> None:
         self._keep, self._lister = keep, Lister()
         self.kept: list[Stage] = []
 
     def fork(self) -> "Stages":
-        """A graph's variants share its first stages."""
+        """Returns a copy for one variant to go on with, since a graph's variants share its first stages."""
         other = Stages(self._keep)
         other._lister, other.kept = self._lister.fork(), list(self.kept)
         return other
 
     def observe(self, name: str, module: fx.GraphModule) -> None:
+        """Shows the graph after the stage `name`. It makes no listing unless something wants one."""
         label = f"ragged_{NAMES.index(name) + 1}_{name.replace('-', '_')}"
-        if depyf.is_dumping():  # later passes change this graph, so depyf gets a copy
+        if depyf.is_dumping():  # Later passes change this graph, so depyf gets a copy.
             depyf.dump(label, fx.GraphModule(module, copy.deepcopy(module.graph)))
         for_torch = _compat.wants_graph_code()
         if not (self._keep or for_torch or log.isEnabledFor(logging.DEBUG)):

@@ -1,4 +1,4 @@
-"""What is traced in place of torch's functions that would break the graph, or act otherwise under a compiler."""
+"""What Dynamo traces in place of torch's functions that would break the graph, or act differently when compiled."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ def ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any,
     blank: int = 0, reduction: str = "mean", zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
+    """Computes `F.ctc_loss` through an op that Dynamo can trace, and that shows which frames it reads."""
     frames, labels = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
     if torch.is_autocast_enabled(log_probs.device.type) and log_probs.dtype != torch.float64:
         log_probs = log_probs.float()
@@ -26,12 +27,18 @@ def ctc_loss(
 
 
 def causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-    """Given no hint, torch.nn's layers compare the mask with a causal one. Using the mask itself gives the same."""
+    """Tells torch.nn's transformers that a mask is causal only if the caller said so.
+
+    Given no hint, they would compare the mask with a causal one. Applying the mask itself gives the same result.
+    """
     return is_causal is True
 
 
 def _has_torchs_own_layers(stack: Any) -> bool:
-    """Another layer may go by the hint alone."""
+    """Tells whether a stack holds only torch's own unchanged layers.
+
+    Any other layer may go by the causal hint alone.
+    """
     layers = list(getattr(stack, "layers", [None]))
     if not all(type(layer) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) for layer in layers):
         return False
@@ -45,7 +52,7 @@ _torchs_encoder = nn.TransformerEncoder.forward
 
 
 def _may_skip_padding(stack: Any, src: Tensor) -> bool:
-    """The conditions of `nn.TransformerEncoder`'s path for nested tensors, but for those on the masks."""
+    """Tests the conditions of `nn.TransformerEncoder`'s nested-tensor path, except those on the masks."""
     layer = stack.layers[0]
     if layer.training or not (getattr(stack, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()):
         return False
@@ -53,12 +60,8 @@ def _may_skip_padding(stack: Any, src: Tensor) -> bool:
         return False
     attention = layer.self_attn
     parts = attention.out_proj, layer.norm1, layer.norm2, layer.linear1, layer.linear2
-    operands = [
-        src,
-        attention.in_proj_weight,
-        attention.in_proj_bias,
-        *(x for part in parts for x in (part.weight, part.bias)),
-    ]
+    operands = [src, attention.in_proj_weight, attention.in_proj_bias]
+    operands += [x for part in parts for x in (part.weight, part.bias)]
     needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     return not (needs_gradients or torch.overrides.has_torch_function(operands))
 
@@ -67,16 +70,16 @@ def transformer_encoder(
     self: Any, src: Tensor, mask: Tensor | None = None, src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor:  # fmt: skip
-    """In eager inference, a batch that is padded on the right gets zeros in its pad rows.
+    """Runs `nn.TransformerEncoder.forward` so that it gives eager's results in the pad rows too.
 
-    Under a compiler it wouldn't.
+    In eager inference, a batch that is padded on the right gets zeros in its pad rows. Compiled, it wouldn't.
     """
     if mask is not None or src_key_padding_mask is None or not _may_skip_padding(self, src):
         return _torchs_encoder(self, src, mask, src_key_padding_mask, is_causal)
     is_padding = is_skipped = src_key_padding_mask != 0
     if getattr(self, "mask_check", True):
         is_skipped = is_padding & (is_padding[:, :-1] <= is_padding[:, 1:]).all()
-    else:  # It then takes each sequence's tokens to be its first.
+    else:  # Without that check, torch takes each sequence's real tokens to be its first ones.
         columns = torch.arange(src.shape[1], device=src.device)
         src_key_padding_mask = is_skipped = columns >= (~is_padding).sum(1, keepdim=True)
     for layer in self.layers:
@@ -86,7 +89,10 @@ def transformer_encoder(
 
 
 def _dense_blocks(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """A list of blocks for each block of queries, as marks."""
+    """Turns the list of key blocks for each block of queries into booleans.
+
+    An extra column takes the unused entries.
+    """
     is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     marks = torch.zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool, device=indices.device)
     return marks.scatter(-1, torch.where(is_listed, indices.long().clamp(max=columns), columns), True)
@@ -95,7 +101,10 @@ def _dense_blocks(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 def compiled_flex_attention(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Any = None, block_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Compiled, FlexAttention goes by its lists of blocks, and asks `mask_mod` only within those that aren't full."""
+    """Runs FlexAttention with the mask that its compiled form applies.
+
+    That form goes by the `BlockMask`'s lists of blocks, and asks `mask_mod` only within the blocks that aren't full.
+    """
     if block_mask is None:
         return flex_attention(query, key, value, score_mod, block_mask, *args, **kwargs)
     (height, width), mask_mod = block_mask.BLOCK_SIZE, block_mask.mask_mod
@@ -118,6 +127,7 @@ def compiled_flex_attention(
 
 
 def install() -> None:
+    """Has Dynamo use these substitutes whenever it traces for our backend."""
     _compat.substitute_method(flex_attention, compiled_flex_attention, only_if_compiled=True)
     _compat.substitute_method(_torchs_encoder, transformer_encoder)
     _compat.substitute(F.ctc_loss, ctc_loss, None)

@@ -14,18 +14,20 @@ from ragged_compile.passes.pack.work import PaddedWork, padded_work, unlowered_w
 
 
 class Traits(NamedTuple):
+    """The facts about a graph that hold for all its variants."""
+
     work: PaddedWork
     under_autocast: bool
     plain_outputs: Sequence[int]  # These are handed out as plain, whole tensors.
-    partial_inputs: Sequence[int]  # This and the next three number its arguments.
+    partial_inputs: Sequence[int]  # This field and the next three hold positions of arguments.
     plain_inputs: Sequence[int]
     written: Sequence[int] = ()
     learned: Sequence[int] = ()
     is_random: bool = False
-    communicates: bool = False  # It does so with other ranks, so no call may run twice.
+    communicates: bool = False  # It talks to other ranks, so no call may run twice.
     has_mixers: bool = False
     is_step: bool = False  # It is a decode step, with its sequences packed.
-    tolerance: float = 0  # How far its packed results may differ from its padded ones by rounding.
+    tolerance: float = 0  # Its packed results may differ this much from its padded ones by rounding.
 
     @property
     def trains(self) -> bool:
@@ -53,5 +55,6 @@ class Traits(NamedTuple):
 
     @staticmethod
     def of_unlowered(graph: fx.Graph, around: Surroundings) -> "Traits":
+        """Returns the traits of a graph that wasn't analysed, and so always runs padded."""
         plain = sorted(around.stored | around.untraced)
         return Traits(unlowered_work(graph), bool(ambient_state()), plain, around.partial_inputs, around.plain_inputs)

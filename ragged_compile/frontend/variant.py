@@ -28,23 +28,25 @@ from ragged_compile.runtime.runner import Outcome, Runner
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
+    """A graph's rewrite for one policy, or the reason why there is none."""
+
     needs: Needs | None = None
     findings: tuple[Finding, ...] = ()
-    runner: Runner | None = None  # None: nothing packs
-    refusal: Remark | None = None  # why the graph as a whole runs padded
+    runner: Runner | None = None  # It is None if nothing packs.
+    refusal: Remark | None = None  # It says why the graph as a whole runs padded.
     error: Exception | None = None
     row_sets: RowSets | None = None
-    parts: fx.GraphModule | None = None  # the split graph that the runner's program was made from
-    work_per_token: Sequence[int] = ()  # by row set
-    caution: Remark | None = None  # told on each call; `strict` doesn't object to it
+    parts: fx.GraphModule | None = None  # This is the split graph that the runner's program was made from.
+    work_per_token: Sequence[int] = ()  # It counts the multiplications for one token of each row set.
+    caution: Remark | None = None  # It is reported on each call, and `strict` doesn't object to it.
     policy: Policy = Policy.EXACT
-    guesses: bool = False  # see `HandedOut`
-    runs_to_the_end: bool = False  # see `Needs`
-    stages: tuple[Stage, ...] = ()  # kept only for `explain`
+    guesses: bool = False  # It computes extra rows that a caller is only guessed to read.
+    runs_to_the_end: bool = False  # A packed recurrence runs to each sequence's last column, for its final state.
+    stages: tuple[Stage, ...] = ()  # They are kept only for `explain`.
 
     @functools.cached_property
     def remarks(self) -> list[tuple[Remark, bool]]:
-        """What each call reports, and whether `strict` objects to it."""
+        """The remarks that each call reports, and whether `strict` objects to each."""
         found = [(finding.remark, finding.wasteful) for finding in self.findings if finding.remark]
         return [*found, (self.caution, False)] if self.caution else found
 
@@ -53,14 +55,15 @@ class Variant:
 class GraphRun:
     """What one call did with one graph."""
 
-    graph: Any  # Its `CompiledGraph`.
+    graph: Any  # It is a `CompiledGraph`.
     variant: Variant
-    refusal: Remark | None  # Why it ran padded, or saved nothing.
-    arguments: Sequence[Any]  # As they were before the run. Those that it writes to are copies, if anything needs that.
+    refusal: Remark | None  # It says why the graph ran padded, or saved nothing.
+    # These are as they were before the run. Those that the graph writes to are copies, if anything needs that.
+    arguments: Sequence[Any]
     outcome: Outcome | None = None  # It is None if the graph ran padded.
     random_state: RandomState | None = None
     attended: dict[str, Attended] = dataclasses.field(default_factory=dict)  # Only a tool's run has these last two.
-    results: Sequence[Any] = ()  # The outputs, and then the arguments that were written to.
+    results: Sequence[Any] = ()  # They are the outputs, and then the arguments that were written to.
 
     @property
     def selection(self) -> Selection | None:
@@ -69,6 +72,7 @@ class GraphRun:
 
 
 def _why_no_capture(analysis: Analysis) -> str | None:
+    """Says why the graph can never run under CUDA graphs, or returns None if it can."""
     devices = {space.device for space in analysis.axes.spaces}
     if len(devices) != 1 or cuda.of(devices.pop()) is None:
         return "CUDA graphs need all tokens on one CUDA device"
@@ -80,22 +84,20 @@ def _why_no_capture(analysis: Analysis) -> str | None:
 
 
 def failed(error: Exception) -> Variant:
+    """Returns the variant for a graph whose passes raised. It runs padded, and reports the cause."""
     if isinstance(error, Refusal):
         return Variant(refusal=error.remark)
     return Variant(refusal=Remark(Reason.INTERNAL_ERROR, str(error).strip()[:400]), error=error)
 
 
-def _packs(findings: Sequence[Finding]) -> int:
-    return sum(finding.remark is None for finding in findings)
-
-
 def _judged(analysis: Analysis, policy: Policy, ends_in_padding: bool) -> Variant:
-    """Leaving out the pad rows' keys pays only in inference on a CPU, and only if all the layers then pack."""
-    if (
-        policy is Policy.EXACT
-        and not analysis.learned
-        and all(x.device.type == "cpu" and not cuda.of(x.device) for x in analysis.axes.spaces)
-    ):
+    """Finds the rows that each node needs under a policy, and returns a variant that has no runner yet.
+
+    For `Policy.EXACT` it first tries `Policy.QUERIES`, which computes no keys or values for the pad rows. That pays
+    only in inference on a CPU, and only if all the layers then pack.
+    """
+    is_on_cpu = all(x.device.type == "cpu" and not cuda.of(x.device) for x in analysis.axes.spaces)
+    if policy is Policy.EXACT and not analysis.learned and is_on_cpu:
         variant = _judged(analysis, Policy.QUERIES, ends_in_padding)
         if variant.needs and variant.needs.handed_out.pad_queries and not any(each.remark for each in variant.findings):
             return variant
@@ -105,9 +107,10 @@ def _judged(analysis: Analysis, policy: Policy, ends_in_padding: bool) -> Varian
 
 
 def build(analysis: Analysis, policy: Policy, ends_in_padding: bool, options: Options, stages: Stages) -> Variant:
+    """Runs the remaining passes for one policy. If one of them fails, the variant runs padded."""
     try:
         variant = _judged(analysis, policy, ends_in_padding)
-        if variant.needs and _packs(variant.findings):
+        if variant.needs and any(finding.remark is None for finding in variant.findings):
             no_capture = _why_no_capture(analysis)
             row_sets = RowSets(variant.needs, specialises=bool(no_capture) or options.cudagraphs == "off")
             parts = pipeline.rewrite(row_sets, options, stages.observe)

@@ -25,10 +25,10 @@ from ragged_compile.integrations.transformers.hooks import models_behind
 
 
 class Watcher(Attachment, abc.ABC):
-    """Is what a module calls in place of itself. Dynamo and pickles pass over the attribute that holds it."""
+    """What a module calls in place of itself. Dynamo and pickles pass over the attribute that holds it."""
 
     _was_entered = False
-    _context: object = None  # That of the calls which it makes itself.
+    _context: object = None  # It is Dynamo's context for the compiled calls that this watcher starts itself.
 
     def __init__(self, module: nn.Module, model: nn.Module, store: Store, ledger: Ledger) -> None:
         self._module, self._model, self._store, self._ledger = module, model, store, ledger

@@ -1,1 +1,1 @@
-"""Private. Runs a split graph: compiled pieces, token buckets and CUDA graphs."""
+"""Runs a `Program`: its compiled pieces, its token buckets and its CUDA graphs."""

@@ -18,8 +18,16 @@ Compile = Callable[[_compat.FakeTensorMode, list[Any]], Compiled]  # It is given
 
 
 class BySize:
+    """The compiled forms of one function.
+
+    `find(*sizes)` returns one that serves those sizes, and compiles if none does.
+    """
+
     def __init__(self, compile_for: Compile, typical: Sequence[int] = ()) -> None:
-        """With `typical` sizes, the first form is compiled for those, whatever the first call's are."""
+        """Compiles nothing yet.
+
+        With `typical` sizes, the first form will be for those, whatever the first call's are.
+        """
         self._compile_for, self._typical = compile_for, typical
         self._forms: list[tuple[Compiled, Callable[..., bool]]] = []
         self.find = functools.lru_cache(_SIZES_REMEMBERED)(self._find)

@@ -23,16 +23,16 @@ log = logging.getLogger("ragged_compile")
 _TYPICAL_TOKENS = 2056
 _pieces: weakref.WeakValueDictionary[Any, "Piece"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-Learned = tuple[bool, ...]  # which of a piece's inputs require a gradient; empty if none does
+Learned = tuple[bool, ...]  # It marks the inputs of a piece that require a gradient, and is empty if none does.
 
 
 class Piece:
-    """Call it with the token count and its tensors, weights included."""
+    """A piece as a function of the token count and then its tensors, weights included. It compiles on first use."""
 
     def __init__(self, step: PieceStep, compiler: str) -> None:
         self.module, self.specs, self._compiler = as_module(step.code, takes_size=True), step.specs, compiler
         self._to_compile = step.to_compile
-        self.number = next(_numbers)  # names it in profiles and dumps
+        self.number = next(_numbers)  # It names the piece in profiles and dumps.
         self._loose = [position for position, spec in enumerate(step.specs) if spec.stride is None]
         self._forms: dict[Learned, BySize] = {}
         self._failure: Remark | None = None
@@ -42,8 +42,10 @@ class Piece:
 
     @staticmethod
     def of(step: PieceStep, compiler: str) -> "Piece":
+        """Returns the piece for a step. Steps with equal code share one, so equal layers compile once."""
         settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
-        key = repr(step.code), step.specs, step.to_compile and compiler, settings  # repr tells 1 from 1.0 and True
+        # The code's `repr` tells 1 from 1.0 and True, which `==` doesn't.
+        key = repr(step.code), step.specs, step.to_compile and compiler, settings
         return _pieces.get(key) or _pieces.setdefault(key, Piece(step, compiler))
 
     def __call__(self, size: int, *tensors: Tensor) -> Any:
@@ -64,6 +66,7 @@ class Piece:
         return self._forms[learned].find(size)(size, *arguments)
 
     def _uncompiled(self, size: int, *tensors: Tensor) -> Any:
+        """Runs the piece's ops eagerly after Inductor has failed, and reports that on each call."""
         assert self._failure
         running.report(self._failure)
         return self.module.forward(size, *tensors)
@@ -94,4 +97,5 @@ def _example(spec: Spec, tokens: Any) -> Tensor:
 
 
 def any_compiled() -> bool:
+    """Tells whether Inductor has compiled any piece that is still in use."""
     return any(piece._forms and not piece._failure for piece in list(_pieces.values()))

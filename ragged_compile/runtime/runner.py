@@ -19,6 +19,8 @@ from ragged_compile.runtime.ways import InOrder, ProgramCall, Way
 
 
 class Outcome(NamedTuple):
+    """The results of one run of a program, and the name of the way that ran it."""
+
     outputs: tuple[Any, ...]
     selection: Selection | Tally  # It tells the rows that the outputs were computed on.
     way: str
@@ -26,6 +28,8 @@ class Outcome(NamedTuple):
 
 
 class Runner:
+    """A program with the ordered list of ways to run it."""
+
     def __init__(
         self,
         program: Program,

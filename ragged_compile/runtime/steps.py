@@ -18,10 +18,10 @@ from ragged_compile.runtime.pieces import Piece
 
 @dataclasses.dataclass(eq=False)
 class BoundStep:
-    """See `Step`."""
+    """A program's `Step`, with the function that runs it. The fields that they share mean the same."""
 
     kind: Kind
-    function: Callable[..., Any]  # returns a tuple
+    function: Callable[..., Any]  # It returns one value for each output.
     inputs: Slots
     outputs: Slots
     row_set: int = 0
@@ -36,6 +36,7 @@ class BoundStep:
         return [sizes[self.row_set], *inputs] if self.kind is Kind.PIECE else inputs
 
     def finish(self, values: list[Any], results: Sequence[Any]) -> None:
+        """Puts the step's results in their slots, and clears the slots that no later step reads."""
         for slot, result in zip(self.outputs, results, strict=True):
             values[slot] = result
         for slot in self.frees:
@@ -48,7 +49,10 @@ def run_steps(steps: Sequence[BoundStep], values: list[Any], sizes: Sequence[int
 
 
 def summary_of(steps: Sequence[BoundStep]) -> BoundStep:
-    """The slots that a run of steps reads from outside, leaves for later, and frees."""
+    """Returns one step that stands for several.
+
+    It has the slots that they read from outside, leave for later steps, and free. Its function is a placeholder.
+    """
     made = [slot for step in steps for slot in step.outputs]
     freed = {slot for step in steps for slot in step.frees}
     inputs = tuple(dict.fromkeys(slot for step in steps for slot in step.inputs if slot not in made))
@@ -57,26 +61,30 @@ def summary_of(steps: Sequence[BoundStep]) -> BoundStep:
 
 
 class MixerRun:
+    """The function of a `RunStep`, which calls a mixer's ragged op."""
+
     def __init__(self, step: RunStep) -> None:
         self.step, op = step, op_of(step.operation)
-        self.fills_buffer = op in STEP_FORMS  # it takes `out`
+        self.fills_buffer = op in STEP_FORMS  # Such an op can write its result into `out`.
         self._op = functools.partial(STEP_FORMS[op], layer=step.layer) if self.fills_buffer else op
 
     def __call__(self, *inputs: Any, **out: Tensor) -> list[Tensor]:
         args, kwargs = self.step.operation.args, self.step.operation.kwargs
-        results = self._op(
-            *filled(args, inputs), **dict(zip(kwargs, filled([*kwargs.values()], inputs), strict=True)), **out
-        )
+        keywords = dict(zip(kwargs, filled([*kwargs.values()], inputs), strict=True))
+        results = self._op(*filled(args, inputs), **keywords, **out)
         return [results] if isinstance(results, Tensor) else [results[at] for at in self.step.results]
 
 
 @dataclasses.dataclass(frozen=True)
 class StepMaker:
+    """What binds the steps of one program to their functions."""
+
     program: Program
     compiler: str
-    show: Callable[[str, fx.GraphModule], None]  # is given each module that will run, for a debugger
+    show: Callable[[str, fx.GraphModule], None]  # It is given each module that will run, for a debugger.
 
     def _piece_function(self, step: PieceStep, piece: Piece) -> Callable[..., Any]:
+        """Wraps a piece in what its step asks for: frozen weights, the C++ kernels, both or neither."""
         is_weight = [slot in self.program.weights for slot in step.inputs]
 
         def in_torch(piece: Piece) -> Callable[..., Any]:
@@ -91,7 +99,7 @@ class StepMaker:
         bound = BoundStep(step.kind, tuple, step.inputs, step.outputs, step.row_set, step.frees, step.checkpoint)
         if isinstance(step, EagerStep):
             module = as_module(step.code)
-            self.show(f"ragged_eager_{number}", module)  # it may replace `forward`
+            self.show(f"ragged_eager_{number}", module)  # This may replace the module's `forward`.
             bound.function = module.forward
         elif isinstance(step, SelectStep):
             select, arguments = self.program.selector.select, step.arguments

@@ -15,11 +15,14 @@ from torch.utils.checkpoint import checkpoint
 from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.runtime.steps import BoundProgram, BoundStep, run_steps, summary_of
 
-Results = tuple[tuple[Any, ...], Selection | Tally]  # A graph's outputs, and the rows that they were computed on.
+# These are a graph's outputs, and the rows that they were computed on.
+Results = tuple[tuple[Any, ...], Selection | Tally]
 
 
 @dataclasses.dataclass
 class ProgramCall:
+    """One call of a program, as each way is given it."""
+
     bound: BoundProgram
     arguments: Sequence[Any]
     admit: Callable[[Selection], None] | None  # It is shown the rows before any work is done, and may raise.

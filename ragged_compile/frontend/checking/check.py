@@ -20,8 +20,10 @@ from ragged_compile.passes.lower.mutation import final_writes, whole_of
 
 
 class Check:
+    """The comparison of one packed run with the padded graph."""
+
     def __init__(self, padded: fx.GraphModule, arguments: Sequence[Any], written: Sequence[int]) -> None:
-        """Made before the packed run. `written` numbers the arguments that the graph writes to."""
+        """Saves the state before the packed run. `written` holds the positions of the arguments that are written to."""
         self._padded, self._arguments, self._written = padded, arguments, written
         self._before = self._copied(arguments)
         self._random_state = RandomState(arguments)
@@ -30,8 +32,9 @@ class Check:
         return [given.clone() if at in self._written else given for at, given in enumerate(arguments)]
 
     def undo_packed_run(self) -> None:
+        """Restores the random state and the written arguments, so that the call can start again padded."""
         self._random_state.restore()
-        for at in self._written:  # with its history, if the write has one
+        for at in self._written:  # The copy is recorded by autograd wherever the write was.
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._arguments[at].is_leaf):
                 self._arguments[at].copy_(self._before[at])
 
@@ -42,11 +45,7 @@ class Check:
         run = dataclasses.replace(packed, arguments=self._before, results=results)
         lowered, tolerance, culprit = packed.variant.needs.analysis.module.graph, run.graph.traits.tolerance, None
         # The extra runs count in no statistic, and a checkpoint around the model mustn't see what they save.
-        with (
-            running.Call(stats.Ledger(), explaining=True),
-            _compat.outside_checkpoints(),
-            RandomState(self._before),
-        ):
+        with running.Call(stats.Ledger(), explaining=True), _compat.outside_checkpoints(), RandomState(self._before):
             self._random_state.restore()
             if (wrong := self._first_wrong(run, tolerance)) is not None:
                 culprit = first_difference(run, kernel, tolerance)
@@ -61,6 +60,7 @@ class Check:
         return _remark(f"the result {node.name} (run op by op, all before it agree)", source_line(node))
 
     def _first_wrong(self, run: GraphRun, tolerance: float) -> int | None:
+        """Runs the padded graph, and returns the position of the first result that differs from the packed one."""
         own = self._copied(self._before)
         expected = [*self._padded(*own), *(own[at] for at in self._written)]
         with torch.no_grad():

@@ -23,7 +23,10 @@ def _parts(item: Any, path: str) -> dict[str, Any]:
 def tensors_in(
     item: Any, path: str, numbers: bool = False, within: frozenset[int] = frozenset()
 ) -> Iterator[tuple[str, Tensor]]:
-    """Looks inside containers, and inside objects such as caches. With `numbers`, arrays and numbers count too."""
+    """Yields each tensor in `item` with its path, looking inside containers and inside objects such as caches.
+
+    With `numbers`, it also yields arrays and numbers, as tensors.
+    """
     is_array = getattr(getattr(item, "dtype", None), "kind", "") in tuple("fiub")
     if isinstance(item, Tensor):
         yield path, item
@@ -35,11 +38,11 @@ def tensors_in(
 
 
 def differs(actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    """Where they differ by more than `tolerance` of the value's size plus the tensor's mean size."""
+    """Marks the elements that differ by over `tolerance` times the sum of their own and the mean magnitude."""
     if not (expected.is_floating_point() or expected.is_complex()):
         return actual != expected
     actual, expected = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (actual, expected))
     sizes = expected.abs()
-    usual = sizes[sizes < -HIDES]  # neither NaN nor a mask's fill
+    usual = sizes[sizes < -HIDES]  # This leaves out NaN and a mask's large fill.
     floor = tolerance * float(usual.mean()) if usual.numel() else 0.0
     return ~torch.isclose(actual, expected, rtol=tolerance, atol=floor, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Finds the first node at which a packed graph parts from the padded one."""
+"""Finds the first node at which a packed graph differs from the padded one."""
 
 import dataclasses
 import itertools
@@ -23,10 +23,12 @@ _SEQUENCES_SHOWN = 8
 
 @dataclasses.dataclass(frozen=True)
 class Culprit:
+    """The first node that differs, and the tokens at which it does."""
+
     node: str
     module: str
     source: str
-    rows: list[tuple[int, int]]  # (sequence, column)
+    rows: list[tuple[int, int]]  # Each is a sequence and a column.
 
     def __str__(self) -> str:
         lines = [("in", self.module), ("at", self.source), ("rows", _rows_text(self.rows))]
@@ -34,15 +36,17 @@ class Culprit:
 
 
 def _rows_text(rows: list[tuple[int, int]]) -> str:
-    groups = [(row, [column for _, column in group]) for row, group in itertools.groupby(rows, lambda pair: pair[0])]
+    by_sequence = itertools.groupby(rows, lambda pair: pair[0])
+    groups = [(sequence, [column for _, column in group]) for sequence, group in by_sequence]
     told = [
-        f"row {row} ({len(at)} column{'s' * (len(at) > 1)}, {at[0]} to {at[-1]})"
-        for row, at in groups[:_SEQUENCES_SHOWN]
+        f"row {sequence} ({len(at)} column{'s' * (len(at) > 1)}, {at[0]} to {at[-1]})"
+        for sequence, at in groups[:_SEQUENCES_SHOWN]
     ]
     return ", ".join(told) + f" and {len(groups) - _SEQUENCES_SHOWN} more" * (len(groups) > _SEQUENCES_SHOWN)
 
 
 def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
+    """Runs a graph op by op on the run's arguments, and returns the value of every node."""
     interpreter = fx.Interpreter(module, garbage_collect_values=False)
     written = written_inputs(module.graph)
     with torch.no_grad(), autocast_state({}), RandomState(run.arguments):
@@ -50,14 +54,17 @@ def _values(module: fx.GraphModule, run: GraphRun) -> dict[fx.Node, Any]:
     return interpreter.env
 
 
-def _packed_layout(layout: Layout, rows: int) -> Layout:
-    row, column = layout
+def _packed_layout(layout: Layout, sequences: int) -> Layout:
+    """Returns the layout that a padded tensor takes once its sequences are packed into one."""
+    sequence, column = layout
     assert column
-    rows_are_inner = row is not None and row.dim == column.dim and row.inner < column.inner
-    return Layout(None, Place(column.dim, column.inner // rows if rows_are_inner else column.inner))
+    sequences_are_inner = sequence is not None and sequence.dim == column.dim and sequence.inner < column.inner
+    return Layout(None, Place(column.dim, column.inner // sequences if sequences_are_inner else column.inner))
 
 
 class _Search:
+    """The values of the padded graph and of its packed form, on the arguments of one run."""
+
     def __init__(self, run: GraphRun, kernel: str, tolerance: float) -> None:
         assert run.variant.row_sets
         self._row_sets, self._needs, self._tolerance = run.variant.row_sets, run.variant.row_sets.needs, tolerance
@@ -67,7 +74,10 @@ class _Search:
         self._selection = next(item for item in self.actual.values() if isinstance(item, Selection))
 
     def wrong_rows(self, node: fx.Node) -> list[tuple[int, int]] | None:
-        """Among the rows that something needs. None if it is right; empty if it is wrong and has no rows."""
+        """Lists the tokens at which a packed graph's node is wrong, among those that something needs.
+
+        Returns None if the node is right or can't be compared, and an empty list if it is wrong but isn't per-token.
+        """
         origin, needs, selection = node.meta.get("origin"), self._needs, self._selection
         actual, expected = self.actual[node], self._expected.get(origin)  # type: ignore[arg-type]
         if not (origin and node.op == "call_function" and isinstance(actual, Tensor) and isinstance(expected, Tensor)):
@@ -89,11 +99,11 @@ class _Search:
             actual = tokens_first(actual, layout, *shape)[needed]
         wrong = differs(actual, expected, self._tolerance).cpu()
         places = needed.nonzero()[wrong.flatten(1).any(1) if wrong.ndim > 1 else wrong]
-        return [(row, column) for row, column in places.tolist()] or None
+        return [(sequence, column) for sequence, column in places.tolist()] or None
 
 
 def first_difference(run: GraphRun, kernel: str, tolerance: float) -> Culprit | None:
-    """Runs both graphs again, op by op and uncompiled."""
+    """Runs both graphs again, op by op and uncompiled, and returns the first node that differs."""
     search = _Search(run, kernel, tolerance)
     for node in search.actual:
         if (rows := search.wrong_rows(node)) is not None:

@@ -1,4 +1,4 @@
-"""Finds the places at which the contract lets one run's results hold zeros."""
+"""Finds the padding positions at which a packed run's results may hold zeros where the padded graph's don't."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -18,14 +18,14 @@ from ragged_compile.passes.lower.mutation import final_writes, written_inputs
 
 @dataclasses.dataclass(frozen=True)
 class Padding:
-    """The rows that may hold zeros, of a tensor that a graph handed out."""
+    """A tensor that a graph handed out, and the rows of it that may hold zeros."""
 
     tensor: Tensor
-    by_token: Callable[[Tensor], Tensor]  # views a tensor of this shape as [sequences, columns, ...]
+    by_token: Callable[[Tensor], Tensor]  # It views a tensor of this shape as [sequences, columns, ...].
     dropped: Tensor
 
     def within(self, view: Tensor) -> Tensor:
-        """The same places, in any view of that tensor."""
+        """Marks the elements of those rows in `view`, which may be any view of the tensor."""
         size = self.tensor.untyped_storage().nbytes() // self.tensor.itemsize
         flags = torch.zeros(size, dtype=torch.bool, device=view.device)
         own = flags.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset())
@@ -34,6 +34,7 @@ class Padding:
 
 
 def paddings_of(run: GraphRun) -> Iterator[Padding]:
+    """Yields a `Padding` for each output or written argument that the run may have left rows out of."""
     needs, selection = run.variant.needs, run.selection
     if not (needs and selection):
         return
@@ -47,10 +48,8 @@ def paddings_of(run: GraphRun) -> Iterator[Padding]:
             return part.target(*fx.map_arg(part.args, written))  # type: ignore[operator]
         return wholes[part] if part in wholes else size(_compat.expression(value(part)))
 
-    for node, tensor in [
-        *zip(returned, run.results, strict=False),
-        *((new, written(part)) for part, new in writes.items()),
-    ]:
+    handed_out = [*zip(returned, run.results, strict=False), *((new, written(part)) for part, new in writes.items())]
+    for node, tensor in handed_out:
         if isinstance(node, fx.Node) and (kept := needs.handed_out.rows[node]) != ALL:
             space, layout = needs.analysis.axes.tokens[node]
             dropped = ~rows_in(kept, needs.inputs.index(space), selection)

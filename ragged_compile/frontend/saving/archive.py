@@ -14,8 +14,8 @@ _MOST_BYTES = {_MANIFEST: 64 << 20, _BUNDLE: 2 << 30}
 
 
 def write(path: Path, manifest: dict[str, Any], bundle: bytes) -> None:
-    """A reader sees the old file or the new one, whole."""
-    path = path.resolve()  # through a link
+    """Writes the file atomically, so a reader sees either the old file or the whole new one."""
+    path = path.resolve()  # If the path is a link, its target is replaced.
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a program is saved as one file")
     if not path.parent.is_dir():
@@ -34,7 +34,7 @@ def write(path: Path, manifest: dict[str, Any], bundle: bytes) -> None:
 
 
 def read(path: Path) -> tuple[dict[str, Any], bytes]:
-    """The pickle is left as bytes, and is empty if the file has another version."""
+    """Returns the manifest and the pickle's bytes. Those are empty if the file has another version of the format."""
 
     def member(archive: zipfile.ZipFile, name: str) -> bytes:
         if archive.getinfo(name).file_size > _MOST_BYTES[name]:

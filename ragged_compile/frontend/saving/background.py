@@ -30,7 +30,7 @@ from ragged_compile.frontend.saving.bundle import Bundle
 from ragged_compile.frontend.saving.modes import Modes
 from ragged_compile.frontend.saving.store import Store
 
-Job = Callable[[Any, Any], Store]  # compiles for a call's args and kwargs
+Job = Callable[[Any, Any], Store]  # A job compiles for one call's args and kwargs.
 
 _COMPILING = Remark(Reason.COMPILING, "the call ran eagerly while its graph compiles")
 _MOST_ATTEMPTS, _MOST_UNUSED, _MOST_SECONDS = 3, 32, 3600
@@ -38,11 +38,12 @@ _WORKER = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from
 
 
 def _work(job: Job, modes: Modes, arguments: Any, file: IO[bytes]) -> None:
-    """In the other process. It writes a `Bundle`, or the cause of there being none."""
+    """Runs the job in the other process, and writes a `Bundle` to `file`, or else the reason why there is none."""
     outcome: Bundle | str
     try:
-        warnings.simplefilter("ignore")  # the calls that follow will give them
-        with modes.entered(), running.unrecorded():  # a thread that wasn't forked may hold the ledger's lock
+        warnings.simplefilter("ignore")  # The parent's later calls will give the same warnings.
+        # Nothing is recorded, as a thread that wasn't forked may have held the ledger's lock.
+        with modes.entered(), running.unrecorded():
             frames, causes = job(*arguments).export()
         outcome = Bundle.of(frames) if frames else next(iter(causes), "Dynamo couldn't trace it")
     except Exception as error:
@@ -52,7 +53,7 @@ def _work(job: Job, modes: Modes, arguments: Any, file: IO[bytes]) -> None:
 
 
 def serve() -> None:
-    """The main function of a process that was started afresh."""
+    """Reads a job from stdin and runs it. This is the main function of a spawned process."""
     with open(sys.argv[1], "wb") as file:
         job, modes, arguments = pickle.load(sys.stdin.buffer)
         _work(job, modes, arguments, file)
@@ -63,7 +64,10 @@ def _can_fork() -> bool:
 
 
 def _let_go_of_connections() -> None:
-    """A client that waits for the end of its response mustn't wait for this process too."""
+    """Points the inherited sockets, pipes and standard streams at the null device.
+
+    Otherwise a server's client that waits for the end of its response would wait for this process too.
+    """
     null = os.open(os.devnull, os.O_RDWR)
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
@@ -72,11 +76,11 @@ def _let_go_of_connections() -> None:
 
 
 def _forked(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
-    """Returns what waits for it."""
+    """Starts the job in a forked process, and returns a function that waits for it."""
     with _compat.between_compiles() as is_free, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if not is_free:
             raise BlockingIOError
-        child = os.fork()  # which warns of the other threads
+        child = os.fork()  # The warning that is ignored here is about the other threads.
     if child:
         return lambda: _wait_for(child)
     try:
@@ -85,8 +89,8 @@ def _forked(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
             signal.signal(number, signal.SIG_DFL)
         signal.alarm(_MOST_SECONDS)
         os.nice(5)
-        # In a new thread, as the forking thread's OpenMP workers aren't forked, and its first parallel op would hang.
-        # It is made here, since Python 3.13 can't start a thread that was made before the fork.
+        # The job needs a new thread. This one's OpenMP workers weren't forked, so its first parallel op would hang.
+        # The thread is made here, since Python 3.13 can't start one that was made before the fork.
         worker = threading.Thread(target=_work, args=(job, Modes.now(), arguments, file))
         worker.start()
         worker.join()
@@ -95,27 +99,27 @@ def _forked(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
 
 
 def _wait_for(child: int) -> None:
+    """Waits for the child, and kills it if this process exits first."""
     parent = os.getpid()
 
     def stop() -> None:
-        if os.getpid() == parent:  # and not a worker that was forked meanwhile
+        if os.getpid() == parent:  # A worker that was forked meanwhile inherits this handler.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, signal.SIGKILL)
 
     atexit.register(stop)
-    with contextlib.suppress(ChildProcessError):  # a server may reap its own children
+    with contextlib.suppress(ChildProcessError):  # A server may reap its own children.
         os.waitpid(child, 0)
     atexit.unregister(stop)
 
 
 def _spawned(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
-    given = job, Modes.now(), copy.deepcopy(arguments)  # the call may change a cache
+    """Returns a function that runs the job in a new Python process and waits for it."""
+    given = job, Modes.now(), copy.deepcopy(arguments)  # They are copied, as the call may change a cache.
 
     def run() -> None:
-        command, text = (
-            [sys.executable, "-c", _WORKER.format(__name__), file.name],
-            pickle.dumps(sys.path) + pickle.dumps(given),
-        )
+        command = [sys.executable, "-c", _WORKER.format(__name__), file.name]
+        text = pickle.dumps(sys.path) + pickle.dumps(given)
         if (done := subprocess.run(command, input=text, capture_output=True, timeout=_MOST_SECONDS)).returncode:
             raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
 
@@ -123,7 +127,7 @@ def _spawned(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
 
 
 def _kind_of(arguments: Any) -> str:
-    """Calls of one kind are likely to share a graph."""
+    """Describes a call's arguments and modes, so that calls with equal descriptions are likely to share a graph."""
 
     def kind(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -135,20 +139,25 @@ def _kind_of(arguments: Any) -> str:
 
 
 class Background:
-    """One compile runs at a time. A call that comes meanwhile isn't queued: the next of its kind will start one."""
+    """The background compiles of one function, of which one runs at a time.
+
+    A call that comes meanwhile isn't queued. The next call of its kind will start a compile.
+    """
 
     def __init__(self, store: Store, make_job: Callable[[], Job]) -> None:
         self._store, self._make_job, self._lock = store, make_job, threading.Lock()
         self._waiter: threading.Thread | None = None
         self._attempts: collections.Counter[str] = collections.Counter()
         self._failures: dict[str, str] = {}
-        self._starter: int | None = None  # the id of the arguments that the latest compile is for, unless they are bad
+        # This is the id of the arguments that the latest compile is for. It is None if their call raised.
+        self._starter: int | None = None
 
     def note_success(self, arguments: Any) -> None:
+        """Forgets the attempts for a kind of call, once a compiled graph has served one."""
         self._attempts.pop(_kind_of(arguments), None)
 
     def note_error(self, arguments: Any) -> None:
-        """A compile for a call that raised says nothing about the others of its kind."""
+        """Forgets a compile whose own call raised, since it says nothing about other calls of that kind."""
         with self._lock:
             if self._starter == id(arguments):
                 self._starter = None
@@ -156,17 +165,17 @@ class Background:
                 self._failures.pop(kind, None)
 
     def submit(self, arguments: Any) -> Remark:
+        """Starts a compile for this call unless one is running. Returns the remark on why the call runs eagerly."""
         kind = _kind_of(arguments)
         with self._lock:
             if kind in self._failures:
-                return Remark(
-                    Reason.NOT_SAVED, f"this kind of call can't compile in the background: {self._failures[kind]}"
-                )
+                detail = f"this kind of call can't compile in the background: {self._failures[kind]}"
+                return Remark(Reason.NOT_SAVED, detail)
             if not (self._waiter and self._waiter.is_alive()):
                 self._attempts[kind] += 1
                 try:
                     self._start(kind, arguments)
-                except BlockingIOError:  # another thread compiles, or there is no room for a process
+                except BlockingIOError:  # Another thread is compiling, or there is no room for a process.
                     self._attempts[kind] -= 1
                 except Exception as error:
                     self._failures[kind] = first_line(error)
@@ -184,6 +193,7 @@ class Background:
         self._waiter.start()
 
     def _collect(self, kind: str, wait: Callable[[], object], file: IO[bytes]) -> None:
+        """Waits for the process, and then installs its bundle or records its failure."""
         try:
             with file:
                 wait()

@@ -11,10 +11,12 @@ from ragged_compile.runtime import pieces
 
 
 class Bundle(NamedTuple):
+    """A model's saved frames, with the kernels and compiled code that they use."""
+
     frames: list[Stored]
-    choices: dict[str, str]  # of kernels
-    library: bytes | None  # the C++ kernels
-    inductor: bytes | None  # its caches
+    choices: dict[str, str]  # They say which kernels the registry chose.
+    library: bytes | None  # It holds the built C++ kernels.
+    inductor: bytes | None  # It holds Inductor's caches.
 
     @staticmethod
     def of(frames: list[Stored]) -> "Bundle":
@@ -22,6 +24,7 @@ class Bundle(NamedTuple):
         return Bundle(frames, registry.settled(), build.built(), caches and caches[0])
 
     def install(self, store: Store) -> None:
+        """Puts the kernels and caches in place in this process, and adds the frames to `store`."""
         if self.library:
             build.install(self.library)
         if self.inductor:

@@ -1,4 +1,4 @@
-"""A compiled graph as data, and the graph that runs from that."""
+"""A compiled graph as data that can be pickled, and the graph that runs from that data."""
 
 import dataclasses
 import functools
@@ -21,15 +21,13 @@ from ragged_compile.passes.needs.outputs import Policy
 from ragged_compile.program import Program
 from ragged_compile.runtime.runner import Runner
 
-_OTHER_ROWS = Variant(
-    refusal=Remark(Reason.NOT_SAVED, "the saved program wasn't made for a caller that reads these rows")
-)
+_OTHER_ROWS = Remark(Reason.NOT_SAVED, "the saved program wasn't made for a caller that reads these rows")
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins", "ragged_compile"}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """Dynamo's graph as Python, which runs when a call must go padded."""
+    """Dynamo's graph as Python source, which runs when a call must go padded."""
 
     text: str
     names: dict[str, Any]
@@ -47,10 +45,11 @@ class _Source:
                 raise _compat.Unportable("its weights are offloaded")
             if node.target is eagerly:
                 raise _compat.Unportable("it is sharded")
-            if node.op == "call_function" and home not in _KNOWN_HOMES:  # no guard covers what that calls
+            # No guard covers the code that such a function runs.
+            if node.op == "call_function" and home not in _KNOWN_HOMES:
                 raise _compat.Unportable(f"the graph calls {node.target.__qualname__}, which Dynamo didn't trace")
         for node in module.graph.nodes:
-            node.type = None  # annotations would need their classes
+            node.type = None  # Annotations in the source would need their classes.
         code = module.graph.python_code("self")
         used = {name: value for name, value in code.globals.items() if name in code.src}
         return _Source(code.src, used, attributes)
@@ -67,9 +66,12 @@ class _Source:
 
 @dataclasses.dataclass(frozen=True)
 class SavedGraph:
+    """What is saved of a `CompiledGraph`: its padded form, its traits, and each variant with its program."""
+
     padded: _Source
     traits: Traits
-    variants: dict[tuple[Policy, bool] | None, tuple[Variant, Program | None]]  # None: it runs padded whatever the key
+    # The key is None for a graph that always runs padded.
+    variants: dict[tuple[Policy, bool] | None, tuple[Variant, Program | None]]
 
     @staticmethod
     def of(graph: CompiledGraph) -> "SavedGraph":
@@ -85,7 +87,7 @@ class SavedGraph:
 
 
 class LoadedGraph(CompiledGraph):
-    """It has no analysis, so it has only the variants that were saved."""
+    """A graph that runs from a `SavedGraph`. It has no analysis, so it has only the variants that were saved."""
 
     def __init__(self, saved: SavedGraph, options: Options) -> None:
         self.padded, self.traits, self._options, self._saved = saved.padded, saved.traits, options, saved.variants  # type: ignore[assignment]
@@ -94,7 +96,7 @@ class LoadedGraph(CompiledGraph):
         self._padded_for_good = saved.variants[None][0] if None in saved.variants else None
 
     def _build(self, policy: Policy, ends_in_padding: bool) -> Variant:
-        unsaved = Variant(refusal=ALL_ROWS_NEEDED) if policy is Policy.EXACT else _OTHER_ROWS
+        unsaved = Variant(refusal=ALL_ROWS_NEEDED if policy is Policy.EXACT else _OTHER_ROWS)
         variant, program = self._saved.get((policy, ends_in_padding), (unsaved, None))
         runner = Runner(program, self._options, depyf.dump, sum(variant.work_per_token)) if program else None
         return dataclasses.replace(variant, runner=runner)

@@ -1,4 +1,4 @@
-"""The modes of torch's that a call runs under, as plain data."""
+"""Records torch's modes as plain data, so that another process can run a call under the same ones."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,9 +10,11 @@ from ragged_compile.core.autocast import ambient_state, autocast_state
 
 
 class Modes(NamedTuple):
+    """The state of gradient mode, inference mode and autocast."""
+
     gradients: bool
     inference: bool
-    autocast: dict[str, str]  # the name of a dtype, by device
+    autocast: dict[str, str]  # It maps each device type to the name of its dtype.
 
     @staticmethod
     def now() -> "Modes":

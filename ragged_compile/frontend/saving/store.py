@@ -1,4 +1,4 @@
-"""The frames that one model has compiled or loaded."""
+"""Keeps the frames that one model has compiled or loaded, to be saved or to be used in place of a trace."""
 
 import functools
 import inspect
@@ -18,6 +18,8 @@ log = logging.getLogger("ragged_compile")
 
 
 class Stored(NamedTuple):
+    """A saved frame, with its pickled `SavedGraph`."""
+
     frame: _compat.SavedFrame
     graph: bytes
 
@@ -33,16 +35,18 @@ def _stored(frame: _compat.CompiledFrame) -> Stored:
 
 
 class Store:
+    """The frames and the options of one model."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.warmups: list[Any] = []  # their recipes
+        self.warmups: list[Any] = []  # Each describes a warm-up, so that `load` can repeat it.
         self.loaded: list[Stored] = []
-        self.reports_changes = False  # it was loaded from a file, whose user expects no compile
+        self.reports_changes = False  # It is set by a load from a file, whose user expects no compile.
         self._compiled: list[_compat.CompiledFrame] = []
         self._process = os.getpid()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
-        """A copy of a model starts with the frames that were loaded, and compiles the others for itself."""
+        """Copies only the loaded frames. A copy of a model compiles the others for itself."""
         clone = Store(self.options)
         clone.loaded = list(self.loaded)
         return clone
@@ -53,7 +57,7 @@ class Store:
         return any(graph.analysis and graph.analysis.has_dropout for graph in graphs)
 
     def export(self) -> tuple[list[Stored], list[str]]:
-        """What can be saved, and why each other frame can't."""
+        """Returns the frames that can be saved, and the reason why each other frame can't."""
         stored, causes = list(self.loaded), [] if _compat.features.SAVING.is_on else [str(_compat.features.SAVING)]
         for frame in list(self._compiled):
             try:
@@ -63,6 +67,7 @@ class Store:
         return stored, causes
 
     def compile(self, miss: _compat.Miss) -> Any:
+        """Has Dynamo compile a frame, and records what is needed to save it."""
         if not _compat.features.SAVING.is_on:
             return miss.compile()
         result, frame = miss.compile_and_record()
@@ -73,21 +78,25 @@ class Store:
         return LoadedGraph(pickle.loads(stored.graph), self.options).run
 
     def adopt(self, miss: _compat.Miss) -> Any:
-        """None if no frame fits. If one was for this very kind of call, the model has changed, and that is reported."""
-        if self._process != os.getpid():  # a forked worker that changes its threads would have Dynamo trace again
+        """Returns the code of a loaded frame that fits this call, or None if none does.
+
+        If a frame was made for this very kind of call and still doesn't fit, the model has changed, which is reported.
+        """
+        # A forked worker exports the frames that it inherited, or a change of its thread count would have Dynamo trace
+        # again.
+        if self._process != os.getpid():
             self.loaded, self._compiled, self._process = self.export()[0], [], os.getpid()
         digest, stale = _compat.digest_of_code(miss.code), None
         for stored in [each for each in self.loaded if each.frame.code == digest]:
             try:
                 found = miss.adopt(stored.frame, functools.partial(self._graph_of, stored))
-            except Exception as error:  # such as a class that is gone
+            except Exception as error:  # For example, one of the frame's classes may be gone.
                 found = _compat.Mismatch(first_line(error), in_model=True)
             if not isinstance(found, _compat.Mismatch):
                 return found
             log.info("a saved graph doesn't fit this call: %s", found.detail)
             stale = stale or (found.detail if found.in_model else None)
         if stale and self.reports_changes:
-            running.report(
-                Remark(Reason.STALE_PROGRAM, f"the model isn't as it was saved, so it compiles again: {stale}")
-            )
+            detail = f"the model isn't as it was saved, so it compiles again: {stale}"
+            running.report(Remark(Reason.STALE_PROGRAM, detail))
         return None

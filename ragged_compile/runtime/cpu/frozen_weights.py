@@ -1,4 +1,4 @@
-"""What is made from frozen weights once, and again only if one of them is replaced or updated in place."""
+"""Keeps what is computed from frozen weights, and computes it again only if one is replaced or updated in place."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,15 +15,18 @@ from ragged_compile.runtime.pieces import Piece
 
 Result = TypeVar("Result")
 
-# By the largest weight that they were made from, so they go when it does, and all of a model's graphs share them.
+# Results are kept under their largest weight, so they are freed with it, and all of a model's graphs share them.
 _prepared: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def _stamp(weights: Sequence[Tensor]) -> list[int]:
+    """Returns numbers that change when a weight is replaced, moved or written to."""
     return [*map(id, weights), *map(Tensor.data_ptr, weights), *_compat.versions_of(weights)]
 
 
 class _Prepared:
+    """A result, with the stamp of the weights that it was made from."""
+
     def __init__(self, weights: Sequence[Tensor], result: Any) -> None:
         self.result, self._stamp = result, _stamp(weights)
         # Once a weight is gone, another may get its id and its address.
@@ -34,8 +37,13 @@ class _Prepared:
 
 
 class Preparation(Generic[Result]):
+    """A cached function of some weights.
+
+    Equal keys must make equal results from the same weights. A result mustn't hold a weight, or that would never be
+    freed.
+    """
+
     def __init__(self, key: Hashable, make: Callable[[Sequence[Tensor]], Result]) -> None:
-        """Equal keys make equal results from the same weights. A result mustn't hold a weight, which would never go."""
         self._key, self._make = key, make
         self._latest: Callable[[], _Prepared | None] = lambda: None
 
@@ -56,17 +64,19 @@ class Preparation(Generic[Result]):
 
 
 class FrozenPiece:
-    """Called as the piece that it was made from."""
+    """A piece whose work on weights alone is done once. It is called like the piece that it was made from."""
 
     def __init__(self, piece: Piece, prepare: Code, is_weight: Sequence[bool]) -> None:
         self._piece, module = piece, as_module(prepare)
         self._weights = [at for at, flag in enumerate(is_weight) if flag]
         self._others = [at for at, flag in enumerate(is_weight) if not flag]
         passed = {at: result.index for at, result in enumerate(prepare.outputs) if result.index < prepare.inputs}
-        self._passed = passed
-        self._prepared = Preparation(
-            module.code, lambda weights: [None if at in passed else x.clone() for at, x in enumerate(module(*weights))]
-        )
+        self._passed = passed  # These results are weights themselves, so they mustn't be cached.
+
+        def make(weights: Sequence[Tensor]) -> list[Tensor | None]:
+            return [None if at in passed else x.clone() for at, x in enumerate(module(*weights))]
+
+        self._prepared = Preparation(module.code, make)
 
     def __call__(self, size: int, *tensors: Tensor) -> Any:
         weights = [tensors[at] for at in self._weights]

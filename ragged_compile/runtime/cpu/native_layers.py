@@ -1,7 +1,7 @@
-"""Runs a row of native pieces, and the attention between them, with no Python in between.
+"""Runs consecutive native pieces, and the attention between them, with no Python in between.
 
 The first call of each kind goes step by step, which lets the registry check and choose each kernel. If all that it
-chose are in C++, later calls of that kind are one call.
+chose are C++ kernels, each later call of that kind is a single call into C++.
 """
 
 import itertools
@@ -30,13 +30,13 @@ from ragged_compile.runtime.steps import BoundStep, summary_of
 
 
 def _operands(step: BoundStep) -> list[Any]:
-    """Of attention: the slots of q, k, v and the plan's two tensors, then the scale and the kernel's name."""
+    """Returns an attention step's operands: the slots of q, k, v and the plan's two tensors, the scale, the kernel."""
     assert step.run
     return filled(step.run.step.operation.args, step.inputs)
 
 
 def _forms_made_by(step: BoundStep, forms: dict[int, RowFormat]) -> list[RowFormat] | None:
-    """None if the step can't follow those that made `forms`."""
+    """Returns the formats of a step's outputs, or None if it can't join the steps that made `forms`."""
     if isinstance(step.function, NativePiece):
         program = step.function.program
         wanted = {step.inputs[at]: form for at, form in program.rows}
@@ -51,11 +51,16 @@ def _forms_made_by(step: BoundStep, forms: dict[int, RowFormat]) -> list[RowForm
 
 
 def _is_watched() -> bool:
+    """Tells whether a tool, a dispatch mode or the profiler wants to see each step."""
     return running.is_explaining() or _compat.in_dispatch_mode() or _compat.is_profiling()
 
 
 class NativeLayers:
-    """Called as a piece. Its table lists the inputs, the outputs, what lies between, packed weights and plans."""
+    """Consecutive steps that run as one C++ call. It is called like a piece.
+
+    That call takes a table, which lists the inputs, the outputs, the values between steps, the packed weights and the
+    plans.
+    """
 
     def __init__(self, steps: Sequence[BoundStep], forms: dict[int, RowFormat]) -> None:
         self._steps, self.summary = steps, summary_of(steps)
@@ -66,9 +71,8 @@ class NativeLayers:
         self._rows = [(position[slot], form) for slot, form in rows.items() if slot in position]
         self._loose = {position[step.inputs[at]] for step, piece in pieces for at in piece.program.loose}
         self._outputs = [forms[slot] for slot in outputs]
-        sizes = {
-            s: -(-form.width * form.dtype.itemsize // LINE) * LINE for s, form in forms.items() if s not in outputs
-        }
+        between = {slot: form for slot, form in forms.items() if slot not in outputs}
+        sizes = {slot: -(-form.width * form.dtype.itemsize // LINE) * LINE for slot, form in between.items()}
         offsets, self._row_bytes = lay_out([(*step.inputs, *step.outputs) for step in steps], sizes)
         self._offsets = list(offsets.values())
         frozen = [(step, piece) for step, piece in pieces if piece.packed]
@@ -80,7 +84,8 @@ class NativeLayers:
         parts = itertools.product(plans, range(stages.PLAN_VALUES))
         entries = (*inputs, *outputs, *offsets, *(step for step, _ in frozen), *parts)
         self._entries: dict[Hashable, int] = {entry: at for at, entry in enumerate(entries)}
-        self._stages: dict[Hashable, stages.NativeStages | None] = {}  # by kind of call; None: it goes step by step
+        # There is an entry for each kind of call. It is None for a kind that goes step by step.
+        self._stages: dict[Hashable, stages.NativeStages | None] = {}
 
     def __call__(self, size: int, *given: Tensor) -> Sequence[Tensor]:
         plans = [Plan.of(given[table], given[header]) for table, header in self._plans]
@@ -106,6 +111,7 @@ class NativeLayers:
         return outputs
 
     def _step_by_step(self, size: int, given: Sequence[Tensor], new_kind: Hashable = None) -> list[Tensor]:
+        """Runs the steps one by one. With `new_kind`, it also records the kernels that they chose for that kind."""
         values: Any = dict(zip(self.summary.inputs, given, strict=True))
         sizes: Any = {self.summary.row_set: size}
         found = []
@@ -119,7 +125,7 @@ class NativeLayers:
         return [values[slot] for slot in self.summary.outputs]
 
     def _stage(self, step: BoundStep, size: int, values: Any, results: Sequence[Tensor]) -> stages.NativeStage | None:
-        """Of a step that has just run. None unless it ran in C++, with no fault to report."""
+        """Returns the C++ stage for a step that has just run, or None unless it ran in C++ with no fault to report."""
         if isinstance(step.function, NativePiece):
             call = step.function.call_of(size, [values[slot] for slot in step.inputs])
             choice, entries = PIECES.choose(call), [*step.inputs, *step.outputs, *[step] * (call.packed is not None)]
@@ -133,12 +139,12 @@ class NativeLayers:
         if choice.faults or not isinstance(choice.kernel, cpp_attention.CppKernel):
             return None
         entries = [q, k, v, *step.outputs, *(((table, header), part) for part in range(stages.PLAN_VALUES))]
-        return stages.NativeStage(
-            [self._entries[entry] for entry in entries], attention=cpp_attention.encoded(attended)
-        )
+        places = [self._entries[entry] for entry in entries]
+        return stages.NativeStage(places, attention=cpp_attention.encoded(attended))
 
 
 def with_native_layers(body: Sequence[BoundStep]) -> Iterator[BoundStep]:
+    """Yields the steps, with each run of two or more that the C++ kernels can take joined into one."""
     at = 0
     while at < len(body):
         forms: dict[int, RowFormat] = {}

@@ -5,7 +5,7 @@ from ragged_compile.runtime.ways import ProgramCall, Results
 
 
 def run_sharing_prefixes(call: ProgramCall) -> Results | str:
-    """Starts again without sharing if an attention gives NaN.
+    """Runs the steps with shared prefixes, and starts again without sharing if an attention gives NaN.
 
     A zero weight doesn't cancel NaN, so a later token's NaN can reach a shared row, and from there other sequences.
     """

@@ -9,7 +9,7 @@ from ragged_compile.program import Spec
 
 
 class Buffers:
-    """Shared by all the buckets of a stretch. None is ever freed or moved, as graphs hold their addresses."""
+    """The input buffers that all buckets of a stretch share. None is freed or moved, as graphs hold their addresses."""
 
     def __init__(self) -> None:
         self._all: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
@@ -26,11 +26,12 @@ class Lease:
         self._taken: dict[int, Tensor] = {}
 
     def take(self, slot: int, spec: Spec, tokens: int) -> Tensor:
+        """Returns a buffer for a slot: a view of the smallest free one that is large enough, or of a new one."""
         shape = torch.Size(spec.sizes(tokens))
         kin = self._all[spec.dtype, spec.device]
         free = [b for b in kin if b.numel() >= shape.numel() and all(b is not t for t in self._taken.values())]
         with torch.inference_mode(False):
-            if not free:  # a power of two, so that growing buckets at most double the total
+            if not free:  # Each size is a power of two, so growing buckets at most double the total.
                 free = [torch.zeros(1 << (shape.numel() - 1).bit_length(), dtype=spec.dtype, device=spec.device)]
                 kin += free
             self._taken[slot] = min(free, key=Tensor.numel)

@@ -30,7 +30,10 @@ Recording = TypeVar("Recording")
 
 @dataclasses.dataclass(frozen=True)
 class Replayer:
-    """Called with the values that eager steps made for the graph, and then each plan's table and header."""
+    """The function of a step that replays one graph.
+
+    It is called with the values that eager steps made for the graph, and then with each plan's table and header.
+    """
 
     replay: Replay
     staged: list[Tensor]
@@ -53,13 +56,18 @@ class Replayer:
 
 
 class Recorder:
+    """What captures steps in order for one recording, and tracks which values already lie at fixed addresses."""
+
     def __init__(self, program: Program, gpu: Gpu, lease: Lease, values: list[Any], sizes: Sequence[int]) -> None:
         self._program, self._gpu, self._lease = program, gpu, lease
         self._values, self._sizes = values, sizes
-        self._fixed = set(program.weights)  # the slots whose address is the same on every replay
+        self._fixed = set(program.weights)  # These slots have the same address on every replay.
 
     def run_uncaptured(self, step: BoundStep) -> BoundStep:
-        """A mixer between two graphs. If it can, it writes where the next graph reads."""
+        """Runs a step between two graphs, and returns its form for replays.
+
+        If it is a mixer that can, it writes straight into the buffer that the next graph reads.
+        """
         if not (step.run and step.run.fills_buffer):
             run_steps([step], self._values, self._sizes)
             self._give_back(step)
@@ -71,7 +79,7 @@ class Recorder:
         return replayed
 
     def whole(self, summary: BoundStep, steps: Sequence[BoundStep]) -> BoundStep:
-        """One graph for `steps`, whose inputs, outputs and freed slots `summary` gives."""
+        """Captures `steps` as one graph, and returns the step that replays it. `summary` gives that step's slots."""
         values = self._values
         plan_slots = plan_slots_of(self._program, steps)
         plans = [StaticPlan(values[table], values[header]) for table, header in plan_slots]
@@ -88,7 +96,7 @@ class Recorder:
         settle_kernels(compute, [plan.plan for plan in plans])
         replay, results = self._gpu.capture(compute)
         running.count("captures")
-        # Held only until its last reader is captured, a result's memory then serves later layers and buckets.
+        # A result is held only until its last reader is captured. Its memory then serves later layers and buckets.
         borrowed = [_compat.borrow_memory(result) for result in results]
         replayer = Replayer(replay, [values[slot] for slot in staged], plans, borrowed)
         replayer.launch()

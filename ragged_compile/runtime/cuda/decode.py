@@ -48,53 +48,44 @@ def _layer_of(step: BoundStep) -> _DecodeLayer:
 
 
 def _layers_of(call: StretchCall) -> list[_DecodeLayer]:
-    """Empty unless the split-key kernel serves every mixer of the stretch."""
+    """Returns the stretch's attention layers, or an empty list unless the split-key kernel serves all its mixers."""
     runs = [step for step in call.stretch.steps if step.run]
     if not all(step.run and op_of(step.run.step.operation) is decode_step.run for step in runs):
         return []
     layers = list(map(_layer_of, runs))
     for layer, step in zip(layers, runs, strict=True):
-        out, keys, values = (
-            call.stretch.program.specs.get(step.outputs[0]),
-            call.values[layer.keys],
-            call.values[layer.values],
-        )
+        out = call.stretch.program.specs.get(step.outputs[0])
+        keys, values = call.values[layer.keys], call.values[layer.values]
         sizes = keys.shape[3], values.shape[3]
         if not out or "sinks" in layer.scores or triton_refusal(keys.device, keys.dtype):
             return []
-        if (
-            max(sizes) > MAX_HEAD_DIM
-            or any(size % UNIT for size in sizes)
-            or not split_keys.takes_group(out.shape[1], keys.shape[1])
-        ):
+        sizes_fit = all(size <= MAX_HEAD_DIM and size % UNIT == 0 for size in sizes)
+        if not (sizes_fit and split_keys.takes_group(out.shape[1], keys.shape[1])):
             return []
     return layers
 
 
 def _lies_in_rows(keys: Tensor, values: Tensor) -> bool:
-    """As `cache_rows` takes them without a copy, with each row on 16 bytes."""
+    """Tells whether `cache_rows` can view both caches without a copy, with each row aligned to 16 bytes."""
     pitch = pitch_of(keys)
     for cache in keys, values:
         sequence, head, column, feature = cache.stride()
-        if (
-            feature != 1
-            or not column
-            or sequence != pitch * column
-            or head % UNIT
-            or column % UNIT
-            or cache.data_ptr() % 16
-        ):
+        has_pitch = feature == 1 and column != 0 and sequence == pitch * column
+        is_aligned = head % UNIT == 0 and column % UNIT == 0 and cache.data_ptr() % 16 == 0
+        if not (has_pitch and is_aligned):
             return False
     return True
 
 
 class _AddressTable:
+    """The table on the device in which the graph's kernels find each layer's `Addresses`."""
+
     def __init__(self, layers: int, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.rows = torch.zeros(layers, len(Addresses._fields), dtype=torch.int64, device=device)
 
     def load(self, *inputs: Any) -> tuple[()]:
-        """Takes each layer's keys, values and plan."""
+        """Fills the table for one replay. `inputs` are each layer's keys, values and plan, in turn."""
         words, given, tails = array("q"), iter(inputs), dict[int, tuple[int, ...]]()
         plan: DecodePlan
         for keys, values, plan in zip(given, given, given, strict=True):
@@ -103,21 +94,17 @@ class _AddressTable:
             if id(own) not in tails:
                 lo, hi, _, key_index = own.plan.addresses
                 tails[id(own)] = lo, hi, key_index, plan.sequences.data_ptr(), plan.count, pitch, own.column
-            caches = (
-                keys.data_ptr(),
-                k_column // UNIT,
-                k_head // UNIT,
-                values.data_ptr(),
-                v_column // UNIT,
-                v_head // UNIT,
-            )
-            words.extend(caches + tails[id(own)])
+            of_keys = keys.data_ptr(), k_column // UNIT, k_head // UNIT
+            of_values = values.data_ptr(), v_column // UNIT, v_head // UNIT
+            words.extend(of_keys + of_values + tails[id(own)])
         on_host = torch.frombuffer(words, dtype=torch.int64).view(self.rows.shape)
         self.rows.copy_(on_host.pin_memory() if self.rows.is_cuda else on_host, non_blocking=True)
         return ()
 
 
 class DecodeGraph(Strategy):
+    """Replays a whole decode step as one graph, after a step that writes the table of addresses."""
+
     name = "decode"
 
     def refusal(self, call: StretchCall) -> str | None:

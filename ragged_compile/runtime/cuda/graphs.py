@@ -41,7 +41,7 @@ def why_no_graphs(bound: BoundProgram, options: Options) -> str:
 
 
 def _recordings(call: StretchCall) -> Iterator[Sequence[BoundStep]]:
-    """Gives the replaying steps of each strategy that serves the call. Each is captured only when it is asked for."""
+    """Yields the replaying steps of each strategy that serves the call. Each is captured only when it is asked for."""
     for strategy in _STRATEGIES:
         if strategy.refusal(call) is None:
             if isinstance(steps := strategy.prepare(call), Remark):
@@ -51,11 +51,14 @@ def _recordings(call: StretchCall) -> Iterator[Sequence[BoundStep]]:
 
 
 class CudaGraphs:
+    """A program's stretches and buckets.
+
+    Calling it runs a call that is planned on the host, and `lean` one that isn't.
+    """
+
     def __init__(self, bound: BoundProgram, options: Options, work_per_token: int) -> None:
-        gpu, self._is_step = (
-            cuda.of(next(iter(bound.program.specs.values())).device),
-            bool(bound.program.selector.steps),
-        )
+        self._is_step = bool(bound.program.selector.steps)
+        gpu = cuda.of(next(iter(bound.program.specs.values())).device)
         assert gpu
         self._bound, self._options, self._gpu = bound, options, gpu
         self._buckets = Buckets(options, gpu.least_segments, self._is_step)
@@ -76,6 +79,7 @@ class CudaGraphs:
             self._give_up_lean(why)
 
     def _eager_steps_and_stretches(self) -> list[list[BoundStep] | Stretch]:
+        """Splits the program's body into stretches and the lists of eager steps between them."""
         by_row_set = itertools.groupby(self._bound.body, lambda step: None if step.kind is Kind.EAGER else step.row_set)
         parts: list[list[BoundStep] | Stretch] = []
         read_later, read_after_next = set[int](), set[int]()

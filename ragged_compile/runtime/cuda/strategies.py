@@ -37,7 +37,7 @@ class StretchCall:
 
 
 class Strategy(abc.ABC):
-    """A strategy has no state. What it captures is kept with the stretch."""
+    """A way to capture a stretch. It has no state, as what it captures is kept with the stretch."""
 
     name: str
 
@@ -46,7 +46,7 @@ class Strategy(abc.ABC):
         """Captures the stretch, and returns the steps that replay it."""
 
     def key(self, call: StretchCall) -> Hashable:
-        """Gives all that one recording can't vary."""
+        """Returns the key of this call's recording, which holds all that a recording is fixed to."""
         return self.name, call.size
 
     def refusal(self, call: StretchCall) -> str | None:
@@ -56,7 +56,10 @@ class Strategy(abc.ABC):
         return "the weights keep moving" if call.recordings is None else None
 
     def prepare(self, call: StretchCall) -> Sequence[BoundStep] | Remark | None:
-        """Returns the replaying steps, captured on first use, or else what went wrong. None is a late refusal."""
+        """Returns the steps that replay the stretch, capturing them on first use, or else a remark on what failed.
+
+        A subclass returns None if it finds only here that it doesn't apply.
+        """
         stretch, sizes = call.stretch, call.selection.sizes
 
         def capture() -> tuple[list[BoundStep], list[Any]]:

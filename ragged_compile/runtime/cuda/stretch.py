@@ -16,18 +16,21 @@ from ragged_compile.program import Kind, Program, Slots
 from ragged_compile.runtime.cuda.buffers import Buffers
 from ragged_compile.runtime.steps import BoundStep, run_steps, summary_of
 
-_WEIGHT_SETS = 32  # models of one class may share a graph, and each needs its own captures
-_POOL_WORTH_RENEWING = 64 << 20  # bytes
-_WARMED = "warmed"  # a key of the recordings that warm-up filled
+_WEIGHT_SETS = 32  # Models of one class may share a graph, and each needs its own captures.
+_POOL_WORTH_RENEWING = 64 << 20  # This is in bytes.
+_WARMED = "warmed"  # This key marks the recordings that a warm-up filled.
 
-Recordings = dict[Any, Any]  # what replays a capture, or the `Remark` of why it failed
+Recordings = dict[Any, Any]  # Each value replays a capture, or is a `Remark` on why the capture failed.
 
 
 def plan_slots_of(program: Program, steps: Sequence[BoundStep]) -> list[Slots]:
+    """Returns the slots of each distinct plan that the steps' mixers read."""
     return list(dict.fromkeys(program.plans[step.run.step.plan] for step in steps if step.run))
 
 
 class Stretch:
+    """The steps of one stretch, with the CUDA graphs that have been captured for them."""
+
     def __init__(
         self, program: Program, steps: list[BoundStep], gpu: Gpu, largest_bucket: int, read_after_next: set[int]
     ) -> None:
@@ -36,7 +39,7 @@ class Stretch:
         self.summary, self.plan_slots, self.buffers = summary_of(steps), plan_slots_of(program, steps), Buffers()
         self._escaping = [slot for slot in self.summary.outputs if slot in read_after_next]
         self.is_warm, self._largest_captured = False, 0
-        self.notes: dict[Any, Any] = {}  # what each strategy has worked out about it
+        self.notes: dict[Any, Any] = {}  # Each strategy keeps here what it has worked out about the stretch.
         gpu.tenants.add(self)
         from_outside, runs = set(self.summary.inputs).difference(*self.plan_slots), [step for step in steps if step.run]
         self.fits_one_graph = bool(runs) and all(
@@ -47,8 +50,11 @@ class Stretch:
         self._recordings: collections.OrderedDict[Any, Recordings] = collections.OrderedDict()
 
     def recordings_for(self, values: Sequence[Any]) -> Recordings | None:
-        """A graph holds its weights' addresses, so weights that move leave their graphs behind."""
-        if running.is_explaining():  # a replay wouldn't tell what each layer did
+        """Returns the recordings for the weights in `values`, or None if the weights keep moving.
+
+        A graph holds its weights' addresses, so each set of addresses has recordings of its own.
+        """
+        if running.is_explaining():  # A tool's call captures afresh, as a replay wouldn't tell what each layer did.
             return {}
         if (latest := self._latest) and _compat.are_at(list(values[: len(latest[0])]), latest[0], self._weights):
             return latest[1]
@@ -76,11 +82,14 @@ class Stretch:
             recordings[_WARMED] = True
 
     def was_warmed(self, recordings: Recordings) -> bool:
-        """Whether warm-up met these weights. A further capture would then stall traffic."""
+        """Tells whether a warm-up has met these weights. A further capture would then stall live traffic."""
         return self.is_warm and _WARMED in recordings
 
     def make_room_for(self, size: int) -> None:
-        """A graph reuses the blocks of larger graphs, but not of smaller ones. So a new largest renews the pool."""
+        """Drops the device's graphs and renews their pool, if it is large and `size` is this stretch's largest yet.
+
+        A graph can reuse the memory of larger graphs, but not that of smaller ones. Nothing is dropped after a warm-up.
+        """
         has_outgrown, self._largest_captured = 0 < self._largest_captured < size, max(self._largest_captured, size)
         tenants = list(self.gpu.tenants)
         if has_outgrown and not any(each.is_warm for each in tenants) and self.gpu.pool_bytes() >= _POOL_WORTH_RENEWING:

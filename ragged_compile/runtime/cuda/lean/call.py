@@ -27,22 +27,27 @@ from ragged_compile.runtime.cuda.lean.fused import Unsuited
 from ragged_compile.runtime.cuda.stretch import Stretch
 from ragged_compile.runtime.steps import run_steps
 
-PlanEagerly = Callable[[Sequence[Any], int, int], list[Any]]  # the slots before the stretch, at a size and segments
+# It takes the arguments, a size and a segment count, and returns the slots as they are before the stretch.
+PlanEagerly = Callable[[Sequence[Any], int, int], list[Any]]
 
 
 class _Key(NamedTuple):
+    """All that one lean graph is fixed to."""
+
     size: int
     segments: int
     indexed: tuple[bool, ...]
 
 
 class _LeanGraph(NamedTuple):
+    """A captured stretch, and the tensors in which a replay leaves its results."""
+
     replay: Replay
     results: list[Tensor]
 
 
 class _StagedBatch(NamedTuple):
-    """A call that has been planned and staged."""
+    """A call that has been planned, and whose inputs have been gathered into the graph's buffers."""
 
     shape: tuple[int, int]
     room: int
@@ -52,6 +57,8 @@ class _StagedBatch(NamedTuple):
 
 
 class LeanCall:
+    """The lean form of a program whose layers make one stretch."""
+
     def __init__(
         self, program: Program, stretch: Stretch, buckets: Buckets, compiler: str, plan_eagerly: PlanEagerly,
         work_per_token: int,
@@ -64,24 +71,23 @@ class LeanCall:
         with torch.inference_mode(False):
             self._buffers = self._edges.buffers(buckets.largest)
         self._may_index = tuple(mask.keys != space.packed for mask in masks)
-        # Up to here, the padding costs less than the wait to learn how much there is.
+        # Up to `_most_unread` tokens, computing the padding costs less than waiting to learn how much there is.
         must_read = any(mask.must_see_a_key.terms for mask in masks) or not work_per_token
         self._most_unread = 0 if must_read else self._gpu.work_of_a_read // work_per_token
         self._views = functools.cache(self._views_of)
 
     def _views_of(self, size: int) -> list[Tensor]:
-        """The row index and the staged inputs, for that many rows."""
+        """Returns the row index and the input buffers, cut to this many rows."""
         specs = (self._program.specs[slot] for slot in self._edges.staged)
-        sized = (
-            x if spec.token_dim is None else x[: spec.sizes(size)[0]]
-            for x, spec in zip(self._buffers, specs, strict=True)
-        )
+        buffers = zip(self._buffers, specs, strict=True)
+        sized = (x if spec.token_dim is None else x[: spec.sizes(size)[0]] for x, spec in buffers)
         return [self._planner.places[:size], *sized]
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Tally] | None:
-        """None if this call needs eager planning. Nothing of the caller's has then been written."""
+        """Runs the call, or returns None if the host must plan it. Nothing of the caller's has then been written."""
         sizes, tensors = self._edges.sizes_of(arguments), self._edges.tensors_of(arguments)
-        if any([tensors[at].is_pinned() for at in self._edges.on_host]):  # it might be rewritten before it is copied
+        # The caller might overwrite a pinned tensor before its asynchronous copy is done.
+        if any([tensors[at].is_pinned() for at in self._edges.on_host]):
             return None
         with self._gpu.turn():
             batch = self._begin(sizes, tensors)
@@ -106,27 +112,34 @@ class LeanCall:
         return tuple(outputs), Tally(self._space, *batch.shape, tokens, key.size)
 
     def _begin(self, sizes: tuple[int, ...], tensors: Sequence[Tensor], cut_to: int = 0) -> _StagedBatch | None:
-        """For warm-up, `cut_to` drops the tokens past that many, as `Selection.fit` does."""
+        """Plans the batch on the device and stages its inputs. Returns None if the batch is too large for that.
+
+        A warm-up gives `cut_to`, which drops the tokens past that many, as `Selection.fit` does.
+        """
         marks, positions = self._edges.marks.for_sizes(*sizes)([*sizes, *tensors])
-        _, rows, columns = marks.shape
-        segments = self._buckets.segments_for(rows)
-        if not (segments and can_plan(max(rows, segments), 1) and can_plan(rows, columns)):
+        _, sequences, columns = marks.shape
+        segments = self._buckets.segments_for(sequences)
+        if not (segments and can_plan(max(sequences, segments), 1) and can_plan(sequences, columns)):
             return None
         if cut_to:
-            marks = marks * ((marks[0] & 1).flatten().cumsum(0) <= cut_to).view(rows, columns)
-        room = cut_to or self._buckets.size_for(min(rows * columns, self._buckets.largest))
+            marks = marks * ((marks[0] & 1).flatten().cumsum(0) <= cut_to).view(sequences, columns)
+        room = cut_to or self._buckets.size_for(min(sequences * columns, self._buckets.largest))
         try:
             self._planner.plan(marks, positions, room, segments)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # as when Triton finds no C compiler
+        except Exception as error:  # For example, Triton may find no C compiler.
             cause = f"the planning kernel failed ({first_line(error)})"
             running.report(Remark(Reason.KERNEL_FAILED, f"{cause}, so calls are planned on the host"))
             raise Unsuited(cause) from error
         kept = self._edges.stage.for_sizes(*sizes, room)([*sizes, room, *tensors, *self._views(room)])
-        return _StagedBatch((rows, columns), room, segments, positions, kept)
+        return _StagedBatch((sequences, columns), room, segments, positions, kept)
 
     def _graph(self, key: _Key, arguments: Sequence[Any]) -> _LeanGraph | None:
+        """Returns the graph for a key, or None if there is none.
+
+        It is captured on first use, but not after a warm-up.
+        """
         recordings = self._stretch.recordings_for(arguments)
         if recordings is None:
             return None
@@ -142,7 +155,7 @@ class LeanCall:
         return found
 
     def _record(self, key: _Key, arguments: Sequence[Any]) -> _LeanGraph | Remark:
-        """The new graph, on the device's plan, must agree with plain steps on the host's."""
+        """Captures a graph on the device's plan, and checks it against plain steps on the host's plan."""
         stretch, sizes = self._stretch, [key.size] * len(self._program.selector.spaces)
         with running.uncounted():
             on_host = self._plan_eagerly(arguments, key.size, key.segments)
@@ -173,7 +186,10 @@ class LeanCall:
         return graph
 
     def warm_up(self, arguments: Sequence[Any], size: int) -> bool:
-        """Captures one bucket, for batches like this one and for any. False if this batch needs eager planning."""
+        """Captures one bucket, for masks like this batch's and for any.
+
+        Returns False if the host must plan the batch.
+        """
         sizes = self._edges.sizes_of(arguments)
         if batch := self._begin(sizes, self._edges.tensors_of(arguments), cut_to=size):
             for indexed in dict.fromkeys([self._planner.summary().indexed, self._may_index]):

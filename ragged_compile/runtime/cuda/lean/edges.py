@@ -27,16 +27,19 @@ def _size(size: Size, sizes: Sequence[Any]) -> Any:
 
 
 def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Returns a function that picks these slots. Unlike `itemgetter`, it gives a tuple however few they are."""
     return operator.itemgetter(*slots) if len(slots) > 1 else lambda values: tuple([values[slot] for slot in slots])
 
 
 def eager_steps(program: Program) -> tuple[list[Step], list[Step]]:
-    """Of a program with one stretch: those before it, select among them, and those after it."""
+    """Returns the steps before a program's only stretch, select included, and the steps after it."""
     packed = [at for at, step in enumerate(program.body) if step.kind is not Kind.EAGER]
     return [*program.head, *program.body[: packed[0]]], list(program.body[packed[-1] + 1 :])
 
 
 class Edges:
+    """The three fused functions of one program, and the slots that they read and fill."""
+
     def __init__(self, program: Program, stretch: Stretch, compiler: str) -> None:
         assert program.signature
         self._program, self._signature, self._space = program, program.signature, stretch.summary.row_set
@@ -49,20 +52,22 @@ class Edges:
         self._kept = [slot for step in self._before for slot in step.outputs if slot in read_after]
 
         self._types = {slot: kind for slot in self._read if isinstance(kind := self._type_of(slot), TensorType)}
-        self._constants = tuple(
-            program.initial[slot - program.arguments] for slot in self._types if slot >= program.arguments
-        )
+        constants = [slot for slot in self._types if slot >= program.arguments]
+        self._constants = tuple(program.initial[slot - program.arguments] for slot in constants)
         self._pick = _picker([slot for slot in self._types if slot < program.arguments])
         device = program.selector.spaces[self._space].device
-        self.on_host = [at for at, kind in enumerate(self._types.values()) if kind.device != device]  # of `tensors_of`
+        # These are positions in the result of `tensors_of`.
+        self.on_host = [at for at, kind in enumerate(self._types.values()) if kind.device != device]
         self.sizes_of = _picker(self._signature.sizes)
-        self.result_types: list[tuple[torch.Size, torch.dtype]] = []  # of one row of each; known once a graph has run
+        # These are the shape and dtype of one row of each of the stretch's results. They are known once a graph has
+        # run.
+        self.result_types: list[tuple[torch.Size, torch.dtype]] = []
         self.marks = Fused(self._marks, self._examples, compiler)
         self.stage = Fused(self._stage, self._stage_examples, compiler, owned=len(self.staged))
         self.finish = Fused(self._finish, self._finish_examples, compiler)
 
     def tensors_of(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-        """Those that all three functions take first."""
+        """Returns the arguments and constants that all three functions take as their first tensors."""
         return self._pick(arguments) + self._constants
 
     def _type_of(self, slot: int) -> Size | TensorType | None:
@@ -83,6 +88,7 @@ class Edges:
     def _run_before(
         self, sizes: Sequence[Any], tensors: Sequence[Tensor], steps: int | None, **planned: Tensor
     ) -> list[Any]:
+        """Interprets the steps before the stretch, or only the first `steps` of them, and returns the slots."""
         kinds = self._signature.arguments
         values = [_size(kind, sizes) if isinstance(kind, Size) else None for kind in kinds] + [*self._program.initial]
         for slot, tensor in zip(self._types, tensors, strict=False):
@@ -105,19 +111,24 @@ class Edges:
     def _marks(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         head = self._program.head
         marks = self._run_before(sizes, tensors, len(head))[head[-1].outputs[0]].marks()
-        return [marks, self._on_device(*marks.shape[1:], dtype=torch.int32)]  # and room for the positions
+        # The planner fills the second with positions.
+        return [marks, self._on_device(*marks.shape[1:], dtype=torch.int32)]
 
-    # The other two take one more size, last: the packed rows.
+    # `stage` and `finish` take one more size, which comes last: the number of packed rows.
 
     def _on_device(self, *shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._program.selector.spaces[self._space].device)
 
     def buffers(self, tokens: Any) -> list[Tensor]:
+        """Allocates the graph's input buffers for this many tokens."""
         specs = [self._program.specs[slot] for slot in self.staged]
         return [torch.zeros(spec.sizes(tokens), dtype=spec.dtype, device=spec.device) for spec in specs]
 
     def _kept_of(self, values: list[Any]) -> list[int]:
-        """A view of an input is made again instead: `finish` may write to that input, and must know of the alias."""
+        """Returns the slots that `stage` computes and hands on to `finish`.
+
+        A view of an input is computed again instead, since `finish` may write to that input and must know of the alias.
+        """
         inputs = {_compat.storage_id(values[slot]) for slot in self._types}
         tensors = (slot for slot in self._kept if isinstance(values[slot], Tensor))
         return [slot for slot in tensors if _compat.storage_id(values[slot]) not in inputs]
@@ -126,7 +137,7 @@ class Edges:
         return [*self._examples(sizes[:-1]), self._on_device(sizes[-1], 2, dtype=torch.long), *self.buffers(sizes[-1])]
 
     def _stage(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Returns the tensors that `finish` reads again."""
+        """Fills the graph's input buffers, and returns the tensors that `finish` reads again."""
         places, *buffers = tensors[len(self._types) :]
         values = self._run_before(sizes[:-1], tensors, None, places=places)
         for slot, buffer in zip(self.staged, buffers, strict=True):

@@ -17,9 +17,10 @@ class Unsuited(Exception):
 
 
 class Fused:
-    """`function` takes the sizes and the tensors, as two lists. `examples` makes those tensors from the sizes.
+    """A function that Inductor fuses. `for_sizes(*sizes)` returns its compiled form for those sizes.
 
-    The last `owned` tensors are our own buffers.
+    `function` takes the sizes and the tensors, as two lists. `examples` makes such tensors from the sizes. The last
+    `owned` tensors are our own buffers.
     """
 
     def __init__(
@@ -27,7 +28,8 @@ class Fused:
         examples: Callable[[Sequence[Any]], list[Tensor]], compiler: str, owned: int = 0,
     ) -> None:  # fmt: skip
         self._function, self._examples, self._compiler, self._owned = function, examples, compiler, owned
-        # It gives a function of one list: the sizes, then the tensors. That checks no stride, as Dynamo's guards have.
+        # A compiled form takes one list: the sizes, then the tensors. It checks no strides, as Dynamo's guards have
+        # done that.
         self.for_sizes = BySize(self._compile).find
 
     def _compile(self, mode: _compat.FakeTensorMode, sizes: list[Any]) -> Callable[..., Any]:

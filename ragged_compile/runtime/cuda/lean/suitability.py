@@ -1,4 +1,4 @@
-"""Tells the programs that have a lean form."""
+"""Decides whether a program has a lean form."""
 
 from ragged_compile.kernels.triton_support import triton_refusal
 from ragged_compile.ops.convolution import windows_of
@@ -9,10 +9,13 @@ from ragged_compile.runtime.code import op_of
 from ragged_compile.runtime.cuda.lean.edges import eager_steps
 from ragged_compile.runtime.cuda.stretch import Stretch
 
-_MOST_OPS = 300  # before the stretch. More is a padded model of its own, and not worth compiling for its launches.
+# This limits the eager ops before the stretch. More would be a padded model of its own, which isn't worth compiling
+# just to save launches.
+_MOST_OPS = 300
 
 
 def why_not_lean(program: Program, stretches: list[Stretch], kernel: str) -> str | None:
+    """Says why a program can't be planned on the device, or returns None if it can."""
     if kernel not in ("auto", "triton"):
         return f"the {kernel} kernel is planned on the host"
     if len(stretches) != 1:
