@@ -1,1 +1,1 @@
-"""Reads what each mask means."""
+"""Works out what each attention mask means: which tokens are padding, and which keys each query may see."""

@@ -18,27 +18,32 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, shape, value
 from ragged_compile.passes.rules import Op, is_a
 
-ROW, HEAD, QUERY, KEY = range(4)
+SEQUENCE, HEAD, QUERY, KEY = range(4)
 
 
 class Factor(NamedTuple):
-    role: int
+    """One of a mask's four logical axes, and where a tensor keeps it. Several may be flattened into one real axis."""
+
+    role: int  # It is SEQUENCE, HEAD, QUERY or KEY.
     place: Place
     size: Any
 
 
-Factors = tuple[Factor, ...]  # of one tensor: each of its elements is named by these alone
+Factors = tuple[Factor, ...]  # Together, one tensor's factors identify each of its elements.
 
 
 def _is_count(node: fx.Node) -> bool:
-    """Whether the node is 0, 1, 2, ... in some integer type."""
+    """Returns whether the node is 0, 1, 2, ... in some integer type."""
     if packet(node) is not aten.arange or value(node).is_floating_point():
         return False
     return argument(node, "start", 0) == 0 and argument(node, "step", 1) == 1
 
 
 def _in_memory_order(factors: Factors) -> list[Factor]:
-    """Within an axis, an outer factor's `inner` is a multiple of every later one's."""
+    """Sorts the factors by their axis, and within an axis from the outermost to the innermost.
+
+    An outer factor's `inner` is a multiple of the `inner` of every factor inside it.
+    """
 
     def depth(factor: Factor) -> int:
         neighbours = (other for other in factors if other.place.dim == factor.place.dim)
@@ -48,6 +53,10 @@ def _in_memory_order(factors: Factors) -> list[Factor]:
 
 
 def _through(link: rules.Link, factors: Factors, source: fx.Node) -> Factors | None:
+    """Returns the factors of the operand `source`, given those of the op's result.
+
+    Returns None if the op mixes one of them, or if they don't account for every element of the operand.
+    """
     places = [link.to_operand(factor.place, factor.size) for factor in factors]
     kept = tuple(f._replace(place=place) for f, place in zip(factors, places, strict=True) if isinstance(place, Place))
     whole = rules.quotient(math.prod(shape(source)), math.prod(factor.size for factor in kept)) == 1
@@ -55,16 +64,18 @@ def _through(link: rules.Link, factors: Factors, source: fx.Node) -> Factors | N
 
 
 class MaskAxes:
+    """Rebuilds masks on the four logical axes. Masks that share a subexpression share its rebuilt nodes too."""
+
     def __init__(self, build: Builder) -> None:
         self.build = build
-        self.positions: dict[fx.Node, int] = {}  # the nodes that count along one axis
+        self.positions: dict[fx.Node, int] = {}  # It maps each rebuilt `arange` to the axis that it counts along.
         self._known: dict[tuple[fx.Node, Factors], fx.Node] = {}
 
     def of(self, mask: fx.Node) -> fx.Node:
-        axes = enumerate(shape(mask))
-        return self._rebuild(
-            mask, tuple(Factor(4 - value(mask).ndim + d, Place(d), size) for d, size in axes if size != 1)
-        )
+        """Returns the rebuilt form of `mask`."""
+        missing = 4 - value(mask).ndim
+        factors = tuple(Factor(missing + dim, Place(dim), size) for dim, size in enumerate(shape(mask)) if size != 1)
+        return self._rebuild(mask, factors)
 
     def _rebuild(self, node: fx.Node, factors: Factors) -> fx.Node:
         if (node, factors) not in self._known:
@@ -72,6 +83,7 @@ class MaskAxes:
         return self._known[node, factors]
 
     def _leaf(self, node: fx.Node, factors: Factors) -> fx.Node:
+        """Permutes and reshapes the node onto the four axes, without looking at how it was computed."""
         leaf, stored = node, _in_memory_order(factors)
         order = sorted(range(len(stored)), key=lambda axis: stored[axis].role)
         if order != sorted(order):
@@ -83,6 +95,7 @@ class MaskAxes:
         return leaf
 
     def _see_through(self, node: fx.Node, factors: Factors) -> fx.Node | None:
+        """Rebuilds the node from its rebuilt operands. Returns None if it must be taken as a leaf."""
         if node.target is aten.full.default:
             return self.build.call(aten.full.default, [1] * 4, *node.args[1:], **node.kwargs)
         if packet(node) in (aten.tril, aten.triu):
@@ -109,6 +122,7 @@ class MaskAxes:
         return self._leaf(count, (factor._replace(place=Place(0)),))
 
     def _triangle(self, node: fx.Node, factors: Factors) -> fx.Node | None:
+        """Rewrites `tril` or `triu` as a comparison of positions, which the mask reader can turn into a band."""
         call, result = self.build.call, value(node)
         last_two = [factor for factor in _in_memory_order(factors) if factor.place.dim >= result.ndim - 2]
         if tuple(factor.size for factor in last_two) != shape(node)[-2:]:
@@ -120,7 +134,10 @@ class MaskAxes:
         return call(aten.where.self, inside, self._rebuild(operand(node), factors), zero)
 
     def _indexed_by_position(self, node: fx.Node, factors: Factors) -> fx.Node | None:
-        """transformers writes `keep[:, None, None, :]` as `keep[arange(B)[...], arange(S)[...]]`."""
+        """Rewrites indexing by `arange`s as a view of the indexed tensor.
+
+        transformers writes `keep[:, None, None, :]` as `keep[arange(B)[...], arange(S)[...]]`.
+        """
         source, indices = operand(node), argument(node, "indices")
         if len(indices) != value(source).ndim or not all(is_tensor(i) and value(i).ndim for i in indices):
             return None
@@ -130,16 +147,12 @@ class MaskAxes:
             counted = index if index_factors is None else self._rebuild(index, index_factors)
             while packet(counted) is aten.add and counted.args[1] == 0:
                 counted = operand(counted)
-            if (
-                shape(source)[dim] == 1
-                and packet(counted) is aten.reshape
-                and _is_count(operand(counted))
-                and not index_factors
-            ):
+            is_reshaped_count = packet(counted) is aten.reshape and _is_count(operand(counted))
+            if shape(source)[dim] == 1 and is_reshaped_count and not index_factors:
                 continue
             role = self.positions.get(counted)
             if role is None or size_hint(value(counted).shape[role]) > size_hint(value(source).shape[dim]):
-                return None  # if it is out of range, that raises when it runs, not here
+                return None  # An index that is out of range must raise when the graph runs, and not here.
             source_factors.append(Factor(role, Place(dim), shape(counted)[role]))
             if source_factors[-1].size != shape(source)[dim]:
                 source = self.build.call(aten.narrow.default, source, dim, 0, self.build.size(source_factors[-1].size))

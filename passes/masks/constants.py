@@ -13,7 +13,7 @@ _MOST_CONDITIONS = 4
 
 
 def constant_of(item: Any) -> Any:
-    """The one value of a constant, or None."""
+    """Returns the one value that a constant node holds, or None. Anything but a node is returned as it is."""
     cases = cases_of(item) if isinstance(item, fx.Node) else None
     if cases is None:
         return None if isinstance(item, fx.Node) else item
@@ -21,7 +21,11 @@ def constant_of(item: Any) -> Any:
 
 
 def cases_of(node: fx.Node, depth: int = 12) -> tuple[fx.Node | None, Tensor] | None:
-    """The node as a function of at most one boolean node: that node, and the values for false and true."""
+    """Evaluates a node that is a function of at most one boolean node.
+
+    Returns that boolean node, and the values for false and for true. For a constant, None takes the boolean node's
+    place. For any other kind of node, the whole result is None.
+    """
     if not is_tensor(node):
         return None
     if node.target is aten.full.default and not node.all_input_nodes:
@@ -37,7 +41,11 @@ def cases_of(node: fx.Node, depth: int = 12) -> tuple[fx.Node | None, Tensor] | 
 
 
 def truth_table(node: fx.Node) -> tuple[dict[fx.Node, Tensor], Tensor] | None:
-    """Arithmetic on several boolean nodes, such as a sum of masks: each one's values, and the node's, in every case."""
+    """Evaluates arithmetic on several boolean nodes, such as a sum of masks, for every combination of their values.
+
+    Returns each boolean node's column of the truth table, and the column of `node`. Returns None if the node is not of
+    that kind.
+    """
 
     def is_arithmetic(part: fx.Node) -> bool:
         computes = rules.rule_of(part) is rules.pointwise and packet(part) is not aten.expand

@@ -2,7 +2,8 @@
 
     keep = given.clone(); keep[:, 1] = False      probes: the same steps on zeros, and on ones, in place of `given`
 
-A key that is hidden in every probe is hidden whatever the input holds.
+A *probe* is a copy of the mask's computation on made-up inputs. A key that is hidden in every probe is hidden whatever
+the input holds.
 """
 
 from torch import fx
@@ -32,7 +33,10 @@ def _vary_together(first: fx.Node, second: fx.Node) -> bool:
 
 
 def _mixes_in_positions(node: fx.Node, data: set[fx.Node]) -> bool:
-    """`arange(S) < lengths[:, None]` doesn't: each of its elements depends on the input."""
+    """Returns whether the op may set some elements by their position alone, whatever the input holds.
+
+    `arange(S) < lengths[:, None]` doesn't, as each of its elements depends on the input.
+    """
     tensors = [source for source in node.all_input_nodes if is_tensor(source)]
     given, fixed = [x for x in tensors if x in data], [x for x in tensors if x not in data]
     if packet(node) in (aten.pad, aten.tril, aten.triu):
@@ -44,7 +48,10 @@ def _mixes_in_positions(node: fx.Node, data: set[fx.Node]) -> bool:
 
 
 def _can_probe(node: fx.Node, data: set[fx.Node]) -> bool:
-    """Where input values say *which* elements are read or written, or divide, made-up ones might raise."""
+    """Returns whether the op can safely be repeated on made-up inputs.
+
+    Made-up values might raise where they serve as indices or as integer divisors.
+    """
     if not is_tensor(node) or has_effects(node) or is_random(node) or is_a(node, Op.MATMUL | Op.LAYER):
         return False
     given = [source for source in node.all_input_nodes if source in data]
@@ -55,7 +62,10 @@ def _can_probe(node: fx.Node, data: set[fx.Node]) -> bool:
 
 
 def probes_of(term: fx.Node, from_inputs: set[fx.Node], build: Builder) -> tuple[fx.Node, ...]:
-    """Empty if every element of the term depends on input values."""
+    """Builds two copies of `term`: one computed from zeros in place of the input values, and one from ones.
+
+    Returns no copies if every element of the term depends on input values.
+    """
     within = ancestors([term])
     data = descendants(build.graph, from_inputs.__contains__) & within
     mixed: dict[fx.Node, None] = {}

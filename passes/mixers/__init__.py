@@ -1,1 +1,1 @@
-"""The ops whose result for one token reads other tokens. Only `pipeline` knows which there are."""
+"""The mixers: the ops whose result for one token reads other tokens. Only `pipeline` knows which there are."""

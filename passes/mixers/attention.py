@@ -1,4 +1,4 @@
-"""Attention, as a mixer.
+"""The mixer for attention. It replaces padded attention with a ragged op on packed tokens.
 
     sdpa(q, k, v, mask)   ->   ragged.run(q', k', v', *plan)      with [tokens, heads, size] operands
 
@@ -47,19 +47,23 @@ from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.builder import PackedBuilder
 from ragged_compile.passes.pack.row_sets import RowSets
 
-_TOKENS = 2  # their axis, in every operand
+_TOKENS = 2  # This is the axis of the tokens in every operand.
+
+# Every kind of attention gives these two reasons for staying padded.
+NO_HIDDEN_KEY = Reason.NO_PADDING_MASK, "no mask hides a key of this attention"
+VARYING_HEAD_SIZES = Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's"
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionPlan(PlanSpec):
-    """Its mask has no biases, so that layers which differ only in those share a plan."""
+    """What an attention's plan is made from. The mask has no biases, so layers that differ in those alone share it."""
 
     has_mask = True
 
     mask: Mask
     queries: Space
     keys: Space
-    row_pitch: Any  # see MaskSpec
+    row_pitch: Any  # It is None unless the keys and values are read in place, as `Attention._row_pitch` explains.
 
     @staticmethod
     def _keys_read(needs: Needs, mixers: Sequence[Any]) -> Need:
@@ -89,8 +93,23 @@ class AttentionPlan(PlanSpec):
         )
 
 
-class Attention(Mixer):
-    kind, has_masks, takes_narrow_keys = "attention", True, True
+class MaskedAttention(Mixer):
+    """The base of the attention mixers whose mask is read into a `Mask` at compile time."""
+
+    kind, has_masks = "attention", True
+    mask: Mask
+
+    def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
+        return inputs.real_keys(self.mask, space) if inputs.axes.spaces_of(self)[1] is space else None
+
+    def _visible_keys(self, needs: Needs) -> Need:
+        return needs.inputs.visible_keys(self.mask, needs.axes.spaces_of(self)[1])
+
+
+class Attention(MaskedAttention):
+    """One attention of the graph, whether it is an SDPA call or is spelled out as matmul, softmax, matmul."""
+
+    takes_narrow_keys = True
 
     def __init__(self, given: Operands) -> None:
         self.given, self.problem = given, given.problem
@@ -121,20 +140,26 @@ class Attention(Mixer):
             detail = "its weights are masked again after the softmax, by another mask"
             self.problem, self.mask = Remark(Reason.UNSUPPORTED_ATTENTION, detail, source_line(self.node)), Mask()
         elif given.zeroed and zeroed.hides_all_of(self.mask) and not (self.mask.biases or self._shows_its_weights):
-            self.mask = dataclasses.replace(self.mask, finite=False)  # a query that sees no key gives zeros after all
+            # The zeroing after the softmax makes a query that sees no key give zeros after all.
+            self.mask = dataclasses.replace(self.mask, finite=False)
 
     @property
     def _shows_its_weights(self) -> bool:
+        """Whether anything but this attention reads its weights, or the log-sum-exp of its scores."""
         after_softmax = descendants(self.node.graph, lambda node: node is self.given.softmax)
         steps = ancestors(self.node.all_input_nodes, after_softmax.__contains__)
         return len(self.intermediates) > 1 or any(len(step.users) > 1 for step in steps)
 
     @property
     def score_limit(self) -> float:
+        """The size of score up to which the mask's fill still hides its keys. It is 0 if the fill always does."""
         return limit_for(self.mask.fill, value(self.given.query).dtype)
 
     def must_see_a_key(self, needs: Needs) -> Need:
-        """Under a finite fill, a query that sees none averages them all, unless a sink takes its weight."""
+        """Returns the queries that would be wrong when packed if the mask hid all their keys.
+
+        Under a finite fill, a query that sees no key averages them all, unless a sink takes its weight.
+        """
         answered, flag = needs.answered[self], self.given.has_low_sink
         if flag is None or self.mask.biases:
             return answered
@@ -152,30 +177,30 @@ class Attention(Mixer):
         if self.problem:
             keys = inputs.axes.tokens.get(self.given.key)
             return ALL if keys and keys.space is space else None
-        if inputs.axes.spaces_of(self)[1] is not space:
-            return None
-        return inputs.real_keys(self.mask, space)
+        return super().visible(space, inputs)
 
     @property
     def may_be_causal(self) -> bool:
         return self.mask.may_be_causal
 
     def may_narrow(self, axes: Axes) -> bool:
-        """Under a causal mask a row depends only on earlier ones. A mask that is read by value may be causal."""
+        """Returns whether this is self-attention that has no padding mask and may be causal.
+
+        Under a causal mask, a row depends only on earlier ones. A mask that is read by value may turn out causal.
+        """
         if self.problem or any(term.makes_padding and term.axis == KEY for term in self.mask.terms):
             return False
         queries, keys = axes.spaces_of(self)
-        return (
-            queries is keys
-            and 1 not in (queries.sequences, queries.columns)
-            and (self.mask.is_causal or bool(self.mask.pairs))
-        )
+        may_hide_later_keys = self.mask.is_causal or bool(self.mask.pairs)
+        return queries is keys and 1 not in (queries.sequences, queries.columns) and may_hide_later_keys
 
     def keys_for(self, need: Need, needs: Needs) -> Need:
-        """The keys that these queries may see."""
+        """Returns the keys that the queries in `need` may see."""
         keys = needs.axes.spaces_of(self)[1]
-        visible = needs.inputs.visible_keys(self.mask, keys)
-        if not (self.may_narrow(needs.axes) and reads_of([need])):  # a fixed column, such as the last, spares nothing
+        visible = self._visible_keys(needs)
+        # Only a need that depends on input values is worth narrowing to. A fixed column, such as the last, spares
+        # nothing.
+        if not (self.may_narrow(needs.axes) and reads_of([need])):
             return visible
         earlier = up_to(need, needs.inputs.index(keys))
         if self.mask.is_causal:
@@ -193,20 +218,23 @@ class Attention(Mixer):
         where, (queries, keys) = source_line(self.node), needs.axes.spaces_of(self)
         need = needs.of[self.output]
         if self.keys_for(need, needs) == ALL and (queries is keys or not self._has_ragged_queries(need, needs)):
-            return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", where)
+            return Remark(*NO_HIDDEN_KEY, where)
         if queries.columns == 1 and not self._only_keys_are_ragged(needs):
             return Remark(Reason.ONE_COLUMN, "there is one query in a sequence", where)
         if self not in needs.axes.fitting:
-            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", where)
+            return Remark(*VARYING_HEAD_SIZES, where)
         return None
 
     def _has_ragged_queries(self, need: Need, needs: Needs) -> bool:
         return bool(reads_of([need])) or needs.inputs.real_rows(needs.axes.spaces_of(self)[0]) != ALL
 
     def _only_keys_are_ragged(self, needs: Needs) -> bool:
-        """Cross-attention or pooling over padded keys, whose projections can then pack, or a decode step."""
+        """Returns whether packing pays even if every query is needed.
+
+        It does in cross-attention or pooling over padded keys, whose projections can then pack, and in a decode step.
+        """
         (queries, keys), analysis = needs.axes.spaces_of(self), needs.analysis
-        ragged = needs.inputs.visible_keys(self.mask, keys) != ALL
+        ragged = self._visible_keys(needs) != ALL
         packs = self.given.key in analysis.computed and needs.can_pack(self.given.key)
         return ragged and queries is not keys and (packs or (queries.columns == 1 and not analysis.learned))
 
@@ -222,25 +250,28 @@ class Attention(Mixer):
         return Packing(need, [*reads, RowRead(given.sinks)] if given.sinks else reads)
 
     def _sides(self, node: fx.Node, need: Need, needs: Needs) -> Sides:
-        """`node` is [B, H, Q, K] or [B * H, Q, K], and may broadcast."""
+        """Returns the queries and the keys at which `node` is read, leaving out a side along which it broadcasts.
+
+        `node` is [B, H, Q, K] or [B * H, Q, K].
+        """
         (queries, keys), sizes = needs.axes.spaces_of(self), shape(node)
-        row = None if queries.sequences == 1 else Place(0, shape(self.given.query)[1] if len(sizes) == 3 else 1)
+        sequence = None if queries.sequences == 1 else Place(0, shape(self.given.query)[1] if len(sizes) == 3 else 1)
         sides = [(queries, QUERY, need), (keys, KEY, self.keys_for(need, needs))]
         return tuple(
-            (Tokens(space, Layout(row, Place(axis - 4 + len(sizes)))), rows)
+            (Tokens(space, Layout(sequence, Place(axis - 4 + len(sizes)))), rows)
             for space, axis, rows in sides
-            if sizes[axis - 4] == space.columns != 1 and (row is None or sizes[0] != 1)
+            if sizes[axis - 4] == space.columns != 1 and (sequence is None or sizes[0] != 1)
         )
 
     @property
     def intermediates(self) -> list[fx.Node]:
-        """The softmax, and any log-sum-exp of the same scores: neither reads a hidden key's score."""
+        """The softmax, and any log-sum-exp of the same scores. Neither reads a hidden key's score."""
         softmax = self.given.softmax
         users = operand(softmax).users if softmax else ()
         return [n for n in users if n is softmax or (packet(n) is aten.logsumexp and on_last_axis(n))]
 
     def reads_for(self, intermediate: fx.Node, need: Need, needs: Needs) -> PairRead | None:
-        if self.given.sinks or self.refusal(needs):  # if it stays padded, it reads all the scores
+        if self.given.sinks or self.refusal(needs):  # An attention that stays padded reads all the scores.
             return None
         sides = self._sides(operand(intermediate), need, needs)
         finite_scores = needs.analysis.computed.isdisjoint(self.mask.biases)
@@ -255,7 +286,10 @@ class Attention(Mixer):
         return AttentionPlan(mask, row_sets.tokens(self.node).space, keys, self._row_pitch(row_sets.needs))
 
     def _row_pitch(self, needs: Needs) -> Any:
-        """Keys and values that exist only padded, as a cache does, are read where they lie."""
+        """Returns how many rows lie between one sequence's keys and the next's, or None if the keys are packed.
+
+        Keys and values that exist only padded, as a cache does, are read in place through `cache_rows`.
+        """
         sources, axes = (self.given.key, self.given.value), needs.axes
         queries, keys = axes.spaces_of(self)
         if keys is queries or not needs.packed.isdisjoint(sources) or needs.analysis.learned:
@@ -264,8 +298,9 @@ class Attention(Mixer):
         pitch = pitches.pop()
         usable = not pitches and pitch is not None and axes.can_compute(pitch)
         if not usable:
-            return shape(sources[0])[1] * keys.columns  # that of a contiguous cache
-        return pitch if axes.hint(pitch) >= axes.hint(keys.columns) else keys.columns  # or it is copied
+            return shape(sources[0])[1] * keys.columns  # This is the pitch of a contiguous cache.
+        # With a pitch below its length, the cache can't be read in place, and `cache_rows` copies it.
+        return pitch if axes.hint(pitch) >= axes.hint(keys.columns) else keys.columns
 
     @property
     def shares_prefixes(self) -> bool:
@@ -286,19 +321,16 @@ class Attention(Mixer):
         if given.sinks:
             scores["sinks"] = builder.padded[given.sinks]
         if mask.biases or mask.shifts or mask.pairs or mask.comparisons:
-            scores["bias"] = builder.once(
-                Selection.bias, builder.selection, index, *map(builder.padded.get, mask.biases)
-            )
+            biases = map(builder.padded.get, mask.biases)
+            scores["bias"] = builder.once(Selection.bias, builder.selection, index, *biases)
             scores["q_places"] = builder.once(places_of, builder.ask(Selection.rows, plan.queries))
             scores["k_places"] = builder.once(Selection.key_places, builder.selection, index)
         if given.dropout:
             seeds = (builder.padded[argument(given.dropout, name)] for name in ("row_seeds", "column_seeds"))
-            places = (
-                builder.ask(Selection.rows, plan.queries),
-                builder.once(Selection.key_places, builder.selection, index),
-            )
+            query_rows = builder.ask(Selection.rows, plan.queries)
+            key_places = builder.once(Selection.key_places, builder.selection, index)
             scores["dropout"] = argument(given.dropout, "dropout_p" if given.dropout is self.node else "p")
-            scores["seed"] = builder.call(packed_seeds, *seeds, *places)
+            scores["seed"] = builder.call(packed_seeds, *seeds, query_rows, key_places)
         if self.score_limit:
             scores["score_limit"] = self.score_limit
         run = builder.call(attention_ops.run, q, k, v, *planned, given.scale, builder.kernel, **scores)
@@ -308,9 +340,9 @@ class Attention(Mixer):
         return builder.as_output(result, self)
 
     def flops(self, size: Callable[[Any], int], packs: bool, ran: Any) -> tuple[int, int] | None:
-        """Padded attention counts every pair, as a dense mask makes it."""
+        """Counts the operations, padded and as it ran. Padded attention computes every pair, as its mask is dense."""
         given = self.given
-        if given.softmax and not packs:  # its own matrix products count
+        if given.softmax and not packs:  # Its own matrix products are counted instead.
             return None
         per_pair = 2 * size(shape(given.query)[-1] + shape(given.value)[-1])
         whole = per_pair * size(math.prod(shape(self.node)[:-1]) * shape(given.key)[-2])

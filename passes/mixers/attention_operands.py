@@ -24,12 +24,16 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.mixers.attention_patterns import Spelled, spelled_attention
 
-_LOWEST_SINK = -1000
+_LOWEST_SINK = -1000  # At or below this, a sink can't be trusted to outweigh the keys that a finite fill hides.
 
 
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """`node` and the operands are [sequences, heads, tokens, size]. `key` and `value` may have fewer heads."""
+    """One attention's operands and settings.
+
+    `node`, which is its result, and the operands are [sequences, heads, tokens, size]. `key` and `value` may have fewer
+    heads.
+    """
 
     node: fx.Node
     query: fx.Node
@@ -40,12 +44,14 @@ class Operands:
     is_causal: bool = False
     softcap: float = 0.0
     sinks: fx.Node | None = None
-    dropout: fx.Node | None = None  # see Spelled
-    fill: float = float("-inf")  # see Mask
-    softmax: fx.Node | None = None  # when spelled out; a query that sees no key then gives NaN, not zeros
-    zeroed: tuple[fx.Node, ...] = ()  # see Spelled
-    has_low_sink: fx.Node | None = None  # [1, 1]: whether a sink is so low that a hidden key's score rivals it
-    problem: Remark | None = None  # why it can never be packed
+    dropout: fx.Node | None = None  # This op holds the dropout's rate and its seeds.
+    fill: float = float("-inf")  # This is the highest value with which the model hides a key.
+    # It is set if the attention is spelled out. A query that sees no key then gives NaN, not zeros.
+    softmax: fx.Node | None = None
+    zeroed: tuple[fx.Node, ...] = ()  # These boolean masks mark the weights that are zeroed after the softmax.
+    # This [1, 1] flag says whether a sink is so low that a hidden key's score rivals it.
+    has_low_sink: fx.Node | None = None
+    problem: Remark | None = None  # If set, it says why this attention can never be packed.
 
 
 def before_repeat(node: fx.Node) -> fx.Node:
@@ -66,14 +72,13 @@ def before_repeat(node: fx.Node) -> fx.Node:
 
 
 def _problem(attention: Operands, build: Builder) -> tuple[Reason, str] | None:
+    """Returns why this attention can never be packed, or None."""
     query, key, values = shapes = [shape(node) for node in (attention.query, attention.key, attention.value)]
     if any(len(sizes) != 4 for sizes in shapes):
         return Reason.UNSUPPORTED_ATTENTION, "an operand doesn't have 3 or 4 axes"
     if is_random(attention.node):
-        return (
-            Reason.UNSUPPORTED_ATTENTION,
-            "it has torch's own dropout, whose mask would change with the rows that run",
-        )
+        detail = "it has torch's own dropout, whose mask would change with the rows that run"
+        return Reason.UNSUPPORTED_ATTENTION, detail
     if key[2] == 1 or 0 in query + key + values:
         return Reason.ONE_COLUMN, "there is at most one key in a sequence"
     if query[0] != key[0] or key[:3] != values[:3] or query[:2] != shape(attention.node)[:2]:
@@ -86,7 +91,7 @@ def _problem(attention: Operands, build: Builder) -> tuple[Reason, str] | None:
 
 
 def _constant(item: Any, kind: type) -> Any:
-    """Specialises a symbolic scalar; Dynamo then guards on it."""
+    """Returns a scalar as a Python value. A symbolic one is specialised, and Dynamo then guards on it."""
     return kind(value(item) if isinstance(item, fx.Node) else item)
 
 
@@ -100,7 +105,10 @@ def _from_sdpa(node: fx.Node) -> Operands:
 
 
 def standard_result(product: fx.Node, sizes: tuple[Any, ...], dtype: torch.dtype, build: Builder) -> fx.Node:
-    """Gives the result a node of this shape and type, through which its users then read it."""
+    """Returns a new node that holds the result of `product` in this shape and dtype.
+
+    The product's users are rewired to read it through that node, so a packed attention has one node to replace.
+    """
     users = list(product.users)
     build.before(product.next, like=product)
     node = build.call(aten.reshape.default, build.cast(product, dtype), build.sizes(sizes))
@@ -124,7 +132,10 @@ def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
 
 
 def _hands_out_a_step(attention: Operands, returned: set[fx.Node]) -> bool:
-    """The caller may ask for the gradient of returned weights or scores, which a ragged op never forms."""
+    """Returns whether the attention's weights or scores are among the `returned` nodes.
+
+    The caller may ask for their gradient, which a ragged op never forms.
+    """
     if not (returned and attention.softmax):
         return False
     operands = attention.query, attention.key, attention.value, attention.mask, attention.sinks
@@ -132,7 +143,7 @@ def _hands_out_a_step(attention: Operands, returned: set[fx.Node]) -> bool:
 
 
 def find_attention(build: Builder) -> list[Operands]:
-    """Every attention, in order."""
+    """Returns every attention of the graph, in order. One that can never be packed has a `problem`."""
     found = []
     learned = learned_values(build.graph)
     for node in list(build.graph.nodes):

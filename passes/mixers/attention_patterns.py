@@ -36,7 +36,7 @@ _LONGEST_CHAIN = 16
 
 @dataclasses.dataclass
 class Spelled:
-    """Operands are [sequences, heads, tokens, size]."""
+    """What has been learnt of a spelled-out attention. The operands are [sequences, heads, tokens, size]."""
 
     softmax: fx.Node
     query: fx.Node
@@ -46,19 +46,19 @@ class Spelled:
     scale: float = 1.0
     softcap: float = 0.0
     sinks: fx.Node | None = None
-    dropout: fx.Node | None = None  # the op that holds its rate and its seeds
-    fill: float = float("-inf")  # the highest fill or floor: it must still hide its keys after any later step
-    zeroed: tuple[fx.Node, ...] = ()  # boolean masks of the weights that are set to zero after the softmax
+    dropout: fx.Node | None = None  # This op holds the dropout's rate and its seeds.
+    fill: float = float("-inf")  # This is the highest fill or floor. It must still hide its keys after any later step.
+    zeroed: tuple[fx.Node, ...] = ()  # These boolean masks mark the weights that are zeroed after the softmax.
 
 
 def _constant(item: Any) -> float | None:
-    """As `number`, and specialises a float that Dynamo has seen change."""
+    """Returns the item's value, as `number` does, but also specialises a float that Dynamo has seen change."""
     varying = value(item) if isinstance(item, fx.Node) else None
     return float(varying) if isinstance(varying, torch.SymFloat) and size_hint(varying) else number(item)
 
 
 def _keeps_pairs(node: fx.Node) -> bool:
-    """A cast, or a reshape between [B, H, Q, K] and [B * H, Q, K]."""
+    """Returns whether the node is a cast to a float type, or a reshape between [B, H, Q, K] and [B * H, Q, K]."""
     if packet(node) is aten.reshape:
         return shape(node)[-2:] == shape(operand(node))[-2:] and {len(shape(node)), len(shape(operand(node)))} <= {3, 4}
     return node.target is aten.to.dtype and value(node).is_floating_point()
@@ -70,16 +70,16 @@ def on_last_axis(node: fx.Node) -> bool:
 
 
 def _is_row_maximum(node: Any, scores: fx.Node) -> bool:
+    """Returns whether `node` is each query's highest score, which models subtract to keep the softmax stable."""
     node = operand(node) if is_tensor(node) and packet(node) is aten.detach else node
-    node = (
-        operand(node) if is_tensor(node) and rules.rule_of(node) is rules.one_of_several and not node.args[1] else node
-    )
+    if is_tensor(node) and rules.rule_of(node) is rules.one_of_several and not node.args[1]:
+        node = operand(node)
     is_maximum = isinstance(node, fx.Node) and node.target in (aten.amax.default, aten.max.dim)
     return is_maximum and node.args[0] is scores and argument(node, "keepdim") and on_last_axis(node)
 
 
 def score_operands(node: fx.Node) -> list[Any]:
-    """The operands through which the scores may have come to `node`."""
+    """Returns the operands through which the scores may have come to `node`."""
     op, args = packet(node), arguments(node)
     candidates: tuple[Any, ...]
     if _keeps_pairs(node) or op is aten.tanh or (op is aten.cat and len(args[0]) == 2 and on_last_axis(node)):
@@ -94,7 +94,7 @@ def score_operands(node: fx.Node) -> list[Any]:
 
 
 def _chain(node: fx.Node, room: int = _LONGEST_CHAIN) -> list[fx.Node] | None:
-    """The nodes from the product of queries and keys to `node`."""
+    """Returns the nodes from the product of queries and keys to `node`, or None if `room` steps don't reach one."""
     if packet(node) in (*PRODUCTS, aten.baddbmm):
         return [node]
     chains = [_chain(source, room - 1) for source in score_operands(node)] if room else []
@@ -102,7 +102,10 @@ def _chain(node: fx.Node, room: int = _LONGEST_CHAIN) -> list[fx.Node] | None:
 
 
 def head_count(query: fx.Node) -> Any:
-    """How [B * H, Q, D] splits. Any split is correct, but only the true one lets the layers around pack."""
+    """Guesses H in a [B * H, Q, D] tensor, from the shapes that it was made from.
+
+    Any split is correct, but only the true one lets the layers around the attention pack.
+    """
     batch_heads, tokens, size = shape(query)
     while query.op == "call_function" and is_tensor(query.args[0]) and rules.rule_of(query):
         if math.prod(shape(operand(query))) != batch_heads * tokens * size:
@@ -118,12 +121,15 @@ def head_count(query: fx.Node) -> Any:
 
 
 class ScoreRebuilder:
+    """Folds the steps between the product of queries and keys and the softmax into a `Spelled`, one at a time."""
+
     def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
         self.build, self.batch, self.heads = build, batch, heads
-        self._is_shifted = False  # by each query's highest score, which only a softmax over those scores alone undoes
+        # Whether each query's highest score was subtracted. Only a softmax over those scores alone undoes that.
+        self._is_shifted = False
 
     def four_axes(self, node: fx.Node, rank: int) -> fx.Node:
-        """An operand of an op whose result has `rank` axes, broadcast over [B, H, ...]."""
+        """Reshapes an operand of an op whose result has `rank` axes, so that it broadcasts over [B, H, ...]."""
         sizes = (1,) * (rank - len(shape(node))) + shape(node)
         if rank == 3:
             sizes = ((1, 1) if sizes[0] == 1 else (self.batch, self.heads)) + sizes[1:]
@@ -138,6 +144,7 @@ class ScoreRebuilder:
             found.mask = self.build.call(aten.mul.Tensor, found.mask, factor)
 
     def first(self, found: Spelled, product: fx.Node) -> None:
+        """Folds in the product itself, which brings a scale and a bias if it is a `baddbmm`."""
         if packet(product) is aten.baddbmm:
             if beta := argument(product, "beta"):
                 self._add(found, self.four_axes(operand(product), 3))
@@ -145,12 +152,13 @@ class ScoreRebuilder:
             found.scale = float(argument(product, "alpha"))
 
     def step(self, found: Spelled, node: fx.Node, scores: fx.Node) -> bool:
-        """Folds one step into `found`, if it can be."""
+        """Folds `node`, which reads `scores`, into `found`. Returns False if the step can't be expressed there."""
         op, call, rank = packet(node), self.build.call, len(shape(node))
         other: Any = next((item for item in arguments(node)[op is aten.where :] if item is not scores), None)
         if _keeps_pairs(node):
             return True
-        if op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp):  # a floor that low only keeps hidden keys finite
+        # `score_operands` admits only a floor so low that it merely keeps the hidden keys' scores finite.
+        if op in (aten.max, aten.maximum, aten.clamp_min, aten.clamp):
             found.fill = max(found.fill, number(other) or 0)
             return True
         if op is aten.sub and _is_row_maximum(other, scores):
@@ -181,6 +189,7 @@ class ScoreRebuilder:
         return True
 
     def _scale(self, found: Spelled, factor: Any, divides: bool, rank: int) -> bool:
+        """Folds a constant factor into the scale, or a tensor one into the queries. Returns whether it could."""
         if (constant := _constant(factor)) is not None:
             constant = 1 / constant if divides and constant else constant
             self._multiply(found, constant)
@@ -188,7 +197,7 @@ class ScoreRebuilder:
             return constant > 0 and found.fill <= HIDES
         if not is_tensor(factor) or found.mask is not None or found.softcap or found.fill > float("-inf"):
             return False
-        factor = self.four_axes(factor, rank)  # such as a learned temperature per head
+        factor = self.four_axes(factor, rank)  # It may be a learned temperature for each head.
         if shape(factor)[3] != 1:
             return False
         scaled = self.build.call(aten.div.Tensor if divides else aten.mul.Tensor, found.query, factor)
@@ -196,6 +205,7 @@ class ScoreRebuilder:
         return True
 
     def _sinks(self, found: Spelled, column: fx.Node) -> bool:
+        """Takes a column that is appended to the scores as attention sinks, if it has one value for each head."""
         column = operand(column) if packet(column) is aten.expand else column
         if (1, *shape(column))[-4:] != (1, self.heads, 1, 1):
             return False
@@ -204,14 +214,16 @@ class ScoreRebuilder:
 
 
 class _Weights(NamedTuple):
+    """A softmax, and what happens to its result before that multiplies the values."""
+
     softmax: fx.Node
-    drops_a_column: bool
+    drops_a_column: bool  # Whether the last column is sliced off, as a sink's is.
     dropout: fx.Node | None
-    zeroings: list[fx.Node]  # the `masked_fill`s with zero that follow the softmax
+    zeroings: list[fx.Node]  # These are the `masked_fill`s with zero that follow the softmax.
 
 
 def _weights(product: fx.Node) -> _Weights | None:
-    """What `product` multiplies the values by."""
+    """Traces the first operand of `product` back to a softmax. Returns None at a step that it doesn't know."""
     node, dropped, dropout, unshared, zeroings = operand(product), False, None, True, []
     while packet(node) not in (aten.softmax, SAFE_SOFTMAX):
         unshared &= len(node.users) == 1
@@ -230,7 +242,7 @@ def _weights(product: fx.Node) -> _Weights | None:
 
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
-    """The attention that ends in this matrix product, if there is one."""
+    """Returns the attention that ends in this matrix product, if there is one."""
     weights = _weights(product) if packet(product) in PRODUCTS else None
     chain = _chain(operand(weights.softmax)) if weights else None
     if not (weights and chain) or any(isinstance(argument(chain[0], name), fx.Node) for name in ("alpha", "beta")):
@@ -252,7 +264,7 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     replay = ScoreRebuilder(build.before(product), *leading.pop())
     keys = build.call(aten.permute.default, keys, [*range(len(shapes[1]) - 2), -1, -2])
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
-    if shape(query)[:2] != (replay.batch, replay.heads):  # such as learned queries, shared by the sequences
+    if shape(query)[:2] != (replay.batch, replay.heads):  # The sequences may share learned queries.
         query = build.call(aten.expand.default, query, build.sizes((replay.batch, replay.heads, *shape(query)[2:])))
     found = Spelled(weights.softmax, query, keys, build.cast(values, value(query).dtype), dropout=weights.dropout)
     found.zeroed = tuple(replay.four_axes(operand(node, 1), len(shape(node))) for node in weights.zeroings)

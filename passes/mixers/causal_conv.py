@@ -1,4 +1,4 @@
-"""The depthwise causal convolution before a gated delta rule, as a mixer. It takes [sequences, channels, columns].
+"""The mixer for the depthwise causal convolution before a gated delta rule.
 
     causal_conv(cat([history, x], -1), w)[..., -S:]   ->   causal_conv(x, w, history)
 
@@ -30,6 +30,7 @@ from ragged_compile.passes.needs.propagate import Needs
 
 
 def _history_and_tokens(joined: fx.Node) -> tuple[fx.Node | None, fx.Node] | None:
+    """Splits a convolution's input into the cached history and the new tokens. Zeros on the left give no history."""
     if packet(joined) is aten.cat and len(parts := arguments(joined)[0]) == 2 and argument(joined, "dim") in (2, -1):
         return parts[0], parts[1]
     if packet(joined) is aten.pad and argument(joined, "mode") == "constant" and not argument(joined, "value"):
@@ -38,6 +39,7 @@ def _history_and_tokens(joined: fx.Node) -> tuple[fx.Node | None, fx.Node] | Non
 
 
 def separate_histories(build: Builder) -> None:
+    """Passes each convolution its history as an argument of its own, as in the module's sketch."""
     for node in list(build.graph.find_nodes(op="call_function", target=recurrent.causal_conv)):
         window, found = next(iter(node.users), node), _history_and_tokens(operand(node))
         if len(node.users) != 1 or window.target is not aten.slice.Tensor or not found or argument(node, "history"):
@@ -52,6 +54,8 @@ def separate_histories(build: Builder) -> None:
 
 
 class CausalConv(Recurrence):
+    """One causal convolution, over an operand of shape [sequences, channels, columns]."""
+
     kind, ragged_op, dim = "causal convolution", recurrent.run_conv, 2
 
     @classmethod
@@ -65,10 +69,11 @@ class CausalConv(Recurrence):
         return needs.zeros.nonzero_rows(self.operands[0]) & within_reach
 
     def nonzero_rows(self, zeros: Zeros, depth: int) -> Need:
+        """Returns the rows from each sequence's first nonzero input on. With no bias, the earlier ones are zero."""
         axes = zeros.analysis.axes
         if argument(self.node, "bias") is not None or self not in axes.fitting or zeros.ends_in_padding:
             return ALL
         started = zeros.nonzero_rows(self.operands[0], depth) | self.resumed_rows(zeros)
-        return (
-            ALL if started == ALL else Need.of(Between(zeros.inputs.index(axes.tokens[self.node].space), started, ALL))
-        )
+        if started == ALL:
+            return ALL
+        return Need.of(Between(zeros.inputs.index(axes.tokens[self.node].space), started, ALL))

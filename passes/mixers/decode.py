@@ -1,4 +1,4 @@
-"""Attention in a decode step, as a mixer. Here the *sequences* are what is packed: one row each, for those that live.
+"""The mixer for attention in a decode step. Here the *sequences* are packed: each unfinished one gets a row.
 
     K = cat([cache, k], 2); y = sdpa(q, K, V, mask)   ->   K = extended(cache); y' = step.run(q', k', v', K, V, plan)
 
@@ -49,20 +49,23 @@ from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.builder import PackedBuilder
 from ragged_compile.passes.pack.row_sets import RowSets
 
-_COLUMNS = 2  # their axis, in every operand
+_COLUMNS = 2  # This is the axis of the columns in every operand.
 
 
 class Cache(NamedTuple):
-    """Attention's keys or values."""
+    """The keys or the values that an attention reads, and how they follow from the cache that the graph was given."""
 
     node: fx.Node
-    before: fx.Node  # the input that it is made from
-    new: fx.Node | None = None  # its new entries; cross-attention has none
-    column: fx.Node | None = None  # where they go, if it doesn't grow
+    before: fx.Node  # This is the graph's input that `node` is made from.
+    new: fx.Node | None = None  # These are the new entries. Cross-attention has none.
+    column: fx.Node | None = None  # A cache of fixed size has its new entries written at this column.
 
 
 def _before_views(node: fx.Node) -> fx.Node:
-    """Spelled-out attention transposes and flattens its operands, and its pattern undoes that with further views."""
+    """Returns the earliest node that `node` equals, looking back through views that cancel out.
+
+    Spelled-out attention transposes and flattens its operands, and its pattern undoes that with further views.
+    """
     found, sizes, part = node, shape(node), node
     own = places = [(Place(dim), size) for dim, size in enumerate(sizes) if size != 1]
     while part.target in (aten.permute.default, aten.reshape.default) and (links := rules.links_of(part)):
@@ -75,6 +78,10 @@ def _before_views(node: fx.Node) -> fx.Node:
 
 
 def _cache_of(node: fx.Node, writes: dict[Any, Any]) -> Cache | None:
+    """Recognises `node` as an input cache that is left as it is, grows by a column, or has one column written.
+
+    `writes` maps each input that the graph writes to its new contents.
+    """
     column = None
     if node.op == "placeholder":
         return None if node in writes else Cache(node, node)
@@ -92,16 +99,17 @@ def _cache_of(node: fx.Node, writes: dict[Any, Any]) -> Cache | None:
     is_entry = shape(new) == (*sizes[:_COLUMNS], 1, sizes[3]) and len(shape(before)) == 4
     is_input = whole_of(before).op == "placeholder" and value(before).dtype == value(new).dtype
     if column:
-        return (
-            Cache(node, before, new, column)
-            if is_entry and is_input and shape(column) == (1,) and writes.get(before) is node
-            else None
-        )
-    return Cache(node, before, new) if is_entry and is_input and whole_of(before) not in map(whole_of, writes) else None
+        fits = shape(column) == (1,) and writes.get(before) is node
+    else:
+        fits = whole_of(before) not in map(whole_of, writes)
+    return Cache(node, before, new, column) if is_entry and is_input and fits else None
 
 
 def _slices_of(node: fx.Node, used: set[fx.Node]) -> list[fx.Node] | None:
-    """The node and its slices, in order. None if anything else reads them, but for the graph's results."""
+    """Returns the node and its slices along the columns, in order.
+
+    Returns None if any other node in `used` reads them, apart from the graph's output and its write to the input.
+    """
     found = [node]
     for part in found:
         for user in used.intersection(part.users):
@@ -114,10 +122,12 @@ def _slices_of(node: fx.Node, used: set[fx.Node]) -> list[fx.Node] | None:
 
 @dataclasses.dataclass(frozen=True)
 class DecodeSpec(PlanSpec):
+    """What a decode step's plan is made from."""
+
     space: Space
     mask: fx.Node | None
     column: fx.Node | None
-    blind_rows_are_zero: bool
+    blind_rows_are_zero: bool  # Whether a query that sees no key gives zeros, as it does in SDPA.
     score_limit: float
 
     def step_spec(self, row_sets: RowSets, mixers: Sequence[Mixer]) -> StepSpec:
@@ -127,22 +137,25 @@ class DecodeSpec(PlanSpec):
 
 
 class DecodeAttention(Mixer):
+    """One attention that has a single query for each sequence, and reads its keys and values from caches."""
+
     kind, has_masks = "attention", True
-    live: fx.Node
+    live: fx.Node  # It marks the sequences that haven't finished. `as_decode_step` sets it.
 
     def __init__(self, given: Operands, keys: Cache, values: Cache) -> None:
         self.given, self.caches = given, (keys, values)
         self.node = self.output = given.node
-        self.written: list[fx.Node] = []  # the caches that it writes to, and their slices
+        self.written: list[fx.Node] = []  # These are the caches that it writes to, and their slices.
         self.own_caches: list[Cache] = []  # Nothing but attention reads these, or what they are made from.
 
     @classmethod
     def find(cls, build: Builder) -> list[Self]:
-        """None by itself: `as_decode_step` makes them of the attentions that have been found."""
+        """Finds none. `as_decode_step` makes these mixers from the attentions that have been found."""
         return []
 
     @classmethod
     def of(cls, given: Operands, writes: dict[Any, Any]) -> Self | None:
+        """Returns the attention as a decode step's, or None if it isn't one query for each sequence over caches."""
         if given.problem or given.is_causal or given.zeroed or given.fill > HIDES or shape(given.query)[_COLUMNS] != 1:
             return None
         key, values = (before_repeat(_before_views(node)) for node in (given.key, given.value))
@@ -163,11 +176,17 @@ class DecodeAttention(Mixer):
 
     @property
     def read_whole(self) -> list[fx.Node]:
+        """The nodes that it reads padded: the caches as they were given, and any sinks."""
         return [*(cache.before for cache in self.caches), *filter(None, [self.given.sinks])]
 
     @property
     def planned_from(self) -> list[fx.Node]:
         return list(filter(None, (self.given.mask, self.caches[0].column)))
+
+    @property
+    def read_directly(self) -> list[fx.Node]:
+        """The nodes that it touches once it is packed. The caches with their new entries aren't among them."""
+        return [*(port.node for port in self.ports()), *self.read_whole, *self.planned_from]
 
     @property
     def results(self) -> tuple[fx.Node, ...]:
@@ -188,7 +207,7 @@ class DecodeAttention(Mixer):
         return "a decode step"
 
     def reads(self, need: Need, needs: Needs) -> Packing:
-        """Every live sequence's entry is written, whatever else reads the output."""
+        """Adds every live sequence to `need`, since its cache entry must be written whatever reads the output."""
         tokens = needs.axes.tokens[self.output]
         rows = need | needs.inputs.marked(self.live, tokens)
         packed = [RowRead(port.node, tokens, rows) for port in self.ports()[1:]]
@@ -227,7 +246,10 @@ class DecodeAttention(Mixer):
         return builder.in_piece(space, spec, aten.unsqueeze.default, run, _COLUMNS)
 
     def _emit_caches(self, builder: PackedBuilder) -> None:
-        """Layers may share one, and then each writes the same entries."""
+        """Adds the caches that the run will write to, and their slices.
+
+        Layers may share a cache, and then each writes the same entries.
+        """
         padded = builder.padded
         for node, before, new, column in self.caches:
             if new and node not in padded:
@@ -241,10 +263,8 @@ class DecodeAttention(Mixer):
 
 
 def _used_nodes(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> set[fx.Node]:
-    """Those that something reads, once attention reads only what its mixer says."""
-    sources = {
-        step.node: [*(port.node for port in step.ports()), *step.read_whole, *step.planned_from] for step in steps
-    }
+    """Returns the nodes that are still used once each attention reads only what its mixer says."""
+    sources = {step.node: step.read_directly for step in steps}
     used, pending = set(), [node for node in graph.nodes if node.op != "placeholder" and has_effects(node)]
     while pending:
         if (node := pending.pop()) not in used:
@@ -254,6 +274,10 @@ def _used_nodes(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> set[fx.Nod
 
 
 def _claim_caches(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> bool:
+    """Returns whether the attentions can write their caches themselves, with no other reader seeing a difference.
+
+    It also fills in each one's `written` and `own_caches`.
+    """
     used, attentions = _used_nodes(graph, steps), {step.node for step in steps}
     if not attentions <= used or not attentions.isdisjoint(ancestors(x for step in steps for x in step.planned_from)):
         return False
@@ -264,7 +288,7 @@ def _claim_caches(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> bool:
             if is_read_before or (slices := _slices_of(cache.node, used - attentions)) is None:
                 return False
             step.written += slices
-        read_directly = {port.node for port in step.ports()}.union(step.read_whole, step.planned_from)
+        read_directly = set(step.read_directly)
         if any(cache.node in read_directly for other in steps for cache in other.caches if cache.new):
             return False
     read_otherwise = {
@@ -279,7 +303,10 @@ def _claim_caches(graph: fx.Graph, steps: Sequence[DecodeAttention]) -> bool:
 
 
 def as_decode_step(build: Builder, mixers: list[Mixer]) -> list[Mixer]:
-    """The mixers as a decode step's, if each has one query a sequence over a cache. Otherwise as they are."""
+    """Returns the mixers as a decode step's, if each attention has one query for each sequence, over a cache.
+
+    Otherwise it returns them as they are.
+    """
     graph, writes = build.graph, final_writes(build.graph)
     found = [DecodeAttention.of(mixer.given, writes) for mixer in mixers if isinstance(mixer, Attention)]
     steps = [step for step in found if step]
@@ -295,6 +322,7 @@ def as_decode_step(build: Builder, mixers: list[Mixer]) -> list[Mixer]:
     for step in steps:
         step.live = live(shape(step.node)[0])
         for node in step.written:
-            node.meta.pop("contiguous_output", None)  # see `extended`
+            # `rooms.extended` may return a view of a larger buffer, which must not be copied to make it contiguous.
+            node.meta.pop("contiguous_output", None)
     spell_out_steps(build)
     return [*steps]

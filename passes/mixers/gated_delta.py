@@ -1,4 +1,4 @@
-"""The gated delta rule, as a mixer. Its operands are [sequences, columns, heads, ...]."""
+"""The mixer for the gated delta rule, a linear attention that carries a state along each sequence."""
 
 import operator
 from typing import Self
@@ -11,6 +11,8 @@ from ragged_compile.passes.needs.propagate import Needs
 
 
 class GatedDelta(Recurrence):
+    """One call of the gated delta rule. Its operands are [sequences, columns, heads, ...]."""
+
     kind, ragged_op, dim = "gated delta rule", recurrent.run_delta, 1
 
     @classmethod
@@ -23,5 +25,5 @@ class GatedDelta(Recurrence):
         return found
 
     def rows_feeding_state(self, need: Need, needs: Needs) -> Need:
-        """A zero key leaves a zero state zero, whatever the gates."""
+        """Returns the rows whose key isn't zero. A zero key leaves a zero state zero, whatever the gates."""
         return needs.zeros.nonzero_rows(self.operands[1])

@@ -1,6 +1,8 @@
-"""Attention that no ragged kernel computes, such as talking heads. Its core runs padded, and the layers around pack.
+"""The mixer for attention that no ragged kernel computes, such as talking heads.
 
-mix(softmax(anything.masked_fill(hidden, -inf))) @ v   =>   it reads the visible keys' scores and values alone
+    mix(softmax(anything.masked_fill(hidden, -inf))) @ v   =>   it reads the visible keys' scores and values alone
+
+The scores, the softmax and the last product run padded. Knowing which rows they read lets the layers around them pack.
 """
 
 import dataclasses
@@ -11,7 +13,7 @@ from typing import Any, Self
 from torch import fx
 
 from ragged_compile._compat import SAFE_SOFTMAX, aten
-from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.core.remarks import Remark
 from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.large_scores import limit_for
 from ragged_compile.ops.layout import Place
@@ -19,8 +21,8 @@ from ragged_compile.ops.padded_scores import require_hidden, require_small
 from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import rules
-from ragged_compile.passes.axes.track import Space, Tokens
-from ragged_compile.passes.graph.mixer import Mixer, Packing, PairRead, PlanSpec, Port, RowRead
+from ragged_compile.passes.axes.track import Tokens
+from ragged_compile.passes.graph.mixer import Packing, PairRead, PlanSpec, Port, RowRead
 from ragged_compile.passes.graph.nodes import (
     Builder,
     ancestors,
@@ -36,6 +38,7 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.masks.broadcast import KEY, QUERY
 from ragged_compile.passes.masks.terms import Mask, MaskReader
+from ragged_compile.passes.mixers.attention import NO_HIDDEN_KEY, VARYING_HEAD_SIZES, MaskedAttention
 from ragged_compile.passes.mixers.attention_operands import standard_result
 from ragged_compile.passes.mixers.attention_patterns import (
     PRODUCTS,
@@ -46,16 +49,16 @@ from ragged_compile.passes.mixers.attention_patterns import (
     score_operands,
 )
 from ragged_compile.passes.needs.propagate import Needs
-from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.builder import PackedBuilder
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.rules import Op, is_a
 
-_LONGEST = 8  # steps on either side of the softmax
-_TOKENS = 2  # their axis, in the result and the values
+_LONGEST = 8  # At most this many steps are followed on either side of the softmax.
+_TOKENS = 2  # This is the axis of the tokens in the result and in the values.
 
 
 def _keeps_zeros(node: fx.Node, source: fx.Node) -> bool:
+    """Returns whether `node` is zero wherever its operand `source` is."""
     if packet(node) is aten.masked_fill:
         return number(node.args[2]) == 0
     if node.target is drop or packet(node) is aten.div:
@@ -65,12 +68,15 @@ def _keeps_zeros(node: fx.Node, source: fx.Node) -> bool:
 
 
 def _from_softmax(node: fx.Node, places: list[tuple[Place, Any]], room: int = _LONGEST) -> list[fx.Node] | None:
-    """The steps to `node`, if each keeps the queries and keys at these `places` apart, and a zero weight zero."""
+    """Returns the steps from a softmax to `node`, or None if one of them mixes tokens or turns a zero weight nonzero.
+
+    `places` gives the place and the size of the sequences, the queries and the keys in `node`.
+    """
     if len(node.users) > 1:
         return None
     if packet(node) in (aten.softmax, SAFE_SOFTMAX):
         last_two = [Place(len(shape(node)) - 2), Place(len(shape(node)) - 1)]
-        outermost = Place(0, rules.quotient(shape(node)[0], places[0][1]))  # the sequences, and not the heads
+        outermost = Place(0, rules.quotient(shape(node)[0], places[0][1]))  # The sequences must lie outside the heads.
         lines_up = [place for place, _ in places] == [outermost, *last_two]
         return [node] if on_last_axis(node) and lines_up else None
     for source, link in (rules.links_of(node) or {}).items() if room else ():
@@ -86,7 +92,7 @@ def _has_a_product(node: fx.Node) -> bool:
 
 
 def _mask_of(scores: fx.Node, replay: ScoreRebuilder) -> Spelled | None:
-    """What the last steps before the softmax hide."""
+    """Reads the mask from the longest run of steps before the softmax that `replay` understands."""
     chain = [scores]
     while len(chain) < _LONGEST and (sources := score_operands(chain[0])):
         chain.insert(0, max(sources, key=_has_a_product))
@@ -101,18 +107,17 @@ def _mask_of(scores: fx.Node, replay: ScoreRebuilder) -> Spelled | None:
 
 @dataclasses.dataclass(frozen=True)
 class _NoPlan(PlanSpec):
-    pass
+    """The plan of a mixer that calls no ragged kernel."""
 
 
-class PaddedScores(Mixer):
-    kind, has_masks = "attention", True
+class PaddedScores(MaskedAttention):
+    """One attention whose scores stay padded. `steps` lead from its softmax to the weights of its last product."""
 
     def __init__(self, product: fx.Node, steps: list[fx.Node], found: Spelled, replay: ScoreRebuilder) -> None:
-        """The scores and the values are [sequences, heads, tokens, ...]."""
         self.steps, self.given_mask, self.mask = steps, found.mask, Mask()
-        self.scores, self.values = (
-            replay.four_axes(x, len(shape(x))) for x in (operand(steps[0]), operand(product, 1))
-        )
+        scores, values = operand(steps[0]), operand(product, 1)
+        self.scores = replay.four_axes(scores, len(shape(scores)))  # [sequences, heads, queries, keys]
+        self.values = replay.four_axes(values, len(shape(values)))  # [sequences, heads, keys, size]
         sizes = (replay.batch, replay.heads, *shape(product)[-2:])
         self.node = self.output = standard_result(product, sizes, value(product).dtype, replay.build)
 
@@ -131,11 +136,8 @@ class PaddedScores(Mixer):
             return None
         heads = sizes[1] if rank == 4 else head_count(values)
         batch = rules.quotient(math.prod(sizes[:-2]), heads)
-        places = [
-            (Place(0, heads if rank == 3 else 1), batch),
-            (Place(rank - 2), sizes[-2]),
-            (Place(rank - 1), sizes[-1]),
-        ]
+        sequence = Place(0, heads if rank == 3 else 1)
+        places = [(sequence, batch), (Place(rank - 2), sizes[-2]), (Place(rank - 1), sizes[-1])]
         steps = _from_softmax(weights, places)
         scores = shape(steps[0]) if steps else ()
         if not steps or scores not in ((batch, heads, *sizes[-2:]), (batch * heads, *sizes[-2:])):
@@ -151,16 +153,12 @@ class PaddedScores(Mixer):
 
     def read_masks(self, reader: MaskReader) -> None:
         assert self.given_mask
-        self.mask = reader.read(
-            self.given_mask, Mask(), (shape(self.scores)[QUERY], shape(self.scores)[KEY]), self.node
-        )
-
-    def visible(self, space: Space, inputs: SelectInputs) -> Need | None:
-        return inputs.real_keys(self.mask, space) if inputs.axes.spaces_of(self)[1] is space else None
+        sizes = shape(self.scores)[QUERY], shape(self.scores)[KEY]
+        self.mask = reader.read(self.given_mask, Mask(), sizes, self.node)
 
     @property
     def may_be_causal(self) -> bool:
-        """The scores may hide more than the mask does, by a pattern of their own."""
+        """Whether it may hide later keys. The scores may hide more than the mask does, by a pattern of their own."""
         sizes = shape(self.scores)[QUERY:]
         over_pairs = ancestors([self.scores], lambda node: is_tensor(node) and shape(node)[-2:] == sizes)
         patterns = (node for node in over_pairs if packet(node) in (aten.tril, aten.triu) or not _has_a_product(node))
@@ -171,14 +169,11 @@ class PaddedScores(Mixer):
 
     # Needs
 
-    def _visible_keys(self, needs: Needs) -> Need:
-        return needs.inputs.visible_keys(self.mask, needs.axes.spaces_of(self)[1])
-
     def refusal(self, needs: Needs) -> Remark | None:
         if self._visible_keys(needs) == ALL:
-            return Remark(Reason.NO_PADDING_MASK, "no mask hides a key of this attention", source_line(self.node))
+            return Remark(*NO_HIDDEN_KEY, source_line(self.node))
         if self not in needs.axes.fitting:
-            return Remark(Reason.UNSUPPORTED_ATTENTION, "its head sizes vary with the batch's", source_line(self.node))
+            return Remark(*VARYING_HEAD_SIZES, source_line(self.node))
         return None
 
     def reads(self, need: Need, needs: Needs) -> Packing | None:
@@ -199,6 +194,7 @@ class PaddedScores(Mixer):
         return _NoPlan()
 
     def emit(self, builder: PackedBuilder, plan: PlanSpec) -> fx.Node:
+        """Repeats the attention on padded tensors, checks that no hidden key got any weight, and packs the result."""
         needs, tokens = builder.row_sets.needs, builder.row_sets.tokens(self.output)
 
         def reshaped(node: fx.Node, sizes: tuple[Any, ...]) -> fx.Node:

@@ -1,6 +1,7 @@
-"""What the mixers that carry a state along the columns share.
+"""The base of the mixers that carry a state along the columns.
 
-One runs from each sequence's first token that counts to its last needed one, holes and all, so it is exact.
+In each sequence, such a mixer runs from the first token that matters to the last one that is needed. It skips no
+padding in between, so its result is exact.
 """
 
 import abc
@@ -26,18 +27,22 @@ from ragged_compile.passes.pack.row_sets import RowSets
 
 @dataclasses.dataclass(frozen=True)
 class RecurrencePlan(PlanSpec):
+    """What a recurrence's plan is made from."""
+
     space: Space
-    rows: Need  # one run of columns in each sequence
+    rows: Need  # They form one run of columns in each sequence.
 
 
 @dataclasses.dataclass(eq=False)
 class Recurrence(Mixer):
-    ragged_op: ClassVar[Any]  # takes the padded op's arguments, and then the plan
-    dim: ClassVar[int]  # the axis of the columns
+    """One op that carries a state along the columns. It may take an initial state and return the final one."""
+
+    ragged_op: ClassVar[Any]  # It takes the padded op's arguments, and then the plan.
+    dim: ClassVar[int]  # This is the axis of the columns.
 
     node: fx.Node
     output: fx.Node
-    operands: tuple[fx.Node, ...]  # its first arguments: those with tokens
+    operands: tuple[fx.Node, ...]  # These are the op's first arguments, which hold tokens.
     initial_state: fx.Node | None
     final_state: fx.Node | None = None
 
@@ -50,17 +55,17 @@ class Recurrence(Mixer):
 
     @abc.abstractmethod
     def rows_feeding_state(self, need: Need, needs: Needs) -> Need:
-        """The rows that can change a zero state, as far as the rows `need` of the output can tell."""
+        """Returns the rows that can change a zero state in a way that reaches the rows `need` of the output."""
 
     def resumed_rows(self, zeros: Zeros) -> Need:
-        """The whole sequences whose initial state isn't zero."""
+        """Returns all the rows of the sequences whose initial state may not be zero."""
         state, (space, layout) = self.initial_state, zeros.analysis.axes.tokens[self.output]
         if state is None or state in zeros.analysis.computed:
             return NONE if state is None else ALL
         return zeros.inputs.marked(state, Tokens(space, Layout(layout.sequence, None)))
 
     def refusal(self, needs: Needs) -> Remark | None:
-        """Packed, its pad rows would join every layer's row set."""
+        """Refuses if the final state depends on trailing padding, as those rows would join every layer's row set."""
         detail = "trailing pad steps change the state that the model hands out"
         return Remark(Reason.ALL_ROWS_NEEDED, detail, source_line(self.node)) if needs.zeros.ends_in_padding else None
 
@@ -84,7 +89,8 @@ class Recurrence(Mixer):
         packed = [builder.tokens_first(source, plan.space, self.dim) for source in self.operands]
         others = fx.map_arg(self.node.args[len(packed) :], builder.padded.__getitem__)
         run = builder.call(self.ragged_op, *packed, *others, planned)
-        builder.mark_run(run, self, plan, [planned], is_capturable=False)  # its kernels read the plan on the host
+        # It can't be captured, since its kernels read the plan on the host.
+        builder.mark_run(run, self, plan, [planned], is_capturable=False)
         if self.final_state and builder.row_sets.needs.of[self.final_state] == ALL:
             builder.padded[self.final_state] = builder.call(operator.getitem, run, 1)
             builder.padded[self.final_state].meta["origin"] = self.final_state

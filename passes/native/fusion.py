@@ -1,7 +1,9 @@
-"""Joins the steps around an integer product, which is quick enough for their passes over the row to count.
+"""Fuses the instructions around an integer product.
 
-MULTIPLY, ROUND, CLAMP, TO_WORDS   ->   QUANTIZE
-MULTIPLY, MULTIPLY, ADD            ->   RESCALE
+    MULTIPLY, ROUND, CLAMP, TO_WORDS   ->   QUANTIZE
+    MULTIPLY, MULTIPLY, ADD            ->   RESCALE
+
+Such a product is so quick that their separate passes over the row would take a real share of the time.
 """
 
 import collections
@@ -14,7 +16,10 @@ from ragged_compile.passes.native.steps import RowOp, needed
 
 
 def _joined(chain: Sequence[RowOp], constants: Sequence[float]) -> RowOp | None:
-    """Each step of `chain` gives the first operand of the next, and the last is the one to replace."""
+    """Returns one instruction to replace the last of `chain`, if the chain ends in a known pattern.
+
+    Each step of the chain gives the first operand of the next.
+    """
     ops, last = [step.op for step in chain], chain[-1]
     if ops[-4:] == [Opcode.MULTIPLY, Opcode.ROUND, Opcode.CLAMP, Opcode.TO_WORDS] and last.precision == torch.int8:
         (x, scale), bounds = chain[-4].places[1:], chain[-2].places[2:]
@@ -29,8 +34,10 @@ def _joined(chain: Sequence[RowOp], constants: Sequence[float]) -> RowOp | None:
 
 
 def fused(steps: Sequence[RowOp], constants: Sequence[float]) -> list[RowOp]:
+    """Returns the steps with each known pattern fused, and without the steps that this leaves unread."""
     uses = collections.Counter(place.buffer for step in steps for place in step.places)
-    chains: dict[object, list[RowOp]] = {}  # by the place, width and groups of a result that one step alone reads
+    # It has the steps that lead to each result which one step alone reads, by that result's address, groups and width.
+    chains: dict[object, list[RowOp]] = {}
     result = []
     for step in steps:
         chain = [*chains.get((step.places[1], step.groups, step.width), ()), step]

@@ -1,6 +1,7 @@
-"""How each ATen op is spelled in instructions. One that raises `Unsupported`, or has no entry, stays in torch.
+"""Spells each ATen op in the C++ kernels' instructions.
 
-Each takes the assembler and then the op's arguments, by their names. A result is computed in fp32.
+Each spelling takes the assembler and then the op's arguments, under their ATen names. Results are computed in fp32. An
+op that has no entry, or whose spelling raises `Unsupported`, stays in torch.
 """
 
 import contextlib
@@ -20,6 +21,8 @@ Spelling = Callable[..., BufferView]
 
 
 def _plain(op: Opcode) -> Spelling:
+    """Returns the spelling of an op that is one pointwise instruction."""
+
     def spell(new: Assembler, *operands: Any, alpha: float = 1, rounding_mode: str | None = None) -> BufferView:
         require(alpha == 1 and rounding_mode is None and len(operands) <= 2)
         return new.apply(op, *operands)
@@ -32,6 +35,7 @@ def _view(op: Any) -> Spelling:
 
 
 def _reshape(new: Assembler, x: BufferView, sizes: Sequence[int]) -> BufferView:
+    """Reshapes as a view if the strides allow it, and else copies first."""
     with contextlib.suppress(RuntimeError):
         return x.viewed(x.view.view(list(sizes)))
     x = new.copied(x)
@@ -67,7 +71,7 @@ def _clamp(new: Assembler, x: BufferView, min: float | None = None, max: float |
 def _gelu(new: Assembler, x: BufferView, approximate: str = "none") -> BufferView:
     if approximate == "none":
         return new.apply(Opcode.GELU, x)
-    scale = 2 * math.sqrt(2 / math.pi)  # as 1 + tanh(y) is 2 sigmoid(2 y)
+    scale = 2 * math.sqrt(2 / math.pi)  # The 2 comes from 1 + tanh(y) = 2 sigmoid(2 y).
     factor = new.apply(Opcode.ADD, new.apply(Opcode.MULTIPLY, _power(new, x, 2), 0.044715 * scale), scale)
     return new.apply(Opcode.MULTIPLY, x, new.apply(Opcode.SIGMOID, new.apply(Opcode.MULTIPLY, x, factor)))
 
@@ -86,9 +90,11 @@ def _reduce(
     keepdim: bool = False,
     dtype: None = None,
 ) -> BufferView:
+    """Reduces over `dim`, which must be the last axes."""
     rank, dims = x.view.ndim, dim or ()
     require(dtype is None and rank and sorted(each % rank for each in dims) == list(range(rank - len(dims), rank)))
-    require(x.token_dim is not None or x.view.numel() == max(x.view.shape))  # or each row would reduce a matrix
+    # A value with no tokens is reduced again for every row, so it may be a vector, but not a matrix.
+    require(x.token_dim is not None or x.view.numel() == max(x.view.shape))
     flat = _flattened(new, x, len(dims))
     leading = flat.view.shape[:-1]
     return _reshape(new, new.emit(op, new.new([*leading, 1]), flat), [*leading, *[1] * (len(dims) * keepdim)])
@@ -144,7 +150,7 @@ def _addmm(
     return _matmul(precision, new, x, weight, bias)
 
 
-# These take the operands' type first.
+# These take the operands' dtype as a first argument, before the assembler.
 PRODUCTS: dict[Any, Spelling] = {
     aten.linear.default: _linear,
     aten.addmm.default: _addmm,

@@ -1,4 +1,4 @@
-"""Instructions whose buffers have no address yet, and how they get one."""
+"""Holds instructions whose buffers have no address yet, and lays those buffers out in memory."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,19 +13,25 @@ from ragged_compile.kernels.cpu.memory import lay_out
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
+    """The memory of one value: an input, an output, the constants, or a part of the workspace."""
+
     dtype: torch.dtype
-    width: int  # for each row; 0 if all rows share it
-    home: int | None = None  # None: in the workspace
+    width: int  # It counts the elements for each row, and is 0 if all rows share the buffer.
+    home: int | None = None  # It says which tensor holds the buffer, and is None for one in the workspace.
 
 
 class Address(NamedTuple):
+    """Where an instruction finds one operand. The offset and the two strides count elements."""
+
     buffer: Buffer
-    offset: int = 0  # these count elements
+    offset: int = 0
     group_stride: int = 0
     step: int = 1
 
 
 class RowOp(NamedTuple):
+    """One instruction. For each row, it works on `groups` runs of `width` elements. The result's place comes first."""
+
     op: Opcode
     groups: int
     width: int
@@ -34,6 +40,7 @@ class RowOp(NamedTuple):
 
 
 def needed(steps: Sequence[RowOp]) -> list[RowOp]:
+    """Returns the steps that some output depends on."""
     kept, read = [], set[Buffer]()
     for step in reversed(steps):
         if step.places[0].buffer.home is not None or step.places[0].buffer in read:
@@ -43,7 +50,10 @@ def needed(steps: Sequence[RowOp]) -> list[RowOp]:
 
 
 def encoded(steps: Sequence[RowOp], constants: Sequence[float], tensors: int) -> bytes:
-    """What lives only between two products needs room for one row, and the rest for a block of them."""
+    """Gives each workspace buffer an address, and returns the program's bytes.
+
+    A value that lives only between two products needs room for one row. The others need room for a block of rows.
+    """
     uses = [[place.buffer for place in step.places if place.buffer.home is None] for step in steps]
     spans: dict[Buffer, set[int]] = {}
     products = 0
@@ -51,11 +61,11 @@ def encoded(steps: Sequence[RowOp], constants: Sequence[float], tensors: int) ->
         products += step.op is Opcode.PRODUCT
         for buffer in buffers:
             spans.setdefault(buffer, set()).update((products, products - (step.op is Opcode.PRODUCT)))
-    # Words are followed by up to a line of zeros: see `end_words`.
+    # `end_words` in products.h writes up to a cache line of zeros after a row, so each buffer has room for that.
     sizes = {buffer: (buffer.width * buffer.dtype.itemsize + 2 * LINE - 1) // LINE * LINE for buffer in spans}
     in_row, row_bytes = lay_out(uses, {buffer: size for buffer, size in sizes.items() if len(spans[buffer]) == 1})
     in_block, stride = lay_out(uses, {buffer: size for buffer, size in sizes.items() if buffer not in in_row})
-    stride |= LINE  # an odd number of lines spreads the rows over the cache's sets
+    stride |= LINE  # An odd number of cache lines spreads the rows over the cache's sets.
 
     def operand(place: Address) -> Operand:
         buffer, size = place.buffer, place.buffer.dtype.itemsize

@@ -23,19 +23,19 @@ _FLOATS = (torch.float32, torch.bfloat16)
 
 
 def spec_of(node: fx.Node) -> Spec | None:
-    """The views that lead into and out of a mixer have none of their own."""
+    """Returns the node's `Spec`. The views into and out of a mixer have none, so it is derived for them."""
     if node.meta.get("spec") or "row_set" not in node.meta or node.target not in MOVES:
         return node.meta.get("spec")
     if not (source := spec_of(operand(node))):
         return None
     sizes = node.target(torch.empty(source.sizes(TOKENS), device="meta"), *node.args[1:]).shape  # type: ignore[operator]
     dim = next(dim for dim, size in enumerate(sizes) if size % TOKENS == 0)
-    return Spec(
-        tuple(size // TOKENS if at == dim else size for at, size in enumerate(sizes)), dim, source.dtype, source.device
-    )
+    per_token = tuple(size // TOKENS if at == dim else size for at, size in enumerate(sizes))
+    return Spec(per_token, dim, source.dtype, source.device)
 
 
 def _cast(new: Assembler, x: BufferView, dtype: torch.dtype) -> BufferView:
+    """Notes a narrowing cast as owed, to be made when the value is read. A widening one changes no value."""
     if x.owed not in (None, dtype):
         x = new.floats(x)
     narrows = dtype.itemsize < x.buffer.dtype.itemsize
@@ -43,12 +43,13 @@ def _cast(new: Assembler, x: BufferView, dtype: torch.dtype) -> BufferView:
 
 
 def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Any]) -> BufferView:
+    """Adds the instructions for one node, given the `values` of its operands, and returns its result."""
     spec, op = spec_of(node), node.target
     if spec is None or not set(node.kwargs).isdisjoint(("self", "input", "other", "tensors")):
         raise Unsupported
     args: Any = fx.map_arg(node.args, values.__getitem__)
     kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
-    if op is _compat.INT_MM:  # its sums become floats at once
+    if op is _compat.INT_MM:  # The kernel turns its sums into floats at once.
         require(all(user.target is aten.to.dtype and user.args[1] in _FLOATS for user in node.users))
         require(getattr(spec_of(operand(node)), "dtype", None) == torch.int8)
         return PRODUCTS[op](torch.int8, new, *args)
@@ -59,9 +60,10 @@ def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Any]) ->
         result = MOVES[op](new, *args, **kwargs)
     else:
         require(spec.dtype in _FLOATS and (op in PRODUCTS or op in ARITHMETIC))
-        result = (
-            PRODUCTS[op](spec.dtype, new, *args, **kwargs) if op in PRODUCTS else ARITHMETIC[op](new, *args, **kwargs)
-        )
+        if op in PRODUCTS:
+            result = PRODUCTS[op](spec.dtype, new, *args, **kwargs)
+        else:
+            result = ARITHMETIC[op](new, *args, **kwargs)
         result = new.rounded(result) if spec.dtype == torch.bfloat16 else result
     require(list(result.view.shape) == spec.sizes(TOKENS) and 0 not in spec.shape)
     require(spec.token_dim is None or spec.shape[spec.token_dim] == 1)
@@ -69,6 +71,7 @@ def _translated(new: Assembler, node: fx.Node, values: Mapping[fx.Node, Any]) ->
 
 
 def is_translatable(node: fx.Node) -> bool:
+    """Returns whether the C++ kernels can run the node, by translating it alone."""
     specs = {source: spec_of(source) for source in node.all_input_nodes}
     if node.target is aten.to.dtype and operand(node).target is _compat.INT_MM:
         return is_translatable(operand(node))
@@ -82,6 +85,7 @@ def is_translatable(node: fx.Node) -> bool:
 
 
 def translate(piece: fx.Graph, results: tuple[fx.Node, ...]) -> RowProgram | None:
+    """Returns the program that computes the piece's `results`, or None if the C++ kernels can't run the piece."""
     new, values = Assembler(), {}
     try:
         for node in piece.nodes:

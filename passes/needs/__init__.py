@@ -1,1 +1,1 @@
-"""Finds which rows of each value are read. This is what makes packing sound."""
+"""Finds each value's *need*: the rows of it that something reads. This is what makes packing sound."""

@@ -1,4 +1,4 @@
-"""What is learnt about a graph before its needs are. It holds for every `pad_rows`."""
+"""Holds what is learnt about a graph before its needs are found. None of it depends on `pad_rows`."""
 
 import dataclasses
 import functools
@@ -18,21 +18,23 @@ from ragged_compile.passes.rules import Op, is_a
 class Surroundings(NamedTuple):
     """What Dynamo tells of the code around a graph. Each number is the position of an output or of an argument."""
 
-    graph_break: tuple[str, str] | None = None  # The cause and the line of the break that ended the graph.
-    stored: frozenset[int] = frozenset()  # The outputs that the model keeps for a later call.
-    untraced: frozenset[int] = frozenset()  # The outputs that a disabled function or a C extension is given.
-    partial_inputs: tuple[int, ...] = ()
-    plain_inputs: tuple[int, ...] = ()  # Those of them that are stored, or given to such a function.
+    graph_break: tuple[str, str] | None = None  # These are the cause and the line of the break that ended the graph.
+    stored: frozenset[int] = frozenset()  # The model keeps these outputs for a later call.
+    untraced: frozenset[int] = frozenset()  # A disabled function or a C extension is given these outputs.
+    partial_inputs: tuple[int, ...] = ()  # These arguments are partial tensors.
+    plain_inputs: tuple[int, ...] = ()  # These partial arguments are stored, or are given to untraced code.
 
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
+    """A lowered graph, with its mixers, the axes of its tokens, and what each of its nodes depends on."""
+
     module: fx.GraphModule
-    mixers: dict[fx.Node, Mixer]  # by the op's node, and by each of its results
+    mixers: dict[fx.Node, Mixer]  # Each mixer is listed under its op's node and under each of its results.
     axes: Axes
-    data: set[fx.Node]  # see input_values
-    computed: set[fx.Node]  # see activations
-    learned: set[fx.Node]  # see learned_values
+    data: set[fx.Node]  # These nodes depend on the call's tensors, and not only on weights and sizes.
+    computed: set[fx.Node]  # These are the activations: the nodes that come from passing input values through a layer.
+    learned: set[fx.Node]  # A gradient flows through these nodes.
 
     @functools.cached_property
     def each_mixer(self) -> list[Mixer]:
@@ -40,7 +42,7 @@ class Analysis:
 
     @functools.cached_property
     def has_dropout(self) -> bool:
-        """Other random ops draw just what the uncompiled model's do."""
+        """Whether the graph has our form of dropout. Other random ops draw just what the uncompiled model's do."""
         return any(node.target in (drop, attend_and_drop) for node in self.module.graph.nodes)
 
     @functools.cached_property
@@ -63,20 +65,20 @@ class Analysis:
 
 
 def moved_from(node: fx.Node) -> set[fx.Node]:
-    """The node, and those whose elements it holds."""
+    """Returns the node, and those whose elements reach it through ops that only move them, such as views and `cat`."""
     moves = ancestors([node], lambda part: is_a(part, Op.MOVES))
     return {node}.union(*(part.all_input_nodes for part in moves))
 
 
 def input_values(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that depend on the call's tensors, not only on weights and sizes."""
+    """Returns the nodes that depend on the call's tensors, and not only on weights and sizes."""
     return descendants(graph, lambda n: n.op == "placeholder" and is_tensor(n) and not n.meta["is_state"])
 
 
 def activations(graph: fx.Graph, data: set[fx.Node]) -> set[fx.Node]:
-    """The nodes that come from passing input values through a layer, here or in an earlier graph.
+    """Returns the nodes that come from passing input values through a layer, here or in an earlier graph.
 
-    They are worth packing.
+    Only these are worth packing.
     """
     return descendants(
         graph, lambda node: bool(node.meta.get("is_partial")) or (node in data and is_a(node, Op.MATMUL | Op.LAYER))

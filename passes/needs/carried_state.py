@@ -1,4 +1,4 @@
-"""Finds the outputs that a later call reads under no mask of this one. Their padding positions must stay exact."""
+"""Finds the outputs that a later call may read without this call's masks. Their padding positions must stay exact."""
 
 from torch import fx
 
@@ -14,7 +14,10 @@ def _moves(node: fx.Node) -> bool:
 
 
 def _is_filled_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
-    """A cache that is written after it was attended. Its masks tell of the slots as they were before."""
+    """Returns whether `node` is a cache that is written after attention has read it.
+
+    The masks then describe its slots as they were before the write.
+    """
     tokens, joins = analysis.axes.tokens, ancestors([node], lambda part: part not in attended)
     caches = (operand(part) for part in joins if is_a(part, Op.JOIN) and is_tensor(part.args[0]))
     return any(
@@ -23,21 +26,27 @@ def _is_filled_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) 
 
 
 def _holds_other_caches(copied: set[fx.Node], analysis: Analysis) -> bool:
-    """After `kv[layer] = new`, the masks tell nothing of the other layers."""
+    """Returns whether only a part of an input was replaced.
+
+    After `kv[layer] = new`, the masks say nothing about the other layers.
+    """
     writes = (part for part in copied if is_a(part, Op.OVERWRITES))
     wholes = (operand(write) for write in writes if write not in analysis.axes.shifts)
     return any(whole in analysis.data and whole not in analysis.computed for whole in wholes)
 
 
 def _compares_tokens(node: fx.Node, analysis: Analysis) -> bool:
-    """A mixer with masks, or scores that will get some."""
+    """Returns whether `node` is a mixer with masks, or a product of activations whose scores will be masked."""
     if mixer := analysis.mixers.get(node):
         return mixer.has_masks
     return is_a(node, Op.PAIRWISE) and len(analysis.computed.intersection(node.all_input_nodes)) > 1
 
 
 def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:
-    """The last columns of something that goes on to a convolution, a pool, or any op that may read neighbours."""
+    """Returns whether the output keeps the last columns of a value whose neighbouring tokens may be read together.
+
+    Such a value goes on to a convolution, a pool, or any other op that isn't known to be per-token.
+    """
     axes = analysis.axes
     if not any(part in axes.windows or set(axes.shifts.get(part, {}).values()) - {Shift()} for part in copied):
         return False
@@ -58,6 +67,10 @@ def _is_history(copied: set[fx.Node], analysis: Analysis) -> bool:
 
 
 def is_read_unmasked_later(node: fx.Node, analysis: Analysis, attended: set[fx.Node]) -> bool:
+    """Returns whether a later call may read the padding positions of the output `node`.
+
+    `attended` holds the mixers' keys and values, and all that those depend on.
+    """
     copied = ancestors([node], _moves)
     return (
         _is_history(copied, analysis)

@@ -1,4 +1,4 @@
-"""The verdict on each mixer and each linear layer over tokens, as plain data."""
+"""Records, as plain data for reports, whether each mixer is packed, and why a mixer or a linear layer isn't."""
 
 import dataclasses
 
@@ -10,21 +10,24 @@ from ragged_compile.passes.graph.nodes import ancestors, module_path, operand, p
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.rules import Op, is_a
 
-LINEAR_LAYER = "linear layer"  # the kind of every finding that isn't a mixer
+LINEAR_LAYER = "linear layer"  # This is the kind of every finding that isn't a mixer.
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    name: str  # of the node
+    """The verdict on one mixer or linear layer."""
+
+    name: str  # This is the node's name.
     kind: str
     mask: str
     module: str
     source: str
-    remark: Remark | None  # why it stays padded; None if it is packed
-    wasteful: bool  # it stays padded though only some of its rows are needed
+    remark: Remark | None  # It says why the node stays padded, and is None if the node is packed.
+    wasteful: bool  # Whether it stays padded though only some of its rows are needed.
 
 
 def findings_of(needs: Needs) -> tuple[Finding, ...]:
+    """Returns a finding for each mixer whose output is read, and for each linear layer that couldn't be packed."""
     analysis, findings = needs.analysis, []
     for node in analysis.module.graph.nodes:
         if (mixer := analysis.mixers.get(node)) and node is mixer.output and needs.of[node] != NONE:
@@ -38,7 +41,10 @@ def findings_of(needs: Needs) -> tuple[Finding, ...]:
 
 
 def shared_scale(needs: Needs) -> Remark | None:
-    """Its user quantised for speed, and wouldn't expect that to stop the packing."""
+    """Returns a remark if a quantisation scale is taken over the whole batch, and so reads the pad rows.
+
+    A user who quantised for speed wouldn't expect that to stop the packing.
+    """
     graph, tokens = needs.analysis.module.graph, needs.axes.tokens
     products = graph.find_nodes(op="call_function", target=_compat.INT_MM)
     for node in sorted(ancestors(map(operand, products), lambda node: not is_a(node, Op.MATMUL | Op.LAYER))):

@@ -1,6 +1,8 @@
-"""Finds the rows in which a value is known to be zero. An unpack supplies those with no work.
+"""Finds the rows in which a value is known to be zero.
 
-linear(x * keep[..., None]), with no bias:  zero wherever keep is
+    linear(x * keep[..., None]), with no bias   =>   zero wherever keep is
+
+Those rows needn't be computed, since an unpack fills the rows that it lacks with zeros.
 """
 
 import functools
@@ -21,12 +23,15 @@ _DEEPEST = 24
 
 
 class Zeros:
+    """Tells in which rows each activation of one graph may be nonzero."""
+
     def __init__(self, analysis: Analysis, inputs: SelectInputs, ends_in_padding: bool) -> None:
-        self.ends_in_padding = ends_in_padding  # the batch does, and a recurrence hands out its final state
+        # Whether the batch ends in padding while a recurrence hands out its final state.
+        self.ends_in_padding = ends_in_padding
         self.analysis, self.inputs, self._tokens = analysis, inputs, analysis.axes.tokens
 
     def nonzero_rows(self, node: fx.Node, depth: int = _DEEPEST) -> Need:
-        """Outside these rows the node is zero."""
+        """Returns the rows outside which the node is known to be zero. It looks back through at most `depth` ops."""
         op, args = packet(node), arguments(node)
         if not depth or node not in self.analysis.computed:
             return ALL
@@ -38,14 +43,12 @@ class Zeros:
         bounds = []
         for source, layout in self.analysis.axes.operand_layouts.get(node, {}).items() if zeroes or keeps_zeros else ():
             rows = ALL
-            if source in self.analysis.computed and self._tokens.get(source) == Tokens(
-                self._tokens[node].space, layout
-            ):
+            lines_up = self._tokens.get(source) == Tokens(self._tokens[node].space, layout)
+            if source in self.analysis.computed and lines_up:
                 rows = Reader(node, source, self.analysis, self.inputs).rows_read(ALL) if zeroes else ALL
                 rows &= self.nonzero_rows(source, depth - 1) if keeps_zeros else ALL
             bounds.append(rows)
-        # Zero times an activation may be NaN, as in a norm of that very row.
-        all_count = op is aten.cat or (
-            op is aten.mul and len(self.analysis.computed.intersection(node.all_input_nodes)) > 1
-        )
+        # A product of activations is zero only where both are, as the other may be NaN, like a norm of that very row.
+        activations = self.analysis.computed.intersection(node.all_input_nodes)
+        all_count = op is aten.cat or (op is aten.mul and len(activations) > 1)
         return functools.reduce(operator.or_ if all_count else operator.and_, bounds or [ALL])

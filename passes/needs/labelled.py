@@ -13,7 +13,10 @@ from ragged_compile.passes.rules import Op, is_a
 
 
 def labelled_rows(analysis: Analysis, inputs: SelectInputs) -> dict[Space, Need]:
-    """The rows up to the last label. An output's other rows count as padding."""
+    """Returns, for each causal space with no padding mask, the rows up to each sequence's last label.
+
+    An output's other rows then count as padding.
+    """
     axes = analysis.axes
     mixers = {mixer: axes.spaces_of(mixer)[0] for mixer in analysis.each_mixer if mixer.may_narrow(axes)}
     spaces = {space for space in mixers.values() if inputs.real_rows(space) == ALL}

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import math
 import operator
 
 import torch
@@ -11,7 +10,6 @@ from torch import fx
 from ragged_compile._compat import aten
 from ragged_compile.ops.row_expressions import ALL, NONE, Need
 from ragged_compile.ops.visibility import HIDES
-from ragged_compile.passes import rules
 from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer
@@ -19,43 +17,45 @@ from ragged_compile.passes.graph.nodes import ancestors, is_tensor, packet, shap
 from ragged_compile.passes.needs.analysis import Analysis, moved_from
 from ragged_compile.passes.needs.carried_state import is_read_unmasked_later
 from ragged_compile.passes.needs.known_zeros import Zeros
-from ragged_compile.passes.needs.partial_reads import Reader
+from ragged_compile.passes.needs.partial_reads import Reader, has_one_number_per_token
 from ragged_compile.passes.rules import Op, is_a
 
-_DEEPEST = 12  # ops between a write to the pad rows and the output
-_SWAMPS = 1e30  # an added term this large leaves nothing of an activation, whatever is done with the sum
+_DEEPEST = 12  # At most this many ops are followed from an output back to a write to the pad rows.
+_SWAMPS = 1e30  # An added term this large leaves nothing of an activation, whatever is done with the sum.
 
 
 class Policy(enum.StrEnum):
-    """Each gives a variant of the graph. The first three are the values of `pad_rows`."""
+    """Which rows a graph's outputs get. Each gives a variant, and the first three are the values of `pad_rows`."""
 
-    ZERO = "zero"  # The real rows, and the caller vouches that nothing reads the others.
-    EXACT = "exact"  # Every row.
-    AUTO = (
-        "auto"  # The real rows, and those that a usual caller reads. The others are computed if something reads them.
-    )
-    BARE = "bare"  # As AUTO, for a graph on which that guess has cost the packing.
-    MASKED = "masked"  # As AUTO, and the caller vouches for the caches that are written in place.
-    QUERIES = "queries"  # As EXACT, but packed, so that pad rows get no keys or values.
+    ZERO = "zero"  # Outputs get the real rows, and the caller vouches that nothing reads the others.
+    EXACT = "exact"  # Outputs get every row.
+    # Outputs get the real rows, and those that a usual caller reads. The others are computed if something reads them.
+    AUTO = "auto"
+    BARE = "bare"  # It is AUTO without the guess about the caller, for a graph that the guess kept from packing.
+    MASKED = "masked"  # It is AUTO, and the caller vouches for the caches that are written in place.
+    QUERIES = "queries"  # It is EXACT, but packed, so that pad rows get no keys or values.
 
     @property
     def is_partial(self) -> bool:
+        """Whether outputs may lack rows that are computed later, if something reads them."""
         return self in (Policy.AUTO, Policy.BARE, Policy.MASKED)
 
 
 class HandedOut:
+    """The rows that each output gets under one policy. `labelled` is the result of `labelled_rows`."""
+
     def __init__(self, zeros: Zeros, policy: Policy, labelled: dict[Space, Need]) -> None:
-        """`labelled` is from `labelled_rows`."""
         self._zeros, self._analysis, self._inputs, self.policy = zeros, zeros.analysis, zeros.inputs, policy
         self._axes, self._labelled = zeros.analysis.axes, labelled
         self.rows: dict[fx.Node, Need] = {}
         self.guesses = False  # Whether it has added rows that only a usual caller reads.
-        self.pad_queries: dict[Space, Need] = {}  # Under `Policy.QUERIES`, the rows that are computed as queries alone.
-        # The ops from a write to the pad rows on. They run padded, and read these rows of each activation.
+        self.pad_queries: dict[Space, Need] = {}  # `Policy.QUERIES` computes these rows as queries alone.
+        # These ops lead from a write to the pad rows to an output. They run padded, and each reads the given rows of
+        # its activations.
         self.writers: dict[fx.Node, dict[fx.Node, Need]] = {}
 
     def add(self, node: fx.Node, written: fx.Node | None = None) -> Need:
-        """For an output, or for the new contents of the argument that is `written`."""
+        """Records and returns the rows that `node` gets as an output, or as the new contents of the input `written`."""
         rows = self._rows_of(node, written)
         self.rows[node] = self.rows.get(node, NONE) | rows
         return rows
@@ -65,7 +65,7 @@ class HandedOut:
         if policy is Policy.EXACT or not (tokens and node in analysis.computed and is_tensor(node)):
             return ALL
         is_stored = bool(written.meta["is_state"] if written else node.meta.get("is_stored"))
-        if self._axes.is_step:  # Only a caller that reads nothing of them says that sequences have finished.
+        if self._axes.is_step:  # A caller says that sequences have finished only if it reads nothing of them.
             is_own = tokens.space.is_step and value(node).is_floating_point() and not (is_stored and policy.is_partial)
             return self._inputs.real_rows(tokens.space) if is_own else ALL
         if is_read_unmasked_later(node, analysis, self._inputs.attended):
@@ -81,14 +81,15 @@ class HandedOut:
             return real | self.pad_queries.setdefault(tokens.space, self._inputs.outside(real, tokens.space))
         if node.meta.get("is_plain"):
             return ALL
-        return (
-            real
-            if is_cache_entry(node, analysis)
-            else self._with_predictors(node, real) | self._written_rows(node, tokens)
-        )
+        if is_cache_entry(node, analysis):
+            return real
+        return self._with_predictors(node, real) | self._written_rows(node, tokens)
 
     def _with_predictors(self, node: fx.Node, real: Need) -> Need:
-        """Under a causal mask, the pad row before a real token predicts that token, so a shifted loss reads it."""
+        """Adds the pad row before each real token, if the model may be causal.
+
+        That row predicts the token, so a shifted loss reads it.
+        """
         space, before = self._axes.tokens[node].space, self._mixers_before(node)
         is_causal = any(mixer.may_be_causal and self._axes.spaces_of(mixer)[0].columns != 1 for mixer in before)
         if self.policy is Policy.BARE or space in self._labelled or not is_causal:
@@ -97,15 +98,15 @@ class HandedOut:
         return real | self._inputs.moved(real, space, space, Shift(-1))
 
     def _mixers_before(self, node: fx.Node) -> list[Mixer]:
-        """Those over sequences like the node's."""
-        before, rows = ancestors([node]), self._axes.tokens[node].space.sequences
-        return [
-            m for m in self._analysis.each_mixer if m.output in before and not m.problem and shape(m.output)[0] == rows
-        ]
+        """Returns the packable mixers that `node` depends on, and that have as many sequences as it has."""
+        before, sequences = ancestors([node]), self._axes.tokens[node].space.sequences
+        mixers = (mixer for mixer in self._analysis.each_mixer if mixer.output in before and not mixer.problem)
+        return [mixer for mixer in mixers if shape(mixer.output)[0] == sequences]
 
     # Values that the model writes at pad positions
 
     def _written_rows(self, node: fx.Node, tokens: Tokens) -> Need:
+        """Returns the rows of an output that the model sets itself, as `masked_fill` does, and notes the `writers`."""
         writers: dict[fx.Node, dict[fx.Node, Need]] = {}
         from_layers, marked = self._trace_writes(node, _DEEPEST, True, writers)
         if marked == NONE and from_layers in (ALL, self._zeros.nonzero_rows(node)):
@@ -118,16 +119,14 @@ class HandedOut:
     def _trace_writes(
         self, node: fx.Node, depth: int, is_direct: bool, writers: dict[fx.Node, dict[fx.Node, Need]]
     ) -> tuple[Need, Need]:
-        """The rows of `node` that take a layer's work, and those to which a mask's large term was added.
+        """Returns the rows of `node` that take a layer's work, and those to which a mask's large term was added.
 
-        `is_direct`: nothing but views and casts lies between the node and the output.
+        `is_direct` says that nothing but views and casts lies between the node and the output. The ops on the way are
+        added to `writers`.
         """
         layouts = self._axes.operand_layouts.get(node)
-        if (
-            not (depth and layouts and is_tensor(node))
-            or is_a(node, Op.MATMUL | Op.LAYER)
-            or node in self._analysis.mixers
-        ):
+        is_layer = is_a(node, Op.MATMUL | Op.LAYER) or node in self._analysis.mixers
+        if is_layer or not (depth and layouts and is_tensor(node)):
             return ALL, NONE
         space, reads, from_layers = self._axes.tokens[node].space, {}, []
         unswamped, marked = self._added_mask(node, is_direct)
@@ -144,18 +143,14 @@ class HandedOut:
         return rows, marked
 
     def _added_mask(self, node: fx.Node, is_direct: bool) -> tuple[Need, Need]:
-        """For `x + (1 - keep) * -1e9`: the rows in which `x` still counts, and those that the term marks."""
+        """Reads `x + (1 - keep) * -1e9`. Returns the rows in which `x` still counts, and those that the term marks."""
         if packet(node) not in (aten.add, aten.sub) or node.kwargs or not value(node).is_floating_point():
             return ALL, NONE
         analysis, space = self._analysis, self._axes.tokens[node].space
         for term, layout in self._axes.operand_layouts[node].items():
             tokens, is_given = Tokens(space, layout), term in analysis.data - analysis.computed - analysis.learned
-            if (
-                is_given
-                and value(term).dtype != torch.bool
-                and space.spans(layout)
-                and _has_one_number_per_token(term, tokens)
-            ):
+            is_numeric = is_given and value(term).dtype != torch.bool
+            if is_numeric and space.spans(layout) and has_one_number_per_token(term, space):
                 least = min(_SWAMPS, max(-HIDES, 16 / torch.finfo(value(node).dtype).eps)) if is_direct else _SWAMPS
                 swamped = NONE if node in analysis.learned else self._inputs.marked(term, tokens, least=least)
                 return self._inputs.outside(swamped, space), self._inputs.marked(term, tokens, least=-HIDES)
@@ -163,13 +158,10 @@ class HandedOut:
 
 
 def is_cache_entry(node: fx.Node, analysis: Analysis) -> bool:
-    """Whether it holds keys or values with heads, as attention took them. A later call's mask hides their padding."""
-    sources = (
-        x for x in moved_from(node) if not is_a(x, Op.MOVES) and x in analysis.computed and x.op != "placeholder"
-    )
+    """Returns whether the node holds keys or values with heads, as attention took them.
+
+    A later call's mask hides their padding.
+    """
+    sources = (x for x in moved_from(node) & analysis.computed if not is_a(x, Op.MOVES) and x.op != "placeholder")
     feeds_layers = any(is_a(user, Op.MATMUL) and not is_a(user, Op.PAIRWISE) for user in node.users)
     return len(shape(node)) > 3 and not feeds_layers and analysis.attended_entries.issuperset(sources)
-
-
-def _has_one_number_per_token(node: fx.Node, tokens: Tokens) -> bool:
-    return rules.quotient(math.prod(shape(node)), tokens.space.sequences * tokens.space.columns) == 1

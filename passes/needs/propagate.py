@@ -43,27 +43,38 @@ _SUMS_AND_CHOICES = (aten.add, aten.sub, aten.where, aten.masked_fill)
 
 
 class Needs:
+    """The need of every node of a graph under one policy, and how each node will run as a result.
+
+    The constructor does the whole pass. It visits each node after all its readers, so the node's need is complete.
+    """
+
     def __init__(
         self, analysis: Analysis, inputs: SelectInputs, policy: Policy, labelled: dict[Space, Need],
         ends_in_padding: bool = False,
     ) -> None:  # fmt: skip
-        self.runs_to_the_end = False  # a packed mixer does, for the sake of its final state
+        # Whether a packed mixer runs to each sequence's last column, for the sake of its final state.
+        self.runs_to_the_end = False
         self.analysis, self.axes = analysis, analysis.axes
         self.inputs = inputs
         self.of: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
-        self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)  # by padded readers alone
+        # This is the part of each need that comes from padded readers.
+        self.unpacked: dict[fx.Node, Need] = collections.defaultdict(lambda: NONE)
         self.packed: set[fx.Node] = set()
-        self.convolved: dict[fx.Node, Need] = {}  # the packed convolutions, and the rows that each reads
-        self.by_rows: set[fx.Node] = set()  # products too wide to pack, of which only the needed rows are computed
-        self.cleared: set[fx.Node] = set()  # the inexact nodes whose other rows must be zeroed
-        self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)  # the queries that something reads
-        self.refused: dict[fx.Node, Remark] = {}  # padded, though only some of their rows are needed
-        self.zeros, self._rows_run = Zeros(analysis, inputs, ends_in_padding), dict[fx.Node, Need]()
+        self.convolved: dict[fx.Node, Need] = {}  # It has the rows that each packed convolution reads.
+        # These products are too wide to pack, but only their needed rows are computed.
+        self.by_rows: set[fx.Node] = set()
+        self.cleared: set[fx.Node] = set()  # These inexact nodes must have their other rows zeroed.
+        # It has the queries of each mixer whose results something reads.
+        self.answered: dict[Mixer, Need] = collections.defaultdict(lambda: NONE)
+        self.refused: dict[fx.Node, Remark] = {}  # These stay padded, though only some of their rows are needed.
+        self.zeros = Zeros(analysis, inputs, ends_in_padding)
         self.handed_out = HandedOut(self.zeros, policy, labelled)
+        self._rows_run: dict[fx.Node, Need] = {}
         self._wants_zeros: set[fx.Node] = set()
         self._read_by_packed: set[fx.Node] = set()
+        # These nodes are over (query, key) pairs, and are read only where the listed queries and keys cross.
         self._pairs: dict[fx.Node, list[Sides]] = collections.defaultdict(list)
-        self._blamed: dict[fx.Node, fx.Node] = {}
+        self._blamed: dict[fx.Node, fx.Node] = {}  # It has the reader that first needed all of each node's rows.
         problems = {mixer.output: mixer.problem for mixer in analysis.each_mixer}
         self.refused |= {node: problem for node, problem in problems.items() if problem and not problem.reason.quiet}
         self._intermediates = {node: mixer for mixer in analysis.each_mixer for node in mixer.intermediates}
@@ -72,7 +83,7 @@ class Needs:
             if node.op == "output":
                 for result in node.all_input_nodes:
                     self._read(node, result, self.handed_out.add(result))
-            elif node.target is aten.copy_.default:  # a write to an input, such as a cache
+            elif node.target is aten.copy_.default:  # This is a write to an input, such as a cache.
                 self.of[node] = ALL
                 self._read(node, operand(node), ALL)
                 new = operand(node, 1)
@@ -94,9 +105,9 @@ class Needs:
         return node in self.axes.tokens and node in self.analysis.computed
 
     def _right_rows(self, node: fx.Node) -> Need:
-        """The rows in which its padded form is right.
+        """Returns the rows in which the node's padded form is right.
 
-        A join or a window of whole tensors is whole, whatever is needed.
+        A join or a slice of tensors that are right in every row is right in every row too, whatever is needed.
         """
         if node in self.packed:
             return self.unpacked[node]
@@ -106,7 +117,7 @@ class Needs:
         return ALL if is_whole else self.of[node]
 
     def missing_from(self, output: fx.Node) -> Need:
-        """The rows of an output that are left to be computed later. Those known to be zero are there already."""
+        """Returns the rows of an output that are left to be computed later. Those known to be zero aren't missing."""
         handed_out = self.handed_out
         if not handed_out.policy.is_partial or self.axes.is_step or handed_out.rows.get(output, ALL) == ALL:
             return NONE
@@ -114,16 +125,17 @@ class Needs:
         return self.inputs.outside(self._right_rows(output), space) & self.zeros.nonzero_rows(output)
 
     def rows_run(self, node: fx.Node) -> Need:
-        """The rows that a packed node computes."""
+        """Returns the rows that a packed node computes. For a mixer, they may be more than are needed."""
         return self._rows_run.get(node) or self.of[node]
 
     def is_over_pairs(self, node: fx.Node) -> bool:
-        """Whether only some (query, key) pairs of it are right."""
+        """Returns whether only some (query, key) pairs of the node are right."""
         return node in self._pairs or node in self._intermediates
 
-    # Edges
+    # Recording what a node reads
 
     def _add(self, reader: fx.Node, source: fx.Node, need: Need) -> Need:
+        """Adds to the need of `source`, and returns what it added. That is all rows if its tokens aren't tracked."""
         if source not in self.axes.tokens or not self.axes.tokens[source].space.is_followed:
             need = ALL
         self.of[source] |= need
@@ -133,7 +145,10 @@ class Needs:
         return need
 
     def _read(self, reader: fx.Node, source: fx.Node, need: Need, tolerant: bool = False) -> None:
-        """A padded read. A `tolerant` reader keeps rows apart, so it doesn't mind what the others hold."""
+        """Records a read of `source` in padded form.
+
+        A `tolerant` reader keeps rows apart, so it doesn't mind what the unneeded rows hold. Any other wants zeros.
+        """
         if self._is_activation(source) and is_tensor(source):
             narrowed = need & self.zeros.nonzero_rows(source)
             tolerant, need = tolerant and narrowed == need, narrowed
@@ -146,6 +161,7 @@ class Needs:
             self._read(node, source, ALL)
 
     def _read_packed(self, reader: fx.Node, source: fx.Node, tokens: Tokens | None, need: Need) -> None:
+        """Records a read by a packed node. A source that doesn't lie as `tokens` says is read padded and whole."""
         if tokens and self.axes.tokens.get(source) == tokens:
             self._add(reader, source, need)
             self._read_by_packed.add(source)
@@ -153,6 +169,7 @@ class Needs:
             self._read(reader, source, ALL)
 
     def _read_pairs(self, reader: fx.Node, source: fx.Node, sides: Sides) -> None:
+        """Records a read at the crossings of some queries and keys. With one side left, it is a plain read of rows."""
         if len(sides) == 2 and source in self.analysis.computed:
             self._pairs[source].append(sides)
         else:
@@ -163,15 +180,13 @@ class Needs:
         if node in self._wants_zeros and node not in self.analysis.aliases.views:
             self.cleared.add(node)
 
-    # Nodes
+    # Deciding how a node runs
 
     def _visit(self, node: fx.Node, need: Need) -> None:
+        """Decides how a node that isn't a mixer runs, and passes its need on to its operands."""
         axes = self.axes
-        if (
-            need != ALL
-            and node in self._intermediates
-            and self._visit_intermediate(self._intermediates[node], node, need)
-        ):
+        mixer = self._intermediates.get(node)
+        if need != ALL and mixer and self._visit_intermediate(mixer, node, need):
             return None
         if node in axes.routes and (routed := self._routed_rows(axes.routes[node])) != ALL:
             return self._visit_route(node, axes.routes[node], routed)
@@ -196,7 +211,8 @@ class Needs:
         per_token = passes_on and axes.is_per_token(node) and not self._sums_gradients(node)
         if not (per_token or (passes_on and (node in axes.shifts or node in axes.windows))):
             need = ALL
-        elif per_token or not (node in axes.windows or is_a(node, Op.JOIN)):  # those leave each row right or zero
+        # Slices and joins leave each row right or zero.
+        elif per_token or not (node in axes.windows or is_a(node, Op.JOIN)):
             self._mark_inexact(node)
         for source in node.all_input_nodes:
             if not self._is_activation(source):
@@ -219,13 +235,14 @@ class Needs:
             self._read(node, each, rows if each is source and self._is_activation(source) else ALL, tolerant=True)
 
     def _routed_rows(self, route: Route) -> Need:
-        """Those of its result that are needed, if its mask will be false in the others."""
+        """Returns the needed rows of an expert's result if its mask will be false in the others, and else all rows."""
         need, mask = self.of[route.sink], route.mask
         axis = next(reads[mask] for reads in route.reads.values() if mask in reads)
         is_cleared = self._is_activation(mask) and self.axes.is_per_token(mask) and mask not in self.inputs.pinned
         return need if need not in (ALL, NONE) and is_cleared and self._lies_like_sink(mask, axis, route) else ALL
 
     def _lies_like_sink(self, source: fx.Node, axis: int, route: Route) -> bool:
+        """Returns whether `source` keeps its tokens in `axis` just as the route's result keeps them in axis 0."""
         space, layout = self.axes.tokens[route.sink]
         in_first_axis = all(place is None or place.dim == 0 for place in layout) and space.spans(layout)
         moved = Tokens(space, Layout(*(place and place._replace(dim=axis) for place in layout)))
@@ -236,13 +253,12 @@ class Needs:
             self._mark_inexact(node)
         axes = route.reads[node]
         for source in node.all_input_nodes:
-            lines_up = (
-                source in axes and self._is_activation(source) and self._lies_like_sink(source, axes[source], route)
-            )
+            has_tokens = source in axes and self._is_activation(source)
+            lines_up = has_tokens and self._lies_like_sink(source, axes[source], route)
             self._read(node, source, need if lines_up else ALL)
 
     def _multiplies_by_a_table(self, node: fx.Node) -> bool:
-        """Queries times relative positions: [B, H, S, D] @ [H, D, 2S - 1]."""
+        """Returns whether the node multiplies queries by relative positions: [B, H, S, D] @ [H, D, 2S - 1]."""
         if packet(node) is not aten.matmul or len(shape(node)) != 4 or not self._is_activation(node):
             return False
         (queries, table), space = arguments(node), self.axes.tokens[node].space
@@ -252,14 +268,14 @@ class Needs:
         return is_shared and lines_up and whole and self._is_activation(queries)
 
     def _visit_writer(self, node: fx.Node, need: Need) -> None:
-        """It runs padded, so the rows that the model writes cost no packed work."""
+        """Leaves an op that writes to the pad rows padded, so that the rows which it writes cost no packed work."""
         reads = self.handed_out.writers[node]
         self._mark_inexact(node)
         for source in node.all_input_nodes:
             self._read(node, source, need & reads[source] if source in reads else ALL)
 
     def _sums_gradients(self, node: fx.Node) -> bool:
-        """Whether the backward sums over this node's rows into a weight.
+        """Returns whether the backward sums over this node's rows into a weight.
 
         If so, every row must be right, or a NaN in an unneeded row would reach that gradient.
         """
@@ -271,7 +287,7 @@ class Needs:
         return is_a(node, Op.MATMUL) and any(len(shape(weight)) == 2 for weight in weights)
 
     def _adds_neighbours(self, node: fx.Node, need: Need) -> bool:
-        """Whether packing it would add a later convolution's neighbour rows to every layer's row set."""
+        """Returns whether packing the node would add a later convolution's neighbour rows to every layer's row set."""
         neighbours = any(all(isinstance(atom, Shifted) and atom.taps > 1 for atom in term) for term in need.terms)
         shared = (self.axes.tokens[node].space in self.axes.spaces_of(mixer) for mixer in self.axes.fitting)
         return neighbours and node not in self._read_by_packed and node not in self.analysis.learned and any(shared)
@@ -281,7 +297,7 @@ class Needs:
         return cheap and self._adds_neighbours(node, need)
 
     def can_pack(self, node: fx.Node) -> bool:
-        """Ids and masks are gathered, not computed packed."""
+        """Returns whether the node can be computed on packed rows. Ids and masks are computed padded, and gathered."""
         if node not in self.axes.operand_layouts or node in self.analysis.aliases.views:
             return False
         if node.target is operator.getitem:
@@ -307,7 +323,10 @@ class Needs:
                 self._read_packed(mixer.node, *read)
 
     def _visit_intermediate(self, mixer: Mixer, node: fx.Node, need: Need) -> bool:
-        """It is computed padded, beside the packed mixer, from the rows that it needs."""
+        """Tries to compute a node such as attention's weights from only the rows that it needs.
+
+        The node then runs padded, beside the packed mixer. Returns whether the mixer allows that.
+        """
         if read := mixer.reads_for(node, need, self):
             self.answered[mixer] |= need
             self._mark_inexact(node)
@@ -315,18 +334,18 @@ class Needs:
         return bool(read)
 
     def _is_singular_at_zero(self, node: fx.Node) -> bool:
-        """Whether zeros in unneeded rows could make its backward NaN, as 0 / 0 in a cosine would."""
+        """Returns whether zeros in unneeded rows could make the node's backward NaN, as 0 / 0 in a cosine would."""
         is_linear = is_a(node, Op.MOVES | Op.MATMUL | Op.INDEXES | Op.KEEPS_ZEROS) or packet(node) in _SUMS_AND_CHOICES
         is_scaling = packet(node) is aten.div and node.args[1] not in self.analysis.computed
         return node in self.analysis.learned and not (is_linear or is_scaling)
 
     def _visit_pairs(self, node: fx.Node) -> None:
-        """A step towards a bias or a softmax. It runs padded, and each side narrows the operands that keep it."""
-        if (
-            node.target is skew
-            and (own := self.axes.tokens.get(node))
-            and operand(node) in self.axes.shifts.get(node, ())
-        ):
+        """Visits a step towards a bias or a softmax, which runs padded.
+
+        The queries and the keys that are read of it each narrow the need of the operands that have that axis.
+        """
+        own = self.axes.tokens.get(node)
+        if node.target is skew and own and operand(node) in self.axes.shifts.get(node, ()):
             rows = (dict(sides).get(own, ALL) for sides in self._pairs[node])
             return self._visit(node, self._add(node, node, functools.reduce(operator.or_, rows)))
         links = self.axes.links.get(node, {}) if is_tensor(node) and not self._is_singular_at_zero(node) else {}
@@ -338,6 +357,7 @@ class Needs:
         self.of[node] = ALL
 
     def why_padded(self, node: fx.Node) -> Remark:
+        """Returns a remark that gives the mixer's own refusal, or else names the reader that needs all of its rows."""
         if node in self.analysis.mixers and (refusal := self.analysis.mixers[node].refusal(self)):
             return refusal
         reader = self._blamed.get(node, node)

@@ -30,18 +30,23 @@ from ragged_compile.passes.rules import Op, is_a
 
 
 class SelectInputs:
-    """These values run before any packing, so all their rows are needed: they are *pinned*."""
+    """Builds `Need`s, and lists the values that `select` must read to evaluate them.
+
+    Those values, and all that they depend on, run before any packing. So all their rows are needed: they are *pinned*.
+    """
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, self.axes = analysis, analysis.axes
-        self.values: dict[Any, Ref] = {}  # keyed by node, or by size expression
+        self.values: dict[Any, Ref] = {}  # Each key is a node or a size expression.
         self.pinned: set[fx.Node] = set()
+        # These are the mixers' keys and values, and all that they depend on.
         self.attended = ancestors(port.node for mixer in analysis.each_mixer for port in mixer.ports() if port.is_key)
         for mixer in analysis.each_mixer:
             for node in mixer.read_by_select:
                 self.ref(node)
 
     def ref(self, item: Any) -> Any:
+        """Makes a node or a size an input of `select`, and returns its `Ref`. An int or None is returned as it is."""
         if item is None or isinstance(item, int):
             return item
         if isinstance(item, fx.Node) and item not in self.pinned:
@@ -52,19 +57,26 @@ class SelectInputs:
         return self.axes.spaces.index(space)
 
     def bounds(self, node: fx.Node) -> Any:
+        """Returns the start, end and step of a slice, in the form that `select` reads."""
         return tuple(self.ref(argument(node, name)) for name in ("start", "end", "step"))
 
     def marked(self, node: fx.Node, tokens: Tokens, mark: int = 0, equal: bool = False, least: float = 0.0) -> Need:
+        """Returns the tokens at which some element of `node` differs from `mark`, or equals it if `equal` is set.
+
+        Given `least`, it returns those at which some element is at least that far from zero.
+        """
         return Need.of(Marked(self.index(tokens.space), self.ref(node), self.by_ref(tokens.layout), mark, equal, least))
 
     def outside(self, rows: Need, space: Space) -> Need:
+        """Returns the rows of the space that aren't in `rows`."""
         return {ALL: NONE, NONE: ALL}.get(rows) or Need.of(Outside(self.index(space), rows))
 
     def by_ref(self, layout: Layout) -> Layout:
+        """Returns the layout with a `Ref` in place of each symbolic size."""
         return Layout(*(place and Place(place.dim, self.ref(place.inner)) for place in layout))
 
     def moved(self, need: Need, result: Space, source: Space, shift: Shift) -> Need:
-        """The rows of an operand that land in the rows `need` of the result."""
+        """Returns the rows of an operand that `shift` moves into the rows `need` of the result."""
         if need == ALL or (shift.columns and shift.columns in self._analysis.computed):
             return ALL
         if shift.columns:
@@ -74,6 +86,7 @@ class SelectInputs:
         return Need.of(Shifted(self.index(source), self.index(result), need, self.ref(shift.offset), *shift[1:5]))
 
     def shown_by(self, terms: list[Term], space: Space, axis: int) -> Need:
+        """Returns the tokens along `axis`, which is KEY or QUERY, that each of the terms shows in some pair."""
         need = ALL
         for term in terms:
             sizes = shape(term.node)
@@ -82,7 +95,7 @@ class SelectInputs:
         return need
 
     def real_keys(self, mask: Mask, space: Space) -> Need:
-        """The keys that the mask shows, or hides by position: whatever the input's own mask holds."""
+        """Returns the keys that aren't padding: those that the mask shows, or hides by position whatever the input."""
         need = ALL
         for term in (term for term in mask.terms if term.makes_padding and term.axis != QUERY):
             probed = [self.shown_by([Term(probe, term.visible, False)], space, KEY) for probe in term.probes]
@@ -91,28 +104,31 @@ class SelectInputs:
         return need
 
     def visible_keys(self, mask: Mask, space: Space) -> Need:
+        """Returns the keys that some query may see, as far as the mask's terms tell."""
         terms = [term for term in mask.terms if term.axis == KEY]
         return self.shown_by([*terms, Term(mask.pairs, True, False)] if mask.pairs else terms, space, KEY)
 
     def asking_queries(self, mask: Mask, space: Space) -> Need:
+        """Returns the queries that the mask's terms over queries alone don't hide."""
         return self.shown_by([term for term in mask.terms if term.axis == QUERY], space, QUERY)
 
     def real_rows(self, space: Space) -> Need:
-        """All but the padding positions: those that input values hide from every query, at every attention."""
+        """Returns all rows but the padding positions, which input values hide from every query of every attention."""
         need = self._seen_in_cache(space)
-        for node, shifts in self.axes.shifts.items():  # new tokens are seen from the cache that they join
+        for node, shifts in self.axes.shifts.items():  # New tokens are seen through the cache that they join.
             cache = self.axes.tokens[node]
             for source, shift in shifts.items() if cache.space is not space and is_a(node, Op.JOIN) else ():
-                joins = (
-                    self.axes.tokens.get(source) == Tokens(space, cache.layout)
-                    and space.sequences == cache.space.sequences
-                )
+                lines_up = self.axes.tokens.get(source) == Tokens(space, cache.layout)
+                joins = lines_up and space.sequences == cache.space.sequences
                 if joins and node in self.attended and (seen := self._seen_in_cache(cache.space)) != NONE:
                     need |= self.moved(seen, cache.space, space, shift)
         return self._real_rows_of_window(space) if need == NONE else need
 
     def _seen_in_cache(self, space: Space) -> Need:
-        """Attention may take only `cache[:, :, start:end]`. No mask hides the other columns, so they count as seen."""
+        """Returns the rows of the space that attention sees as keys, directly or through a slice.
+
+        Attention may take only `cache[:, :, start:end]`. No mask hides the other columns, so they count as seen.
+        """
         need = self._seen_as_keys(space)
         for window in self.axes.windows if need == NONE else ():
             cache = operand(window)
@@ -130,7 +146,7 @@ class SelectInputs:
         return functools.reduce(operator.or_, filter(None, seen), NONE)
 
     def _real_rows_of_window(self, space: Space) -> Need:
-        """A slice of the columns has the padding of the whole."""
+        """Returns the real rows of a space that is a slice of another's columns, and so has that one's padding."""
         windows = [window for window in self.axes.windows if self.axes.tokens[window].space is space]
         need = NONE
         for window in windows:

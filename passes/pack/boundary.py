@@ -9,7 +9,7 @@ from ragged_compile.passes.pack.row_sets import RowSets
 
 
 def first_positions(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Of each output, in the order in which the graph computes them."""
+    """Returns the first position of each node among the outputs, in the order in which the graph computes them."""
     returned = outputs(graph)
     return {node: returned.index(node) for node in sorted(graph.output_node().all_input_nodes)}
 
@@ -20,6 +20,7 @@ def _token_rows(row_sets: RowSets, node: fx.Node, position: int, rows: Need) -> 
 
 
 def _step_caches(row_sets: RowSets, arguments: dict[fx.Node, int], returned: dict[fx.Node, int]) -> list[StepCache]:
+    """Returns the partial arguments that are caches, of which a decode step reads only the keys that its mask shows."""
     found = []
     for step, plan in enumerate(row_sets.steps):
         for mixer in row_sets.plans[plan]:
@@ -31,10 +32,8 @@ def _step_caches(row_sets: RowSets, arguments: dict[fx.Node, int], returned: dic
 
 def boundary_of(row_sets: RowSets) -> Boundary:
     needs, graph = row_sets.needs, row_sets.needs.analysis.module.graph
-    arguments, returned = (
-        {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))},
-        first_positions(graph),
-    )
+    arguments = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
+    returned = first_positions(graph)
     missing = {node: rows for node in returned if (rows := needs.missing_from(node)) != NONE}
     caches, needed, whole = _step_caches(row_sets, arguments, returned), [], []
     for node, position in arguments.items():

@@ -10,6 +10,7 @@ from ragged_compile.passes.pack.builder import PackedBuilder
 
 
 def packed_convolution(node: fx.Node, new: PackedBuilder) -> fx.Node:
+    """Adds a convolution that computes only the needed rows of `node`, and returns its packed result."""
     row_sets, needs, source = new.row_sets, new.row_sets.needs, operand(node)
     own, given, shift = row_sets.tokens(node), row_sets.tokens(source), needs.axes.shifts[node][source]
     assert own.layout.column
@@ -23,8 +24,7 @@ def packed_convolution(node: fx.Node, new: PackedBuilder) -> fx.Node:
     features = [needs.axes.hint(size) for axis, size in enumerate(shape(source)) if axis not in (0, dim)]
     x = new.to_rows(source, given) if is_packed else new.padded[source]
     weight, bias = (new.padded.get(argument(node, name)) for name in ("weight", "bias"))
-    result = new.call(
-        convolve, x, weight, bias, windows, features, dim, stride, padding, dilation, argument(node, "groups")
-    )
+    groups = argument(node, "groups")
+    result = new.call(convolve, x, weight, bias, windows, features, dim, stride, padding, dilation, groups)
     form = new.form(node, own)
     return new.from_rows(new.call(aten.reshape.default, result, form.gathered.view_sizes), own.space, form)

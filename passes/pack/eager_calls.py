@@ -1,4 +1,4 @@
-"""Takes a packed graph's calls of a library's own code out of the pieces, and sees that none has been lost."""
+"""Handles the calls of a library's own code in a packed graph, such as FSDP2's hooks and tensor-parallel layers."""
 
 from torch import fx
 
@@ -8,13 +8,15 @@ from ragged_compile.passes.graph.nodes import ancestors
 
 
 def keep_eager_calls(packed: fx.Graph, lowered: fx.GraphModule) -> None:
-    """A rank that runs padded makes every call, so one that packs must too."""
+    """Takes those calls out of the pieces, and refuses the graph if one was lost or could run twice.
+
+    A rank that runs padded makes every call, so a rank that packs must too.
+    """
     calls = packed.find_nodes(op="call_function", target=eagerly)
     if [node.args[1] for node in calls] != lowered.meta["eager_calls"]:
-        raise Refusal(
-            Reason.UNSUPPORTED_GRAPH, "a sharded module's result isn't used, so its communication would be lost"
-        )
+        detail = "a sharded module's result isn't used, so its communication would be lost"
+        raise Refusal(Reason.UNSUPPORTED_GRAPH, detail)
     if not ancestors(node for node in packed.nodes if "selector" in node.meta).isdisjoint(calls):
-        raise Refusal(Reason.UNSUPPORTED_GRAPH, "a mask depends on a sharded module")  # select may run twice
+        raise Refusal(Reason.UNSUPPORTED_GRAPH, "a mask depends on a sharded module")  # Select may run twice.
     for node in calls:
         node.meta.pop("row_set", None)

@@ -4,8 +4,8 @@
                                           ->          plan = ragged.plan(...); x' = pack(x, rows)
                                                       y = unpack(ragged.run(linear(x'), ..., plan), rows)
 
-A packed [B, S, ...] is [1, T, ...], so only size arguments change, and they write T as -1. Side inputs are
-gathered from the model's own values.
+A packed [B, S, ...] is [1, T, ...], so only size arguments change, and they write T as -1. Side inputs, such as a table
+of positions, are gathered from the model's own values.
 """
 
 import dataclasses
@@ -44,13 +44,16 @@ from ragged_compile.program import Spec
 
 
 class _Packer:
+    """Writes the packed graph, by visiting each node of the original one in order."""
+
     def __init__(self, row_sets: RowSets, kernel: str) -> None:
         self.row_sets, self.needs = row_sets, row_sets.needs
         self.analysis, self.new = row_sets.needs.analysis, PackedBuilder(row_sets, kernel)
         self._made: dict[Any, fx.Node] = {}
         graph = self.analysis.module.graph
         self._returned = first_positions(graph)
-        # What a late gradient may reach, numbered as `late_gradients.guard` takes them.
+        # A *late* gradient is one for a row that an output lacks. It may reach these nodes, which are numbered as
+        # `late_gradients.guard` takes them.
         self._sources = {node: ~at for node, at in self._returned.items() if node not in self.analysis.aliases.views}
         self._sources |= {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
 
@@ -72,23 +75,25 @@ class _Packer:
                 self._hand_out(node)
             elif node in needs.packed:
                 self._keep(node, self._per_token(node))
-            elif node not in new.padded and (
-                needs.of[node] != NONE or node in needs.inputs.pinned or has_effects(node)
-            ):
+            elif node not in new.padded and self._must_run(node):
                 new.copy(node)
                 if node in needs.cleared:
                     new.clear(node, needs.of[node])
                 self._hand_out(node)
-        if new.last_limited:  # It comes before the writes to the arguments, which a padded run would repeat.
+        if new.last_limited:
+            # The check comes before the writes to the arguments, which a padded run would repeat if it failed.
+            check = fx.node.has_side_effect(Selection.require_small_scores)
             with new.graph.inserting_after(new.last_limited):
-                new.graph.call_function(
-                    fx.node.has_side_effect(Selection.require_small_scores), (new.selection, new.last_limited)
-                )
+                new.graph.call_function(check, (new.selection, new.last_limited))
         self._select()
         remove_dead_nodes(new.graph)
         return fx.GraphModule(self.analysis.module, new.graph)
 
+    def _must_run(self, node: fx.Node) -> bool:
+        return self.needs.of[node] != NONE or node in self.needs.inputs.pinned or has_effects(node)
+
     def _keep(self, node: fx.Node, result: fx.Node) -> None:
+        """Records `result` as the node's packed form, and unpacks it if something reads it padded."""
         self.new.packed[node, self.row_sets.tokens(node)] = result
         result.meta.setdefault("origin", node)
         if self.needs.unpacked[node] != NONE:
@@ -98,19 +103,18 @@ class _Packer:
                 self.new.rejoin(node, rows, where)
 
     def _hand_out(self, node: fx.Node) -> None:
-        """Guards the rows that an output lacks. Later nodes read the guard's result, just as the caller will."""
+        """Catches any gradient for the rows that an output lacks.
+
+        Later nodes read the guard's result, just as the caller will.
+        """
         new, analysis = self.new, self.analysis
-        if (
-            node not in self._sources
-            or node not in analysis.learned
-            or (missing := self.needs.missing_from(node)) == NONE
-        ):
+        may_get_gradient = node in self._sources and node in analysis.learned
+        if not may_get_gradient or (missing := self.needs.missing_from(node)) == NONE:
             return
         space, layout = analysis.axes.tokens[node]
         before = ancestors(node.all_input_nodes) & analysis.learned
-        sources = [
-            x for x in self._sources if x in before and x in new.padded and not analysis.module.meta["eager_calls"]
-        ]
+        is_sharded = bool(analysis.module.meta["eager_calls"])
+        sources = [x for x in self._sources if x in before and x in new.padded and not is_sharded]
         new.padded[node] = new.call(
             late_gradients.guard,
             self._output(node),
@@ -123,6 +127,7 @@ class _Packer:
         )
 
     def _output(self, node: fx.Node) -> fx.Node:
+        """Returns the node's padded form, made contiguous if the model's own output was."""
         new, result = self.new, self.new.padded[node]
         promised = is_tensor(node) and node.meta.get("contiguous_output") and node not in self.needs.packed
         return new.once(aten.contiguous.default, result) if promised and result.op != "placeholder" else result
@@ -130,7 +135,7 @@ class _Packer:
     # What `select` reads
 
     def _select(self) -> None:
-        """It goes first, after only its own inputs."""
+        """Adds the real call of `select`, and moves it to the front, after only its own inputs."""
         new, inputs = self.new, self.needs.inputs
         shared = {
             space: [(node, inputs.by_ref(layout)) for node, layout in self._prefix_inputs(space)]
@@ -154,15 +159,20 @@ class _Packer:
                 select.prepend(node)
 
     def _prefix_inputs(self, space: Space) -> list[tuple[fx.Node, Layout]]:
-        """All that enters the space, if equal prefixes of those give equal tokens and they are known up front."""
+        """Returns the values that `select` compares to find sequences with equal prefixes, or none if it can't.
+
+        They are all that enters the space. Equal prefixes of them must give equal tokens, and they must be known before
+        `select` runs.
+        """
         found = [(node, tokens.layout) for node, tokens in self.new.gathered if tokens.space is space]
         known_early = self.new.selection not in ancestors(node for node, _ in found)
-        is_sharded = bool(self.analysis.module.meta["eager_calls"])  # so nothing may run twice
+        is_sharded = bool(self.analysis.module.meta["eager_calls"])  # In a sharded graph, nothing may run twice.
         return found if known_early and not is_sharded and self.row_sets.may_share_prefixes(space) else []
 
     # Per-token nodes
 
     def _operand(self, node: fx.Node, source: fx.Node) -> Any:
+        """Returns `source` in the form that the packed `node` takes it."""
         tokens, new = self.row_sets.tokens(node), self.new
         layout = self.analysis.axes.operand_layouts[node].get(source)
         if layout is None:
@@ -180,7 +190,7 @@ class _Packer:
         return moved
 
     def _per_sequence(self, node: fx.Node, source: fx.Node, tokens: Tokens) -> fx.Node:
-        """A value per sequence, such as a conditioning vector, is repeated for that sequence's tokens."""
+        """Repeats a value for each sequence, such as a conditioning vector, for each of that sequence's tokens."""
         assert tokens.layout.column
         sizes, new = [1] * (len(shape(node)) - len(shape(source))) + list(shape(source)), self.new
         sizes[tokens.layout.column.dim] = shape(node)[tokens.layout.column.dim]
@@ -191,7 +201,10 @@ class _Packer:
         return self._made[key]
 
     def _scalar(self, node: fx.Node, scalar: fx.Node) -> Any:
-        """A scalar that varies, such as 1 / sqrt(S), enters as a tensor: a captured graph would freeze it."""
+        """Returns a constant scalar as it is, and one that varies, such as 1 / sqrt(S), as a tensor.
+
+        A captured CUDA graph would freeze a plain number.
+        """
         number = expression(value(scalar))
         if not isinstance(number, sympy.Basic):
             return number
@@ -210,11 +223,11 @@ class _Packer:
         if is_a(node, Op.RELAYOUT):
             return args[0]  # type: ignore[return-value]
         if packet(node) is aten.view_as_complex:
-            args = (
-                new.in_piece(tokens.space, None, aten.clone.default, args[0], memory_format=torch.contiguous_format),
-            )
+            dense = new.in_piece(tokens.space, None, aten.clone.default, args[0], memory_format=torch.contiguous_format)
+            args = (dense,)
         return new.in_piece(tokens.space, spec, node.target, *args, **kwargs)
 
 
 def pack(row_sets: RowSets, kernel: str) -> fx.GraphModule:
+    """Returns a new graph in which the nodes chosen for packing run on their row sets."""
     return _Packer(row_sets, kernel).build()

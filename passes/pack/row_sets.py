@@ -21,22 +21,29 @@ from ragged_compile.passes.rules import Op, is_a
 
 
 def _is_labels(atom: Atom) -> bool:
+    """Returns whether the atom is a loss's labelled rows. Only those are marked by a nonzero value, `ignore_index`."""
     return isinstance(atom, Marked) and atom.mark != 0
 
 
 def _is_sparse(atom: Atom) -> bool:
+    """Returns whether the atom picks out few rows: indexed ones, fixed columns, or the labelled ones."""
     return isinstance(atom, Picked | Gathered) or (isinstance(atom, Embedded) and atom.inner == ALL) or _is_labels(atom)
 
 
 class RowSets:
+    """The row sets of one variant, and its mixers' plans. A `Space` stands for each row set, narrow ones included.
+
+    Without `specialises`, the last nodes get no narrow set and no prefixes are shared, as neither suits a CUDA graph.
+    """
+
     def __init__(self, needs: Needs, specialises: bool) -> None:
-        """Without `specialises` there are no narrow sets and no shared prefixes, as neither suits a CUDA graph."""
         self.needs, self.specialises = needs, specialises
         self._analysis, self._axes = needs.analysis, needs.analysis.axes
-        self.members = dict.fromkeys(self._axes.spaces, NONE)
-        self.wide: dict[Space, Space] = {}  # of each narrow set
+        self.members = dict.fromkeys(self._axes.spaces, NONE)  # It has the rows of each row set.
+        self.wide: dict[Space, Space] = {}  # It maps each narrow set to the space that it is a part of.
         self._narrowed: dict[fx.Node, Space] = {}
-        self._for_keys: dict[Space, Space] = {}  # The narrow set of each space in which pad rows are only queries.
+        # It has the narrow set of each space in which pad rows are only queries.
+        self._for_keys: dict[Space, Space] = {}
         packed = sorted(needs.packed)
         for space in self._axes.spaces:
             own = [node for node in packed if self._axes.tokens[node].space is space]
@@ -51,16 +58,20 @@ class RowSets:
         for plan, mixers in self.plans.items():
             for space, rows in plan.extra_rows(needs, mixers).items():
                 self.members[space] |= rows
-        self.masks = [plan for plan in self.plans if plan.has_mask]  # in the order that `select` reads them
+        self.masks = [plan for plan in self.plans if plan.has_mask]  # `select` reads them in this order.
         self.steps = {plan: spec for plan, mixers in self.plans.items() if (spec := plan.step_spec(self, mixers))}
         self._kept: dict[Need, int] = {}
 
     def _add_narrow_set(self, space: Space, nodes: list[fx.Node]) -> None:
-        """A node's operands are needed wherever it is, so no wide node reads a narrow one."""
+        """Gives a narrow set to the nodes that need only a few rows.
+
+        A node's operands are needed wherever it is, so no wide node reads a narrow one.
+        """
         sparse = [n for n in nodes if all(any(map(_is_sparse, term)) for term in self.needs.rows_run(n).terms)]
         self._narrow(space, sparse, nodes)
 
     def _add_set_of_keys(self, space: Space, nodes: list[fx.Node]) -> None:
+        """Gives a narrow set to the nodes that don't need the pad rows, if every mixer can take its keys from one."""
         padding, mixers = self.needs.handed_out.pad_queries[space], self._analysis.mixers
         real = [node for node in nodes if not padding.terms <= self.needs.rows_run(node).terms]
         allows = all(mixers[node].takes_narrow_keys and node not in real for node in self.needs.packed & mixers.keys())
@@ -68,6 +79,7 @@ class RowSets:
             self._for_keys[space] = narrow
 
     def _narrow(self, space: Space, chosen: list[fx.Node], nodes: list[fx.Node]) -> Space | None:
+        """Moves the `chosen` nodes to a new row set, unless they are all the nodes or include no matrix product."""
         if len(chosen) == len(nodes) or not any(is_a(node, Op.MATMUL) for node in chosen):
             return None
         narrow = Space(space.sequences, space.columns, space.device)
@@ -77,11 +89,12 @@ class RowSets:
         return narrow
 
     def set_of_keys(self, space: Space, sources: Iterable[fx.Node]) -> Space:
-        """The row set from which attention takes these keys and values, which lie in `space`."""
+        """Returns the row set from which attention takes these keys and values, which lie in `space`."""
         narrow = self._for_keys.get(space)
         return narrow if narrow and any(self._narrowed.get(source) is narrow for source in sources) else space
 
     def tokens(self, node: fx.Node) -> Tokens:
+        """Returns the row set that the node runs on, and its layout."""
         space, layout = self._axes.tokens[node]
         return Tokens(self._narrowed.get(node, space), layout)
 
@@ -89,27 +102,29 @@ class RowSets:
         return list(self.members).index(space)
 
     def is_tiny(self, space: Space) -> bool:
-        """About a row per sequence, which isn't worth compiling for."""
+        """Returns whether the row set has about one row for each sequence, which isn't worth compiling for."""
         has_labels = any(_is_labels(atom) for term in self.members[space].terms for atom in term)
         return space in self.wide and not has_labels and space not in self._for_keys.values()
 
     def kept(self, need: Need) -> int:
-        """The number by which the graph names `need` to its `Selection`."""
+        """Returns the number by which the graph names `need` to its `Selection`."""
         return self._kept.setdefault(need, len(self._kept))
 
     def may_share_prefixes(self, space: Space) -> bool:
-        """Whether a token's values follow from the gathered inputs of its own sequence, up to itself."""
+        """Returns whether sequences that begin alike may have that beginning computed once.
+
+        Each token's values must then follow from the gathered inputs of its own sequence, up to itself.
+        """
         analysis, spaces_of = self._analysis, self._axes.spaces_of
         mixers = [mixer for mixers in self.plans.values() for mixer in mixers if space in spaces_of(mixer)]
-        if (
-            not (self.specialises and mixers and space.device.type == "cpu" and space.sequences != 1)
-            or self.needs.convolved
-        ):
+        is_cpu_batch = space.device.type == "cpu" and space.sequences != 1
+        if not (self.specialises and mixers and is_cpu_batch) or self.needs.convolved:
             return False
         repeatable = not (analysis.is_random or analysis.learned or self._for_keys)
         return repeatable and all(mixer.shares_prefixes and spaces_of(mixer) == (space, space) for mixer in mixers)
 
     def selector(self, boundary: Boundary) -> Selector:
+        """Returns all that `select` must work out on each call."""
         ref = self.needs.inputs.ref
         masks = tuple(plan.mask_spec(self, self.plans[plan]) for plan in self.masks)
         spaces = tuple(

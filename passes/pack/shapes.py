@@ -1,4 +1,4 @@
-"""The shapes that a tensor takes once it is packed. A padded [B, S, ...] becomes [1, T, ...]."""
+"""Works out the shapes that a tensor takes once it is packed. A padded [B, S, ...] becomes [1, T, ...]."""
 
 import dataclasses
 
@@ -12,20 +12,20 @@ from ragged_compile.program import Spec
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """One tensor as the gather makes it, [T, *features], and as its ops see it."""
+    """The two shapes of one packed tensor: [T, *features] as the gather makes it, and the shape that its ops see."""
 
     gathered: Spec
-    position: int  # where T goes among the features
+    position: int  # This is where T goes among the features.
     packed: Spec
 
     @staticmethod
-    def of(node: fx.Node, padded: list[int], layout: Layout, rows: int, columns: int) -> "Form":
-        """Feature sizes are specialised, so the example's sizes give them."""
+    def of(node: fx.Node, padded: list[int], layout: Layout, sequences: int, columns: int) -> "Form":
+        """Works the form out from the example's sizes, which is sound because feature sizes are specialised."""
         assert layout.column
-        factors, axes = factor_axes(padded, layout, rows, columns)
+        factors, axes = factor_axes(padded, layout, sequences, columns)
         features = [size for axis, size in enumerate(factors) if axis not in axes]
         packed, kind = list(padded), (tensor_of(node).dtype, tensor_of(node).device)
-        for place, size in zip(layout, (rows, columns), strict=True):
+        for place, size in zip(layout, (sequences, columns), strict=True):
             if place:
                 packed[place.dim] //= size
         position = axes[-1] - sum(axis < axes[-1] for axis in axes)
@@ -33,6 +33,7 @@ class Form:
 
 
 def static_spec(node: fx.Node) -> Spec | None:
+    """Returns the `Spec` of a tensor whose shape is fixed, or None. Only a weight or a buffer keeps its strides."""
     if not is_tensor(node) or not all(isinstance(size, int) for size in shape(node)):
         return None
     tensor = value(node)

@@ -21,14 +21,17 @@ _LAYER_NAMES = ("linear", "matmul", "mm", "addmm", "conv1d")
 
 @dataclasses.dataclass(frozen=True)
 class PaddedWork:
-    """The padded graph's, as a function of its integer arguments."""
+    """The number of multiplications in the padded graph, as a function of its integer arguments."""
 
     source: str
     positions: tuple[int, ...]
 
     @staticmethod
     def of(counts: Sequence[Any], sizes: Sequence[Any]) -> "PaddedWork":
-        """`sizes` are the graph's example inputs. A layer whose size depends on a tensor's values is left out."""
+        """Sums the layers' `counts`, leaving out any that depends on a tensor's values.
+
+        `sizes` are the graph's example inputs.
+        """
         symbols = {expression(size): at for at, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
         total = sympy.Add(*(count for count in map(sympy.sympify, counts) if count.free_symbols <= symbols.keys()))
         used = list(total.free_symbols)
@@ -39,15 +42,14 @@ class PaddedWork:
 
 
 def _layers(analysis: Analysis) -> dict[fx.Node, Any]:
-    """The products of input values with a weight, and the multiplications of each."""
+    """Returns the number of multiplications in each product of input values with a weight."""
 
     def is_layer(node: fx.Node) -> bool:
         has_weight = any(is_tensor(source) and source not in analysis.data for source in node.all_input_nodes)
         return node in analysis.data and is_a(node, Op.MATMUL) and has_weight
 
-    return {
-        node: math.prod(shape(node)) * summed_length(node) for node in analysis.module.graph.nodes if is_layer(node)
-    }
+    layers = filter(is_layer, analysis.module.graph.nodes)
+    return {node: math.prod(shape(node)) * summed_length(node) for node in layers}
 
 
 def padded_work(analysis: Analysis) -> PaddedWork:
@@ -56,19 +58,17 @@ def padded_work(analysis: Analysis) -> PaddedWork:
 
 
 def unlowered_work(graph: fx.Graph) -> PaddedWork:
-    """For a graph of Dynamo's that wasn't lowered. It counts the products that take a parameter directly."""
+    """Counts the work in a graph of Dynamo's that wasn't lowered, from the products that take a parameter directly."""
     counts = []
     for node in graph.nodes:
-        if getattr(node.target, "__name__", node.target) in _LAYER_NAMES and isinstance(
-            result := _example_of(node), Tensor
-        ):
-            for weight in (
-                x for x in map(_example_of, node.all_input_nodes) if isinstance(x, torch.nn.Parameter) and x.ndim > 1
-            ):
+        result = _example_of(node)
+        if getattr(node.target, "__name__", node.target) not in _LAYER_NAMES or not isinstance(result, Tensor):
+            continue
+        for weight in map(_example_of, node.all_input_nodes):
+            if isinstance(weight, torch.nn.Parameter) and weight.ndim > 1:
                 outputs = result.shape[1 if weight.ndim == 3 else -1]
-                counts.append(
-                    quotient(math.prod(map(expression, (*result.shape, *weight.shape))), expression(outputs)) or 0
-                )
+                product = math.prod(map(expression, (*result.shape, *weight.shape)))
+                counts.append(quotient(product, expression(outputs)) or 0)
     return PaddedWork.of(counts, [_example_of(node) for node in graph.find_nodes(op="placeholder")])
 
 
@@ -77,7 +77,7 @@ def _example_of(node: fx.Node) -> Any:
 
 
 def work_per_token(row_sets: RowSets) -> list[int]:
-    """For each row set, what skipping one token saves."""
+    """Returns, for each row set, the multiplications that skipping one token saves."""
     totals, hint = [0] * len(row_sets.members), row_sets.needs.axes.hint
     for node, count in _layers(row_sets.needs.analysis).items():
         if node in row_sets.needs.packed:

@@ -14,7 +14,7 @@ from ragged_compile.passes.graph.nodes import argument, operand, replace
 
 
 def _sizes(node: fx.Node) -> tuple[int, ...]:
-    """Of an fp32 tensor on the CPU whose shape is fixed; else empty."""
+    """Returns the shape of an fp32 CPU tensor whose shape is fixed, and () for anything else."""
     spec = node.meta.get("spec")
     is_plain = spec and spec.token_dim is None and spec.dtype == torch.float32 and spec.device.type == "cpu"
     return spec.shape if spec and is_plain and 0 not in spec.shape else ()
@@ -37,6 +37,7 @@ def _absorb_gelu(linear: fx.Node) -> bool:
 
 
 def use_linear_op(part: fx.Graph) -> fx.Graph:
+    """Returns a copy of the part that calls `ragged::linear`, or the part itself if it has no such layer."""
     if not any(map(_is_served, part.nodes)):
         return part
     graph = copy.deepcopy(part)

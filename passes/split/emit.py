@@ -35,14 +35,18 @@ from ragged_compile.program import (
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    compiles: bool  # pieces go to Inductor
-    compiles_native: bool  # so do those that have a `RowProgram`, should torch's ops prove faster than that
-    picks_linear_kernels: bool
-    freezes: bool
-    is_for_graphs: bool  # it will run under CUDA graphs
+    """The choices of how to run a program's steps."""
+
+    compiles: bool  # Whether pieces go to Inductor.
+    # Whether pieces that have a `RowProgram` go to Inductor too, should torch's ops prove faster than that.
+    compiles_native: bool
+    picks_linear_kernels: bool  # Whether linear layers on a CPU go through `ragged::linear`.
+    freezes: bool  # Whether the work on weights alone is done once, and kept.
+    is_for_graphs: bool  # Whether the program will run under CUDA graphs.
 
 
 def _name_of(op: Any) -> str | Callable[..., Any]:
+    """Returns a name by which the op can be imported, so that it pickles, or the op itself if it has none."""
     if isinstance(op, OpOverload):
         return f"torch:ops.{op}"
     name = f"{op.__module__}:{getattr(op, '__qualname__', '')}"
@@ -58,6 +62,7 @@ def _results(graph: fx.Graph) -> tuple[Any, ...]:
 
 
 def _code(graph: fx.Graph) -> Code:
+    """Writes a graph as plain data, in which its inputs and the results of its calls are numbered in order."""
     inputs = graph.find_nodes(op="placeholder")
     calls = [node for node in graph.nodes if node.op == "call_function"]
     values: Any = {node: Value(index) for index, node in enumerate([*inputs, *calls])}
@@ -70,6 +75,8 @@ def _specs(graph: fx.Graph) -> tuple[Spec, ...]:
 
 
 class _Emitter:
+    """Turns the parts of a split graph into steps, and numbers the slots. The graph's arguments take the first ones."""
+
     def __init__(self, split: fx.GraphModule, tuning: Tuning) -> None:
         self.split, self.tuning = split, tuning
         self.slots = {node: slot for slot, node in enumerate(split.graph.find_nodes(op="placeholder"))}
@@ -78,7 +85,7 @@ class _Emitter:
         self.initial: list[Any] = []
         self.specs: dict[int, Spec] = {}
         self.plans: dict[str, Slots] = {}
-        self.translations: dict[Any, RowProgram | None] = {}  # layers repeat
+        self.translations: dict[Any, RowProgram | None] = {}  # Layers repeat, so equal pieces are translated once.
 
     def new_slot(self, initial: Any = None) -> int:
         self.initial.append(initial)
@@ -147,11 +154,10 @@ class _Emitter:
 
 
 def emit(split: fx.GraphModule, tuning: Tuning, why_no_capture: str | None) -> Program:
+    """Returns the split graph as a `Program`. Each step frees the slots that no later one reads."""
     new = _Emitter(split, tuning)
     steps = new.steps()
-    results = tuple(
-        new.slots[item] if isinstance(item, fx.Node) else new.new_slot(item) for item in outputs(split.graph)
-    )
+    results = tuple(new.slots[x] if isinstance(x, fx.Node) else new.new_slot(x) for x in outputs(split.graph))
     read_later = {*results, *range(new.arguments)}
     for at, step in reversed(list(enumerate(steps))):
         steps[at] = dataclasses.replace(step, frees=tuple(sorted({*step.inputs, *step.outputs} - read_later)))

@@ -1,7 +1,7 @@
 """Judges whether compiling a CPU graph's pieces would pay.
 
-There, Inductor only fuses the small ops between matrix products. Where they are few, or our C++ kernels take them,
-a first call would wait for a gain too small to measure.
+On a CPU, Inductor only fuses the small ops between matrix products. Where they are few, or our C++ kernels take them, a
+first call would wait for a gain too small to measure.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch import fx
 from ragged_compile.passes.rules import Op, is_a, summed_length
 from ragged_compile.program import Kind
 
-_MULTIPLICATIONS_PER_FUSED_VALUE = 1000  # MiniLM has about 1,700
+_MULTIPLICATIONS_PER_FUSED_VALUE = 1000  # Compiling pays up to this ratio. MiniLM has about 1,700.
 _COST_IN_LOW_PRECISION = 1 / 8
 
 
@@ -21,7 +21,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _stays_in_registers(node: fx.Node) -> bool:
-    """Whether fusion would save writing it to memory."""
+    """Returns whether fusion would save writing the node to memory."""
     return all(
         _stays_in_registers(user) if _is_view(user) else user.op != "output" and not is_a(user, Op.MATMUL)
         for user in node.users
@@ -29,8 +29,11 @@ def _stays_in_registers(node: fx.Node) -> bool:
 
 
 def is_worth_fusing(split: fx.GraphModule, counts_native: bool) -> bool:
-    """Without `counts_native`, it is asked only of the pieces that the C++ kernels don't take."""
-    multiplications = fused = 0.0  # for each token
+    """Returns whether fusion would save enough stored values, for the number of multiplications.
+
+    Without `counts_native`, savings count only in the pieces that the C++ kernels don't take.
+    """
+    multiplications = fused = 0.0  # Both are counted for one token.
     pieces = (part for part in split.children() if isinstance(part, fx.GraphModule) and part.meta["kind"] is Kind.PIECE)
     for node in (node for piece in pieces for node in piece.graph.nodes if node.op == "call_function"):
         spec = node.meta.get("spec")

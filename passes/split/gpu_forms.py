@@ -1,4 +1,4 @@
-"""Rewrites of a split graph's parts that pay only on a GPU."""
+"""Holds the rewrites of a split graph's parts that pay only on a GPU."""
 
 import collections
 import copy
@@ -10,7 +10,9 @@ from ragged_compile._compat import aten
 from ragged_compile.passes.graph.nodes import ancestors, argument, is_tensor, operand, packet, replace, value
 from ragged_compile.passes.rules import Op, is_a
 
-_MOST_JOINED = 1 << 22  # elements. The weights may change, so each call joins them, and more would outweigh a launch.
+# The joined weights may have this many elements. They may change, so each call joins them again, and copying more would
+# cost more than the launches that it saves.
+_MOST_JOINED = 1 << 22
 
 
 def _fixed_shape(node: fx.Node | None) -> tuple[int, ...]:
@@ -19,7 +21,9 @@ def _fixed_shape(node: fx.Node | None) -> tuple[int, ...]:
 
 
 def join_projections(piece: fx.Graph) -> fx.Graph:
-    """q, k, v = linear(x, wq), linear(x, wk), linear(x, wv)   ->   slices of linear(x, cat([wq, wk, wv]))
+    """Returns a copy of the piece in which small linear layers with the same input are one.
+
+        q, k, v = linear(x, wq), linear(x, wk), linear(x, wv)   ->   slices of linear(x, cat([wq, wk, wv]))
 
     It takes the layers that feed a mixer, which are the piece's last.
     """
@@ -34,7 +38,8 @@ def join_projections(piece: fx.Graph) -> fx.Graph:
     for (x, has_no_bias), nodes in groups.items():
         weights, biases = [operand(node, 1) for node in nodes], [argument(node, "bias") for node in nodes]
         if len(nodes) > 1 and sum(math.prod(_fixed_shape(weight)) for weight in weights) <= _MOST_JOINED:
-            for source in sorted(ancestors(weights + biases * (not has_no_bias))):  # such as autocast's casts
+            # Work on the weights, such as autocast's casts, must come before the joined layer.
+            for source in sorted(ancestors(weights + biases * (not has_no_bias))):
                 if source > nodes[0]:
                     nodes[0].prepend(source)
             with graph.inserting_before(nodes[0]):
@@ -56,12 +61,16 @@ def _is_upload(node: fx.Node) -> bool:
 
 
 def upload_without_waiting(part: fx.Graph) -> fx.Graph:
-    """A plain copy from the host waits for all the work queued on the device."""
+    """Makes the part's copies from the host to a GPU non-blocking.
+
+    A plain copy from the host waits for all the work that is queued on the device.
+    """
     if not any(map(_is_upload, part.nodes)):
         return part
     graph = copy.deepcopy(part)
     for node in list(filter(_is_upload, graph.nodes)):
-        with graph.inserting_before(node):  # the caller's tensor may be pinned, and rewritten before the copy
+        # The clone is needed because the caller's tensor may be pinned, and rewritten before the copy runs.
+        with graph.inserting_before(node):
             own = graph.call_function(aten.clone.default, (operand(node),))
             dtype = argument(node, "dtype") or value(operand(node)).dtype
             replace(node, graph.call_function(aten.to.device, (own, argument(node, "device"), dtype, True)))

@@ -16,6 +16,7 @@ from ragged_compile.passes.rules import Op, is_a
 
 
 def with_checked_indices(piece: fx.Graph) -> fx.Graph:
+    """Returns a copy of the piece with a check before each op that indexes, or the piece itself if it has none."""
     if not any(is_a(node, Op.INDEXES) for node in piece.nodes):
         return piece
     graph = copy.deepcopy(piece)

@@ -17,18 +17,12 @@ from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import unpack
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.offloaded import fetch_weight
-from ragged_compile.passes.graph.nodes import (
-    ancestors,
-    checkpoint_of,
-    descendants,
-    is_random,
-    operand,
-    source_line,
-)
+from ragged_compile.passes.graph.nodes import ancestors, checkpoint_of, descendants, is_random, operand, source_line
 from ragged_compile.passes.native.carve import Carver
 from ragged_compile.program import Kind
 
-_Group = tuple[Kind, int | None, int | None, bool]  # what the nodes of one part have in common
+# The nodes of one part have these in common: their kind, row set and checkpoint, and whether they are native.
+_Group = tuple[Kind, int | None, int | None, bool]
 
 
 def _is_packed(node: fx.Node) -> bool:
@@ -36,12 +30,15 @@ def _is_packed(node: fx.Node) -> bool:
 
 
 def _draws(node: fx.Node) -> bool:
-    """In the same order, the model's random ops draw the same numbers as in the padded graph."""
+    """Returns whether the node is one of the model's random ops.
+
+    As long as those keep their order, they draw the same numbers as in the padded graph.
+    """
     return "origin" in node.meta and is_random(node)
 
 
 def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """Work on weights alone that only pieces use, such as autocast's casts. It stays with its layer."""
+    """Returns the work on weights alone that only pieces use, such as autocast's casts. It stays with its layer."""
     candidates: set[fx.Node] = set()
     for node in graph.nodes:
         sources = node.all_input_nodes
@@ -56,14 +53,19 @@ def _weight_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _join(weight: fx.Node, user: fx.Node) -> None:
+    """Puts a node that works on weights into the same piece as its user."""
     weight.meta |= {key: user.meta[key] for key in ("row_set", "tiny", "custom") if key in user.meta}
 
 
 def _schedule(graph: fx.Graph) -> list[fx.Node]:
-    """The graph is pure up to its final writes, so any order that respects data flow is right."""
+    """Orders the nodes: select with its inputs, the padded work that pieces read, the pieces and mixers, and the rest.
+
+    The graph is pure up to its final writes, so any order that respects data flow is right.
+    """
     nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
     weights = _weight_nodes(graph)
-    if graph.find_nodes(op="call_function", target=eagerly):  # a sharded weight is there only between two of them
+    # A sharded weight exists only between two of those calls, so the model's order is kept.
+    if graph.find_nodes(op="call_function", target=eagerly):
         for node in sorted(weights, reverse=True):
             _join(node, min(node.users))
         return nodes
@@ -87,7 +89,7 @@ def _by_turns(nodes: list[fx.Node]) -> list[fx.Node]:
     Otherwise a cache write in their midst would split one piece into two.
     """
     turns: dict[fx.Node, int] = {}
-    groups: dict[int, Any] = {}  # the kind of work that each turn does
+    groups: dict[int, Any] = {}  # It has the kind of work that each turn does.
     floor = 0
     for node in nodes:
         group = _group_of(node)
@@ -113,6 +115,7 @@ def _group_of(node: fx.Node) -> _Group:
 
 
 def _carved(order: list[fx.Node]) -> list[fx.Node]:
+    """Reorders each piece's nodes into runs for the C++ kernels and runs for torch."""
     carver, calls = Carver(), [node for node in order if node.op != "get_attr"]
     runs = [list(run) for _, run in itertools.groupby(calls, _group_of)]
     carved = [node for run in runs for node in (carver.carve(run) if _kind(run[0]) is Kind.PIECE else run)]
@@ -120,7 +123,10 @@ def _carved(order: list[fx.Node]) -> list[fx.Node]:
 
 
 def split(module: fx.GraphModule, goes_native: bool = False) -> fx.GraphModule:
-    """Each submodule of the result has `kind`, `checkpoint` and `is_native` in its `meta`."""
+    """Returns the graph with a submodule for each part. Each has `kind`, `checkpoint` and `is_native` in its `meta`.
+
+    With `goes_native`, each piece is divided further, into what the C++ kernels can run and the rest.
+    """
     graph = module.graph
     order = _carved(_schedule(graph)) if goes_native else _schedule(graph)
     if (draws := [node.meta["origin"] for node in order if _draws(node)]) != sorted(draws):

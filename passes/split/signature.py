@@ -10,6 +10,7 @@ from ragged_compile.program import Signature, Size, TensorType
 
 
 def signature_of(graph: fx.Graph) -> Signature:
+    """Describes each argument in terms of the integer ones. An argument that can't be described so gets None."""
     examples = [expression(node.meta.get("val")) for node in graph.find_nodes(op="placeholder")]
     is_size = [isinstance(example, sympy.Symbol) and example.is_integer for example in examples]
     symbols = {example: at for at, example in enumerate(examples) if is_size[at]}
