@@ -8,6 +8,8 @@ UV = .venv/bin/uv
 LIBRARIES = torchao trl requests ninja nvidia-ml-py # the last three are for FlashInfer
 PYTEST = -m pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 PINS = pyproject.toml Makefile $(wildcard requirements/*)
+# Its versions format differently.
+CLANG_FORMAT ?= clang-format-14
 OUTSIDE = benchmarks/coverage/outside
 
 .PHONY: coverage coverage-outside demo fuzz lint bench bench-host gpu-check newest
@@ -30,6 +32,8 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
+	@if command -v $(CLANG_FORMAT) >/dev/null || [ -n "$$CI" ]; then $(CLANG_FORMAT) --dry-run -Werror ragged_compile/kernels/cpu/cpp/*; \
+	else echo "$(CLANG_FORMAT) isn't installed, so the format of the C++ wasn't checked."; fi
 
 # The quick tests on another torch of requirements/.
 TORCH ?= 2.11
@@ -44,8 +48,11 @@ test-smoke: newest
 	.venv-newest/bin/python $(PYTEST) -m smoke
 
 # torch's CUDA build on the null GPU. MARKS='not slow' is the part that CI runs.
+ON_EVERY_CARD = $(if $(MARKS),tests/cuda/test_cards.py,tests/cuda)
 test-cuda: newest
 	.venv-newest/bin/python -m tests.null_gpu -m pytest -q -m '$(MARKS)' tests/cuda
+	for card in 75 86; do \
+		NULL_GPU_CARD=$$card .venv-newest/bin/python -m tests.null_gpu -m pytest -q -m '$(MARKS)' $(ON_EVERY_CARD) || exit 1; done
 
 test-install: .venv/.dev
 	.venv/bin/python -m tests.install_check

@@ -1,15 +1,16 @@
 """Embeds texts with the real MiniLM, padded and packed. From the repository's root: python -m examples.demo"""
 
 import copy
-import functools
-import logging
+import statistics
 
 import torch
+import transformers
+from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer
 
 import ragged_compile
 from benchmarks import workload
-from benchmarks.timing import interleave, ratio, seconds
+from benchmarks.timing import seconds
 
 
 def embed(model, batches):
@@ -21,26 +22,27 @@ def embed(model, batches):
 
 @torch.no_grad()
 def main(**options):
-    logging.basicConfig(format="  %(message)s")
-    logging.getLogger("ragged_compile").setLevel(logging.INFO)  # names each kernel as it is chosen
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     print(f"Loading {workload.MINILM}", flush=True)
     batches = workload.batches(AutoTokenizer.from_pretrained(workload.MINILM))
-    padded = AutoModel.from_pretrained(workload.MINILM)
+    eager = AutoModel.from_pretrained(workload.MINILM)
 
-    packed = ragged_compile.compile(copy.deepcopy(padded), **options)  # the one line
+    ours = ragged_compile.compile(copy.deepcopy(eager), **options)  # This is the one line.
 
-    print("Compiling, on the first call", flush=True)
-    print(f"  done in {seconds(lambda: packed(**batches[0])):.0f} s")
-    print(f"Embedding {workload.TEXTS} texts, padded and packed in turn", flush=True)
-    difference = (embed(packed, batches) - embed(padded, batches)).abs().max()
-    runs = {
-        "padded": functools.partial(embed, padded, batches),
-        "packed": functools.partial(embed, packed, batches),
-    }
-    times, stats = interleave(runs, rounds=3), ragged_compile.stats(packed)
-    print(f"\nspeed-up            {ratio(times, 'padded', 'packed'):.2f}x")
-    print(f"largest difference  {difference:.1e}")
+    print("Making the first call, which compiles", flush=True)
+    first_call = seconds(lambda: ours(**batches[0]))
+    difference = (embed(ours, batches) - embed(eager, batches)).abs().max()
+    times = {eager: [], ours: []}
+    for model in tqdm([eager, ours] * 3, f"Embedding {workload.TEXTS} texts, in turns", leave=False):
+        times[model].append(seconds(lambda model=model: embed(model, batches)))
+    before, after = map(statistics.median, times.values())
+    stats = ragged_compile.stats(ours)
+    print(f"\neager               {before:.2f} s")
+    print(f"ragged_compile      {after:.2f} s, after a first call of {first_call:.0f} s")
+    print(f"speed-up            {before / after:.2f}x")
     print(f"tokens saved        {1 - stats.packed_tokens / stats.padded_tokens:.0%}")
+    print(f"largest difference  {difference:.1e}")
 
 
 if __name__ == "__main__":

@@ -43,20 +43,27 @@ def write_report(
     totals: collections.Counter[str] = collections.Counter()
     body = []
     for part in parts:
-        body += ["", part]
-        for result in read_results(folder, part) or [
-            {"status": "skipped", "name": "not run", "detail": on_request.get(part, "")}
-        ]:
+        results = read_results(folder, part)
+        body += ["", part] if results else []
+        for result in results:
             totals[result["status"]] += 1
             body.append(f"  {result['status']:8}{result['name']}")
             body += [textwrap.indent(result["detail"].rstrip(), " " * 12)] * bool(result["detail"])
-    head = ["ragged_compile GPU check", f"Device: {_device(rehearsal)}", versions, summary(totals)]
+    if left_out := [part for part in parts if not read_results(folder, part)]:
+        body += ["", f"Not run: {', '.join(left_out)}"]
+        body += [f"  {part}: {why}" for part, why in on_request.items() if part in left_out]
+    head = ["ragged_compile GPU check", f"Device: {_device(rehearsal)}", versions, verdict(totals)]
     (folder / "report.txt").write_text("\n".join(head + body) + "\n", encoding="utf-8")
     return totals
 
 
 def summary(totals: collections.Counter[str]) -> str:
     return ", ".join(f"{totals[status]} {status}" for status in ("passed", "failed", "skipped"))
+
+
+def verdict(totals: collections.Counter[str]) -> str:
+    word = "PASSED" if totals["passed"] and not totals["failed"] else "FAILED"
+    return f"Verdict: {word} ({summary(totals)})"
 
 
 def append_result(folder: Path, part: str, name: str, status: str, detail: str) -> None:

@@ -91,6 +91,9 @@ class EagerStep(Step):
 
     kind = Kind.EAGER
     code: Code
+    # If this is set, the step only gathers the rows of the narrow set `row_set`, by the index in this slot.
+    # A CUDA graph can hold such a step.
+    narrowing: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

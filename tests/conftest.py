@@ -56,7 +56,7 @@ def without_dynamo(monkeypatch):
 @pytest.fixture
 def gpu():
     """Makes the CPU count as a GPU, with simulated CUDA graphs."""
-    with simulator.installed() as simulated, standins.varlen_flash():
+    with simulator.installed() as simulated, standins.library_kernels():
         yield simulated
 
 

@@ -101,7 +101,7 @@ def model_speed(context: Context, name: str, contenders: dict[str, Any], rows: i
     times = interleave(runs, rounds)
 
     milliseconds = {label: 1000 * statistics.median(each) / count for label, each in times.items()}
-    best = min(PADDED, key=milliseconds.__getitem__)
+    best = min(times.keys() & PADDED, key=milliseconds.__getitem__)
     lines = [f"{label}: {time:.2f} ms, {ratio(times, best, label):.2f}x" for label, time in milliseconds.items()]
     if HAND_PACKED in times:
         lines.append(f"packed takes {ratio(times, 'packed', HAND_PACKED):.2f} of the hand-packed time")

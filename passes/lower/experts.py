@@ -5,11 +5,14 @@
 
 Between the sort and the unsort, every value is some per-row value in sorted order, and per-row ops commute
 with that order. If anything else reads one, as a capacity limit does, the graph is left alone.
+
+The form that copies an expert's weights for each token, `bmm(x[:, None], W[ids])`, becomes the same op.
 """
 
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from ragged_compile import _compat
@@ -147,8 +150,38 @@ class _Routing:
                 redirect(node, twin)
 
 
+def _picked_weights(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """Returns `W` and `ids` if the node is `W[ids]`, where `W` is a stack of matrices and `ids` a row of integers."""
+    ids = _sole_index(node) if packet(node) in (aten.index, aten.index_select) else None
+    if ids is None or len(shape(ids)) != 1 or value(ids).dtype not in (torch.int32, torch.int64):
+        return None
+    return (operand(node), ids) if operand(node).meta.get("is_state") and len(shape(operand(node))) == 3 else None
+
+
+def _grouped_product(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Rewrites `bmm(x[:, None], W[ids])` and `bmm(W[ids], x[..., None])` as `expert_matmul`."""
+    for side in 0, 1:  # This is the position of the weights among the operands.
+        rows, picked = operand(node, 1 - side), _picked_weights(_uncast(operand(node, side)))
+        if (
+            picked
+            and shape(rows)[2 - side] == 1
+            and value(node).is_floating_point()
+            and build.can_compute(*shape(node))
+        ):
+            weights, ids = build.cast(picked[0], value(node).dtype), picked[1]
+            weights = weights if side else build.call(aten.permute.default, weights, [0, 2, 1])
+            # Indexing a range keeps the meaning of a negative id, and the error for one that is too large.
+            numbers = build.call(aten.arange.default, shape(weights)[0], device=value(ids).device)
+            flat = build.reshape(rows, (shape(rows)[0], shape(weights)[1]))
+            product = build.call(expert_matmul, flat, weights, build.call(aten.index.Tensor, numbers, [ids]))
+            return build.reshape(product, shape(node))
+    return None
+
+
 def unsort_experts(build: Builder) -> None:
     for node in list(build.graph.nodes):
+        if node.target is aten.bmm.default and (grouped := _grouped_product(node, build.before(node))):
+            redirect(node, grouped)
         sorts = packet(node) in (aten.sort, aten.argsort) and not argument(node, "descending")
         if sorts and len(shape(node)) == 1 and not value(operand(node)).is_floating_point():
             _Routing(build, node).cancel()

@@ -17,6 +17,7 @@ from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
+    arguments,
     is_tensor,
     operand,
     packet,
@@ -118,12 +119,26 @@ def _signed_product(node: fx.Node, build: Builder) -> fx.Node | None:
     return build.respell(node, _compat.INT_MM, x, operand(product, 1)) if fits and sums_weight else None
 
 
+def _integer_product(node: fx.Node, build: Builder) -> fx.Node | None:
+    """Rewrites `out_dtype(mm, int32, x, w)`, which is torchao's int8 product on a GPU, as `_int_mm(x, w)`."""
+    op, dtype, *operands = arguments(node)
+    if op is not aten.mm.default or dtype != torch.int32 or any(value(x).dtype != torch.int8 for x in operands):
+        return None
+    if all(isinstance(size, int) and size % 8 == 0 for size in shape(operands[1])):
+        return build.respell(node, _compat.INT_MM, *operands)
+    # CUDA's kernel refuses other sizes, such as a classifier's two labels. Doubles hold these sums exactly.
+    return build.cast(build.call(op, *(build.cast(x, torch.float64) for x in operands)), dtype)
+
+
 _REWRITES = {aten.sub.Tensor: _signed_product}
 _REWRITES |= dict.fromkeys((aten.add.Tensor, aten.maximum.default, aten.minimum.default), _without_zeros)
 
 
 def simplify_quantization(build: Builder) -> None:
     """Removes needless work from torchao's int8 matrix products, if the graph has any."""
+    for node in build.graph.find_nodes(op="call_function", target=_compat.OUT_DTYPE):
+        if product := _integer_product(node, build.before(node)):
+            replace(node, product)
     if not build.graph.find_nodes(op="call_function", target=_compat.INT_MM):
         return
     for node in list(build.graph.nodes):

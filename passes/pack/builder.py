@@ -143,6 +143,9 @@ class PackedBuilder:
             if wide and node in self.row_sets.needs.packed and (node, Tokens(wide, tokens.layout)) in self.packed:
                 index = self.once(Selection.narrowing, self.selection, *map(self.row_sets.index, (wide, tokens.space)))
                 rows = self.call(aten.index_select.default, self.to_rows(node, Tokens(wide, tokens.layout)), 0, index)
+                if not self.row_sets.specialises:  # A CUDA graph holds this gather, and takes the index as an input.
+                    index.meta["spec"] = Spec((1,), 0, torch.long, wide.device)
+                    rows.meta["narrows_to"] = self.row_sets.index(tokens.space)
                 self.packed[node, tokens] = self.from_rows(rows, tokens.space, form)
             else:
                 right = self._right_rows(node, tokens)

@@ -16,6 +16,7 @@ from ragged_compile.ops.row_expressions import ALL, NONE, Atom, Embedded, Gather
 from ragged_compile.ops.select import Selector, SpaceSpec
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer, PlanSpec
+from ragged_compile.passes.graph.nodes import ancestors
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.rules import Op, is_a
 
@@ -33,7 +34,8 @@ def _is_sparse(atom: Atom) -> bool:
 class RowSets:
     """The row sets of one variant, and its mixers' plans. A `Space` stands for each row set, narrow ones included.
 
-    Without `specialises`, the last nodes get no narrow set and no prefixes are shared, as neither suits a CUDA graph.
+    `specialises` is off for a graph that runs under CUDA graphs. No prefixes are then shared, and a narrow set begins
+    only after the last mixer, so that every mixer keeps a plan of one size.
     """
 
     def __init__(self, needs: Needs, specialises: bool) -> None:
@@ -50,7 +52,7 @@ class RowSets:
             self.members[space] = functools.reduce(operator.or_, map(needs.rows_run, own), NONE)
             if space in needs.handed_out.pad_queries:
                 self._add_set_of_keys(space, own)
-            elif specialises:
+            elif specialises or not self._axes.is_step:
                 self._add_narrow_set(space, own)
         self.plans: dict[PlanSpec, list[Mixer]] = {}
         for mixer in (self._analysis.mixers[node] for node in packed if node in self._analysis.mixers):
@@ -68,7 +70,8 @@ class RowSets:
         A node's operands are needed wherever it is, so no wide node reads a narrow one.
         """
         sparse = [n for n in nodes if all(any(map(_is_sparse, term)) for term in self.needs.rows_run(n).terms)]
-        self._narrow(space, sparse, nodes)
+        stays_wide = set() if self.specialises else ancestors(self._analysis.mixers)
+        self._narrow(space, [node for node in sparse if node not in stays_wide], nodes)
 
     def _add_set_of_keys(self, space: Space, nodes: list[fx.Node]) -> None:
         """Gives a narrow set to the nodes that don't need the pad rows, if every mixer can take its keys from one."""
@@ -127,8 +130,9 @@ class RowSets:
         """Returns all that `select` must work out on each call."""
         ref = self.needs.inputs.ref
         masks = tuple(plan.mask_spec(self, self.plans[plan]) for plan in self.masks)
+        within = {narrow: self.index(wide) for narrow, wide in self.wide.items()}
         spaces = tuple(
-            SpaceSpec(ref(space.sequences), ref(space.columns), space.device, need, space in self.wide)
+            SpaceSpec(ref(space.sequences), ref(space.columns), space.device, need, within.get(space))
             for space, need in self.members.items()
         )
         decodes = all(space.columns == 1 for space, need in self.members.items() if need != NONE)

@@ -14,7 +14,7 @@ from ragged_compile.passes.graph.nodes import operand, outputs
 from ragged_compile.passes.native.translate import translate
 from ragged_compile.passes.split.cpu_linear import use_linear_op
 from ragged_compile.passes.split.freeze import freeze
-from ragged_compile.passes.split.gpu_forms import join_projections, upload_without_waiting
+from ragged_compile.passes.split.gpu_forms import join_projections, upload_without_waiting, with_enough_integer_rows
 from ragged_compile.passes.split.index_checks import with_checked_indices
 from ragged_compile.passes.split.signature import signature_of
 from ragged_compile.program import (
@@ -115,7 +115,12 @@ class _Emitter:
         if kind is Kind.SELECT:
             self.selector = graph.output_node().prev.meta["selector"]
             return SelectStep(arguments=_code(graph).operations[0].args, **common)
-        graph = upload_without_waiting(graph)
+        if (narrow := graph.output_node().prev.meta.get("narrows_to")) is not None:
+            index = operand(graph.output_node().prev, 2)
+            slot = inputs[graph.find_nodes(op="placeholder").index(index)]
+            self.specs[slot] = index.meta["spec"]
+            return EagerStep(code=_code(graph), row_set=narrow, narrowing=slot, **common)
+        graph = with_enough_integer_rows(upload_without_waiting(graph))
         return EagerStep(code=_code(use_linear_op(graph) if self.tuning.picks_linear_kernels else graph), **common)
 
     def _piece(self, graph: fx.Graph, is_native: bool, inputs: Slots, **common: Any) -> PieceStep:
@@ -130,6 +135,7 @@ class _Emitter:
             graph = use_linear_op(graph)
         elif self.tuning.is_for_graphs:
             graph = join_projections(graph)
+        graph = with_enough_integer_rows(graph)
         specs, to_compile = _specs(graph), None
         if (self.tuning.compiles_native if native else self.tuning.compiles) and not last["tiny"]:
             to_compile = _code(with_checked_indices(graph) if specs[0].device.type == "cpu" else graph)

@@ -1,4 +1,4 @@
-"""Holds the rewrites of a split graph's parts that pay only on a GPU."""
+"""Holds the rewrites of a split graph's parts that only a GPU needs, or gains from."""
 
 import collections
 import copy
@@ -6,13 +6,14 @@ import math
 
 from torch import fx
 
-from ragged_compile._compat import aten
+from ragged_compile._compat import INT_MM, aten
 from ragged_compile.passes.graph.nodes import ancestors, argument, is_tensor, operand, packet, replace, value
 from ragged_compile.passes.rules import Op, is_a
 
 # The joined weights may have this many elements. They may change, so each call joins them again, and copying more would
 # cost more than the launches that it saves.
 _MOST_JOINED = 1 << 22
+_SPARE_ROWS = 32  # CUDA's int8 product needs more than 16 rows, and some of its kernels want a multiple of 32.
 
 
 def _fixed_shape(node: fx.Node | None) -> tuple[int, ...]:
@@ -52,6 +53,24 @@ def join_projections(piece: fx.Graph) -> fx.Graph:
                 ]
             for node, part in zip(nodes, parts, strict=True):
                 replace(node, part)
+    return graph
+
+
+def with_enough_integer_rows(part: fx.Graph) -> fx.Graph:
+    """Adds rows of zeros to each int8 product on a GPU, which would refuse a small batch, and cuts them off again."""
+
+    def on_a_gpu(graph: fx.Graph) -> list[fx.Node]:
+        products = graph.find_nodes(op="call_function", target=INT_MM)
+        return [node for node in products if (node.meta.get("spec") or value(node)).device.type == "cuda"]
+
+    if not on_a_gpu(part):
+        return part
+    graph = copy.deepcopy(part)
+    for node in on_a_gpu(graph):
+        with graph.inserting_before(node):
+            rows = graph.call_function(aten.constant_pad_nd.default, (operand(node), [0, 0, 0, _SPARE_ROWS]))
+            product = graph.call_function(INT_MM, (rows, operand(node, 1)))
+            replace(node, graph.call_function(aten.slice.Tensor, (product, 0, 0, -_SPARE_ROWS)))
     return graph
 
 

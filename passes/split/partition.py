@@ -111,7 +111,8 @@ def _kind(node: fx.Node) -> Kind:
 
 
 def _group_of(node: fx.Node) -> _Group:
-    return _kind(node), node.meta.get("row_set"), checkpoint_of(node), node.meta.get("is_native", False)
+    row_set = node.meta.get("row_set", node.meta.get("narrows_to"))
+    return _kind(node), row_set, checkpoint_of(node), node.meta.get("is_native", False)
 
 
 def _carved(order: list[fx.Node]) -> list[fx.Node]:

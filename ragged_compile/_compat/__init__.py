@@ -33,6 +33,7 @@ with features.CORE.needs():
         vmap_depth_change,
     )
     from ragged_compile._compat.cuda import (
+        EfficientAttention,
         abandon_capture,
         are_at,
         current_device,
@@ -131,6 +132,7 @@ with features.CORE.needs():
         HOMES_OF_OPS,
         INFERENCE_MODE_SWITCHES,
         INT_MM,
+        OUT_DTYPE,
         SAFE_SOFTMAX,
         SET_GRAD_ENABLED,
         TO_COPY,
@@ -143,6 +145,7 @@ with features.CORE.needs():
         cpu_flash_attention,
         evaluate_size,
         expression,
+        guards_on,
         inner_tensors,
         is_contiguous,
         is_sized_by_values,

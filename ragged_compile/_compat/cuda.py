@@ -1,9 +1,9 @@
-"""Flash attention's ATen ops, and torch's state around a CUDA graph capture."""
+"""The ATen ops of flash and memory-efficient attention, and torch's state around a CUDA graph capture."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,43 @@ def varlen_flash_backward(
         gradient, *qkv, out, lse, *offsets, *longest, 0.0, causal, *no_dropout,
         scale=scale, window_size_left=left, window_size_right=right,
     )  # fmt: skip
+
+
+class EfficientAttention(NamedTuple):
+    """One problem for torch's memory-efficient attention, with operands of [tokens, heads, size].
+
+    Its log-sum-exps are [segments, heads, longest], with the last axis rounded up to a multiple of 32.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    offsets: Sequence[Tensor]
+    longest: Sequence[int]
+    is_causal: bool  # A segment's last query lines up with its last key.
+    scale: float
+    window: int | None
+
+    @property
+    def _mask_type(self) -> int:
+        return 2 if self.is_causal else 0  # These are `CausalFromBottomRight` and `NoCustomMask`.
+
+    def forward(self, with_lse: bool) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = torch.ops.aten._efficient_attention_forward.default(
+            self.q[None], self.k[None], self.v[None], None, *self.offsets, *self.longest, 0.0, self._mask_type,
+            with_lse, scale=self.scale, window_size=self.window,
+        )  # fmt: skip
+        return out[0], lse
+
+    def backward(self, d_out: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
+        """Returns the gradients of q, k and v."""
+        no_seed = torch.empty((), dtype=torch.int64)
+        gradients = torch.ops.aten._efficient_attention_backward.default(
+            d_out.contiguous()[None], self.q[None], self.k[None], self.v[None], None, out.contiguous()[None],
+            *self.offsets, *self.longest, lse, 0.0, no_seed, no_seed, self._mask_type, False,
+            scale=self.scale, window_size=self.window,
+        )  # fmt: skip
+        return [gradient[0] for gradient in gradients[:3]]
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:

@@ -34,6 +34,7 @@ UNSAFE_VIEW = aten._unsafe_view.default
 SAFE_SOFTMAX = aten._safe_softmax  # It gives zeros, not NaN, where every score is -inf.
 TO_COPY = aten._to_copy.default
 INT_MM = aten._int_mm.default
+OUT_DTYPE = torch.ops.higher_order.out_dtype  # `out_dtype(op, dtype, *operands)` runs an op with a wider result.
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
@@ -177,3 +178,9 @@ def is_sized_by_values(fake: Tensor) -> bool:
 
 HOMES_OF_OPS = "torch._tensor", "torch._C._nn", "torch._C._linalg"  # These are the private modules that hold ops.
 BASE = "_base"  # This attribute of a view holds the tensor that it views.
+
+
+def guards_on(mode: FakeTensorMode, symbols: set[Any]) -> list[Any]:
+    """Returns the conditions that the trace has so far put on these size symbols alone."""
+    assert mode.shape_env is not None
+    return [guard.expr for guard in mode.shape_env.guards if guard.expr.free_symbols <= symbols]

@@ -56,6 +56,7 @@ class Reason(enum.Enum):
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
     NO_CPP_KERNELS = "no-cpp-kernels", "Name a working GCC or clang in CXX."
     FEATURE_OFF = "feature-off", "Install one of those versions, or a newer ragged_compile."
+    NO_KERNEL = "no-kernel", "On an NVIDIA GPU from sm_80 on, install Triton. Elsewhere, none is known."
     KERNEL_FAILED = "kernel-failed", "Please report this, with the device and library versions."
     NO_CUDA_GRAPH = "no-cuda-graph", "Pass cudagraphs='off' to stop asking for one."
     TOO_SMALL = "too-small", "None needed: counting this batch's tokens would take longer than its padding.", True

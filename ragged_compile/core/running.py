@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Self, TypeVar
 
-from ragged_compile.core.remarks import FallbackWarning, Reason, Remark
+from ragged_compile.core.remarks import FallbackWarning, Reason, Refusal, Remark
 from ragged_compile.core.stats import Ledger
 
 Setting = TypeVar("Setting")
@@ -25,6 +25,7 @@ class Call:
         self.ledger = ledger
         self.explaining = explaining  # A tool is watching, so the call warns of nothing and keeps its details.
         self.may_wait = True  # It may wait for work that only makes later calls faster, such as timing kernels.
+        self.may_start_again = True  # Its current graph may stop halfway and run padded, which a sharded one can't.
         self.counts: dict[str, int] = collections.defaultdict(int)
         self.remarks: dict[Reason, Remark] = {}
         self.graphs: list[object] = []
@@ -82,6 +83,14 @@ def is_explaining() -> bool:
 def count(name: str, amount: int = 1) -> None:
     if call := active_call():
         call.counts[name] += amount
+
+
+def prefer_padded(reason: Reason, detail: str) -> None:
+    """Stops a packed run that is right but too slow, if its graph can start again padded. Otherwise it reports that."""
+    if call := active_call():
+        if call.may_start_again:
+            raise Refusal(reason, detail)
+        call.remark(Remark(reason, detail))
 
 
 def report(remark: Remark) -> None:

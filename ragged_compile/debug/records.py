@@ -101,7 +101,11 @@ class Record:
 
 
 def to_json(record: Record) -> str:
-    return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(record)}, indent=1) + "\n"
+    data = dataclasses.asdict(record)
+    for graph in data["graphs"]:
+        if not graph["way"]:
+            del graph["way"], graph["ways_passed_over"]
+    return json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1) + "\n"
 
 
 def _read(kind: Any, data: Any, path: str) -> Any:

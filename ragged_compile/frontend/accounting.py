@@ -26,7 +26,7 @@ def account_for(run: GraphRun, call: Call) -> int:
         return 0
     if isinstance(selection, Tally):
         before, after = selection.sequences * selection.columns, selection.tokens or 0
-        skipped = work_per_token[selection.space] * (before - selection.size)
+        skipped = sum([work * (before - size) for work, size in zip(work_per_token, selection.sizes, strict=True)])
     else:
         before, after = selection.tokens
         row_sets = zip(work_per_token, selection.shapes, selection.sizes, strict=True)

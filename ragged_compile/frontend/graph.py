@@ -58,6 +58,7 @@ class CompiledGraph:
         self._checks_left, self._policy = options.check, Policy(options.pad_rows)
         self._variants: dict[tuple[Policy, bool], Variant] = {}
         self._padded_for_good: Variant | None = Variant()
+        self._has_run_packed = False
         self.analysis: Analysis | None = None
         is_worth_analysing = may_hold_attention(module)
         use_positional_dropout(module)
@@ -157,6 +158,7 @@ class CompiledGraph:
             running.setting(ACCEPTED, self._accepted_offer(call, is_last)),
         ):
             call.graphs.append(self)
+            call.may_start_again = not traits.communicates
             call.counts["linear_work"] += traits.work(given)
             for at in traits.plain_inputs:
                 make_plain(given[at])
@@ -201,7 +203,7 @@ class CompiledGraph:
                 admit = self._admission(runner, variant, arguments)
                 with self._modes_of_the_trace(run, call):
                     if running.is_warming_up() and runner.graphs:
-                        runner.graphs.warm_up(arguments.drafts)
+                        runner.graphs.warm_up(arguments.drafts, self.traits.most_tokens)
                     run_packed = runner.call_in_detail if check or call.explaining else runner
                     run.outcome = run_packed(arguments.drafts, admit)
             except Exception as failure:
@@ -211,6 +213,7 @@ class CompiledGraph:
             if check and run.outcome:
                 self._apply_check(check, run)
         if run.outcome:
+            self._has_run_packed = True
             results = self._handover.partial(run, account_for(run, call), arguments, call)
         else:
             results = self._run_padded(run, arguments, call, error)
@@ -287,6 +290,8 @@ class CompiledGraph:
             return Remark(Reason.INTERNAL_ERROR, detail), failure
         if self.traits.communicates and _selection_of(variant, arguments.drafts):
             raise RuntimeError(f"a sharded call can't start again padded: {failure}") from failure
+        if failure.remark.reason is Reason.NO_KERNEL and not self._has_run_packed:  # Later calls needn't try.
+            self._padded_for_good = Variant(refusal=failure.remark)
         if failure.remark.reason is Reason.HIDDEN_ROW and variant.guesses:
             raise _WrongGuess from failure
         return ALL_ROWS_NEEDED if variant.policy is Policy.QUERIES else failure.remark, None

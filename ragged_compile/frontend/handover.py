@@ -4,9 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from ragged_compile import _compat
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.frontend.calls import ModelCall
 from ragged_compile.frontend.checking.compare import tensors_in
@@ -17,17 +14,10 @@ from ragged_compile.ops.boundary import TokenRows
 from ragged_compile.ops.select import Selection
 from ragged_compile.partial.arguments import Arguments
 from ragged_compile.partial.habit import Habit, Label, Origin, PartialRun
-from ragged_compile.partial.outputs import Missing, missing_in, missing_later, wrap_outputs
+from ragged_compile.partial.outputs import missing_in, wrap_outputs
 from ragged_compile.partial.recipe import Recipe
 from ragged_compile.partial.source import Rerun, late_gradients, source_of
 from ragged_compile.partial.tensor import Partial
-from ragged_compile.runtime.runner import Runner
-
-
-def _select_again(runner: Runner, recipe: Recipe) -> Selection:
-    """Finds a call's rows on the host, from the arguments that its recipe holds."""
-    with _compat.ordinary_dispatch(), torch.no_grad():
-        return runner.bound.select(recipe.held)[1]
 
 
 class Handover:
@@ -60,32 +50,15 @@ class Handover:
         largest = max([run.outcome.outputs[tokens.position].nbytes for tokens in omitted])
         return source_of(rerun, run.arguments, run.variant.runner.program.weights, largest, traits.tolerance)
 
-    def _missing_and_recipe(self, run: GraphRun) -> tuple[Missing, Recipe | None]:
-        """Returns the rows that each output lacks, and the recipe for them.
-
-        After a call that was planned on the device, the host finds those rows only when they are needed, if it can.
-        """
-        runner = run.variant.runner
-        assert run.outcome and runner
-        boundary, selection = runner.program.selector.boundary, run.outcome.selection
-        if isinstance(selection, Selection):
-            missing = missing_in(selection)
-            return missing, self._recipe(run, list(missing)) if missing else None
-        if boundary.omits_only_skipped_rows and selection.tokens == selection.sequences * selection.columns:
-            return {}, None
-        recipe = self._recipe(run, boundary.omitted)
-        if runner.program.weights.issuperset(recipe.borrowed):
-            return missing_later(boundary.omitted, functools.partial(_select_again, runner, recipe)), recipe
-        return missing_in(_select_again(runner, recipe)), recipe  # The caller may overwrite a borrowed mask.
-
     def partial(self, run: GraphRun, skipped_work: int, arguments: Arguments, call: ModelCall) -> Sequence[Any]:
         """Returns a packed run's outputs, with a partial tensor for each that lacks rows."""
         assert run.outcome and run.variant.runner
         boundary, outputs = run.variant.runner.program.selector.boundary, run.outcome.outputs
         results = arguments.with_grown_caches(outputs, boundary) if boundary.caches else outputs
-        missing, recipe = self._missing_and_recipe(run) if boundary.omitted else ({}, None)
+        missing = missing_in(run.outcome.selection, boundary) if boundary.omitted else {}
         if not (missing or (boundary.views and arguments.partial)):
             return results
+        recipe = self._recipe(run, list(missing)) if missing else None
         origins = self._origins(list(missing), arguments, call, skipped_work)
         if recipe and self._traits.trains and run.selection:
             run.selection.padded_backward().gradients = functools.partial(late_gradients, recipe, origins)
@@ -98,7 +71,7 @@ class Handover:
 
         `selection` tells the rows that a packed run would have left out.
         """
-        missing = missing_in(selection)
+        missing = missing_in(selection, selection.selector.boundary)
         origins = self._origins(list(missing), arguments, call, skipped_work=0)
         return wrap_outputs(results, missing, selection.selector.boundary.views, arguments.given, None, origins)
 

@@ -1,16 +1,42 @@
 """What each run needs to know of its graph, as plain data that can be saved."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import sympy
 from torch import fx
 
+from ragged_compile import _compat
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.rounding import tolerance_for
+from ragged_compile.kernels import cuda
+from ragged_compile.passes.axes.track import Space
 from ragged_compile.passes.graph.nodes import is_tensor, outputs, value
 from ragged_compile.passes.lower.mutation import written_inputs
 from ragged_compile.passes.needs.analysis import Analysis, Surroundings
 from ragged_compile.passes.pack.work import PaddedWork, padded_work, unlowered_work
+
+_MOST_TOKENS = 1 << 20
+
+
+def _most_tokens(space: Space) -> int:
+    """Returns a bound on the tokens that the trace's guards allow in a space. It is less than four times too high.
+
+    It tries sizes that are powers of two. If the guards allow none of those, nothing is known.
+    """
+    sizes = sympy.sympify(space.sequences), sympy.sympify(space.columns)
+    if not cuda.of(space.device) or not all(size.is_Atom for size in sizes):
+        return _MOST_TOKENS
+    symbols = [size for size in dict.fromkeys(sizes) if size.is_Symbol]
+    guards = _compat.guards_on(_compat.tracing_fake_mode(), set(symbols))
+    trials = itertools.product([sympy.Integer(1 << power) for power in range(1, 21)], repeat=len(symbols))
+    for trial in sorted(trials, key=math.prod, reverse=True):
+        given = dict(zip(symbols, trial, strict=True))
+        if math.prod(trial) <= _MOST_TOKENS and all(guard.xreplace(given) == sympy.true for guard in guards):
+            return int(sympy.Mul(*sizes).xreplace(given)) << len(symbols)
+    return _MOST_TOKENS
 
 
 class Traits(NamedTuple):
@@ -28,6 +54,7 @@ class Traits(NamedTuple):
     has_mixers: bool = False
     is_step: bool = False  # It is a decode step, with its sequences packed.
     tolerance: float = 0  # Its packed results may differ this much from its padded ones by rounding.
+    most_tokens: int = _MOST_TOKENS  # Its guards let no call with more tokens than this come to it.
 
     @property
     def trains(self) -> bool:
@@ -51,6 +78,7 @@ class Traits(NamedTuple):
             has_mixers=bool(analysis.mixers),
             is_step=analysis.axes.is_step,
             tolerance=tolerance_for(dtypes, analysis.quantizes),
+            most_tokens=max(map(_most_tokens, analysis.axes.spaces), default=_MOST_TOKENS),
         )
 
     @staticmethod

@@ -13,7 +13,9 @@ from ragged_compile.core.remarks import Reason, Refusal, Remark
 from ragged_compile.frontend.stages import Stage, Stages
 from ragged_compile.integrations import depyf
 from ragged_compile.kernels import cuda
+from ragged_compile.kernels.triton_support import triton_refusal
 from ragged_compile.ops.attention import Attended
+from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.ops.offloaded import fetch_weight
 from ragged_compile.ops.select import Selection
 from ragged_compile.passes import pipeline
@@ -74,8 +76,10 @@ class GraphRun:
 def _why_no_capture(analysis: Analysis) -> str | None:
     """Says why the graph can never run under CUDA graphs, or returns None if it can."""
     devices = {space.device for space in analysis.axes.spaces}
-    if len(devices) != 1 or cuda.of(devices.pop()) is None:
+    if len(devices) != 1 or cuda.of(device := devices.pop()) is None:
         return "CUDA graphs need all tokens on one CUDA device"
+    if analysis.module.graph.find_nodes(op="call_function", target=expert_matmul) and triton_refusal(device):
+        return "without Triton, the experts read their row counts on the host"
     if analysis.module.graph.find_nodes(op="call_function", target=fetch_weight):
         return "offloaded weights are loaded anew in each call"
     if analysis.module.meta["eager_calls"]:

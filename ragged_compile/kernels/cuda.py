@@ -121,6 +121,8 @@ class Gpu:
                 graph.capture_end()
 
     def pool_bytes(self) -> int:
+        if torch.cuda.get_allocator_backend() != "native":  # The asynchronous allocator has no snapshots.
+            return 0
         pools = {tuple(graph.pool()) for graph in self._graphs}
         return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] in pools)
 
@@ -179,6 +181,11 @@ def _without_collection() -> Iterator[None]:
 
 _creating = threading.Lock()
 _cuda_gpu = functools.cache(Gpu)
+
+
+def is_rocm() -> bool:
+    """Tells whether torch's "cuda" devices are AMD's. Their capabilities look like NVIDIA's, but mean other things."""
+    return torch.version.hip is not None
 
 
 def of(device: torch.device) -> Gpu | None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile.core import running
-from ragged_compile.core.remarks import Reason, Remark, UnavailableError
+from ragged_compile.core.remarks import Reason, Remark, UnavailableError, first_line
 from ragged_compile.kernels import cuda, disk_cache
 from ragged_compile.kernels.cpu import build
 
@@ -96,6 +96,7 @@ class Choice:
     kernel: Any
     passed_over: dict[str, str]  # It has a reason for each kernel's name.
     faults: tuple[Remark, ...] = ()
+    is_last_resort: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -118,7 +119,32 @@ class Family(Generic[KernelCall]):
         _families.append(self)
 
     def run(self, call: KernelCall) -> Any:
-        return self.choose(call).kernel.run(call)
+        return self.run_from(self.choose(call), call)[1]
+
+    def run_from(self, choice: Choice, call: KernelCall, named: str = "auto") -> tuple[Choice, Any]:
+        """Runs the chosen kernel, and hands over to the next one if it fails. Returns the one that ran, and its result.
+
+        A kernel that has passed its check may still meet one of its library's limits on a later, larger call.
+        """
+        while True:
+            try:
+                return choice, choice.kernel.run(call)
+            except Exception as error:
+                gpu = cuda.of(self.device(call))
+                if choice.kernel is self.oracle or (gpu and gpu.is_capturing()):
+                    raise
+                self._drop(choice.kernel, self.configuration(call), error, named)
+                choice = self.choose(call, named)
+
+    def _drop(self, kernel: Kernel[KernelCall], configuration: Hashable, error: Exception, named: str = "") -> None:
+        """Keeps a kernel that raised from serving this configuration again. Errors that aren't its fault go on."""
+        if isinstance(error, torch.OutOfMemoryError | UnavailableError | Warning):
+            raise error
+        fault = f"the {kernel.name} kernel failed ({first_line(error)})"
+        if kernel.name == named:
+            raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
+        self._faults[kernel.name, configuration] = Remark(Reason.KERNEL_FAILED, f"{fault}, in {self.name}")
+        self._choices = {key: choice for key, choice in self._choices.items() if choice.kernel is not kernel}
 
     def choose(self, call: KernelCall, named: str = "auto") -> Choice:
         """Returns the choice for this kind of call, and makes it on first use. `named` is the `kernel` option."""
@@ -181,20 +207,18 @@ class Family(Generic[KernelCall]):
                 chosen, slower = self._fastest(rivals, trial, configuration, timing_key)
         log.info("chose the %s kernel for %s, %s", chosen.name, self.name, configuration)
         faults = (self._faults.get((name, configuration)) for name in passed_over)
-        return Choice(chosen, passed_over | slower, tuple(filter(None, faults)))
+        return Choice(chosen, passed_over | slower, tuple(filter(None, faults)), chosen.is_last_resort(call))
 
     def _passes(self, kernel: Kernel[KernelCall], trial: KernelCall, configuration: Hashable, named: str = "") -> bool:
         """Tells whether a kernel agrees with the oracle. It is checked once for each configuration."""
         if (key := (kernel.name, configuration)) not in self._faults:
             try:
-                fault = None if self.is_right(kernel, trial) else f"the {kernel.name} kernel disagrees with the oracle"
-            except (torch.OutOfMemoryError, UnavailableError):
-                raise
+                wrong = Remark(
+                    Reason.KERNEL_FAILED, f"the {kernel.name} kernel disagrees with the oracle, in {self.name}"
+                )
+                self._faults[key] = None if self.is_right(kernel, trial) else wrong
             except Exception as error:
-                fault = f"the {kernel.name} kernel failed ({type(error).__name__}: {error})"
-                if kernel.name == named:
-                    raise UnavailableError(f"{fault}. kernel='auto' picks one that works.") from error
-            self._faults[key] = Remark(Reason.KERNEL_FAILED, f"{fault}, in {self.name}") if fault else None
+                self._drop(kernel, configuration, error, named)
         return self._faults[key] is None
 
     def _fastest(
@@ -211,11 +235,21 @@ class Family(Generic[KernelCall]):
         if not all(self._passes(kernel, trial, configuration) for kernel in ([winner] if winner else rivals)):
             return None, {}
         if winner is None:
-            seconds = _time(rivals, trial, gpu)
+            try:
+                seconds = _time(rivals, trial, gpu)
+            except _FailedWhileTimed as failure:
+                self._drop(failure.kernel, configuration, failure.error)
+                return None, {}
             winner = next(kernel for kernel in rivals if seconds[kernel] <= _TIE * min(seconds.values()))
             with contextlib.suppress(OSError):  # The next process then times them again.
                 cached.write(winner.name.encode())
         return winner, {name: "it was slower on this machine" for name in names if name != winner.name}
+
+
+@dataclasses.dataclass
+class _FailedWhileTimed(Exception):
+    kernel: Kernel[Any]
+    error: Exception
 
 
 def _host_seconds(function: Callable[[], Any]) -> float:
@@ -230,7 +264,10 @@ def _time(rivals: Sequence[Kernel[Any]], trial: Any, gpu: cuda.Gpu | None) -> di
     for finished in range(1, _MOST_ROUNDS + 1):
         for kernel in rivals:
             run = functools.partial(kernel.run, trial)
-            best[kernel] = min(best[kernel], gpu.seconds(run) if gpu else _host_seconds(run))
+            try:
+                best[kernel] = min(best[kernel], gpu.seconds(run) if gpu else _host_seconds(run))
+            except Exception as error:
+                raise _FailedWhileTimed(kernel, error) from error
         if finished >= _LEAST_ROUNDS:
             rivals = [kernel for kernel in rivals if best[kernel] < (1 + _NOISE / finished) * min(best.values())]
             if len(rivals) < 2 or time.perf_counter() > deadline:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import running
+from ragged_compile.core.remarks import Reason
 from ragged_compile.kernels.attention import dispatch, oracle
 from ragged_compile.kernels.attention.call import AttentionCall, empty_lse
 from ragged_compile.kernels.attention.plan import Plan
@@ -162,6 +163,10 @@ def _run_step(
     else:
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
         run_into(q, k, v, table, header, scale, kernel, out, **scores)
+    for choice in Plan.of(table, header).choices.values() if kernel == "auto" else ():
+        if choice.is_last_resort:
+            tried = "; ".join(f"{name}: {choice.passed_over[name]}" for name in ("triton", "efficient"))
+            running.prefer_padded(Reason.NO_KERNEL, f"no fast kernel serves this attention on {q.device} ({tried})")
     if (attended := ATTENDED.get()) is not None:
         scores.pop("score_limit", None)
         call = AttentionCall.of(q, k, v, Plan.of(table, header), scale, out, None, **scores)

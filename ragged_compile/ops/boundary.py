@@ -1,6 +1,7 @@
 """Describes the rows that a packed graph leaves out of its outputs, and those that it needs of partial arguments."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,6 +20,11 @@ class TokenRows(NamedTuple):
     layout: Layout
     rows: Need
     source: str = ""  # The model's source line that made the tensor.
+
+    @property
+    def kind(self) -> "TokenRows":
+        """These rows apart from their tensor. Tensors with the same rows in the same layout have the same kind."""
+        return self._replace(position=0, source="")
 
 
 class StepCache(NamedTuple):
@@ -40,6 +46,14 @@ class Boundary:
     caches: tuple[StepCache, ...] = ()
     needed_whole: tuple[int, ...] = ()
     omits_only_skipped_rows: bool = True  # If so, a call that ran every token has whole outputs.
+
+    @functools.cached_property
+    def kinds_omitted(self) -> dict[TokenRows, list[TokenRows]]:
+        """The entries of `omitted`, grouped by their kind."""
+        kinds: dict[TokenRows, list[TokenRows]] = {}
+        for tokens in self.omitted:
+            kinds.setdefault(tokens.kind, []).append(tokens)
+        return kinds
 
 
 def spread(marks: Tensor, layout: Layout, shape: torch.Size) -> Tensor:

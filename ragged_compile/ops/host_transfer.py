@@ -1,4 +1,4 @@
-"""The only two ways in which planning crosses between host and device: `to_host` and `to_device`."""
+"""The only ways in which planning crosses between host and device."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,11 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.cpu()
 
 
+def start_download(tensor: Tensor) -> Tensor:
+    """Queues a copy to the host. The result holds its values only after the stream's next wait."""
+    return tensor.to("cpu", non_blocking=True)
+
+
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Brings boolean and int32 tensors to the host, with a single read from the device."""
     remote = [tensor for tensor in tensors if not on_host(tensor)]
@@ -27,5 +32,5 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a tensor to the device without waiting. torch reuses a pinned block only after its copy is done."""
     if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

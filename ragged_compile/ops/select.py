@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
@@ -32,7 +34,7 @@ class SpaceSpec:
     columns: Ref | int
     device: torch.device
     packed: Need
-    is_narrow: bool = False
+    within: int | None = None  # A narrow row set has the index of the one that it is a part of.
     # If any are given, sequences share a prefix for as long as all these inputs are equal.
     inputs: tuple[tuple[Ref, Layout], ...] = ()
 
@@ -62,11 +64,16 @@ class Selector:
 class Tally(NamedTuple):
     """All that the host learns of a call that was planned on the device."""
 
-    space: int
     sequences: int
     columns: int
     tokens: int | None  # This is None if the batch was too small for the count to be worth waiting for.
-    size: int
+    sizes: Sequence[int]
+    # It has the marks and the layout for each of `Boundary.kinds_omitted`. The marks may still be on the device.
+    omitted: Sequence[tuple[Tensor, Layout]]
+
+    @property
+    def runs_every_token(self) -> bool:
+        return self.tokens == self.sequences * self.columns
 
 
 class Selection:
@@ -133,7 +140,7 @@ class Selection:
     def tokens(self) -> tuple[int, int]:
         """The number of tokens before packing, and the number after."""
         spaces = zip(self.selector.spaces, self.shapes, self.counts, strict=True)
-        counts = [(math.prod(shape), kept) for s, shape, kept in spaces if s.packed.terms and not s.is_narrow]
+        counts = [(math.prod(shape), kept) for s, shape, kept in spaces if s.packed.terms and s.within is None]
         return sum(before for before, _ in counts), sum(after for _, after in counts)
 
     @property
@@ -170,6 +177,9 @@ class Selection:
         The call's results then mean nothing.
         """
         self.members = [each & (each.flatten().cumsum(0) <= size).view(each.shape) for each in self.members]
+        for at, space in enumerate(self.selector.spaces):
+            if space.within is not None:
+                self.members[at] &= self.members[space.within]
         self.computed = self.members
         for each in self.members if segments else ():
             each[segments:] = False
@@ -186,7 +196,9 @@ class Selection:
         """Returns the row set as `pack` and `unpack` take it, with filler rows up to its size."""
         places, count, repeats = self._places[space], self.counts[space], None
         if filler := self.sizes[space] - count:
-            places = torch.cat([places, (places[:1] if count else places.new_zeros(1, 2)).expand(filler, 2)])
+            within = self.selector.spaces[space].within
+            first = self._places[space if within is None else within][:1]
+            places = torch.cat([places, (first if len(first) else places.new_zeros(1, 2)).expand(filler, 2)])
         if self._shares(space):
             repeated = self.members[space] & ~self.computed[space]
             repeats = torch.cat([repeated.nonzero(), self.positions(space)[repeated][:, None]], 1)
@@ -234,8 +246,10 @@ class Selection:
         return self._backward
 
     def narrowing(self, wide: int, narrow: int) -> Tensor:
-        """Returns the index of each of the narrow set's tokens among the wide set's rows."""
-        return self._to_device(self.positions(wide)[self.members[narrow]], wide)
+        """Returns the index of each of the narrow set's tokens among the wide set's rows, and 0 for each filler."""
+        index = self.positions(wide)[self.members[narrow]]
+        filler = self.sizes[narrow] - self.counts[narrow]
+        return self._to_device(F.pad(index, (0, filler)) if filler else index, wide)
 
     def unneeded(self, space: int, need: int) -> Tensor | None:
         """Returns the [n, 2] places that are packed but lie outside `need`, or None if there are none.

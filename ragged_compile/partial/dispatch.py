@@ -10,6 +10,7 @@ from torch import Tensor
 from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.core.rounding import tolerance_for
+from ragged_compile.ops.host_transfer import to_device
 from ragged_compile.partial import rules
 from ragged_compile.partial.finish import finish_unread, read
 from ragged_compile.partial.granules import Geometry, Table, is_dense, whole_memory
@@ -133,7 +134,7 @@ def _on_real_rows(call: _OpCall, given: NamedArguments) -> Tensor | None:
     has_row_bias = call.op is aten.addmm.default and given["self"].ndim > 1
     if rows.memory.is_watched or rows.missing.shape != (len(rows.tensor), 1) or has_row_bias:
         return None
-    real = (~rows.missing[:, 0]).nonzero()[:, 0].to(weight.device)
+    real = to_device((~rows.missing[:, 0]).nonzero()[:, 0], weight.device)
     computed = call.run(given | {names[0]: rows.tensor.index_select(0, real)})
     return computed.new_zeros(len(rows.tensor), weight.shape[1]).index_copy_(0, real, computed)
 
@@ -159,7 +160,7 @@ def _computed(call: _OpCall, given: NamedArguments, drafts: Sequence[Draft], eff
         draft.memory.clean()
     result = call.run(given)
     if effect.is_zero is not None and not drafts[0].memory.is_watched:
-        result.masked_fill_(effect.is_zero.to(result.device), 0)
+        result.masked_fill_(to_device(effect.is_zero, result.device), 0)
     return result
 
 

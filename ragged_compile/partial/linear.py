@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ragged_compile import _compat
 from ragged_compile._compat import aten
+from ragged_compile.ops.host_transfer import to_device
 from ragged_compile.partial.dispatch import DraftHolder, MakePartial, run_op
 from ragged_compile.partial.memory import Draft
 
@@ -61,5 +62,5 @@ def packed_linear(wrap: MakePartial, input: Tensor, weight: Tensor, bias: Tensor
     draft = rows.as_operand() if isinstance(rows, DraftHolder) else rows
     if not (type(draft) is Draft and draft.missing.shape == (len(rows), 1)):
         return None
-    real = (~draft.missing[:, 0]).nonzero()[:, 0].to(input.device)
+    real = to_device((~draft.missing[:, 0]).nonzero()[:, 0], input.device)
     return _compat.UNSAFE_VIEW(_Linear.apply(rows, weight, bias, real, wrap), (*input.shape[:-1], len(weight)))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ragged_compile.ops.host_transfer import to_device
 from ragged_compile.partial.granules import Geometry, Table, whole_memory
 from ragged_compile.partial.habit import Origin
 from ragged_compile.partial.recipe import Checksum, Recipe, RecipeResult, Results, ResultView, copy_of
@@ -34,8 +35,8 @@ def _fill(flat: Tensor, missing: Table, sources: Tensor | None, source: Tensor) 
     """Copies the missing granules of `flat` from `source`: from the same places, or from those that `sources` names."""
     places = missing.entries.nonzero()[:, 0]
     flat, source = _as_rows(flat, missing), _as_rows(source, missing)
-    taken = source.index_select(0, (places if sources is None else sources[places]).to(flat.device))
-    flat.index_copy_(0, places.to(flat.device), taken)
+    taken = source.index_select(0, to_device(places if sources is None else sources[places], flat.device))
+    flat.index_copy_(0, to_device(places, flat.device), taken)
 
 
 def _filled_copy(flat: Tensor, missing: Table, sources: Tensor | None, source: Tensor) -> tuple[Tensor]:
@@ -126,7 +127,7 @@ class Memory:
         """Zeroes the missing elements, which may be NaN, before an op multiplies them by zero."""
         with _lock:
             if not (self.is_clean or self.is_whole):
-                places = self.missing.entries.nonzero()[:, 0].to(self._draft.device)
+                places = to_device(self.missing.entries.nonzero()[:, 0], self._draft.device)
                 _as_rows(whole_memory(self._draft), self.missing).index_fill_(0, places, 0)
                 self.is_clean = True
 

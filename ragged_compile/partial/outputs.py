@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.ops.boundary import TokenRows, spread
+from ragged_compile.ops import host_transfer
+from ragged_compile.ops.boundary import Boundary, TokenRows, spread
 from ragged_compile.ops.layout import Layout
-from ragged_compile.ops.select import Selection
+from ragged_compile.ops.select import Selection, Tally
 from ragged_compile.partial.granules import Geometry, Table, is_dense
 from ragged_compile.partial.habit import Origin
 from ragged_compile.partial.memory import Memory
@@ -22,29 +23,26 @@ from ragged_compile.partial.tensor import Partial, wrap_output
 Missing = Mapping[TokenRows, Callable[[], tuple[Tensor, Layout]]]
 
 
-def _alike(tokens: TokenRows) -> TokenRows:
-    return tokens._replace(position=0, source="")
+def _on_host(marks: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    with _compat.ordinary_dispatch():
+        return host_transfer.to_host([marks])[0], layout
 
 
-def missing_in(selection: Selection) -> Missing:
-    """Finds the rows that each output lacks, for a call that was planned on the host."""
+def missing_in(selection: Selection | Tally, boundary: Boundary) -> Missing:
+    """Finds the rows that each output of a call lacks.
 
-    @functools.cache
-    def marks_of(tokens: TokenRows) -> Any:
-        found = selection.tokens_at(tokens)
-        return (lambda: found) if found[0].any() else None
-
-    boundary = selection.selector.boundary
+    After a call that was planned on the device, the host looks at the marks only when something reads an output.
+    """
     if boundary.omits_only_skipped_rows and selection.runs_every_token:
         return {}
-    return {tokens: marks for tokens in boundary.omitted if (marks := marks_of(_alike(tokens)))}
-
-
-def missing_later(omitted: Sequence[TokenRows], select: Callable[[], Selection]) -> Missing:
-    """Defers `missing_in` for a call that was planned on the device, so the host finds the rows only if asked."""
-    select = functools.cache(select)
-    marks_of = functools.cache(lambda tokens: lambda: select().tokens_at(tokens))
-    return {tokens: marks_of(_alike(tokens)) for tokens in omitted}
+    is_tally, missing = isinstance(selection, Tally), dict[TokenRows, Any]()
+    found = selection.omitted if isinstance(selection, Tally) else map(selection.tokens_at, boundary.kinds_omitted)
+    for (marks, layout), alike in zip(found, boundary.kinds_omitted.values(), strict=True):
+        if is_tally or marks.any():
+            missing |= dict.fromkeys(alike, functools.partial(_on_host, marks, layout))
+    return (
+        {tokens: missing[tokens] for tokens in boundary.omitted if tokens in missing} if len(missing) > 1 else missing
+    )
 
 
 def _table(marks: Callable[[], tuple[Tensor, Layout]], geometry: Geometry) -> Table:

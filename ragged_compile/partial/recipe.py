@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ragged_compile import _compat
+from ragged_compile.ops.host_transfer import to_device
 from ragged_compile.partial.granules import Geometry, Table
 
 _CHECKSUM_LENGTH = 509  # This is prime, so that the tokens that add up in one entry lie in different columns.
@@ -56,7 +57,7 @@ def _direction(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Returns a fixed unit vector to project rows on. A plain sum would be nearly constant after a layer norm."""
     with torch.inference_mode(False):
         drawn = torch.randn(size, generator=torch.Generator().manual_seed(size), dtype=torch.float32, device="cpu")
-        return F.normalize(drawn, dim=0).to(device, dtype)
+        return to_device(F.normalize(drawn, dim=0).to(dtype), device)
 
 
 class Checksum:
@@ -74,7 +75,7 @@ class Checksum:
         rows = flat.view(-1, granule) if flat.is_floating_point() else flat.view(-1, granule).float()
         with torch.autocast(flat.device.type, enabled=False):
             sums = (rows @ _direction(granule, rows.dtype, rows.device)).float()
-        sums = sums.clamp_(-_LARGEST_SUM, _LARGEST_SUM).masked_fill_(is_missing.to(sums.device), 0)
+        sums = sums.clamp_(-_LARGEST_SUM, _LARGEST_SUM).masked_fill_(to_device(is_missing, sums.device), 0)
         if len(sums) <= _CHECKSUM_LENGTH:
             return sums
         return F.pad(sums, (0, -len(sums) % _CHECKSUM_LENGTH)).view(-1, _CHECKSUM_LENGTH).sum(0)

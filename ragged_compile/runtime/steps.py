@@ -29,6 +29,7 @@ class BoundStep:
     checkpoint: int | None = None
     piece: Piece | None = None
     run: "MixerRun | None" = None
+    narrowing: int | None = None
 
     def arguments(self, values: list[Any], sizes: Sequence[int]) -> list[Any]:
         """Gathers what `function` takes. A piece takes its token count first."""
@@ -100,7 +101,7 @@ class StepMaker:
         if isinstance(step, EagerStep):
             module = as_module(step.code)
             self.show(f"ragged_eager_{number}", module)  # This may replace the module's `forward`.
-            bound.function = module.forward
+            bound.function, bound.narrowing = module.forward, step.narrowing
         elif isinstance(step, SelectStep):
             select, arguments = self.program.selector.select, step.arguments
             bound.function = lambda *inputs: (select(*filled(arguments, inputs)),)

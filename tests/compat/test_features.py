@@ -103,7 +103,7 @@ QUIET_CHANGES = {
     "a folded function's mark": ("saving", "folded", replacing(probes._folded, "_dynamo_marked_constant", None)),
     "a logger's methods": ("substitutes", "message", ignoring(patches.LOGS)),
     "a checkpoint's effects": ("substitutes", "checkpoint", ignoring(patches.EFFECTS)),
-    "a backward's home": ("substitutes", "backward", replacing(substitutes, "_is_foreign", lambda module: False)),
+    "a hook's home": ("substitutes", "backward", replacing(substitutes, "acting_package", lambda *_: "torch")),
     "the wrapping of floats": ("few_recompiles", "float", ignoring(patches.FLOATS)),
     "a size": ("quick_tracing", "sizes", replacing(size_arithmetic, "_remembering", lambda _: lambda a, b: a)),
 }  # fmt: skip

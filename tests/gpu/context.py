@@ -53,7 +53,7 @@ class Context:
         with contextlib.ExitStack() as stack:
             if self.rehearsal:
                 stack.enter_context(simulator.installed())
-                stack.enter_context(standins.varlen_flash())
+                stack.enter_context(standins.library_kernels())
             if not times:  # or every call of the checks' small models would count as too small
                 stack.enter_context(mock.patch.object(self.gpu, "work_of_a_read", 0))
             yield

@@ -28,6 +28,7 @@ TOLERANCE = 5e-2  # fp16 models
 
 
 HALVES = [torch.float16, torch.bfloat16]
+KERNELS = "torch", "triton", "flash", "efficient"
 part, cases = pytest.mark.part, pytest.mark.parametrize
 
 
@@ -41,7 +42,7 @@ def _layouts(context, kernel, dtype, **sizes):
 @cases("head_dim", [72] if REHEARSAL else [32, 64, 72, 128])
 @cases(
     "kernel, dtype",
-    [*itertools.product(["torch", "triton", "flash"], HALVES), ("torch", torch.float32), ("triton", torch.float32)],
+    [*itertools.product(KERNELS, HALVES), *((kernel, torch.float32) for kernel in KERNELS if kernel != "flash")],
     ids=str,
 )
 def test_every_layout(context, kernel, dtype, head_dim):
@@ -49,13 +50,13 @@ def test_every_layout(context, kernel, dtype, head_dim):
 
 
 @part("kernels")
-@cases("kernel", ["torch", "triton", "flash"])
+@cases("kernel", KERNELS)
 def test_the_largest_head_size(context, kernel):
     _layouts(context, kernel, torch.bfloat16, head_dim=256)
 
 
 @part("kernels")
-@cases("kernel", ["torch", "triton", "flash"])
+@cases("kernel", KERNELS)
 def test_nan_stays_in_its_sequence(context, kernel):
     plans.check_nan_stays_in_its_sequence(kernel, torch.float16, context.device)
 

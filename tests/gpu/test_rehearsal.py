@@ -40,5 +40,5 @@ def test_a_part_that_hangs_fails_alone_and_earlier_results_stay(tmp_path):
     assert [result["status"] for result in read_results(tmp_path, "attention-state")] == ["passed"] * 2
     assert gpu_check(tmp_path, "kernels", "graphs", "--limit", "0.01").returncode == 1
     report = (tmp_path / "report.txt").read_text()
-    assert "2 passed, 2 failed" in report and report.count("it was stopped") == 2
-    assert "rehearsal" in report and "torch 2." in report and "skipped not run" in report
+    assert "Verdict: FAILED (2 passed, 2 failed" in report and report.count("it was stopped") == 2
+    assert "rehearsal" in report and "torch 2." in report and "Not run: quick-models" in report

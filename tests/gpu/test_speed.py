@@ -1,8 +1,11 @@
 """Runs the GPU benchmark for the report. Each contender's values are checked; no time is."""
 
+import copy
+
 import pytest
 import torch
 
+import ragged_compile
 from benchmarks.gpu import speed, workloads
 from ragged_compile.kernels import registry
 from tests.gpu.context import REHEARSAL
@@ -43,6 +46,14 @@ def test_a_model(context, report, name, rows):
         torch.manual_seed(0)
         _contenders[name] = speed.contenders_for(context, name, workloads.build(name, REHEARSAL, context.device))
     report(speed.model_speed(context, name, _contenders[name], rows))
+
+
+@part("speed-quick")
+def test_minilm_against_eager(context, report):
+    torch._dynamo.reset()
+    eager = workloads.build("minilm", REHEARSAL, context.device).half()  # Cards before sm_80 have no fast bf16.
+    packed = ragged_compile.compile(copy.deepcopy(eager), compiler=context.compiler)
+    report(speed.model_speed(context, "minilm", {"eager": eager, "packed": packed}, 2 if REHEARSAL else 128))
 
 
 @part("speed-kernels")

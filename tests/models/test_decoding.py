@@ -271,9 +271,8 @@ def behind_a_system_prompt():
 )
 def test_a_shared_prefix_is_attended_once(settings, shared, steps, monkeypatch):
     (eager, model), batch, cascades = shared_pair(model_of), behind_a_system_prompt(), []
-    monkeypatch.setattr(
-        cascade._Cascaded, "run", lambda *x, own=cascade._Cascaded.run: cascades.append(x[1]) or own(*x)
-    )
+    kernel = cascade.CASCADES.kernels[0]
+    monkeypatch.setattr(kernel, "run", lambda call, own=kernel.run: cascades.append(call) or own(call))
     settings |= dict(ends=None, tokens=6, return_dict_in_generate=True, output_logits=True)
     got, want = (generate(each, batch, **settings) for each in (model, eager))
     assert_same((got.sequences, got.logits), (want.sequences, want.logits), tolerance=1e-3)

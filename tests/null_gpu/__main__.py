@@ -1,4 +1,7 @@
-"""Runs Python on the null GPU: python -m tests.null_gpu ARGUMENT... It needs g++, and torch built for CUDA 13."""
+"""Runs Python on the null GPU: python -m tests.null_gpu ARGUMENT... It needs g++, and torch built for CUDA 13.
+
+NULL_GPU_CARD names the card by its compute capability: 75, 86 or, by default, 90.
+"""
 
 import hashlib
 import os
@@ -39,7 +42,7 @@ def build():
 def main():
     if not all(path.exists() for path in (*CALLERS, *HEADERS)):
         raise SystemExit("The null GPU needs torch built for CUDA 13, with Triton. `make test-cuda` sets that up.")
-    folder = build()
+    folder, card = build(), os.environ.get("NULL_GPU_CARD", "90")
     settings = {
         "NULL_GPU": folder / "libcuda.so.1",
         "LD_PRELOAD": folder / "libcuda.so.1",
@@ -48,7 +51,7 @@ def main():
         "TRITON_INTERPRET": 0,
         # Kernels tuned on made-up times must never reach a real GPU's caches.
         "TRITON_CACHE_DIR": folder.parent / "triton",
-        "TORCHINDUCTOR_CACHE_DIR": folder.parent / "inductor",
+        "TORCHINDUCTOR_CACHE_DIR": folder.parent / f"inductor-{card}",
         "TORCHINDUCTOR_COMPILE_THREADS": 1,
     }
     environment = os.environ | {name: str(value) for name, value in settings.items()}

@@ -5,6 +5,7 @@
 #include <driver_types.h>
 #include <vector_types.h>
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string>
@@ -18,7 +19,10 @@ using Error = cudaError_t;
 using Stream = void*;
 using Blocks = std::map<char*, size_t>;  // sizes, by first address
 
-constexpr int kMultiprocessors = 132, kMostSharedBytes = 232448;  // an H100's
+// The card is a T4 (75), an A10 (86) or an H100 (90).
+const int kCard = getenv("NULL_GPU_CARD") ? atoi(getenv("NULL_GPU_CARD")) : 90;
+const int kMultiprocessors = kCard == 75 ? 40 : kCard == 86 ? 72 : 132;
+const int kMostSharedBytes = kCard == 75 ? 65536 : kCard == 86 ? 101376 : 232448;
 
 struct Graph {
   std::vector<std::string> nodes;

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ragged_compile.kernels import cuda, registry
+from ragged_compile.partial.tensor import Partial
 
 IS_RUNNING = "NULL_GPU" in os.environ
 DEVICE, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
@@ -92,6 +93,8 @@ class Values(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if Partial in types:  # It then dispatches first, and the ops that it runs come back here.
+            return NotImplemented
         kwargs = kwargs or {}
         computes = getattr(op, "namespace", "") == "aten" and not (types or op.is_view or "empty" in op.name())
         is_idle = torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
@@ -119,17 +122,20 @@ class Values(TorchDispatchMode):
 class NullGpu(cuda.Gpu):
     """The real `Gpu`, less its belief in what kernels compute."""
 
-    tokens = 0  # what the planning kernel would have counted; `expect` sets it
+    tokens = sequences = 0  # what the planning kernel would have counted; `expect` sets them
+    narrows = False  # the last "mask" is then a narrow set, of one row for each sequence
 
     def expect(self, mask):
         """The next lean calls are on this mask, padded on the right."""
-        self.tokens = int(on_host(mask).count_nonzero())
+        self.tokens, self.sequences = int(on_host(mask).count_nonzero()), len(mask)
 
     def holds(self, condition):
         return super().holds(condition) or True
 
     def read(self, mailbox):
-        return [[self.tokens, self.tokens, 0] for _ in super().read(mailbox)]
+        found = [[self.tokens, self.tokens, 0] for _ in super().read(mailbox)]
+        found[-1][1] = self.sequences if self.narrows else self.tokens
+        return found
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-// What the device says of itself: it is one H100, under CUDA 13.
+// What the device says of itself: it is one card under CUDA 13, of the kind that NULL_GPU_CARD names.
 #include <dlfcn.h>
 
 #include <cstring>
@@ -7,7 +7,8 @@
 
 namespace {
 
-constexpr int kVersion = 13000, kSharedBytesPerMultiprocessor = 233472;
+constexpr int kVersion = 13000;
+const int kSharedBytesPerMultiprocessor = kMostSharedBytes + (kCard >= 80 ? 1024 : 0);
 
 const std::map<int, int> kAttributes = {
     {cudaDevAttrMaxThreadsPerBlock, 1024},
@@ -27,7 +28,8 @@ const std::map<int, int> kAttributes = {
     {cudaDevAttrL2CacheSize, 50 << 20},
     {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
     {cudaDevAttrUnifiedAddressing, 1},
-    {cudaDevAttrComputeCapabilityMajor, 9},
+    {cudaDevAttrComputeCapabilityMajor, kCard / 10},
+    {cudaDevAttrComputeCapabilityMinor, kCard % 10},
     {cudaDevAttrMaxSharedMemoryPerMultiprocessor, kSharedBytesPerMultiprocessor},
     {cudaDevAttrMaxRegistersPerMultiprocessor, 65536},
     {cudaDevAttrMaxSharedMemoryPerBlockOptin, kMostSharedBytes},
@@ -53,8 +55,9 @@ API int cudaDeviceGetAttribute(int* value, int attribute, int) {
 
 API int cudaGetDeviceProperties(cudaDeviceProp* its, int) {
   *its = {};
-  strcpy(its->name, "null H100, which computes nothing");
-  its->major = 9, its->unifiedAddressing = 1, its->warpSize = 32, its->multiProcessorCount = kMultiprocessors;
+  strcpy(its->name, "null GPU, which computes nothing");
+  its->major = kCard / 10, its->minor = kCard % 10;
+  its->unifiedAddressing = 1, its->warpSize = 32, its->multiProcessorCount = kMultiprocessors;
   its->totalGlobalMem = 80ull << 30, its->l2CacheSize = 50 << 20, its->memoryBusWidth = 5120;
   its->maxThreadsPerBlock = 1024, its->maxThreadsPerMultiProcessor = 2048, its->maxBlocksPerMultiProcessor = 32;
   its->regsPerBlock = its->regsPerMultiprocessor = 65536;

@@ -193,16 +193,14 @@ def check_device_planner(gpu, device, rows, columns):
     keys, count = keys & packed, int(packed.sum())
     planner = DevicePlanner(gpu, device, bands, count + 5)
     marks = (packed * Mark.PACKED + keys * Mark.KEY + asks * Mark.ASKS).to(device, torch.uint8).repeat(len(bands), 1, 1)
-    positions = torch.empty(rows, columns, dtype=torch.int32, device=device)
+    positions = torch.empty(2, rows, columns, dtype=torch.int32, device=device)
     with gpu.turn():
         planner.plan(marks, positions, count + 5, rows + 2)
-        assert planner.summary() == (count, (True,) * len(bands), False)
+        assert planner.summary() == (count, (int(keys.sum()),) * len(bands), False)
     places = packed.nonzero()
     assert torch.equal(planner.places.cpu(), torch.cat([places, places[:1].expand(5, 2)]))
-    assert torch.equal(
-        positions.cpu().long(),
-        torch.full_like(packed, -1, dtype=torch.long).masked_scatter(packed, torch.arange(count)),
-    )
+    for ranks, marked in zip(positions.cpu().long(), (packed, keys), strict=True):
+        assert torch.equal(ranks, torch.full_like(ranks, -1).masked_scatter(marked, torch.arange(count)))
     on_host = Plan.of(*attention.plan([packed, packed, keys], [0, count + 5, rows + 2], torch.device("cpu")))
     row, column = places.t()
     for mask, (low, high) in enumerate(bands):

@@ -4,11 +4,13 @@ and has the real kernel's known traps."""
 import contextlib
 import itertools
 import math
+import sys
 import types
 import warnings
 from unittest import mock
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ragged_compile.kernels.attention import dispatch, flashinfer_prefill
 
@@ -58,6 +60,7 @@ def _flash_forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal,
     edges = _flash_edges(window)
     check_operands(q, k, v)
     assert q.shape[2] == v.shape[2] <= 256 and q.shape[2] % 8 == 0 and len(q_offsets) > 1
+    assert len(q_offsets) - 1 <= 65_535, "invalid configuration argument"  # Segments lie along the grid's second axis.
     assert max_q > 1 or q.shape[1] == k.shape[1], "with grouped heads, max_q=1 assumes one query per segment"
     out, lse = torch.full(q.shape, NAN, dtype=q.dtype), torch.full((q.shape[1], q.shape[0]), NAN)
     for queries, keys in spans(q_offsets, k_offsets):
@@ -77,16 +80,19 @@ def _flash_into(out, *arguments, **settings):
 def _flash_backward(
     d_out, q, k, v, out, lse, q_offsets, k_offsets, max_q, max_k, dropout, causal, *rng, scale, **window
 ):
-    """Like the real one, it takes its weights from `lse` and its delta from `out`."""
     check_operands(d_out, q, k, v, out)
     assert lse.shape == (q.shape[1], q.shape[0]) and lse.is_contiguous() and d_out.shape == out.shape == q.shape
+    segments = spans(q_offsets, k_offsets)
+    assert all(a.stop - a.start <= max_q and b.stop - b.start <= max_k for a, b in segments)
+    return _gradients(d_out, q, k, v, out, lse, segments, causal, scale, *_flash_edges(window))
+
+
+def _gradients(d_out, q, k, v, out, lse, segments, causal, scale, left, right):
+    """Like the real kernels, it takes its weights from `lse` and its delta from `out`."""
     gradients, group = [torch.full(x.shape, NAN, dtype=x.dtype) for x in (q, k, v)], q.shape[1] // k.shape[1]
-    for queries, keys in spans(q_offsets, k_offsets):
-        assert queries.stop - queries.start <= max_q and keys.stop - keys.start <= max_k
+    for queries, keys in segments:
         if keys.start < keys.stop:
-            scores = _scores(
-                q[queries], k[keys], causal, scale, *map(window.get, ("window_size_left", "window_size_right"))
-            )
+            scores = _scores(q[queries], k[keys], causal, scale, left, right)
             weights = (scores - lse[:, queries, None]).exp()
             own, result, d_result = (x[queries].float().transpose(0, 1) for x in (q, out, d_out))
             seen, values = (x[keys].float().repeat_interleave(group, 1).transpose(0, 1) for x in (k, v))
@@ -97,13 +103,55 @@ def _flash_backward(
     return gradients
 
 
+def _efficient_problem(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, mask_type, window_size):
+    """As in kernel_forward.h: mask type 2 is causal from the bottom right, and a window counts the query's own key."""
+    assert bias is None and mask_type in (0, 2) and (mask_type or not window_size)
+    assert len(q) == len(k) == len(v) == 1 and q.shape[2] == k.shape[2] == v.shape[2]
+    assert q.dtype == k.dtype == v.dtype and len(q_offsets) - 1 <= 65_535
+    for x in (q, k, v):
+        assert x.stride(3) == 1 and not (x.shape[3] % 8 or x.stride(1) % 8 or x.stride(2) % 8), "misaligned rows"
+    segments = spans(q_offsets, k_offsets)
+    assert all(a.stop - a.start <= max_q and b.stop - b.start <= max_k for a, b in segments)
+    return segments, bool(mask_type), window_size - 1 if window_size else None
+
+
+def _efficient_forward(
+    q, k, v, bias, q_offsets, k_offsets, max_q, max_k, dropout, mask_type, with_lse=False, *, scale, window_size=None
+):
+    segments, causal, left = _efficient_problem(
+        q, k, v, bias, q_offsets, k_offsets, max_q, max_k, mask_type, window_size
+    )
+    out = torch.full((*q.shape[:3], v.shape[3]), NAN, dtype=q.dtype)
+    lse = torch.full((len(segments), q.shape[2], math.ceil(max_q / 32) * 32), NAN)
+    for index, (queries, keys) in enumerate(segments):
+        if keys.start < keys.stop:
+            out[0, queries], log_sums = attention(q[0, queries], k[0, keys], v[0, keys], causal, scale, left)
+            lse[index, :, : len(log_sums)] = log_sums.t()
+    return out, lse if with_lse else lse[..., :0], torch.zeros(()), torch.zeros(()), max_q, max_k
+
+
+def _efficient_backward(
+    d_out, q, k, v, bias, out, q_offsets, k_offsets, max_q, max_k, lse, *rest, scale, window_size=None
+):
+    segments, causal, left = _efficient_problem(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, rest[3], window_size)
+    assert lse.shape == (len(segments), q.shape[2], math.ceil(max_q / 32) * 32) and out.is_contiguous()
+    by_query = torch.full((q.shape[2], q.shape[1]), NAN)
+    for index, (queries, _) in enumerate(segments):
+        by_query[:, queries] = lse[index, :, : queries.stop - queries.start]
+    gradients = _gradients(d_out[0], q[0], k[0], v[0], out[0], by_query, segments, causal, scale, left, None)
+    return *(x[None] for x in gradients), torch.zeros(0)
+
+
 @contextlib.contextmanager
-def varlen_flash():
+def library_kernels():
+    """Gives the CPU stand-ins for torch's flash and memory-efficient attention."""
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         library.impl("_flash_attention_forward", _flash_forward, "CPU")
         if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
             library.impl("_flash_attention_forward_no_dropout_inplace", _flash_into, "CPU")
         library.impl("_flash_attention_backward", _flash_backward, "CPU")
+        library.impl("_efficient_attention_forward", _efficient_forward, "CPU")
+        library.impl("_efficient_attention_backward", _efficient_backward, "CPU")
         yield
 
 
@@ -124,7 +172,9 @@ class FlashInferModule:
         self.gpu.in_flight.add(pinned.data_ptr())
         if for_graph:
             blocks = max(2 * self.gpu.multiprocessors // kv_heads, math.ceil(rows * heads / kv_heads / 128) + batch - 1)
-            assert scratch.numel() >= heads * blocks * 128 * (self.head_dim + 1) * 4, "the workspace is too small"
+            # From 0.7.8 on, scheduler.cuh counts a tile's rows once for a whole group of heads.
+            copies = kv_heads if TorchVersion(sys.modules["flashinfer"].__version__) >= "0.7.8" else heads
+            assert scratch.numel() >= copies * blocks * 128 * (self.head_dim + 1) * 4, "the workspace is too small"
             assert min(schedule.numel(), pinned.numel()) >= 13 * blocks + 4 * (rows + batch) + 128, "so is the schedule"
         schedule.view(torch.int32)[: 2 * batch + 2] = torch.cat([q_offsets, k_offsets])
         self.plans += 1

@@ -92,7 +92,7 @@ class LoadedGraph(CompiledGraph):
     def __init__(self, saved: SavedGraph, options: Options) -> None:
         self.padded, self.traits, self._options, self._saved = saved.padded, saved.traits, options, saved.variants  # type: ignore[assignment]
         self.graph_break, self.analysis, self._checks_left, self._variants = None, None, 0, {}
-        self._policy = Policy(options.pad_rows)
+        self._policy, self._has_run_packed = Policy(options.pad_rows), False
         self._padded_for_good = saved.variants[None][0] if None in saved.variants else None
 
     def _build(self, policy: Policy, ends_in_padding: bool) -> Variant:

@@ -46,7 +46,7 @@ def _are_the_librarys(items: Iterable[Any]) -> bool:
     return all(getattr(item, "__module__", "").startswith("transformers.") for item in items)
 
 
-def _cache_in(arguments: Mapping[str, Any]) -> Any:
+def cache_in(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
 
 
@@ -84,7 +84,7 @@ class _Generation:
     """The state of one call of `generate`: who else can see its cache, and what we have done to that cache."""
 
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
-        self.model, self._has_users_cache = model, _cache_in(given) is not None
+        self.model, self._has_users_cache = model, cache_in(given) is not None
         hooks = (hook for table in _compat.hook_tables(model.modules()) for hook in table.values())
         self._is_hooked = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
         self._cache: Any = None
@@ -105,7 +105,7 @@ class _Generation:
         It may if only masked calls will read the cache, or if the padding can be computed later for a user who gets the
         cache back.
         """
-        self._note_owner(cache := _cache_in(kwargs), loop["generation_config"])
+        self._note_owner(cache := cache_in(kwargs), loop["generation_config"])
         is_own = options.pad_rows == "auto" and self._obeys_its_mask and not (self._has_users_cache or self._is_hooked)
         if is_own and self._hands_out and can_prefill_again(self.model, cache) and can_hand_out_partials():
             name = next(name for name in _CACHE_NAMES if kwargs.get(name) is cache)
@@ -137,7 +137,7 @@ class _Generation:
 
     def step(self, loop: Mapping[str, Any], options: Options, kwargs: Mapping[str, Any]) -> StepOffer | None:
         """Returns the offer for one decode step: its live sequences and, where that is safe, the cache's rooms."""
-        config, cache = loop["generation_config"], _cache_in(kwargs)
+        config, cache = loop["generation_config"], cache_in(kwargs)
         if cache is None:
             return None
         self._note_owner(cache, config)
@@ -199,7 +199,7 @@ def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -
         return kwargs
     is_whole = ids.shape[1] == getattr(config, "_mask_length", None) and config.cache_implementation is None
     # The cache may hold tokens already, as in prefix tuning.
-    if not is_whole or ((cache := _cache_in(kwargs)) is not None and cache.get_seq_length()):
+    if not is_whole or ((cache := cache_in(kwargs)) is not None and cache.get_seq_length()):
         return kwargs
     # A mask could change the result. Without one, positions that start again begin a new document, and a model that
     # isn't the library's own may do anything.

@@ -1,5 +1,7 @@
 """The methods that we override on a transformers model, and what we know of how its `forward` returns results."""
 
+import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +12,7 @@ from ragged_compile import _compat
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations.targets import is_a
 from ragged_compile.integrations.transformers import gated_delta
-from ragged_compile.integrations.transformers.generate import watch_generate
+from ragged_compile.integrations.transformers.generate import cache_in, watch_generate
 from ragged_compile.passes.lower import experts
 
 experts.GROUPED_MATMULS.add("transformers::grouped_mm_fallback")
@@ -46,7 +48,7 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
         tokens = next((kwargs[name] for name in _TOKEN_INPUTS if kwargs.get(name) is not None), None)
         if tokens is not None and tokens.shape[1] > 1:
             return model(*args, **kwargs)
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        cache = cache_in(kwargs)
         for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
             # transformers marks these addresses as static only when an uncompiled call creates the tensors.
             for state in vars(layer).values():
@@ -57,11 +59,23 @@ def _compiled_call(model: Any, config: Any) -> Callable[..., Any]:
     return call
 
 
+def _grouped_experts(*unused: Any) -> str:
+    return "grouped_mm"
+
+
+@functools.cache
+def _trace_experts_as_grouped(chooser: Callable[..., str]) -> None:
+    """Keeps transformers from choosing a form of its experts by the batch's size, which would cost a second compile."""
+    _compat.substitute_method(chooser, _grouped_experts)
+
+
 def add_overrides(model: nn.Module) -> list[StandIn]:
     """Overrides the methods that a compiled model needs besides its `forward`, and returns their stand-ins."""
     added: list[StandIn] = []
     if is_a(model, "transformers", "PreTrainedModel"):
         added += StandIn.override(model, "get_compiled_call", _compiled_call) + watch_generate(model)
+    if chooser := getattr(sys.modules.get("transformers.integrations.moe"), "get_best_experts_implementation", None):
+        _trace_experts_as_grouped(chooser)
     for module in model.modules():
         added += [] if module is model else gated_delta.override_forward(module)
     return added

@@ -29,6 +29,7 @@ class AttentionKernel(Kernel[AttentionCall]):
         raise NotImplementedError(self.name)
 
 
+_MOST_SEGMENTS = 65_535
 MAX_HEAD_DIM = 256  # This limits every kernel but torch's.
 
 # The rest of this file is for the library kernels, which take segment offsets rather than intervals.
@@ -37,12 +38,24 @@ MAX_HEAD_DIM = 256  # This limits every kernel but torch's.
 def library_refusal(config: Config, plan: Plan) -> str | None:
     """Returns why no library's kernel can serve this call, or None if one may."""
     device = cuda.of(config.device)
-    if device is None or device.capability < (8, 0):
-        return "it needs a CUDA device, sm_80 or later"
+    if device is None or device.capability < (8, 0) or cuda.is_rocm():
+        return "it needs an NVIDIA GPU, sm_80 or later"
     if config.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes fp16 and bf16, not {config.dtype} (cast the model, or use autocast)"
     if max(config.head_dim, config.value_dim) > MAX_HEAD_DIM:
         return f"it takes head sizes up to {MAX_HEAD_DIM}"
+    return segments_refusal(config, plan)
+
+
+def has_too_many_segments(plan: Plan) -> bool:
+    """Tells whether the segments overflow an axis of a CUDA grid, along which the libraries' kernels lay them."""
+    return len(plan.q_offsets) - 1 > _MOST_SEGMENTS
+
+
+def segments_refusal(config: Config, plan: Plan) -> str | None:
+    """Returns why this call can't be described by segment offsets alone, or None if it can."""
+    if has_too_many_segments(plan):
+        return f"it takes up to {_MOST_SEGMENTS} segments"
     if plan.pattern is Pattern.INTERVALS:
         return "it takes only whole, causal or sliding segments, and this mask has other intervals"
     if config.biased or config.softcap or config.dropout:

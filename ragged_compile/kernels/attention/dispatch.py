@@ -14,11 +14,13 @@ from ragged_compile.kernels.attention.cpp import CppKernel
 from ragged_compile.kernels.attention.edge_probe import probing_the_edges
 from ragged_compile.kernels.attention.family import attention_family
 from ragged_compile.kernels.attention.flashinfer_prefill import FlashInferKernel
+from ragged_compile.kernels.attention.memory_efficient import MemoryEfficientKernel
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.attention.sdpa import TorchKernel
 from ragged_compile.kernels.attention.triton.launch import TritonKernel
 from ragged_compile.kernels.attention.varlen_flash import VarlenFlashKernel
 from ragged_compile.kernels.registry import Choice, Family, Kernel, agree
+from ragged_compile.kernels.triton_support import triton_refusal
 
 TORCH = TorchKernel()
 KERNELS: dict[str, AttentionKernel] = {
@@ -28,6 +30,7 @@ KERNELS: dict[str, AttentionKernel] = {
         VarlenFlashKernel(),
         FlashInferKernel("flashinfer", "fa2"),
         TritonKernel(),
+        MemoryEfficientKernel(),
         CppKernel(),
         TORCH,
     )
@@ -98,9 +101,9 @@ BACKWARD: Family[_BackwardCall] = Family(
 )
 
 
-def suits_full_graphs(name: str) -> bool:
+def suits_full_graphs(name: str, device: torch.device) -> bool:
     """Tells whether full CUDA graphs stay the default when the `kernel` option has this value."""
-    return name in ("auto", "triton", "flashinfer")
+    return name in ("triton", "flashinfer") or (name == "auto" and not triton_refusal(device))
 
 
 def require_capturable(choice: Choice) -> None:
@@ -140,8 +143,7 @@ def attend(name: str, call: AttentionCall) -> None:
     else:
         if choice is None:
             choice = FORWARD.choose(call, name) if plan.segments else _unchecked(FORWARD, call, name)
-            plan.choices[name, call.config] = choice
-        choice.kernel.run(call)
+        plan.choices[name, call.config], _ = FORWARD.run_from(choice, call, name)
     if call.sinks is not None and call.lse is not None:  # A sink takes a share of the weight, but adds no value.
         call.out.mul_((call.lse - call.sinks).sigmoid()[..., None])
         call.lse.copy_(torch.logaddexp(call.lse, call.sinks))
@@ -161,7 +163,9 @@ def attend_backward(name: str, call: AttentionCall, d_out: Tensor, d_lse: Tensor
             has_work = call.plan.segments and call.plan.k_offsets[-1]
             choice = BACKWARD.choose(backward, name) if has_work else _unchecked(BACKWARD, backward, name)
             call.plan.derived[key] = choice
-        _, _, d_q, d_k, d_v, d_bias = call.plan.derived[key].kernel.run(backward)
+        call.plan.derived[key], (_, _, d_q, d_k, d_v, d_bias) = BACKWARD.run_from(
+            call.plan.derived[key], backward, name
+        )
     if (index := call.plan.key_index) is not None:
         d_k, d_v = (x.new_zeros(x.shape).index_add_(0, index, d) for x, d in ((call.k, d_k), (call.v, d_v)))
     d_sinks = None

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from ragged_compile.kernels.attention import oracle
-from ragged_compile.kernels.attention.base import library_reluctance
+from ragged_compile.kernels.attention.base import has_too_many_segments, library_reluctance
 from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.edge_probe import probing_the_edges
 from ragged_compile.kernels.attention.plan import Plan
@@ -11,7 +11,8 @@ from ragged_compile.kernels.registry import Family, Kernel
 
 
 def _pattern_of(plan: Plan) -> Hashable:
-    return plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, plan.is_decode, library_reluctance(plan)
+    for_libraries = library_reluctance(plan), has_too_many_segments(plan)
+    return plan.pattern, bool(plan.window[1]), plan.indexed, plan.static, plan.is_decode, for_libraries
 
 
 def _size_class(plan: Plan) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ragged_compile.core.remarks import UnavailableError
 from ragged_compile.kernels import cuda
@@ -45,9 +46,16 @@ def _blocks(config: Config, plan: Plan, multiprocessors: int) -> int:
     return max(math.ceil(2 * multiprocessors / config.kv_heads), tiles * plan.static)
 
 
-def _scratch_bytes(config: Config, blocks: int) -> int:
+@functools.cache
+def _sizes_scratch_by_group() -> bool:
+    """Tells whether FlashInfer counts a tile's rows once for a whole group of heads, as it does from 0.7.8 on."""
+    return TorchVersion(importlib.import_module("flashinfer").__version__) >= "0.7.8"
+
+
+def _scratch_bytes(config: Config, blocks: int, tile: int = _QUERY_TILE) -> int:
     """Returns the size of the workspace in which FlashInfer keeps each block's results, in fp32."""
-    return config.heads * blocks * _QUERY_TILE * (_padded_size(config) + 1) * 4 + 1024
+    rows = math.ceil(blocks * tile / (config.heads // config.kv_heads)) if _sizes_scratch_by_group() else blocks * tile
+    return config.heads * rows * (_padded_size(config) + 1) * 4 + 1024
 
 
 def _schedule_bytes(plan: Plan, blocks: int) -> int:
@@ -80,7 +88,7 @@ def _is_built(backend: str, dtype: torch.dtype, size: int, windowed: bool) -> bo
         from flashinfer.jit import env, get_batch_prefill_uri
 
         name = get_batch_prefill_uri(backend, dtype, dtype, dtype, torch.int32, size, size, 0, windowed, False, False)
-        folders = env.FLASHINFER_JIT_DIR, env.FLASHINFER_AOT_DIR
+        folders = env.FLASHINFER_JIT_DIR, *env.FLASHINFER_AOT_DIRS  # The prebuilt wheels are among the latter.
         built = (path for folder in folders for path in folder.glob(f"{name}*/*.so"))
         return any(("_sm90" in path.name) == (backend == "fa3") for path in built)  # fa3's name extends fa2's.
     except (ImportError, AttributeError, TypeError):  # These names aren't a stable interface.
@@ -195,8 +203,11 @@ class FlashInferKernel(AttentionKernel):
         with device.turn():
             if config not in self._shared:
                 _announce_build(self._backend, config.dtype, config.head_dim, False)
+                # A tile holds one query's heads that share a KV head, and keys are split to fill the GPU.
+                tile = next((size for size in (16, 64) if config.heads // config.kv_heads <= size), _QUERY_TILE)
+                size = _scratch_bytes(config, math.ceil(2 * device.multiprocessors / config.kv_heads), tile)
                 with torch.inference_mode(False):
-                    workspace = _workspace(config.device, _WORKSPACE_BYTES)
+                    workspace = _workspace(config.device, max(size, _WORKSPACE_BYTES))
                 self._shared[config] = flashinfer_decode.DecodeWrapper(config, workspace, device)
             self._shared[config].run(call)
         if call.lse is not None:

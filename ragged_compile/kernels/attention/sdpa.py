@@ -156,7 +156,8 @@ class TorchKernel(AttentionKernel):
     capturable = False  # It reads the layout on the host.
 
     def is_last_resort(self, call: AttentionCall) -> bool:
-        return cuda.of(call.config.device) is not None  # It launches several kernels for each segment.
+        """On an accelerator it is slower than padded attention, as it launches several kernels for each segment."""
+        return call.config.device.type != "cpu" or cuda.of(call.config.device) is not None
 
     def _scheduled(self, call: AttentionCall, blockwise: bool) -> tuple[list[_Block], list[_ShortSegments]]:
         key = self, blockwise, call.config.biased

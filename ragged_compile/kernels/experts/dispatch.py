@@ -42,7 +42,7 @@ class _GroupedMm(Kernel[ExpertCall]):
     def refusal(self, call: ExpertCall) -> str | None:
         # In the cases that are refused here, torch would loop on the host, or raise.
         gpu = cuda.of(call.rows.device) if call.rows.is_cuda else None
-        if not (gpu and gpu.capability[0] in (9, 10) and call.rows.dtype == torch.bfloat16):
+        if cuda.is_rocm() or not (gpu and gpu.capability[0] in (9, 10) and call.rows.dtype == torch.bfloat16):
             return "it takes bf16, on sm_90 or sm_100"
         sizes = *call.weights.shape[1:], *(stride for stride in call.weights.stride() if stride != 1)
         return "its rows must be multiples of 16 bytes" if any(size % 8 for size in sizes) else None

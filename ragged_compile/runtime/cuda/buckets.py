@@ -7,6 +7,11 @@ from ragged_compile.core.options import Options
 _LIVE_SEQUENCES = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256
 
 
+def narrow_size(count: int, size: int, segments: int) -> int:
+    """Returns the size of a narrow row set in a bucket of `size`. It takes only two values, to keep captures few."""
+    return segments if count <= segments <= size else size
+
+
 class Buckets:
     """The token counts and the segment counts that one program's graphs are captured at."""
 

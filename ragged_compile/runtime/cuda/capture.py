@@ -22,7 +22,7 @@ from ragged_compile.kernels.cuda import Gpu, Replay
 from ragged_compile.kernels.registry import agree
 from ragged_compile.program import Kind, Program
 from ragged_compile.runtime.cuda.buffers import Lease
-from ragged_compile.runtime.cuda.stretch import Stretch, plan_slots_of
+from ragged_compile.runtime.cuda.stretch import Stretch, plan_slots_of, row_set_of
 from ragged_compile.runtime.steps import BoundStep, run_steps
 
 Recording = TypeVar("Recording")
@@ -88,7 +88,7 @@ class Recorder:
         planned = [slot for pair in plan_slots for slot in pair]
         staged = [slot for slot in summary.inputs if slot not in self._fixed and slot not in planned]
         for slot in staged:
-            buffer = self._lease.take(slot, self._program.specs[slot], self._sizes[summary.row_set])
+            buffer = self._lease.take(slot, self._program.specs[slot], self._sizes[row_set_of(slot, steps)])
             values[slot] = buffer.copy_(values[slot])
         self._fixed.update(staged)
 

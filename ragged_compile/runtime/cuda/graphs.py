@@ -1,6 +1,5 @@
 """Runs a program's stretches under CUDA graphs, on a plan from the host, and captures them ahead in a warm-up."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,14 +11,13 @@ from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.kernels import cuda
 from ragged_compile.kernels.attention.dispatch import suits_full_graphs
 from ragged_compile.ops.select import Selection
-from ragged_compile.program import Kind
-from ragged_compile.runtime.cuda.buckets import Buckets
+from ragged_compile.runtime.cuda.buckets import Buckets, narrow_size
 from ragged_compile.runtime.cuda.decode import DecodeGraph
 from ragged_compile.runtime.cuda.lean.call import LeanCall
 from ragged_compile.runtime.cuda.lean.fused import Unsuited
 from ragged_compile.runtime.cuda.lean.suitability import why_not_lean
 from ragged_compile.runtime.cuda.strategies import FullGraph, PiecewiseGraphs, StretchCall
-from ragged_compile.runtime.cuda.stretch import Stretch
+from ragged_compile.runtime.cuda.stretch import Stretch, in_groups, is_stretch
 from ragged_compile.runtime.steps import BoundProgram, BoundStep, run_steps
 from ragged_compile.runtime.ways import ProgramCall, Results
 
@@ -58,7 +56,7 @@ class CudaGraphs:
 
     def __init__(self, bound: BoundProgram, options: Options, work_per_token: int) -> None:
         self._is_step = bool(bound.program.selector.steps)
-        gpu = cuda.of(next(iter(bound.program.specs.values())).device)
+        gpu = cuda.of(device := next(iter(bound.program.specs.values())).device)
         assert gpu
         self._bound, self._options, self._gpu = bound, options, gpu
         self._buckets = Buckets(options, gpu.least_segments, self._is_step)
@@ -66,7 +64,7 @@ class CudaGraphs:
         self._stretches = [part for part in self._parts if isinstance(part, Stretch)]
         is_auto = options.cudagraphs == "auto"
         self._asked_for_full = options.cudagraphs == "full" or (is_auto and bool(options.max_segments))
-        wants_full = self._asked_for_full or (is_auto and suits_full_graphs(options.kernel))
+        wants_full = self._asked_for_full or (is_auto and suits_full_graphs(options.kernel, device))
         self._wants_full = wants_full and any(stretch.fits_one_graph for stretch in self._stretches)
         self._lean: LeanCall | str = "it has no full graph"
         try:
@@ -80,12 +78,11 @@ class CudaGraphs:
 
     def _eager_steps_and_stretches(self) -> list[list[BoundStep] | Stretch]:
         """Splits the program's body into stretches and the lists of eager steps between them."""
-        by_row_set = itertools.groupby(self._bound.body, lambda step: None if step.kind is Kind.EAGER else step.row_set)
         parts: list[list[BoundStep] | Stretch] = []
         read_later, read_after_next = set[int](), set[int]()
-        for row_set, steps in reversed([(row_set, list(steps)) for row_set, steps in by_row_set]):
+        for steps in reversed(in_groups(self._bound.body)):
             read_later |= {slot for step in steps for slot in step.inputs}
-            if row_set is None:
+            if not is_stretch(steps):
                 parts.append(steps)
             else:
                 parts.append(Stretch(self._bound.program, steps, self._gpu, self._buckets.largest, read_after_next))
@@ -128,6 +125,7 @@ class CudaGraphs:
     def round_up(self, selection: Selection) -> None:
         """Raises each row set's size to its bucket. It must come before any plan is built."""
         selection.sizes = [self._buckets.size_for(count) for count in selection.counts]
+        self._size_narrow_sets(selection)
         tokens, sequences = max(selection.counts), max(sequences for sequences, _ in selection.shapes)
         if tokens > self._buckets.largest:
             running.report(Remark(Reason.OVERSIZE_BATCH, f"{tokens} tokens exceed the largest bucket, so no graph ran"))
@@ -137,21 +135,32 @@ class CudaGraphs:
                 detail = f"{sequences} sequences exceed max_segments, so it ran piecewise"
                 running.report(Remark(Reason.OVERSIZE_BATCH, detail))
 
-    def _plan_to_fit(self, arguments: Sequence[Any], size: int, segments: int) -> list[Any]:
-        """Returns the slots as the first stretch would find them, with the batch cut or filled to that size."""
+    def _size_narrow_sets(self, selection: Selection) -> None:
+        for at, space in enumerate(selection.selector.spaces):
+            if space.within is not None:
+                segments = self._buckets.segments_for(selection.shapes[at][0])
+                selection.sizes[at] = narrow_size(selection.counts[at], selection.sizes[space.within], segments)
+
+    def _plan_to_fit(self, arguments: Sequence[Any], sizes: list[int], segments: int) -> list[Any]:
+        """Returns the slots as the first stretch would find them, with the batch cut or filled to these sizes."""
         values, selection = self._bound.select(arguments)
-        selection.fit(size, segments)
+        selection.fit(max(sizes), segments)
+        selection.sizes = sizes
         run_steps(self._parts[0], values, selection.sizes)  # type: ignore[arg-type]
         return values
 
-    def warm_up(self, arguments: Sequence[Any]) -> None:
-        """Captures every bucket on this batch, cut or filled to fit. The largest goes first, to size the pool."""
+    def warm_up(self, arguments: Sequence[Any], most_tokens: int) -> None:
+        """Captures the buckets on this batch, cut or filled to fit. The largest goes first, to size the pool.
+
+        No call of this graph has more than `most_tokens`, so the buckets past that count's are left out.
+        """
+        buckets = [size for size in self._buckets.sizes if size <= self._buckets.size_for(most_tokens)]
         with self._gpu.turn():
             sequences = max(sequences for sequences, _ in self._bound.select(arguments)[1].shapes)
             self._buckets.serve_up_to(sequences)
             for stretch in self._stretches:
                 stretch.is_warm = False
-            for bucket in _compat.progress(self._buckets.sizes[::-1], "ragged_compile: capturing"):
+            for bucket in _compat.progress(buckets[::-1], "ragged_compile: capturing"):
                 self._warm_bucket(arguments, bucket, sequences)
             for stretch in self._stretches:
                 stretch.note_warmed(arguments)
@@ -165,6 +174,7 @@ class CudaGraphs:
                 self._give_up_lean(why)
         values, selection = self._bound.select(arguments)
         selection.fit(bucket, (self._options.max_segments or self._buckets.segments_for(sequences)) * wants_full)
+        self._size_narrow_sets(selection)
         # The steps after the last stretch are left out, as they may write to the inputs.
         for part in self._parts[: self._parts.index(self._stretches[-1]) + 1]:
             if isinstance(part, Stretch):

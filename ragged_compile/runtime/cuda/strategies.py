@@ -47,7 +47,7 @@ class Strategy(abc.ABC):
 
     def key(self, call: StretchCall) -> Hashable:
         """Returns the key of this call's recording, which holds all that a recording is fixed to."""
-        return self.name, call.size
+        return self.name, *[call.selection.sizes[at] for at in call.stretch.row_sets]
 
     def refusal(self, call: StretchCall) -> str | None:
         """Says why it doesn't apply to this call. That is no fault, so the next strategy is tried in silence."""
@@ -81,7 +81,7 @@ class PiecewiseGraphs(Strategy):
 
     def capture(self, recorder: Recorder, call: StretchCall) -> list[BoundStep]:
         steps = call.stretch.steps
-        return [recorder.run_uncaptured(step) if step.run else recorder.whole(step, [step]) for step in steps]
+        return [recorder.whole(step, [step]) if step.piece else recorder.run_uncaptured(step) for step in steps]
 
 
 def _plans(call: StretchCall) -> list[Plan]:

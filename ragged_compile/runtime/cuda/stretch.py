@@ -1,5 +1,7 @@
 """A stretch is consecutive pieces and mixers over one row set, with no eager step between.
 
+It may end on a narrow row set, and then holds the steps that gather those rows too.
+
 A strategy is chosen for each stretch. Stretches are captured apart, so two towers need the sum of their buckets
 rather than the product.
 """
@@ -28,6 +30,34 @@ def plan_slots_of(program: Program, steps: Sequence[BoundStep]) -> list[Slots]:
     return list(dict.fromkeys(program.plans[step.run.step.plan] for step in steps if step.run))
 
 
+def row_set_of(slot: int, steps: Sequence[BoundStep]) -> int:
+    """Returns the row set of the first step that fills or reads a slot."""
+    return next(step.row_set for step in steps if slot in step.outputs or slot in step.inputs)
+
+
+def is_stretch(steps: Sequence[BoundStep]) -> bool:
+    """Tells one of the groups that `in_groups` returns from the other kind, which is a run of eager steps."""
+    return steps[0].kind is not Kind.EAGER
+
+
+def in_groups(steps: Sequence[BoundStep]) -> list[list[BoundStep]]:
+    """Splits steps into those of each stretch, and the runs of eager steps between them."""
+
+    def continues(group: list[BoundStep], step: BoundStep) -> bool:
+        if not is_stretch(group):
+            return step.kind is Kind.EAGER
+        if step.narrowing is not None:
+            return {step.narrowing, *(slot for earlier in group for slot in earlier.outputs)}.issuperset(step.inputs)
+        return step.kind is not Kind.EAGER and any(step.row_set == earlier.row_set for earlier in group)
+
+    groups: list[list[BoundStep]] = []
+    for step in steps:
+        if not (groups and continues(groups[-1], step)):
+            groups.append([])
+        groups[-1].append(step)
+    return groups
+
+
 class Stretch:
     """The steps of one stretch, with the CUDA graphs that have been captured for them."""
 
@@ -37,6 +67,7 @@ class Stretch:
         """`read_after_next` holds the slots that are still read once another stretch has replayed."""
         self.program, self.steps, self.gpu, self.largest_bucket = program, steps, gpu, largest_bucket
         self.summary, self.plan_slots, self.buffers = summary_of(steps), plan_slots_of(program, steps), Buffers()
+        self.row_sets = list(dict.fromkeys(step.row_set for step in steps))
         self._escaping = [slot for slot in self.summary.outputs if slot in read_after_next]
         self.is_warm, self._largest_captured = False, 0
         self.notes: dict[Any, Any] = {}  # Each strategy keeps here what it has worked out about the stretch.
@@ -48,6 +79,10 @@ class Stretch:
         self._weights = [slot for slot in self.summary.inputs if slot in program.weights]
         self._latest: tuple[list[int | None], Recordings] | None = None
         self._recordings: collections.OrderedDict[Any, Recordings] = collections.OrderedDict()
+
+    def row_set_of(self, slot: int) -> int:
+        """Returns the row set of one of the stretch's inputs or outputs."""
+        return row_set_of(slot, self.steps)
 
     def recordings_for(self, values: Sequence[Any]) -> Recordings | None:
         """Returns the recordings for the weights in `values`, or None if the weights keep moving.
@@ -72,7 +107,7 @@ class Stretch:
     def replay(self, steps: Sequence[BoundStep], values: list[Any], sizes: Sequence[int]) -> None:
         """Runs a recording. Results that the next stretch's replay would overwrite too early are copied out."""
         run_steps(steps, values, sizes)
-        running.count("replays", sum([step.kind is Kind.EAGER for step in steps]))  # The rest are uncaptured mixers.
+        running.count("replays", sum([step.kind is Kind.EAGER and step.narrowing is None for step in steps]))
         for slot in self._escaping:
             values[slot] = values[slot].clone()
 

@@ -20,7 +20,7 @@ class Summary(NamedTuple):
     """What the host reads back about a plan that was made on the device."""
 
     tokens: int
-    indexed: tuple[bool, ...]  # For each mask, it says whether some packed token isn't a key.
+    keys: tuple[int, ...]  # It counts each mask's keys.
     is_blind: bool  # A token that must see a key sees none.
 
 
@@ -48,12 +48,14 @@ class DevicePlanner:
             self._bands = torch.tensor(edges, dtype=torch.int32, device=device)
             self._tables = torch.zeros(len(bands), 5, self._pitch, dtype=torch.int32, device=device)
             self.places = torch.zeros(most_tokens, 2, dtype=torch.long, device=device)  # It becomes `Rows.places`.
+            self.last_key_index = self._tables[-1, 4]
             self._summaries = gpu.mailbox(len(bands), 3)
 
     def plan(self, marks: Tensor, positions: Tensor, room: int, segments: int) -> None:
         """Launches the planner on `marks`, which is [masks, sequences, columns].
 
-        `positions` gets each token's packed row, or -1 if it has none or that row would be `room` or later.
+        `positions[0]` gets each token's packed row, or -1 if it has none or that row would be `room` or later.
+        `positions[1]` gets its rank among the last mask's keys in the same way.
         """
         masks, sequences, columns = marks.shape
         buffers = marks, self._bands, self._tables, self.places, positions, self._summaries
@@ -65,7 +67,7 @@ class DevicePlanner:
         found = self._gpu.read(self._summaries)
         if is_blind := any([blind for _, _, blind in found]):
             self._summaries.zero_()  # The kernel sets that flag, but never clears it.
-        return Summary(found[0][0], tuple([tokens != keys for tokens, keys, _ in found]), is_blind)
+        return Summary(found[0][0], tuple([keys for _, keys, _ in found]), is_blind)
 
     def as_static(self, mask: int, on_host: Plan, indexed: bool) -> tuple[Tensor, Any]:
         """Returns one mask's table and header, for a capture.

@@ -87,6 +87,8 @@ class TritonKernel(AttentionKernel):
     def refusal(self, call: AttentionCall) -> str | None:
         if max(call.config.head_dim, call.config.value_dim) > MAX_HEAD_DIM:
             return f"it takes head sizes up to {MAX_HEAD_DIM}"
+        if call.config.trains_bias and torch.are_deterministic_algorithms_enabled():
+            return "it adds up a bias's gradient in no fixed order, and deterministic algorithms are on"
         return triton_refusal(call.config.device, call.config.dtype)
 
     def reluctance(self, call: AttentionCall) -> str | None:

@@ -34,7 +34,7 @@ def _ranks(flags, before):
 
 @triton.jit
 def _plan_sequence(
-    marks, band, tables, places, positions, summary, row, columns, packed, keys, room, BLOCK: tl.constexpr
+    marks, band, tables, places, positions, summary, row, rows, columns, packed, keys, room, BLOCK: tl.constexpr
 ):  # fmt: skip
     """Writes the intervals, key index and places of the sequence numbered `row`.
 
@@ -60,6 +60,9 @@ def _plan_sequence(
             tl.store(places + 2 * rank, row, fits)
             tl.store(places + 2 * rank + 1, column, fits)
             tl.store(positions + row * columns + column, tl.where(fits, rank, -1), column < columns)
+        if tl.program_id(1) == tl.num_programs(1) - 1:
+            among_keys = tl.where(fits & (is_key != 0), key_rank, -1)
+            tl.store(positions + (rows + row) * columns + column, among_keys, column < columns)
         if tl.max(_marked(marks, column, columns, MUST_SEE) * (hi == lo).to(tl.int32)) > 0:
             tl.store(summary + 2, 1)
 
@@ -104,8 +107,8 @@ def plan(
         tl.store(q_offsets + sequence, packed)
         tl.store(k_offsets + sequence, keys)
         _plan_sequence(
-            marks + sequence * columns, bands + 2 * mask, tables, places, positions, summary, sequence, columns,
-            packed, keys, room, ROW_BLOCK,
+            marks + sequence * columns, bands + 2 * mask, tables, places, positions, summary, sequence, rows,
+            columns, packed, keys, room, ROW_BLOCK,
         )  # fmt: skip
     else:
         tl.store(summary, packed)

@@ -1,6 +1,6 @@
 """The eager steps around a stretch, as three fused functions.
 
-    marks:   the masks                       ->  what the planner reads
+    marks:   the masks                       ->  what the planner reads, and the rows that the outputs will lack
     stage:   the inputs, the row index       ->  the graph's input buffers
     finish:  the graph's results, positions  ->  the outputs
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
-from ragged_compile.ops.select_on_device import SUBSTITUTES, DeviceSelection
+from ragged_compile.ops.select_on_device import SUBSTITUTES, DeviceSelection, Planned
 from ragged_compile.program import EagerStep, Kind, Program, SelectStep, Size, Step, TensorType
 from ragged_compile.runtime.code import filled, interpret
 from ragged_compile.runtime.cuda.lean.fused import Fused, Unsuited
@@ -47,6 +47,7 @@ class Edges:
         planned = {slot for slots in stretch.plan_slots for slot in slots}
         self.staged = [slot for slot in stretch.summary.inputs if slot not in program.weights | planned]
         self._results = stretch.summary.outputs
+        self._is_narrow = [stretch.row_set_of(slot) != self._space for slot in self._results]
         read_after = {*program.outputs, *(slot for step in self._after for slot in step.inputs)}
         self._read = sorted(read_after.union(self.staged, *(step.inputs for step in self._before)))
         self._kept = [slot for step in self._before for slot in step.outputs if slot in read_after]
@@ -86,21 +87,21 @@ class Edges:
         return [example(kind) for kind in self._types.values()]
 
     def _run_before(
-        self, sizes: Sequence[Any], tensors: Sequence[Tensor], steps: int | None, **planned: Tensor
+        self, sizes: Sequence[Any], tensors: Sequence[Tensor], planned: Planned, steps: int | None = None
     ) -> list[Any]:
         """Interprets the steps before the stretch, or only the first `steps` of them, and returns the slots."""
         kinds = self._signature.arguments
         values = [_size(kind, sizes) if isinstance(kind, Size) else None for kind in kinds] + [*self._program.initial]
         for slot, tensor in zip(self._types, tensors, strict=False):
             values[slot] = tensor
-        return self._run(self._before[:steps], values, **planned)
+        return self._run(self._before[:steps], values, planned)
 
-    def _run(self, steps: Sequence[Step], values: list[Any], **planned: Tensor) -> list[Any]:
+    def _run(self, steps: Sequence[Step], values: list[Any], planned: Planned) -> list[Any]:
         for step in steps:
             inputs = [values[slot] for slot in step.inputs]
             if isinstance(step, SelectStep):
                 given = filled(step.arguments, inputs)
-                results = [DeviceSelection(self._program.selector, given, self._space, **planned)]
+                results = [DeviceSelection(self._program.selector, given, self._space, planned)]
             else:
                 assert isinstance(step, EagerStep)
                 results = interpret(step.code, inputs, SUBSTITUTES)
@@ -110,11 +111,11 @@ class Edges:
 
     def _marks(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         head = self._program.head
-        marks = self._run_before(sizes, tensors, len(head))[head[-1].outputs[0]].marks()
+        selection = self._run_before(sizes, tensors, Planned(), len(head))[head[-1].outputs[0]]
         # The planner fills the second with positions.
-        return [marks, self._on_device(*marks.shape[1:], dtype=torch.int32)]
+        return [selection.marks(), self._on_device(2, *selection.shape, dtype=torch.int32), *selection.omitted()]
 
-    # `stage` and `finish` take one more size, which comes last: the number of packed rows.
+    # `stage` takes one more size, which comes last: the number of packed rows. `finish` also takes that of narrow rows.
 
     def _on_device(self, *shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._program.selector.spaces[self._space].device)
@@ -133,31 +134,35 @@ class Edges:
         tensors = (slot for slot in self._kept if isinstance(values[slot], Tensor))
         return [slot for slot in tensors if _compat.storage_id(values[slot]) not in inputs]
 
+    def _blank_plan(self, rows: Any) -> Planned:
+        return Planned(self._on_device(rows, 2, dtype=torch.long), self._on_device(rows, dtype=torch.int32))
+
     def _stage_examples(self, sizes: Sequence[Any]) -> list[Tensor]:
-        return [*self._examples(sizes[:-1]), self._on_device(sizes[-1], 2, dtype=torch.long), *self.buffers(sizes[-1])]
+        return [*self._examples(sizes[:-1]), *self._blank_plan(sizes[-1])[:2], *self.buffers(sizes[-1])]
 
     def _stage(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Fills the graph's input buffers, and returns the tensors that `finish` reads again."""
-        places, *buffers = tensors[len(self._types) :]
-        values = self._run_before(sizes[:-1], tensors, None, places=places)
+        places, narrowing, *buffers = tensors[len(self._types) :]
+        values = self._run_before(sizes[:-1], tensors, Planned(places, narrowing))
         for slot, buffer in zip(self.staged, buffers, strict=True):
             buffer.copy_(values[slot])
         return [values[slot] for slot in self._kept_of(values)]
 
     def _finish_examples(self, sizes: Sequence[Any]) -> list[Tensor]:
-        given = self._examples(sizes[:-1])
-        values = self._run_before(sizes[:-1], given, None, places=self._on_device(sizes[-1], 2, dtype=torch.long))
-        positions = self._on_device(*values[self._program.head[-1].outputs[0]].shape, dtype=torch.int32)
-        results = [self._on_device(sizes[-1], *shape, dtype=dtype) for shape, dtype in self.result_types]
+        given, rows = self._examples(sizes[:-2]), sizes[-2:]
+        values = self._run_before(sizes[:-2], given, self._blank_plan(rows[0]))
+        positions = self._on_device(2, *values[self._program.head[-1].outputs[0]].shape, dtype=torch.int32)
+        kinds = zip(self._is_narrow, self.result_types, strict=True)
+        results = [self._on_device(rows[is_narrow], *shape, dtype=dtype) for is_narrow, (shape, dtype) in kinds]
         kept = [values[slot] for slot in self._kept_of(values)]
         return [*given, positions, *results, *(x.new_empty_strided(x.shape, x.stride()) for x in kept)]
 
     def _finish(self, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
         positions, *made = tensors[len(self._types) :]
-        unread = self._on_device(sizes[-1], 2, dtype=torch.long)
-        values = self._run_before(sizes[:-1], tensors, None, places=unread, positions=positions)
+        planned = self._blank_plan(sizes[-2])._replace(positions=positions)
+        values = self._run_before(sizes[:-2], tensors, planned)
         kept = self._kept_of(values)
         for slot, tensor in zip((*self._results, *kept), made, strict=True):
             values[slot] = tensor
-        self._run(self._after, values)
+        self._run(self._after, values, planned)
         return [values[slot] for slot in self._program.outputs]

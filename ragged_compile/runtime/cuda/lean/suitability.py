@@ -26,7 +26,7 @@ def why_not_lean(program: Program, stretches: list[Stretch], kernel: str) -> str
         return "a mixer reads the host, a cache or a bias"
     if any((mask.query_space, mask.key_space) != (space, space) for mask in selector.masks):
         return "it has cross-attention"
-    if any(each.packed.terms for at, each in enumerate(selector.spaces) if at != space):
+    if any(each.packed.terms for at, each in enumerate(selector.spaces) if at not in stretch.row_sets):
         return "it has several row sets"
     if any(program.specs[slot].token_dim for slot in stretch.summary.inputs if slot in program.specs):
         return "an input doesn't have its tokens first"
