@@ -1,13 +1,4 @@
-"""The subcommands of `ragged-compile explain
-
-diff
-
-verify
-
-bench
-
-build MODEL`, and their exit codes.
-"""
+"""The subcommands of `ragged-compile`, and their exit codes."""
 
 import argparse
 import contextlib

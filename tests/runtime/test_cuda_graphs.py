@@ -165,7 +165,7 @@ def test_two_towers_capture_their_buckets_apart(gpu):
     model = compiled_copy(eager, **PIECEWISE)
     sizes = [3, 5], [20, 9], [40, 1]
     run_both(eager, model, [tower_batch(first, second) for first in sizes for second in sizes])
-    assert graphs_of(model) == (2 * 3 * 3, 9 * 2 * 3)
+    assert graphs_of(model) == (3 * 7, 9 * 7)  # Each tower has three pieces, and one has a narrow fourth.
 
 
 def test_weights_that_move_get_new_graphs(gpu):

@@ -216,7 +216,7 @@ def test_eager_steps_that_cannot_be_traced_are_planned_on_the_host(gpu):
 
 
 def test_a_kernel_that_cannot_be_captured_runs_piecewise(gpu):
-    eager = Encoder(heads=1).double()
+    eager = Encoder(heads=1, width=264)  # Triton doesn't take such a head, and torch's memory-efficient kernel does.
     model = lean_copy(eager)
     with unittest.TestCase().assertLogs("ragged_compile", logging.INFO) as logs:
         run_both(eager, model, batches()[:2])

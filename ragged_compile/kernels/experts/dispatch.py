@@ -77,12 +77,12 @@ def _configuration(call: ExpertCall) -> Hashable:
     return tuple(weights.shape), weights.stride(), weights.dtype, weights.device, allows_tf32(weights)
 
 
-EXPERTS = Family(
+EXPERTS: Family[ExpertCall] = Family(
     "the experts' product",
     [_GroupedMm(), _Triton()],
     FunctionKernel("torch", _loop_over_experts),
     device=lambda call: call.rows.device,
     configuration=_configuration,
-    is_right=lambda kernel, trial: agree(kernel.run(trial), _loop_over_experts(trial)),
+    is_right=lambda kernel, trial: agree(kernel.run(trial), EXPERTS.oracle.run(trial)),
     size_class=lambda call: len(call.rows).bit_length() // 3,
 )
