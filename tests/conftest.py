@@ -3,6 +3,7 @@ import os
 
 # Both must be set before torch is imported: it imports Triton, which reads the first once.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("RAGGED_COMPILE_CACHE", "off")  # Most tests watch a trace, and the cache has tests of its own.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -7,6 +7,7 @@ Where the call has gradients, an op under `no_grad` gets detached operands.
 """
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -54,6 +55,7 @@ class _Lowering:
     trains: bool
     regions: dict[fx.Node, VmapRegion]  # Each node of a region maps to that region.
     spellings: dict[fx.Node, Callable[..., Any]]
+    repeats: _compat.RepeatedCalls = dataclasses.field(default_factory=_compat.RepeatedCalls)
 
 
 class _Interpreter(fx.Interpreter):
@@ -124,7 +126,14 @@ class _Interpreter(fx.Interpreter):
             return self._run_checkpoint(*args)
         if spelling := self._lowering.spellings.get(self._node):
             return spelling(*args)
-        return super().call_function(SPELLED_OUT.get(target, target), args, kwargs)
+        return self._traced(super().call_function, SPELLED_OUT.get(target, target), args, kwargs)
+
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._traced(super().call_method, target, args, kwargs)
+
+    def _traced(self, run: Callable[..., Any], target: Any, args: Any, kwargs: Any) -> Any:
+        afresh, is_quick = functools.partial(run, target, args, kwargs), _compat.features.QUICK_TRACING.is_on
+        return self._lowering.repeats.trace(target, args, kwargs, afresh) if is_quick else afresh()
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:

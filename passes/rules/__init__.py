@@ -3,6 +3,7 @@
 from ragged_compile.passes.rules.links import BROADCAST, MIXED, Aligned, Link, broadcast, quotient
 from ragged_compile.passes.rules.properties import PROPERTIES, Op, is_a, summed_length
 from ragged_compile.passes.rules.table import (
+    DECLARED,
     RULES,
     along,
     declared,
@@ -17,6 +18,7 @@ from ragged_compile.passes.rules.table import (
 
 __all__ = [
     "BROADCAST",
+    "DECLARED",
     "MIXED",
     "PROPERTIES",
     "RULES",

@@ -164,6 +164,9 @@ def channels(node: fx.Node) -> Links | None:
     return [(source, _except(node, [1]) if source is node.args[0] else weight) for source in _tensors(node)]
 
 
+DECLARED: dict[str, tuple[list[str], int]] = {}  # It has the arguments of each use of `per_token`, by the op's name.
+
+
 def declared(names: list[str], feature_dims: int) -> Rule:
     """Returns the rule for an op whose arguments `names` hold tokens in all but their last `feature_dims` axes."""
 

@@ -10,7 +10,7 @@ with features.CORE.needs():
     from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
     from torch.fx.experimental.symbolic_shapes import guard_or_false
     from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_leaves_with_path, tree_map_only, tree_unflatten
 
     from ragged_compile._compat.autograd import (
         AUTOCAST_DEVICES,
@@ -48,7 +48,6 @@ with features.CORE.needs():
         RECOMPILE_LIMIT,
         Miss,
         between_compiles,
-        guard_unguarded_reads,
         is_skipped,
         keep_address,
         may_vary,
@@ -56,6 +55,7 @@ with features.CORE.needs():
         optimizer,
         retrace_breaking_at_values,
         tracing_alone,
+        watch_frames,
         watch_recompile_limit,
     )
     from ragged_compile._compat.frames import (
@@ -111,6 +111,7 @@ with features.CORE.needs():
     )
     from ragged_compile._compat.probes import run_probes
     from ragged_compile._compat.recompiles import note_calling_thread
+    from ragged_compile._compat.repeated_ops import RepeatedCalls
     from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (
@@ -172,7 +173,7 @@ with features.CORE.needs():
         wants_graph_code,
     )
     from ragged_compile._compat.triton import TritonLauncher
-    from ragged_compile._compat.unguarded_reads import replaced_function
+    from ragged_compile._compat.unguarded_reads import has_patched_tensor_methods, replaced_function
     from ragged_compile._compat.wrappers import (
         as_plain_tensors,
         before_taking_data,

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import gc
 import logging
 import os
@@ -14,16 +15,18 @@ import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor
-from torch._dynamo import convert_frame, exc, trace_rules
+from torch._dynamo import convert_frame, exc, external_utils, trace_rules
 from torch._dynamo.backends.registry import _BACKENDS
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ragged_compile._compat import features, patches
 from ragged_compile._compat.checkpoints import allowing_undone_effects
-from ragged_compile._compat.frames import find_caller, is_our_backend
+from ragged_compile._compat.frames import is_our_backend, running_context
+from ragged_compile._compat.layer_sizes import sharing_sizes_among_layers
 from ragged_compile._compat.messages import reordering_messages
 from ragged_compile._compat.recompiles import Floats
+from ragged_compile._compat.repeated_ops import remembering_results
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
 from ragged_compile._compat.size_arithmetic import remembering_size_arithmetic
 from ragged_compile._compat.tools import quiet_fake_errors
@@ -97,6 +100,16 @@ class Miss:
     def __init__(self, frame: Any, convert: Callable[[], ConvertFrameReturn]) -> None:
         self._frame, self._convert, self.code = frame, convert, frame.f_code
 
+    @property
+    def is_passed_over(self) -> bool:
+        """Whether Dynamo will leave the frame as it is. It does trace the wrappers that it puts around such frames."""
+        return is_skipped(self.code) and self.code.co_filename != external_utils.__file__
+
+    @property
+    def values(self) -> list[Any]:
+        """The frame's arguments, and the variables that it closes over."""
+        return list(self._frame.f_locals.values())
+
     def compile(self) -> ConvertFrameReturn:
         return self._convert()
 
@@ -106,10 +119,12 @@ class Miss:
             result = self._convert()
         return result, CompiledFrame(self._frame, result, found[-1]) if result.guarded_code and found else None
 
-    def adopt(self, saved: SavedFrame, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
-        """Uses a saved frame in place of a trace, or returns why it doesn't fit."""
+    def adopt(
+        self, saved: SavedFrame, make_graph: Callable[[], Callable[..., Any]], serves: Callable[[], bool] = lambda: True
+    ) -> ConvertFrameReturn | Mismatch:
+        """Uses a saved frame in place of a trace for as long as `serves()` holds, or returns why it doesn't fit."""
         with tracing_alone():
-            return saved.adopt(self._frame, make_graph)
+            return saved.adopt(self._frame, make_graph, serves)
 
     @staticmethod
     def run_eagerly() -> ConvertFrameReturn:
@@ -159,7 +174,6 @@ class _ConfiguredCallback:
                     features.FEW_RECOMPILES.optional(self._floats.varying),
                     features.SUBSTITUTES.optional(reordering_messages),
                     features.SUBSTITUTES.optional(allowing_undone_effects),
-                    features.QUICK_TRACING.optional(remembering_size_arithmetic),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
@@ -202,34 +216,45 @@ def watch_recompile_limit(on_hit: Callable[[Any], None]) -> None:
 
     def watch(record: logging.LogRecord) -> bool:
         if str(record.msg).startswith("torch._dynamo hit config."):
-            on_hit(find_caller().context)
+            on_hit(running_context())
         return True
 
     patches.LIMIT_LOG.target().addFilter(watch)
 
 
-def guard_unguarded_reads(on_replaced: Callable[[Any], None]) -> None:
-    """Gives each frame that is traced for our backend from here on a guard on what Dynamo read without one.
+def watch_frames(on_miss: Callable[[Miss, Any], Any], on_replaced: Callable[[Any], None]) -> None:
+    """Shows `on_miss` each frame that is about to be traced for our backend, with its `Caller.context`.
 
-    While a function of torch's is replaced, nothing is traced, and `on_replaced` is given the `Caller.context`.
+    A frame that it has traced gets a guard on what Dynamo read without one. While a function of torch's is replaced,
+    nothing is traced, and `on_replaced` is given the context.
     """
 
-    def guarding(stock: Callable[..., ConvertFrameReturn]) -> Callable[..., ConvertFrameReturn]:
-        def convert(converter: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+    def traced(convert: Callable[[], ConvertFrameReturn]) -> ConvertFrameReturn:
+        with (
+            tracing_alone(),
+            features.QUICK_TRACING.optional(remembering_size_arithmetic),
+            features.QUICK_TRACING.optional(remembering_results),
+            features.QUICK_TRACING.optional(sharing_sizes_among_layers),
+            features.SAVING.optional(recording_reads) as reads,
+        ):
+            result = convert()
+        if result.guarded_code:
+            add_guard(result.guarded_code.guard_manager, reads if isinstance(reads, dict) else {})
+        return result
+
+    def watching(stock: Callable[..., ConvertFrameReturn]) -> Callable[..., ConvertFrameReturn]:
+        def convert(converter: Any, frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+            as_stock = functools.partial(stock, converter, frame, *args, **kwargs)
             if not is_our_backend(converter):
-                return stock(converter, *args, **kwargs)
+                return as_stock()
             if replaced_function():
-                on_replaced(find_caller().context)
+                on_replaced(running_context())
                 return Miss.run_eagerly()
-            with convert_frame.compile_lock, features.SAVING.optional(recording_reads) as reads:
-                result = stock(converter, *args, **kwargs)
-            if result.guarded_code:
-                add_guard(result.guarded_code.guard_manager, reads if isinstance(reads, dict) else {})
-            return result
+            return on_miss(Miss(frame, functools.partial(traced, as_stock)), running_context())
 
         return convert
 
-    patches.FRAMES.install(guarding)
+    patches.FRAMES.install(watching)
 
 
 def keep_address(tensor: Tensor) -> None:

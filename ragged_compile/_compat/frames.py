@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -108,6 +109,12 @@ def find_caller(is_harmless: Callable[[types.FrameType], bool] = lambda frame: F
         waiting.append(frames[resumes])
     reader = f"{waiting[0].f_code.co_filename}:{waiting[0].f_lineno}" if waiting else None
     return Caller(frame.f_locals.get("self"), reader, resumes > 0)
+
+
+def running_context() -> Any:
+    """Returns the `Caller.context` of the innermost compiled call on the stack, or None if there is none."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_compile_wrapper(frame))
+    return next((frame.f_locals.get("self") for frame in frames), None)
 
 
 def compile_context(compiled: Any) -> Any:

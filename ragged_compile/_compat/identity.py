@@ -23,7 +23,7 @@ class Unportable(Exception):
     """Something can't be carried to another process. The message says what."""
 
 
-def _digest(*parts: Any) -> str:
+def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -36,7 +36,7 @@ def digest_of_code(code: types.CodeType) -> str:
     """Returns a hash of a code object, in which comments, line numbers and the file's path don't count."""
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-    return _digest(code.co_code, code.co_exceptiontable, names, counts, Describer().describe(code.co_consts))
+    return digest(code.co_code, code.co_exceptiontable, names, counts, Describer().describe(code.co_consts))
 
 
 class Describer:
@@ -56,7 +56,7 @@ class Describer:
         inner = [getattr(item, name, None) for name in ("__func__", "fget", "func")]
         descriptors = staticmethod | classmethod | property | functools.cached_property | functools.partialmethod
         if isinstance(item, descriptors):
-            return [digest for part in inner for digest in self._function(part)]
+            return [each for part in inner for each in self._function(part)]
         if not (inspect.isfunction(item) or isinstance(item, functools._lru_cache_wrapper)):
             return []
         own = []
@@ -94,7 +94,7 @@ class Describer:
             methods += [[(name, [repr(x)]) for name, x in constants]] * bool(constants)
             if others := [*self._patches_of_torch(kind), *self._field_defaults(kind)]:
                 methods.append(others)
-            self._classes[kind] = self._name(kind) + f" {_digest(methods)}" * bool(methods)
+            self._classes[kind] = self._name(kind) + f" {digest(methods)}" * bool(methods)
         return self._classes[kind]
 
     def describe(self, item: Any) -> str:
@@ -128,7 +128,7 @@ class Describer:
         if getattr(item, "_dynamo_marked_constant", False) is True:
             raise Unportable(f"the result of {self._name(item)} is a constant of the graph")
         if code := self._function(item):
-            return f"{self._name(item)} {_digest(code)}"
+            return f"{self._name(item)} {digest(code)}"
         if dataclasses.is_dataclass(item) and not isinstance(item, torch.nn.Module):
             return self._contents([getattr(item, field.name, None) for field in dataclasses.fields(item)])
         if isinstance(item, torch.nn.Module):  # Dynamo guards on each attribute that it reads.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -169,7 +170,8 @@ def inductor_compile_bare(
     return bare[0] if bare else lambda given: wrapped(*given)
 
 
-def cache_folder() -> str:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+def cache_folder() -> tuple[str, bool]:
+    """Returns the folder of Inductor's caches, and whether that is its default rather than the user's choice."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    return cache_dir()
+    return cache_dir(), os.path.abspath(cache_dir()) == os.path.abspath(default_cache_dir())

@@ -142,3 +142,10 @@ SIZE_ARITHMETIC = _patch(
     features.QUICK_TRACING, Lifetime.TRACE, "fx.experimental.sym_node:SymNode",
     "add sub mul int_floordiv mod sym_max eq ne lt le gt ge sym_and sym_or", "Remembers arithmetic on sizes",
 )  # fmt: skip
+FAKE_RESULTS = _patch(
+    features.QUICK_TRACING, Lifetime.TRACE, "_dynamo.utils", "run_node", "Remembers the types of repeated ops' results"
+)
+NEW_SYMBOLS = _patch(
+    features.QUICK_TRACING, Lifetime.TRACE, "fx.experimental.symbolic_shapes:ShapeEnv", "create_symbol",
+    "Gives the layers of a cache the same symbols for their sizes",
+)  # fmt: skip

@@ -7,6 +7,7 @@ after which a stored tensor is no longer noticed. They run once, before the firs
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -33,6 +34,7 @@ from ragged_compile._compat import (
     messages,
     patches,
     recompiles,
+    repeated_ops,
     saved_frames,
     size_arithmetic,
     substitutes,
@@ -233,6 +235,22 @@ def _quick_tracing() -> None:
     with size_arithmetic.remembering_size_arithmetic():
         sizes = [first * second, first * second, first * first, second - first]
     expect(list(map(tensors.size_hint, sizes)) == [15, 15, 9, 2], "arithmetic on sizes is remembered rightly")
+
+    def lower(x: Tensor) -> Tensor:
+        repeats = repeated_ops.RepeatedCalls()
+        for _ in range(3):
+            x = repeats.trace(torch.sin, (x,), {}, functools.partial(torch.sin, x))
+        return x
+
+    mode, sizes = inductor.symbolic_sizes([3, 5])
+    with torch.inference_mode(False), mode, repeated_ops.remembering_results():
+        found, graph = [torch.empty(sizes, device="cpu")], fx.Graph()
+        for name in ("t", "exp") * 3:
+            found.append(utils.run_node(None, graph.call_method(name), (found[-1],), {}, None))
+    storages = list(map(tensors.storage_id, found))
+    expect(storages[-2] == storages[-3] != storages[-1] and found[-2]._base is found[-3], "a repeated view is a view")
+    lowered, x = graphs.trace_pre_dispatch(lower, found[:1], mode), torch.ones(2, 3, device="cpu")
+    expect(torch.equal(lowered(x), x.sin().sin().sin()), "a repeated op is lowered as the first was")
 
 
 @torch.compiler.assume_constant_result

@@ -24,7 +24,7 @@ import torch
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
-from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
+from ragged_compile._compat.identity import Describer, Unportable, digest, digest_of_code
 from ragged_compile._compat.unguarded_reads import Reads, add_guard, preceded_by, recording_reads
 
 with SAVING.needs():
@@ -48,8 +48,8 @@ _Fact = Callable[..., Any]  # It takes the guarded value, and the guard's own ar
 
 
 def _tensor_fact(x: torch.Tensor, sizes: Sequence[int | None]) -> Any:
-    """Returns what a tensor's guard checks. A size that was traced as dynamic is left out."""
-    fixed = [size if wanted is not None else None for size, wanted in zip(x.shape, sizes, strict=False)]
+    """Returns what a tensor's guard checks. Of a size that was traced as dynamic, it tells only if that is over 1."""
+    fixed = [size if wanted is not None else size > 1 for size, wanted in zip(x.shape, sizes, strict=False)]
     return type(x), str((x.dtype, x.device, x.requires_grad, x.ndim, fixed, torch._C._dispatch_keys(x)))
 
 
@@ -323,8 +323,11 @@ class SavedFrame:
     head: bytes  # It holds the guards on the call's arguments, and the globals.
     body: bytes
     packages: frozenset[str]
+    identity: str  # It is a hash of all its facts, which another trace of the same call would share.
 
-    def adopt(self, frame: Any, make_graph: Callable[[], Callable[..., Any]]) -> ConvertFrameReturn | Mismatch:
+    def adopt(
+        self, frame: Any, make_graph: Callable[[], Callable[..., Any]], serves: Callable[[], bool]
+    ) -> ConvertFrameReturn | Mismatch:
         """Checks each fact on a live frame. If all hold, it rebuilds the guards and returns code for Dynamo's cache."""
         state, device = convert_frame.GlobalStateGuard(), torch.utils._device.CURRENT_DEVICE
         modes, dual_level = torch.overrides._get_current_function_mode_stack(), torch.autograd.forward_ad._current_level
@@ -356,7 +359,7 @@ class SavedFrame:
             manager = guards.CheckFunctionManager(frame.f_code, output, shape_code_parts=shapes)
         if not manager.guard_manager.check(scope["L"]):
             return Mismatch(str(manager.guard_manager.check_verbose(scope["L"]).verbose_code_parts[:1]), False)
-        add_guard(manager.guard_manager, body.reads)
+        add_guard(manager.guard_manager, body.reads, serves)
         name = f"{_GRAPH}_{uuid.uuid4().hex}"
         names = tuple(name if n == body.graph_name else n for n in body.bytecode.co_names)
         code = body.bytecode.replace(co_names=names)
@@ -406,4 +409,6 @@ class CompiledFrame:
         builtins = renamed[own.builtins]
         body = _Body(own.on_model, own.key_order, own.shapes, bytecode, builtins, self._graph_name, own.reads)
         parts = dumps((own.on_call, added), renamed), dumps(body, renamed)
-        return SavedFrame(digest_of_code(self._code), own.ambient, *parts, frozenset(own.packages))
+        facts = sorted(guard.fact for guard in own.on_model), sorted((x.source.name, x.fact) for x in own.on_call)
+        identity = digest(facts, own.ambient, sorted(own.shapes), sorted(own.reads.values()))
+        return SavedFrame(digest_of_code(self._code), own.ambient, *parts, frozenset(own.packages), identity)

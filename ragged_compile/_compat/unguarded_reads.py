@@ -15,10 +15,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
+from ragged_compile._compat.identity import digest_of_code
 
 with SAVING.needs():
     from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
@@ -85,6 +86,23 @@ class Definition(NamedTuple):
         return f"the {code.co_name} of line {code.co_firstlineno}" if code else f"a {type(found).__name__}"
 
 
+_known_methods: tuple[dict[str, object], str] = {}, ""
+
+
+class TensorMethods(NamedTuple):
+    """The methods that the program has put on `torch.Tensor`. A graph calls them by name, and no guard covers them."""
+
+    def __str__(self) -> str:
+        return "what has been put on torch.Tensor"
+
+    def fact(self) -> str:
+        global _known_methods
+        if vars(Tensor) != _known_methods[0]:
+            own = {name: x for name, x in vars(Tensor).items() if inspect.isfunction(x) and not _is_torchs_own(x)}
+            _known_methods = dict(vars(Tensor)), ", ".join(f"{n} {digest_of_code(x.__code__)}" for n, x in own.items())
+        return _known_methods[1] or "nothing"
+
+
 def _definition_of(function: Any) -> Definition | None:
     called = vars(function := function.realize()).get("value", vars(function).get("fn"))
     is_layer = isinstance(called, nn.Module)
@@ -121,7 +139,8 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-Reads = dict[NameRead | FoldedCall | Definition, str]
+Read = NameRead | FoldedCall | Definition | TensorMethods
+Reads = dict[Read, str]
 
 _last_look: tuple[dict[str, object], str | None] = {}, None
 
@@ -148,19 +167,24 @@ def replaced_function() -> str | None:
     return _last_look[1]
 
 
-def _may_change(read: NameRead | FoldedCall | Definition) -> bool:
+def has_patched_tensor_methods() -> bool:
+    """Tells whether the program has given `torch.Tensor` a method of its own, whose code no guard would cover."""
+    return TensorMethods().fact() != "nothing"
+
+
+def _may_change(read: Read) -> bool:
     """Tells whether a read's result may change within a process, as torch's own state and the environment do."""
     if isinstance(read, FoldedCall):
         return str(getattr(read.function, "__module__", "")).startswith("torch")
-    return isinstance(read, Definition) or read.module is None
+    return not isinstance(read, NameRead) or read.module is None
 
 
-def add_guard(guard_manager: Any, reads: Reads) -> None:
+def add_guard(guard_manager: Any, reads: Reads, serves: Callable[[], bool] = lambda: True) -> None:
     """Has a compiled frame serve a call only while those reads still give what they gave when it was traced."""
     facts = [(read, fact) for read, fact in reads.items() if _may_change(read)]
 
     def holds(local_variables: object) -> bool:
-        return not replaced_function() and all([read.fact() == fact for read, fact in facts])
+        return serves() and not replaced_function() and all([read.fact() == fact for read, fact in facts])
 
     guard_manager.root.add_epilogue_lambda_guard(holds, ["torch's functions and the environment are unchanged"], None)
 
@@ -168,7 +192,7 @@ def add_guard(guard_manager: Any, reads: Reads) -> None:
 @contextlib.contextmanager
 def recording_reads() -> Iterator[Reads]:
     """Yields a dict that collects each unguarded read of the block's traces, with its fact."""
-    reads: Reads = {}
+    reads: Reads = {TensorMethods(): TensorMethods().fact()}
 
     def note(module: str | None, name: str) -> None:
         if (read := NameRead(module, name)) not in reads:

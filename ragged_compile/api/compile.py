@@ -57,7 +57,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
 
     A module or a pipeline is changed in place and returned. On a function or a `forward` method this is a decorator,
     bare or with options. The options are `pad_rows`, `compiler`, `kernel`, `cudagraphs`, `token_buckets`,
-    `max_segments`, `freeze`, `strict`, `check` and `background`; `mode` is accepted as in `torch.compile`.
+    `max_segments`, `freeze`, `strict`, `check`, `background` and `cache`; `mode` is accepted as in `torch.compile`.
     """
     availability.require(_compat.features.CORE)
     mode = options.pop("mode", None)

@@ -33,4 +33,5 @@ def per_token(op: Declared, *, arguments: Sequence[str] | None = None, feature_d
         declared[overload] = names
     for overload, names in declared.items():
         rules.RULES[overload] = rules.declared(names, feature_dims)
+        rules.DECLARED[str(overload)] = names, feature_dims
     return op

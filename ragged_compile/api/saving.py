@@ -46,8 +46,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
             "this model has compiled nothing yet; call ragged_compile.warmup first, or ask explain why not"
         )
     manifest = {
-        "options": dataclasses.asdict(store.options),
-        "software": setting.software(package for each in frames for package in each.frame.packages),
+        "options": {name: x for name, x in dataclasses.asdict(store.options).items() if name != "cache"},
+        "software": setting.software(package for each in frames for package in each.packages),
         "machine": setting.machine(),
         "model": _structure(model),
         "graphs": len(frames),

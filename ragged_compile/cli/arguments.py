@@ -17,7 +17,7 @@ _COMMANDS = {
     "explain": "tell what packs, what doesn't and why",
     "diff": "show the graph before and after, or compare two saved reports",
     "verify": "compare with the uncompiled model",
-    "bench": "time it against eager, torch.compile and length-sorted batches",
+    "bench": "time it against eager, torch.compile and length-sorted batches, and find the break-even",
     "build": "warm it up, and save the program for ragged_compile.load",
 }
 
@@ -61,6 +61,15 @@ def parser() -> argparse.ArgumentParser:
     build("-o", "--output", type=Path, default=Path("program.ragged"), metavar="FILE", help="(program.ragged)")
     build("--generate", action="store_true", help="cover a language model's generate, and not one forward")
     build("--freeze", action="store_true", help="as in compile")
-    commands["bench"].add_argument("--rounds", type=_count, default=3, metavar="N", help="(3)")
-    commands["bench"].add_argument("--quick", action="store_true", help="leave out plain torch.compile")
+    bench = commands["bench"].add_argument
+    bench("--rounds", type=_count, metavar="N", help="time all the texts N times (as many as fit in a minute, up to 3)")
+    rivals = commands["bench"].add_mutually_exclusive_group().add_argument
+    rivals("--torch-compile", action="store_true", default=None, help="time plain torch.compile on a deep model too")
+    rivals("--quick", action="store_false", dest="torch_compile", default=None, help="leave out plain torch.compile")
+    job = "list the cached graphs, or remove them"
+    cache = choices.add_parser("cache", help=job, description=job, allow_abbrev=False).add_argument
+    cache("action", nargs="?", choices=("list", "clear"), default="list", help="(list)")
+    cache("--clear", action="store_true", help="the same as clear")
+    cache("--folder", help="the folder that was given as cache=, if not the usual one")
+    cache("--json", action="store_true", help="print the result as JSON")
     return top

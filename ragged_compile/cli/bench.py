@@ -1,11 +1,14 @@
 """The `bench` subcommand. It times a model in up to four ways, which take turns so that noise affects them alike."""
 
 import contextlib
+import math
 import statistics
 import time
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 import ragged_compile
 from ragged_compile import _compat
@@ -14,6 +17,15 @@ from ragged_compile.core.remarks import first_line
 
 EAGER, COMPILED, SORTED, OURS = "padded eager", "torch.compile", "eager, sorted by length", "ragged_compile"
 _WORTH_HAVING = 1.15  # The verdict calls any smaller speed-up little to gain.
+_ROUND_SECONDS, _MOST_ROUNDS = 5.0, 3  # By default, eager's share of a round takes about this long at most.
+_MOST_WEIGHTS = 120  # Plain torch.compile takes about half a minute for a model with this many weight tensors.
+
+
+class Plan(NamedTuple):
+    """How much to time. With no `rounds`, the rounds and the batches are cut so that it ends within about a minute."""
+
+    rounds: int | None
+    with_torch_compile: bool | None  # With None, only a model that is shallow enough to compile quickly gets it.
 
 
 def _seconds(model: Any, batches: list[Batch], device: torch.device) -> float:
@@ -41,16 +53,26 @@ def _verdict(speed_ups: dict[str, float], stats: Any) -> str:
     return f"{ours:.2f}x padded eager, and {ours / speed_ups[rival]:.2f}x the best other way ({rival})."
 
 
-def measure(workload: Workload, texts: list[str], size: int, rounds: int, options: dict[str, Any], skip: bool) -> Any:
-    """Times each contender for `rounds` rounds on batches of `size` texts, and returns the results as JSON data.
+def _break_even(first: Mapping[str, float], per_batch: Mapping[str, float]) -> dict[str, float] | None:
+    """Returns how long a job must be to win back our first call, in batches and in eager's seconds, if it ever does."""
+    if (gain := per_batch[EAGER] - per_batch[OURS]) <= 0:
+        return None
+    batches = 1 + math.ceil(max(0.0, first[OURS] - first[EAGER]) / gain)
+    return {"batches": batches, "seconds": batches * per_batch[EAGER]}
 
-    `skip` leaves out plain torch.compile, which takes longest to start.
-    """
+
+def measure(workload: Workload, texts: list[str], size: int, options: dict[str, Any], plan: Plan) -> Any:
+    """Times each contender on batches of `size` texts, and returns the results as JSON data."""
     model, device, batches = workload.model, workload.loading.device, workload.batches(texts, size)
-    ours = ragged_compile.compile(uncompiled_twin(model), **options)
+    ours = ragged_compile.compile(uncompiled_twin(model), **options | {"cache": False})
     model = uncompiled_twin(model)
+    first = {EAGER: _seconds(model, batches[:1], device)}
+    if plan.rounds is None:  # A slow model is timed on fewer batches. Sorting needs two, to differ from eager.
+        batches = batches[: max(2, int(_ROUND_SECONDS / first[EAGER]))]
+        texts = texts[: size * len(batches)]
     contenders = {EAGER: (model, batches)}
-    if not skip:
+    is_shallow = not isinstance(model, nn.Module) or len(list(model.parameters())) <= _MOST_WEIGHTS
+    if is_shallow if plan.with_torch_compile is None else plan.with_torch_compile:
         contenders[COMPILED] = torch.compile(uncompiled_twin(model), dynamic=True), batches
         # Start Dynamo and Inductor here, or whichever contender compiled first would pay for that.
         with contextlib.suppress(Exception):
@@ -59,8 +81,8 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
         contenders[SORTED] = model, workload.batches(workload.by_length(texts), size)
     contenders[OURS] = ours, batches
 
-    first, failures = {}, {}
-    for name in _compat.progress(list(contenders), "compiling"):
+    failures = {}
+    for name in _compat.progress(list(contenders)[1:], "compiling"):
         runner, inputs = contenders[name]
         try:
             first[name] = _seconds(runner, inputs[:1], device)
@@ -71,6 +93,7 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
                 raise
             failures[name] = first_line(error)
             del contenders[name]
+    rounds = plan.rounds or max(1, min(_MOST_ROUNDS, int(_MOST_ROUNDS * _ROUND_SECONDS / len(batches) / first[EAGER])))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     turns = [name for turn in range(rounds) for name in list(contenders)[:: -1 if turn % 2 else 1]]
     for name in _compat.progress(turns, "timing"):
@@ -79,17 +102,18 @@ def measure(workload: Workload, texts: list[str], size: int, rounds: int, option
     speed_ups = {
         name: statistics.median(a / b for a, b in zip(times[EAGER], own, strict=True)) for name, own in times.items()
     }
-    stats = ragged_compile.stats(ours)
+    stats, seconds = ragged_compile.stats(ours), {name: statistics.median(own) for name, own in times.items()}
     return {
         "device": str(device),
         "batches": len(batches),
         "rounds": rounds,
         "real_token_share": stats.packed_tokens / stats.padded_tokens if stats.padded_tokens else None,
         "contenders": {
-            name: {"speed_up": speed_ups[name], "seconds": statistics.median(own), "first_call_seconds": first[name]}
-            for name, own in times.items()
+            name: {"speed_up": speed_ups[name], "seconds": own, "first_call_seconds": first[name]}
+            for name, own in seconds.items()
         },
         "failures": failures,
+        "break_even": _break_even(first, {name: own / len(batches) for name, own in seconds.items()}),
         "verdict": _verdict(speed_ups, stats),
     }
 
@@ -100,4 +124,8 @@ def render(result: Any) -> str:
     for name, row in result["contenders"].items():
         lines.append(f"{name:26}{row['speed_up']:8.2f}x{row['seconds']:9.2f}{row['first_call_seconds']:10.1f} s")
     lines += [f"{name:26}failed: {why}" for name, why in result["failures"].items()]
-    return "\n".join([*lines, "", result["verdict"]])
+    sentence = "It never breaks even."
+    if even := result["break_even"]:
+        job = f"batch {even['batches']}, or {even['seconds']:.1f} s of eager's work"
+        sentence = f"A first run breaks even after {job}. Later runs find its graphs cached."
+    return "\n".join([*lines, "", sentence, result["verdict"]])

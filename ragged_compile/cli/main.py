@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ from ragged_compile.debug.diff import wants_color
 from ragged_compile.debug.render_text import counted, printable
 from ragged_compile.debug.report import Report
 from ragged_compile.debug.verify import NothingToCompare, Verification
+from ragged_compile.frontend.saving.cache import Cache
+from ragged_compile.kernels import disk_cache
 
 DONE, DIFFERS, MISTAKE, NOT_PACKED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
@@ -138,7 +141,8 @@ def _verify(flags: argparse.Namespace) -> _Reply:
 
 def _bench(flags: argparse.Namespace) -> _Reply:
     job = _Setup(flags)
-    result = bench.measure(job.workload, job.texts, flags.batch_size, flags.rounds, job.options, flags.quick)
+    plan = bench.Plan(flags.rounds, flags.torch_compile)
+    result = bench.measure(job.workload, job.texts, flags.batch_size, job.options, plan)
     return _Reply(NOT_PACKED if result["real_token_share"] is None else DONE, printable(bench.render(result)), result)
 
 
@@ -158,6 +162,9 @@ def _build(flags: argparse.Namespace) -> _Reply:
             ragged_compile.warmup(model, job.workload.takes_texts(job.texts))
         else:
             ragged_compile.warmup(model, *args, **kwargs)
+    # The library calls its backbone with other arguments than a direct caller does, so the program gets both kinds.
+    if (whole := models.in_its_library(os.path.expanduser(flags.model), job.workload)) and whole.takes_texts:
+        ragged_compile.warmup(whole.model, whole.takes_texts(job.texts))
     try:
         ragged_compile.save(model, flags.output)
     except OSError as error:
@@ -168,15 +175,32 @@ def _build(flags: argparse.Namespace) -> _Reply:
     return _Reply(DONE if stats.packed_calls else NOT_PACKED, text, data)
 
 
+def _cache(flags: argparse.Namespace) -> _Reply:
+    cache = Cache.named(flags.folder or True) or Cache(disk_cache.folder())  # It may be off, and still hold files.
+    entries, clears = cache.entries(), flags.clear or flags.action == "clear"
+    total = f"{counted(len(entries), 'graph')}, {sum(each['bytes'] for each in entries) / 2**20:.1f} MiB"
+    data = {"folder": str(cache.folder), "removed" if clears else "entries": entries}
+    if clears:
+        for each in entries:
+            cache.remove(each["file"])
+        if cache.files():
+            raise UsageError(f"can't remove all the files in {cache.folder}")
+        return _Reply(DONE, printable(f"removed {total}, from {cache.folder}"), data)
+    lines = [f"{time.ctime(each['used'])}{each['bytes'] >> 10:8} KiB  {each['model']}" for each in entries]
+    return _Reply(DONE, "\n".join(map(printable, [*lines, f"{total}, in {cache.folder}"])), data)
+
+
+_COMMANDS = {"explain": _explain, "diff": _diff, "verify": _verify, "bench": _bench, "build": _build, "cache": _cache}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit code."""
     flags = arguments.parser().parse_args(argv)
     flags.color = wants_color()
-    command = {"explain": _explain, "diff": _diff, "verify": _verify, "bench": _bench, "build": _build}[flags.command]
     try:
         # A model's own prints go to stderr, so that stdout holds only the result.
         with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
-            outcome = command(flags)
+            outcome = _COMMANDS[flags.command](flags)
     except (UsageError, UnavailableError, NothingToCompare) as error:
         _tell(f"ragged-compile: error: {error}")
         return MISTAKE

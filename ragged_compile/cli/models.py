@@ -72,6 +72,51 @@ def _from_pretrained(name: str, loading: Loading) -> Workload:
     return _with_tokenizer(model.eval().to(loading.device), tokenizer, loading)
 
 
+def in_its_library(name: str, workload: Workload) -> Workload | None:
+    """Returns a named model inside the class of sentence-transformers that it was made for, if that is installed.
+
+    The model is given the settings that the library would give it.
+    """
+    model, loading = workload.model, workload.loading
+    if not (is_a(model, "transformers", "PreTrainedModel") and importlib.util.find_spec("sentence_transformers")):
+        return None
+    import transformers
+
+    is_reranker = type(model).__name__.endswith("SequenceClassification")
+    try:
+        if not (
+            is_reranker
+            and {"sentence_transformers", "sbert_ce_default_activation_function"} & vars(model.config).keys()
+        ):
+            transformers.utils.cached_file(name, "modules.json")
+    except (OSError, ValueError):
+        return None
+    kind = getattr(
+        importlib.import_module("sentence_transformers"), "CrossEncoder" if is_reranker else "SentenceTransformer"
+    )
+    whole = kind(name, device=str(loading.device), trust_remote_code=loading.trust_remote_code).to(loading.dtype)
+    for holder in list(whole.modules()):
+        for attribute, part in holder.named_children():
+            if type(part) is type(model):
+                vars(model.config).update(vars(part.config))  # The library changes some settings.
+                setattr(holder, attribute, model)
+                return _of_sentence_transformers(whole, loading)
+    return None
+
+
+def _of_sentence_transformers(made: Any, loading: Loading) -> Workload:
+    prepare = getattr(made, "preprocess", None) or made.tokenize
+    # A reranker takes (query, text) pairs, so the start of each text serves as its query.
+    as_input = (lambda text: (text[:60], text)) if hasattr(made, "predict") else str
+    model = made.eval().to(loading.device)
+    model.max_seq_length = min(loading.max_length, model.max_seq_length or loading.max_length)
+
+    def as_inputs(texts: list[str]) -> list[Any]:
+        return list(map(as_input, texts))
+
+    return Workload(model, loading, lambda texts: Batch((dict(prepare(as_inputs(texts))),), {}), (), as_inputs)
+
+
 def _call_factory(file: Path, name: str) -> Any:
     """Imports the user's file, and returns what its function `name` returns."""
     if not file.is_file():
@@ -104,16 +149,7 @@ def _from_factory(file: Path, name: str, loading: Loading) -> Workload:
             raise UsageError(f"the pipeline of {file}:{name} takes no text; return (model, inputs) instead")
         made = made.model, made.tokenizer
     if sentence_transformers.is_model(made):
-        prepare = getattr(made, "preprocess", None) or made.tokenize
-        # A reranker takes (query, text) pairs, so the start of each text serves as its query.
-        as_input = (lambda text: (text[:60], text)) if hasattr(made, "predict") else str
-        model = made.eval().to(loading.device)
-        model.max_seq_length = min(loading.max_length, model.max_seq_length or loading.max_length)
-
-        def as_inputs(texts: list[str]) -> list[Any]:
-            return list(map(as_input, texts))
-
-        return Workload(model, loading, lambda texts: Batch((dict(prepare(as_inputs(texts))),), {}), (), as_inputs)
+        return _of_sentence_transformers(made, loading)
     if not (isinstance(made, tuple) and len(made) == 2 and callable(made[0])):
         raise UsageError(f"{file}:{name} returned a {type(made).__name__}; it must return {_FACTORY_FORMS}")
     model, inputs = made

@@ -1,6 +1,7 @@
 """The options of `compile` and of the backend."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,7 @@ class Options:
     strict: bool = False
     check: int = 0
     background: bool = False
+    cache: bool | str = True  # A text names a folder.
 
     @property
     def allows_full_graphs(self) -> bool:
@@ -69,6 +71,10 @@ class Options:
         for name in ("freeze", "strict", "background"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name}={getattr(self, name)!r} is not one of True, False")
+        if isinstance(self.cache, os.PathLike):
+            object.__setattr__(self, "cache", os.fspath(self.cache))
+        if not isinstance(self.cache, bool | str) or self.cache == "":
+            raise ValueError(f"cache={self.cache!r} is not True, False or a folder")
         if self.max_segments is not None and not is_count(self.max_segments):
             raise ValueError(f"max_segments={self.max_segments!r} is not a positive integer or None")
         if type(self.check) is not int or self.check < 0:

@@ -40,6 +40,10 @@ class Reason(enum.Enum):
     PAD_ROWS_READ = "pad-rows-read", "Mask them first, or pass pad_rows='zero' if zeros would do there."
     FINISHED_KEPT = "finished-kept", "If nothing reads their results, pad_rows='zero' may drop them.", True
     NOTHING_TO_SKIP = "nothing-to-skip", "None needed: the batch has no padding, or the model reads all of it.", True
+    NOTHING_TO_GAIN = (
+        "nothing-to-gain",
+        "Leave out ragged_compile.compile for this model, or pass a padded batch's mask.",
+    )
     TRANSFORMED = "transformed", "None needed: calls outside it still pack."
     TRACED = "traced", "None needed: a tracer records the plain model.", True
     MISMATCH = "mismatch", "Please report this. verify tells more."
@@ -52,6 +56,7 @@ class Reason(enum.Enum):
     COMPILING = "compiling", "None needed: later calls of this kind will pack.", True
     NOT_SAVED = "not-saved", "Call warmup with this kind of call, and save again if you load a program."
     STALE_PROGRAM = "stale-program", "Save the program again."
+    CACHE_REFUSED = "cache-refused", "Make it yours alone, with chmod go-w, or pass cache= another folder."
     INTERNAL_ERROR = "internal-error", "Please report this; strict=True shows the traceback."
     EAGER_PIECES = "eager-pieces", "Install a C++ compiler (Triton on CUDA), or pass compiler='eager'."
     NO_CPP_KERNELS = "no-cpp-kernels", "Name a working GCC or clang in CXX."

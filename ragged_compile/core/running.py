@@ -5,8 +5,9 @@ import contextlib
 import contextvars
 import warnings
 from collections.abc import Iterator
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from ragged_compile.core.progress import Progress
 from ragged_compile.core.remarks import FallbackWarning, Reason, Refusal, Remark
 from ragged_compile.core.stats import Ledger
 
@@ -21,6 +22,8 @@ active_call, is_warming_up, is_unrecorded = _ACTIVE.get, _WARMING.get, _UNRECORD
 class Call:
     """One call of a compiled function, which may run several graphs. It is the active call within its `with` block."""
 
+    subject = "the model"  # The line of progress names this.
+
     def __init__(self, ledger: Ledger, explaining: bool = False) -> None:
         self.ledger = ledger
         self.explaining = explaining  # A tool is watching, so the call warns of nothing and keeps its details.
@@ -28,7 +31,8 @@ class Call:
         self.may_start_again = True  # Its current graph may stop halfway and run padded, which a sharded one can't.
         self.counts: dict[str, int] = collections.defaultdict(int)
         self.remarks: dict[Reason, Remark] = {}
-        self.graphs: list[object] = []
+        self.graphs: list[Any] = []
+        self.progress: Progress | None = None  # A call has one from the time that it first compiles something.
 
     def remark(self, remark: Remark) -> None:
         self.remarks.setdefault(remark.reason, remark)
@@ -39,6 +43,8 @@ class Call:
 
     def __exit__(self, *error: object) -> None:
         _ACTIVE.reset(self._token)
+        if self.progress:
+            self.progress.close()
         if not _UNRECORDED.get():
             self.ledger.add_call(self.counts, self.graphs)
             for remark in self.remarks.values():
@@ -68,6 +74,18 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
 def uncounted() -> contextlib.AbstractContextManager[None]:
     """Keeps work out of the active call's counts. It is for work that only checks that call."""
     return setting(_ACTIVE, None)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Counts the block as time that the user waits for a compile, and tells of that if it grows long."""
+    if call := active_call():
+        progress = call.progress = call.progress or Progress(call.subject)
+        with progress.compiling():
+            yield
+    else:
+        with contextlib.closing(Progress(Call.subject)) as progress, progress.compiling():
+            yield
 
 
 def may_wait() -> bool:

@@ -26,6 +26,6 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
         options = dataclasses.replace(options, token_buckets=(1,))
     collector, ledger = Collector(subject.name, subject.options), Ledger()
 
-    store = Store(options)
+    store = Store(dataclasses.replace(options, cache=False))
     subject.call(lambda forward: Entry(forward, store, ledger, collector.add, keeps_stages=True), args, kwargs)
     return Report(collector.record([*subject.finished, *ledger.snapshot().finished]))

@@ -67,7 +67,7 @@ class _Verifier:
         """Returns a function that runs `forward` uncompiled on copies of its arguments, then compiled, and compares."""
         options = dataclasses.replace(self._subject.options, strict=False, check=0, background=False)
         calls: list[ModelCall] = []
-        entry = Entry(forward, Store(options), Ledger(), observe=calls.append)
+        entry = Entry(forward, Store(dataclasses.replace(options, cache=False)), Ledger(), observe=calls.append)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             copies = {id(tensor): whole(tensor).detach().clone() for _, tensor in tensors_in((args, kwargs), "")}

@@ -17,6 +17,7 @@ RECOMPILE_LIMIT = Remark(Reason.RECOMPILE_LIMIT, "Dynamo's recompile limit was h
 
 # There is one ledger for each use of `torch.compile`.
 _ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()
+STORES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # It has the `Store` of each of those too.
 
 
 class ModelCall(running.Call):
@@ -28,7 +29,7 @@ class ModelCall(running.Call):
         self.arguments: tuple[Any, Any] = (), {}
         self.promises = Promises()
         self.runs: list[GraphRun] = []  # What each graph did. It is kept only for a tool.
-        self.saw_attention = self.has_partial_outputs = self.has_new_labels = False
+        self.saw_attention = self.has_partial_outputs = self.has_new_labels = self.is_deferred = False
 
     def fall_back(self, remark: Remark, raises: bool, error: Exception | None = None) -> None:
         """Records why work runs padded. `raises` is true where the option `strict` objects to that."""
@@ -54,9 +55,13 @@ def note_recompile_limit(context: object) -> None:
 @contextlib.contextmanager
 def _call_of_its_own(caller: _compat.Caller, is_last: bool, strict: bool) -> Iterator[ModelCall]:
     with ModelCall(ledger_of(caller.context), caller.context) as call:
+        if store := STORES.get(caller.context) if caller.context is not None else None:
+            call.progress, store.progress = store.progress, None
         yield call
         if is_last and not (caller.resumed or call.saw_attention):
             call.fall_back(NO_ATTENTION, strict)
+        if store and call.progress:
+            store.update_cache()
 
 
 def call_behind(caller: _compat.Caller, is_last: bool, strict: bool) -> contextlib.AbstractContextManager[ModelCall]:

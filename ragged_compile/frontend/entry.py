@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import threading
+import time
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,12 +26,14 @@ from ragged_compile.frontend.function_copies import Function, FunctionCopies, mo
 from ragged_compile.frontend.handover import name_outputs
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
 from ragged_compile.frontend.preparation import prepare_torch, replaced_function
+from ragged_compile.frontend.rare_calls import DEFERRED, RareCalls
 from ragged_compile.frontend.saving.background import Background
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.callers import caller_masks_in_numpy
 from ragged_compile.integrations.distributed import Distribution
-from ragged_compile.integrations.transformers.generate import prepare_call
+from ragged_compile.integrations.transformers.generate import after_generating, prepare_call
 from ragged_compile.integrations.transformers.hooks import models_behind, traceable_hooks
+from ragged_compile.integrations.transformers.problem_type import filled_in, unset_classifier
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpu import build
 from ragged_compile.partial.tensor import Partial
@@ -73,7 +76,7 @@ class Entry:
         self.context = _compat.optimizer(Backend(self.options, keeps_stages), self._on_trouble, self._on_miss)
         self._copies, self._distribution = FunctionCopies(self.context), Distribution(lambda: models_of(self.function))
         self._first_call: contextlib.AbstractContextManager[Any] = threading.RLock()
-        self._why_no_graph, self._background = NO_ATTENTION, None
+        self._why_no_graph, self._background, self._rare_calls = NO_ATTENTION, None, RareCalls()
         if self.options.background and availability.is_on(_compat.features.SAVING):
             self._background = Background(store, lambda: functools.partial(_compile_alone, self.function, self.options))
 
@@ -111,8 +114,13 @@ class Entry:
                 call.arguments, call.may_wait = (args, kwargs), not self._background or running.is_warming_up()
                 # Threads take turns at the first call, or each would compile a graph of its own.
                 turn = self._first_call if call.may_wait else _NO_LOCK
+                classifier = "labels" in kwargs and unset_classifier(self.library_models, function)
+                settings, start = (
+                    filled_in(classifier, kwargs["labels"]) if classifier else _NO_LOCK,
+                    time.perf_counter(),
+                )
                 try:
-                    with turn, traceable_hooks(self.library_models), self._distribution.traceable():
+                    with turn, settings, traceable_hooks(self.library_models), self._distribution.traceable():
                         result = self._copies.compiled(function, args)(*args, **kwargs)
                 except Exception:
                     self._note_error(call)
@@ -120,11 +128,24 @@ class Entry:
                 finally:
                     write_back(copies)
                 self._first_call = _NO_LOCK if call.may_wait else self._first_call
+                if call.progress or call.is_deferred or self.store.prospects.is_open:
+                    self._learn_from(call, time.perf_counter() - start)
                 if not call.saw_attention:
                     call.fall_back(self._why_no_graph, self.options.strict)
         if self._observe:
             self._observe(call)
         return self._handed_over(result, call) if call.has_partial_outputs else result
+
+    def _learn_from(self, call: ModelCall, seconds: float) -> None:
+        """Notes how a call has spent its time, and caches what it has compiled."""
+        if call.is_deferred:
+            self._rare_calls.eager_seconds += seconds
+        elif not (call.explaining or running.is_warming_up()):
+            self.store.prospects.note(call, seconds - (call.progress.seconds if call.progress else 0))
+            after_generating(self.store.prospects.judge, call.ledger)
+        if call.progress:
+            self._rare_calls.has_met_random_ops |= any(graph.traits.is_random for graph in call.graphs)
+            self.store.update_cache()
 
     def _note_error(self, call: ModelCall) -> None:
         """Forgets the compile failures that a call caused, as they came from its own bad inputs."""
@@ -147,20 +168,47 @@ class Entry:
     def _on_miss(self, miss: _compat.Miss) -> Any:
         """Finds code for a frame that has none. Only the function's own frame is ever saved or loaded."""
         call, is_own = running.active_call(), id(miss.code) in self._copies.codes
+        if not is_own and miss.is_passed_over:
+            return miss.compile()
+        if not isinstance(call, ModelCall):
+            return self._compiled(miss, None)
         adopted = self.store.adopt(miss) if is_own else None
-        if self._background and isinstance(call, ModelCall) and not call.may_wait:
-            if adopted:
-                self._background.note_success(call.arguments)
-            elif is_own or not _compat.is_skipped(miss.code):
-                call.remark(self._background.submit(call.arguments) if is_own else _AFTER_A_BREAK)
-                call.saw_attention = True
-                return miss.run_eagerly()
-        if adopted:
-            return adopted
-        if is_own and self.options.compiler != "eager" and not torch.cuda.is_available():
-            build.start_in_background()
-        prepare_torch()
-        return self.store.compile(miss) if is_own else miss.compile()
+        if self._background and not call.may_wait:
+            if not adopted:
+                return self._eagerly(miss, call, self._background.submit(call.arguments) if is_own else _AFTER_A_BREAK)
+            self._background.note_success(call.arguments)
+        if is_own and self._defers(call, has_a_graph=bool(adopted)) and not adopted:
+            call.is_deferred = True
+            return self._eagerly(miss, call, DEFERRED)
+        return adopted or self._compiled(miss, call if is_own else None)
+
+    def _defers(self, call: ModelCall, has_a_graph: bool) -> bool:
+        wants_a_graph = has_a_graph or call.explaining or self.options.check or running.is_warming_up()
+        trains = any(part.training for model in self._models(call) for part in model.modules())
+        budget = 0 if wants_a_graph else self.store.longest_compile
+        return self._rare_calls.defers(call.arguments, budget, trains, self.store.prospects.are_poor)
+
+    def _models(self, call: ModelCall) -> list[nn.Module]:
+        given = (x for x in (*call.arguments[0], *call.arguments[1].values()) if isinstance(x, nn.Module))
+        return [*models_of(self.function), *given]
+
+    @staticmethod
+    def _eagerly(miss: _compat.Miss, call: ModelCall, why: Remark) -> Any:
+        call.remark(why)
+        call.saw_attention = True
+        return miss.run_eagerly()
+
+    def _compiled(self, miss: _compat.Miss, own_call: ModelCall | None) -> Any:
+        """Has a frame compiled. `own_call` is given if it is the function's own frame, which may be in the cache."""
+        if not own_call:
+            prepare_torch()
+            return miss.compile()
+        if self.options.compiler != "eager" and not torch.cuda.is_available():
+            build.start_in_background(needs_inductor=torch.is_grad_enabled() or self.options.compiler == "inductor")
+        models = self._models(own_call)
+        own_call.subject = type(models[0]).__name__ if models else getattr(self.function, "__name__", "the model")
+        with running.compiling():
+            return self.store.find_or_compile(miss, models, prepare_torch)
 
     def _on_trouble(self, error: Exception | None) -> None:
         """Records why a frame runs eagerly: Dynamo's own error, or else the recompile limit."""

@@ -87,7 +87,7 @@ class CompiledGraph:
         if self.traits.is_step and policy is not Policy.ZERO:
             policy = Policy.AUTO
         if (key := (policy, ends_in_padding)) not in self._variants:
-            with _compat.compiling():
+            with _compat.compiling(), running.compiling():
                 if key not in self._variants:
                     self._variants[key] = self._build(*key)
         return self._variants[key]
@@ -95,6 +95,15 @@ class CompiledGraph:
     def _build(self, policy: Policy, ends_in_padding: bool) -> Variant:
         assert self.analysis
         return build(self.analysis, policy, ends_in_padding, self._options, self._stages.fork())
+
+    @property
+    def variant_count(self) -> int:
+        return len(self._variants)
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether it runs padded because of what a call found, which needn't hold in another process."""
+        return bool(self.analysis and self._padded_for_good)
 
     def likely_variants(self) -> Mapping[Any, Variant]:
         """Returns the variants that have run, and builds those that another batch from the same caller may need."""

@@ -6,7 +6,7 @@ from ragged_compile import _compat
 from ragged_compile._compat import features
 from ragged_compile.core import availability
 from ragged_compile.core.remarks import Reason, Remark
-from ragged_compile.frontend import calls, substitutes
+from ragged_compile.frontend import backend_frames, calls, substitutes
 from ragged_compile.partial.probe import prepare_partials
 
 
@@ -28,8 +28,8 @@ def _prepare_once() -> None:
         with features.SUBSTITUTES.needs():
             substitutes.install()
         _compat.watch_recompile_limit(calls.note_recompile_limit)
-        _compat.guard_unguarded_reads(_note_replaced_function)
         _compat.run_probes()
+        _compat.watch_frames(backend_frames.on_miss, _note_replaced_function)
 
 
 def prepare_torch() -> None:

@@ -1,4 +1,4 @@
-"""Our files beside Inductor's cache: built kernels, and the choices among kernels.
+"""The files that outlast a process: built kernels, and the choices among kernels.
 
 A file ends with a hash of its key and its contents. So one that is cut short, changed, or copied from under another
 name or another machine's key counts as absent.
@@ -7,6 +7,7 @@ name or another machine's key counts as absent.
 import contextlib
 import functools
 import hashlib
+import os
 import platform
 import tempfile
 from pathlib import Path
@@ -28,7 +29,16 @@ def processor() -> str:
 
 
 def folder() -> Path:
-    return Path(_compat.cache_folder(), "ragged")
+    """Returns the folder for our files. It is in the user's home, where it outlasts a restart, if that can be written.
+
+    A user who has moved Inductor's caches gets ours beside them.
+    """
+    of_inductor, is_default = _compat.cache_folder()
+    with contextlib.suppress(OSError, RuntimeError):
+        own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ragged_compile")
+        if is_default and os.access(next(path for path in (own, *own.parents) if path.exists()), os.W_OK):
+            return own
+    return Path(of_inductor, "ragged")
 
 
 class CachedFile:
@@ -59,7 +69,7 @@ class CachedFile:
         return contents if seal == self._seal(contents) else None
 
     def write(self, contents: bytes) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:  # Other processes may be writing it too.
             whole = Path(scratch, self.path.name)
             whole.write_bytes(contents + self._seal(contents))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ragged_compile import _compat
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark, UnavailableError, first_line
 
 _SIZES_REMEMBERED = 4096
@@ -44,7 +45,7 @@ class BySize:
     def _find(self, *sizes: int) -> Compiled:
         if found := self._known(sizes):  # This takes no lock, so a new size never waits for another model's compile.
             return found
-        with _compat.compiling():
+        with _compat.compiling(), running.compiling():
             if self._typical and not self._forms:
                 self._add(self._typical)
             return self._known(sizes) or self._add(sizes)

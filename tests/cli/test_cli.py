@@ -86,6 +86,7 @@ def test_bench_on_a_folder_and_a_file_of_texts(run, folder, tmp_path, monkeypatc
     assert "the column 'Text'" in err and "using 3 of 3 texts" in err
     assert code == 0 and 0 < result["real_token_share"] < 1
     assert list(result["contenders"]) == [bench.EAGER, bench.COMPILED, bench.SORTED, bench.OURS]
+    assert result["break_even"] is None or result["break_even"]["batches"] >= 1
     code, out, _ = run("bench mine.py:averages --rounds 1 --quick")
     assert code == 3 and "little to gain: nothing was packed (all-rows-needed)" in out
 
@@ -150,3 +151,9 @@ def test_remote_code_runs_only_when_asked(run, folder):
 def test_a_mistake_gets_one_message_and_code_2(run, command, message):
     code, out, err = run(command)
     assert (code, out) == (2, "") and message in err.splitlines()[-1] and "Traceback" not in err
+
+
+def test_bench_finds_the_batch_at_which_the_compile_is_won_back():
+    first, per_batch = {bench.EAGER: 1.0, bench.OURS: 5.0}, {bench.EAGER: 1.0, bench.OURS: 0.5}
+    assert bench._break_even(first, per_batch) == {"batches": 9, "seconds": 9.0}
+    assert bench._break_even(first, per_batch | {bench.OURS: 1.5}) is None

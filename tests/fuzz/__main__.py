@@ -9,7 +9,7 @@ import os
 from tests.fuzz.faults import FAULTS
 from tests.fuzz.oracle import hunt, run_seed, start_worker
 
-PARTS = "callers", "hooks", "changes", "processes", "generation"
+PARTS = "callers", "hooks", "changes", "processes", "cache", "generation"
 
 
 def sweep(pool, part, seeds):

@@ -8,7 +8,7 @@ import dataclasses
 import random
 
 from tests.fuzz.callers import draw_chain
-from tests.fuzz.situations import CHANGES, HOOKED, HOOKS, PROCESS_READS, PROCESSES
+from tests.fuzz.situations import CHANGES, EDITS, HOOKED, HOOKS, PROCESS_READS, PROCESSES
 
 KEEPS = {  # rebinds `seen`, the keys that the mask shows. `keep` still tells which tokens are padding.
     "as-given": "",
@@ -57,6 +57,7 @@ ADDITIVES = {  # makes `added` from `allowed`
     "bias-cast": "added = ((j * 0.37 + 30) * self.slopes.detach()).masked_fill(~allowed, -math.inf).bfloat16().float()",
     "minimum": "added = torch.minimum(torch.where(allowed, 0.0, -1e9), torch.where(j > i + 5, -0.5, 0.0))",
     "clamped-sum": "added = (torch.where(allowed, 0.0, -3e38) + torch.where(allowed, 0.0, -3e38)).clamp(min=-3e38)",
+    "hides-a-row": "added = torch.where(allowed, 0.0, -1e9) + torch.where(i == 1, -1e9, 0.0) * self.slopes.sign()",
     "soft": "added = torch.where(allowed, 0.0, -4.0)",
     "undone": "added = torch.where(allowed, 0.0, -1e4) + (j == 0) * 1e4",
 }
@@ -259,6 +260,8 @@ class Recipe:
     hooks: tuple = ()  # Pairs of a hook and the layer that it is on.
     changes: tuple = ()  # Pairs of a call's number and what is done to the model before that call.
     process_read: str = "none"
+    edit: str = ""  # With this, the model calls a helper, and is compiled anew over one cache for the later calls.
+    is_edited: bool = False  # Whether that helper is changed before those.
     later_process: str = ""  # The later calls run in this one.
     is_loaded: bool = False  # Whether those are the calls of a model that was loaded from the earlier ones' program.
 
@@ -286,7 +289,10 @@ class Recipe:
             "hooks": {"hooks": tuple((pick(HOOKS), pick(HOOKED)) for _ in range(count)), "chains": short},
             "changes": {"changes": tuple((rng.randrange(4), pick(CHANGES)) for _ in range(count)), "chains": short},
             "processes": {"process_read": pick(PROCESS_READS), "later_process": pick(PROCESSES), "chains": short},
+            "cache": {"process_read": pick(PROCESS_READS), "later_process": pick(PROCESSES, 0.4), "edit": pick(EDITS)},
         }[part]
+        if part == "cache":
+            situations |= {"chains": short, "is_edited": rng.random() < 0.75}
         if part in ("changes", "processes"):  # Plain torch.compile knows nothing of either.
             situations |= {"entry": "compile", "is_loaded": part == "processes" and rng.random() < 0.7}
         return dataclasses.replace(plain, **situations)
@@ -317,7 +323,7 @@ class Recipe:
             "old = self.history[0]" * (self.state == "list"), KEEPS[self.keep], "allowed = seen[:, None, None]"
         )
         setup += lines(PATTERNS[self.pattern], ADDITIVES[self.additive] * ("added" in attention), "x = self.token(ids)")
-        setup += lines(PROCESS_READS[self.process_read])
+        setup += lines(PROCESS_READS[self.process_read]) + lines(EDITS[self.edit][0] if self.edit else "")
         attend = region("attention", lines(attention))
         attend = (
             region("all-but-attention", lines("q, k, v = q.float(), k.float(), v.float()", attention), _FP32)

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 import ragged_compile
 from ragged_compile.kernels import registry
 from ragged_compile.partial.habit import Habit
-from tests.fuzz import generation, grammar, situations
+from tests.fuzz import generation, grammar, helpers, situations
 from tests.fuzz.callers import LATER, Caller
 from tests.fuzz.faults import FAULTS
 from tests.support.checks import compiled_copy, forget_graphs
@@ -75,7 +75,14 @@ def flex(q, k, v, allowed):
 
 def model_of(recipe):
     source, names = recipe.source(), {"torch": torch, "F": F, "math": math, "sdpa": F.scaled_dot_product_attention}
-    names |= {"untraced": untraced, "flex": flex, "os": os, "checkpoint": checkpoint, "Reversed": Reversed}
+    names |= {
+        "untraced": untraced,
+        "flex": flex,
+        "os": os,
+        "checkpoint": checkpoint,
+        "Reversed": Reversed,
+        "helpers": helpers,
+    }
     linecache.cache["<fuzzed>"] = len(source), None, source.splitlines(keepends=True), "<fuzzed>"
     module = sys.modules.setdefault("fuzzed", types.ModuleType("fuzzed"))  # A saved program names its modules.
     vars(module).update(names)
@@ -136,6 +143,18 @@ def _moved_on(model, change_process, is_loaded=False, **options):
         return ragged_compile.load(ragged_compile.restore(model), path, compiler="eager", **options)
 
 
+def _run_again(model, change_process, entry, **options):
+    """The model as a later run of its script would have it, which knows of the earlier one only by the cache."""
+    change_process()
+    forget_graphs()
+    if entry == "compile":
+        return ragged_compile.compile(model, compiler="eager", **options)
+    model.forward = torch.compile(
+        type(model).forward.__get__(model), backend="ragged", options={"compiler": "eager"} | options
+    )
+    return model
+
+
 def _run_all(recipe, model, calls, compiled, moved_on):
     """The result of `_run` for each call, with what the hooks kept, and the model that the last call ran."""
     results, captured = [], []
@@ -147,7 +166,9 @@ def _run_all(recipe, model, calls, compiled, moved_on):
             for name in (name for at, name in recipe.changes if at == number):
                 model = situations.CHANGES[name](model) or model
             if recipe.later_process and number == len(calls) // 2:
-                model = moved_on(model, lambda: stack.enter_context(situations.PROCESSES[recipe.later_process]()))
+                contexts = [situations.PROCESSES[recipe.later_process]]
+                contexts += [situations.EDITS[recipe.edit][1]] if recipe.is_edited else []
+                model = moved_on(model, lambda contexts=contexts: [stack.enter_context(each()) for each in contexts])
             results.append(_run(recipe, model, *call, compiled))
             stored = [vars(part).get("captured") for part in model.children()]
             results[-1][1].extend(x.detach() for x in tree_leaves([captured, stored]) if x is not None)
@@ -196,11 +217,17 @@ def _calls_of(recipe, seed, eager):
 
 
 def judge(recipe, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        return _judge(recipe, seed, folder if recipe.edit else False)
+
+
+def _judge(recipe, seed, cache):
     forget_graphs()
     torch.manual_seed(seed)
     eager, twin = model_of(recipe), model_of(recipe)  # Each has a class of its own, which a change may patch.
     twin.load_state_dict(eager.state_dict())
-    model = compiled_copy(twin, recipe.entry, freeze=seed % 2 == 1)  # which runs the C++ kernels, and no Inductor
+    options = dict(freeze=seed % 2 == 1, cache=cache)  # With `freeze`, the C++ kernels run, but no Inductor.
+    model = compiled_copy(twin, recipe.entry, **options)
     compiled = functools.cache(functools.partial(torch.compile, backend="ragged", options={"compiler": "eager"}))
     try:
         calls = _calls_of(recipe, seed, eager)
@@ -210,7 +237,8 @@ def judge(recipe, seed):
     forgetful = contextlib.nullcontext() if recipe.learns else mock.patch.object(Habit, "note_read", lambda self: None)
     with warnings.catch_warnings(record=True, action="always") as caught, forgetful:
         try:
-            moved_on = functools.partial(_moved_on, is_loaded=recipe.is_loaded, freeze=seed % 2 == 1)
+            moved_on = functools.partial(_moved_on, is_loaded=recipe.is_loaded, **options)
+            moved_on = functools.partial(_run_again, entry=recipe.entry, **options) if cache else moved_on
             actual, model = _run_all(recipe, model, calls, compiled, moved_on)
             difference = _first_difference(recipe, model, actual, expected)
         except Exception as error:
@@ -233,13 +261,14 @@ def failure_text(recipe, seed):
     small = shrink(recipe, seed)
     habits = f"entry={small.entry}, side={small.side}, trains={small.trains}, autocast={small.autocast}"
     chains = "".join(f"call {at}: {', '.join(chain)}\n" for at, chain in enumerate(small.chains) if chain)
-    names = "learns", "overwrites", "hooks", "changes", "later_process", "is_loaded"
+    names = "learns", "overwrites", "hooks", "changes", "later_process", "is_loaded", "edit", "is_edited"
     habits += "".join(f", {name}={getattr(small, name)}" for name in names if getattr(small, name))
     return f"seed {seed} ({habits}): {judge(small, seed).detail}\n{small.source()}{chains}"
 
 
 def start_worker():
     torch.set_num_threads(1)
+    os.environ["RAGGED_COMPILE_CACHE"] = "off"  # Only the part that tests the cache has one, in a folder of its own.
     registry.FIXED_ORDER = True  # so that a seed repeats
     torch._dynamo.config.fake_tensor_cache_enabled = False  # on models this small it costs more than it saves
     judge(grammar.Recipe(), 0)

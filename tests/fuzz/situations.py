@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import enum
+import functools
+import math
 import os
 from unittest import mock
 
@@ -10,6 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tests.fuzz import helpers
 
 # Each hook is given the module that it is on, its first operand, its result, and a list that the oracle compares.
 HOOKS = {
@@ -100,6 +105,7 @@ PROCESSES = {
     "deterministic": lambda: _setting(torch.use_deterministic_algorithms, False, True),
     "with-a-layer-patched": lambda: mock.patch.object(nn.Linear, "forward", lambda self, x: F.linear(x, self.weight)),
     "with-a-function-wrapped": lambda: mock.patch.object(F, "embedding", lambda *x, own=F.embedding: own(*x) / 2),
+    "with-a-method-patched": lambda: mock.patch.object(torch.Tensor, "tanh", lambda x: x.sin(), create=True),
 }
 PROCESS_READS = {
     "none": "",
@@ -108,5 +114,51 @@ PROCESS_READS = {
     "variable": "x = x / int(os.environ.get('FUZZED_SCALE', '1'))",
     "variable-by-getenv": "x = x * (2 if os.getenv('FUZZED_SCALE') else 1)",
     "threads": "x = x / torch.get_num_threads()",
+    "a-method": "x = x.tanh()",
     "determinism": "x = x * (0.5 if torch.are_deterministic_algorithms_enabled() else 1)",
+}
+
+
+@contextlib.contextmanager
+def _with_another_scale():
+    with mock.patch.object(helpers, "SCALE", 0.5):
+        helpers.remembered.cache_clear()
+        yield
+    helpers.remembered.cache_clear()
+
+
+def _edit(owner, name, new):
+    return lambda: mock.patch.object(owner, name, new)
+
+
+def _swap(owner, name, new):
+    return lambda: _setting(lambda value: setattr(owner, name, value), getattr(owner, name), new)
+
+
+_HALVES = (lambda x: x * 0.5).__code__
+# Each is a line of the model, and an edit that its user makes before the next run, which finds the cache.
+EDITS = {
+    "global": ("x = x * helpers.SCALE", _with_another_scale),
+    "memoised": ("x = x * helpers.remembered()", _with_another_scale),
+    "allowed-in-graph": ("x = helpers.opaque(x)", _with_another_scale),
+    "assumed-constant": ("x = x * helpers.assumed()", _with_another_scale),
+    "table": ("x = x * helpers.TABLE['scale'][0]", _edit(helpers, "TABLE", {"scale": [0.5]})),
+    "array": ("x = x * torch.from_numpy(helpers.ARRAY)", _edit(helpers, "ARRAY", helpers.ARRAY / 3)),
+    "tensor": ("x = x * helpers.TENSOR", _edit(helpers, "TENSOR", helpers.TENSOR / 3)),
+    "helper": ("x = helpers.plain(x)", _swap(helpers.plain, "__code__", _HALVES)),
+    "helper-of-a-helper": ("x = helpers.nested(x)", _swap(helpers.plain, "__code__", _HALVES)),
+    "default": ("x = helpers.with_default(x)", _swap(helpers.with_default, "__defaults__", (0.5,))),
+    "keyword-default": ("x = helpers.with_default(x)", _swap(helpers.with_default, "__kwdefaults__", {"shift": 1.0})),
+    "closure": ("x = helpers.closure(x)", _edit(helpers, "closure", helpers.closing_over(0.5))),
+    "partial": (
+        "x = helpers.partial(x)",
+        _edit(helpers, "partial", functools.partial(helpers.with_default, scale=0.5)),
+    ),
+    "field": ("x = x * helpers.Settings().scale", _swap(helpers.Settings.__init__, "__defaults__", (0.5,))),
+    "property": ("x = x * helpers.Settings().twice", _edit(helpers.Settings, "twice", property(lambda self: 0.5))),
+    "enum": ("x = x * helpers.Mode.USUAL.value", _edit(helpers, "Mode", enum.Enum("Mode", {"USUAL": 0.5}))),
+    "class-attribute": ("x = x * helpers.Holder().scale", _edit(helpers.Holder, "scale", 0.5)),
+    "private-attribute": ("x = helpers.Holder.apply(x)", _edit(helpers.Holder, "_hidden", 0.5)),
+    "function-of-torch": ("x = torch.tanh(x)", _edit(torch, "tanh", torch.sin)),
+    "function-of-math": ("x = x * math.sqrt(2.0)", _edit(math, "sqrt", math.log)),
 }

@@ -20,7 +20,7 @@ def test_random_models_match_eager(first):
     assert list(verdicts.values()).count("packed") >= 7
 
 
-@pytest.mark.parametrize("part", ["hooks", "changes", "processes", "generation"])
+@pytest.mark.parametrize("part", ["hooks", "changes", "processes", "cache", "generation"])
 def test_random_situations_match_eager(part):
     verdicts, failures = zip(*(run_seed(part, seed) for seed in range(10)), strict=True)
     assert not any(failures), "\n".join(failures)

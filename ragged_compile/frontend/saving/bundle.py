@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ragged_compile.frontend.saving.store import Store, Stored
+from ragged_compile.frontend.saving.graphs import Stored
+from ragged_compile.frontend.saving.store import Store
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpu import build
 from ragged_compile.runtime import pieces

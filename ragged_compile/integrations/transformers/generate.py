@@ -7,7 +7,7 @@ have changed, a step runs every sequence and copies the cache.
 
 import contextvars
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +87,7 @@ class _Generation:
         self.model, self._has_users_cache = model, cache_in(given) is not None
         hooks = (hook for table in _compat.hook_tables(model.modules()) for hook in table.values())
         self._is_hooked = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
+        self.afterwards: dict[Callable[[Ledger], None], Ledger] = {}
         self._cache: Any = None
         self._roomy: RoomyCache | None = None
         self._hands_out, self._masks_its_cache = True, False
@@ -178,10 +179,21 @@ _running: contextvars.ContextVar[_Generation | None] = contextvars.ContextVar("r
 def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     token = _running.set(generation := _Generation(model, kwargs))
     try:
-        return type(model).generate(model, *args, **kwargs)
+        result = type(model).generate(model, *args, **kwargs)
     finally:
         _running.reset(token)
         generation.end()
+    for function, ledger in generation.afterwards.items():
+        after_generating(function, ledger)
+    return result
+
+
+def after_generating(function: Callable[[Ledger], None], ledger: Ledger) -> None:
+    """Calls the function once the running `generate` has returned, or at once if none is running."""
+    if generation := _running.get():
+        generation.afterwards[function] = ledger
+    else:
+        function(ledger)
 
 
 def watch_generate(model: Any) -> list[StandIn]:

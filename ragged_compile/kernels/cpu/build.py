@@ -1,4 +1,4 @@
-"""Loads the C++ kernels. They are built on first use, and kept beside Inductor's cache for later processes."""
+"""Loads the C++ kernels. They are built on first use, and kept on disk for later processes."""
 
 import contextlib
 import ctypes
@@ -135,12 +135,12 @@ def install(contents: bytes) -> None:
 
 
 @functools.cache
-def start_in_background() -> None:
+def start_in_background(needs_inductor: bool) -> None:
     """Starts the build on a thread, so that it runs while Dynamo traces.
 
-    With an empty cache, it also starts the slow test programs by which Inductor probes the CPU.
+    With an empty cache, it also starts the slow test programs by which Inductor probes the CPU, if that is needed.
     """
     with contextlib.suppress(OSError):
-        if not disk_cache.folder().exists():
+        if needs_inductor and not _cached().path.exists():
             _compat.probe_cpu_in_background()
     threading.Thread(target=_loaded, name="ragged-kernel-build").start()
