@@ -366,6 +366,7 @@ class SavedFrame:
         cleanup = utils.CleanupHook.create(frame.f_globals, name, torch.compiler.disable(make_graph()))
         utils.CleanupManager.instance[code] = [cleanup]
         utils.orig_code_map[code] = frame.f_code
+        convert_frame.input_codes.add(frame.f_code)  # `torch.compiler.reset` clears only these.
         return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))  # type: ignore[arg-type]
 
 
