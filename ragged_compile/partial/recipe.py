@@ -89,6 +89,10 @@ class Checksum:
         return bool(change.norm() <= tolerance * self._sums.nan_to_num().norm() + 1e-6)
 
 
+def _has_nan(*values: Any) -> bool:
+    return any(x.isnan().any() for x in values if type(x) is Tensor)
+
+
 def _compact(tensor: Tensor) -> Tensor:
     """Returns a view of an expanded tensor without its repeats."""
     if 0 not in tensor.stride():
@@ -175,9 +179,13 @@ class Recipe:
 
         Raises `TooLate` if an operand has changed since the call.
         """
-        own = self.function(*self.operands(results))
+        own = self.function(*(operands := self.operands(results)))
         for position, checksum in self.checksums.items():
-            if not checksum.matches(RecipeResult(self, position, checksum.geometry).flat({self: own}), self._tolerance):
+            flat = RecipeResult(self, position, checksum.geometry).flat({self: own})
+            # A NaN that has leaked from a pad row changes a flag or an index too, where no NaN shows.
+            if not checksum.matches(flat, self._tolerance) and (
+                flat.is_floating_point() or not _has_nan(*own, *operands)
+            ):
                 raise TooLate("the real rows come out differently now, so a weight or a large input has been changed")
         return own
 

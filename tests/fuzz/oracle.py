@@ -167,7 +167,7 @@ def _run_all(recipe, model, calls, compiled, moved_on):
                 model = situations.CHANGES[name](model) or model
             if recipe.later_process and number == len(calls) // 2:
                 contexts = [situations.PROCESSES[recipe.later_process]]
-                contexts += [situations.EDITS[recipe.edit][1]] if recipe.is_edited else []
+                contexts += [situations.EDITS[recipe.edit][1]] if recipe.edit and recipe.is_edited else []
                 model = moved_on(model, lambda contexts=contexts: [stack.enter_context(each()) for each in contexts])
             results.append(_run(recipe, model, *call, compiled))
             stored = [vars(part).get("captured") for part in model.children()]
@@ -191,6 +191,11 @@ def _first_difference(recipe, model, actual, expected):
     """The kept tensors are read last, so a result that a later call has overwritten shows."""
     # Registering a parametrisation writes to the weight in place, so the contract lets earlier calls' outputs raise.
     last_write = max((at for at, name in recipe.changes if name == "weight-parametrised"), default=0)
+    # So it does once a function of torch's that they were computed with is replaced, as the real rows then differ.
+    if recipe.later_process in situations.REPLACE_TORCH or (
+        recipe.is_edited and recipe.edit in situations.REPLACE_TORCH
+    ):
+        last_write = len(actual) // 2
     for call, ((got, _), (want, _)) in enumerate(zip(actual, expected, strict=True)):
         for at, pair in enumerate(zip(got, want, strict=True)):
             with contextlib.suppress(*[ragged_compile.LateReadError] * (call < last_write)):

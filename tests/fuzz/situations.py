@@ -162,3 +162,4 @@ EDITS = {
     "function-of-torch": ("x = torch.tanh(x)", _edit(torch, "tanh", torch.sin)),
     "function-of-math": ("x = x * math.sqrt(2.0)", _edit(math, "sqrt", math.log)),
 }
+REPLACE_TORCH = "with-a-function-wrapped", "with-a-method-patched", "function-of-torch"

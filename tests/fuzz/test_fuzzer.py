@@ -40,3 +40,8 @@ def test_it_shrinks_a_failure_to_its_cause():
     with FAULTS["write-not-in-the-recipe"].planted():
         small = shrink(recipe, 0)
     assert small.source() == Recipe().source() and "scaled-in-place" in small.chains[0] and len(small.chains[0]) < 3
+
+
+def test_a_nan_that_leaks_into_flags_is_not_taken_for_a_changed_weight():
+    layers = dict(pattern="by-vmap", attention="relative-shift", blocks=2, after="expert-loop")
+    assert judge(Recipe(**layers, entry="backend", side="holes"), 49).verdict == "packed"
