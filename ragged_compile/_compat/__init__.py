@@ -123,14 +123,12 @@ with features.CORE.needs():
     )
     from ragged_compile._compat.tensors import (
         ALIGNMENT_TEST,
-        BASE,
         ENTER_AUTOCAST,
         EXIT_AUTOCAST,
         FUSED_ATTENTION,
         FUSED_ENCODER_LAYER,
         GET_DATA,
         GROUPED_MM,
-        HOMES_OF_OPS,
         INFERENCE_MODE_SWITCHES,
         INT_MM,
         OUT_DTYPE,

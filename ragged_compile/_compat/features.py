@@ -61,7 +61,7 @@ CORE = Feature("core", "nothing can be compiled")
 PARTIAL = Feature("partial", "every output is computed whole, as under pad_rows='exact'")
 SAVING = Feature(
     "saving",
-    "programs can't be saved, loaded or compiled in the background, "
+    "programs can't be cached, saved, loaded or compiled in the background, "
     "and a later change to torch's own layers or to an environment variable isn't noticed",
 )
 SUBSTITUTES = Feature(

@@ -176,10 +176,6 @@ def is_sized_by_values(fake: Tensor) -> bool:
     return any(isinstance(size, torch.SymInt) and free_unbacked_symbols(size.node.expr) for size in fake.shape)
 
 
-HOMES_OF_OPS = "torch._tensor", "torch._C._nn", "torch._C._linalg"  # These are the private modules that hold ops.
-BASE = "_base"  # This attribute of a view holds the tensor that it views.
-
-
 def guards_on(mode: FakeTensorMode, symbols: set[Any]) -> list[Any]:
     """Returns the conditions that the trace has so far put on these size symbols alone."""
     assert mode.shape_env is not None
