@@ -48,7 +48,8 @@ def shared_scale(needs: Needs) -> Remark | None:
     graph, tokens = needs.analysis.module.graph, needs.axes.tokens
     products = graph.find_nodes(op="call_function", target=_compat.INT_MM)
     for node in sorted(ancestors(map(operand, products), lambda node: not is_a(node, Op.MATMUL | Op.LAYER))):
-        if packet(node) in (aten.amin, aten.amax) and set(shape(node)) <= {1} and operand(node) in tokens:
+        is_over_all = packet(node) in (aten.amin, aten.amax) and set(shape(node)) <= {1} and operand(node) in tokens
+        if is_over_all and (space := tokens[operand(node)].space).sequences * space.columns != 1:
             detail = "a quantisation scale is taken over the whole batch, so it reads the pad rows"
             return Remark(Reason.SHARED_SCALE, detail, source_line(node))
     return None

@@ -1,6 +1,9 @@
 """Gives the frames of `torch.compile(backend="ragged")` the cache and the line of progress that `compile` has."""
 
+import inspect
 from typing import Any
+
+from torch import nn
 
 from ragged_compile import _compat
 from ragged_compile.core import running
@@ -32,7 +35,8 @@ def on_miss(miss: _compat.Miss, context: Any) -> Any:
     if is_an_entrys or not (store := _store_for(context)) or store.options.background:
         with running.compiling():
             return miss.compile()
-    modules = list(dict.fromkeys(module for value in miss.values for module in models_of(value)))
+    callees = [value for value in miss.values if isinstance(value, nn.Module) or inspect.isroutine(value)]
+    modules = list(dict.fromkeys(module for value in callees for module in models_of(value)))
     # The graph's first run goes on compiling, so it takes over this line and ends it.
     store.progress = store.progress or Progress(type(modules[0]).__name__ if modules else miss.code.co_name)
     with store.progress.compiling():

@@ -25,7 +25,11 @@ Function = Callable[..., Any]
 def models_of(function: Any) -> list[nn.Module]:
     """Finds the modules that a method is bound to, or that a function closes over or names."""
     function = inspect.unwrap(function) if inspect.isfunction(function) else function
-    held = [function, getattr(function, "__self__", None), *getattr(function, "args", ())]
+    held = [
+        function,
+        getattr(function, "__self__", None),
+        *(function.args if isinstance(function, functools.partial) else ()),
+    ]
     if inspect.isfunction(function):
         held += [function.__globals__.get(name) for name in function.__code__.co_names]
         with contextlib.suppress(ValueError):  # A cell may still be empty.

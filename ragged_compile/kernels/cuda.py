@@ -71,7 +71,7 @@ class Gpu:
         return start.elapsed_time(end) / 1000 / repeats
 
     def holds(self, condition: Tensor) -> bool:
-        """Reads the verdict of a comparison of kernels' results. A mock GPU with no real values overrides this."""
+        """Reads the verdict of a comparison of kernels' results. A stand-in GPU with no real values overrides this."""
         return bool(condition)
 
     def mailbox(self, *shape: int) -> Tensor:

@@ -120,7 +120,7 @@ assert settings() == before
     [
         ({"pad_row": "zero"}, "unknown option 'pad_row'; the options are 'pad_rows', 'compiler'"),
         ({"pad_rows": "zeros"}, "'zeros' is not one of 'auto', 'zero', 'exact'"),
-        ({"kernel": "fast"}, "not one of 'auto', 'torch', 'cpp', 'triton'"),
+        ({"kernel": "fast"}, "not one of 'auto', 'torch', 'cpp', 'efficient', 'triton'"),
         ({"cudagraphs": True}, "not one of 'auto', 'off', 'piecewise', 'full'"),
         ({"strict": "yes"}, "not one of True, False"),
         ({"token_buckets": [64, 0]}, "positive integers"),
@@ -186,7 +186,7 @@ def test_explain_names_each_attention_and_leaves_the_model_alone():
     assert "3 of 3 attentions packed, in 1 graph. 21 of 39 tokens computed: 46% saved." in text
     assert "packed: attention (key padding) x3" in text and "layers.0, ..., layers.2" in text
     assert f"models.py:{inspect.getsourcelines(type(model.layers[0]).forward)[1] + 2}" in text
-    assert "kernel: cpp" in text and "not flash: it needs a CUDA device" in text
+    assert "kernel: cpp" in text and "not flash: it needs an NVIDIA GPU" in text
     assert "forward" not in vars(model) and ragged_compile.stats() == before
 
 

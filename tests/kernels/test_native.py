@@ -58,7 +58,18 @@ def rotary(x, weight, cos):
     return heads * cos.unsqueeze(1) + turned, aten.slice(heads, 1, 1, 3), heads.permute(0, 2, 3, 1).reshape(1, -1, 30)
 
 
+def saved_in_bf16(inputs):
+    """Such weights are packed in half the bytes, and give the same sums."""
+    return lambda rows: [x.to(BF16).to(x.dtype) if at else x for at, x in enumerate(inputs(rows))]
+
+
 PRODUCTS = {
+    "fp32, saved in bf16": (layer, saved_in_bf16(layer_inputs(70)), 1e-5),
+    "autocast, saved in bf16": (
+        lambda x, w: (F.linear(aten.to.dtype(x, BF16), aten.to.dtype(w, BF16)) + x,),
+        saved_in_bf16(lambda rows: [torch.randn(rows, 36), torch.randn(36, 36) / 6]),
+        1e-2,
+    ),
     "fp32": (layer, layer_inputs(70), 1e-5),
     "fp32, in whole vectors": (layer, layer_inputs(64), 1e-5),
     "bf16": (layer, layer_inputs(70, BF16), 4e-2),
@@ -260,3 +271,12 @@ def test_it_runs_on_arm(command, flags, tmp_path):
             )
             actual = torch.frombuffer(bytearray(done.stdout[-expected[-1].nbytes :]), dtype=expected[-1].dtype)
             torch.testing.assert_close(actual, expected[-1].flatten(), atol=tolerance, rtol=tolerance)
+
+
+def test_only_weights_that_lose_nothing_are_halved():
+    program, sizes = program_of(layer, layer_inputs(64)), []
+    for last_bit in 0, 1:
+        tensors = saved_in_bf16(layer_inputs(64))(3)
+        tensors[3].view(torch.int32)[-1, -1] |= last_bit
+        sizes.append(len(call_of(program, 3, tensors, frozen=True).packed))
+    assert 0.49 < sizes[0] / sizes[1] < 0.52

@@ -223,7 +223,8 @@ def test_a_model_that_mixes_its_sequences_computes_them_all(steps):
 
 @pytest.mark.parametrize("rows", [slice(None), slice(1, 2)], ids=["batch", "one sequence"])
 def test_the_cache_grows_in_place_and_the_plain_model_goes_on_from_it(rows, steps):
-    (eager, model), batch = shared_pair(one_layer), {name: x[rows] for name, x in PROMPTS.items()}
+    eager, batch = one_layer(), {name: x[rows] for name, x in PROMPTS.items()}
+    model = compiled_copy(eager)  # After a batch, a single sequence would run eagerly at first.
     got, want = (generate(each, batch, None, 70, return_dict_in_generate=True) for each in (model, eager))
     assert len(steps) == 69 and len({keys.data_ptr() for _, keys, _ in steps}) == 2 and stats(model).graphs == 2
     mask = torch.nn.functional.pad(batch["attention_mask"], (0, 70), value=1)

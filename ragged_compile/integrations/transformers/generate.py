@@ -29,7 +29,9 @@ from ragged_compile.partial.probe import can_hand_out_partials
 
 _HOME, _PREFILL = "transformers.generation.utils", "_prefill"
 _LOOPS = _PREFILL, "_sample", "_beam_search"
-_SHORTEST_PREFIX = 16  # The dropped mask is put back only if two prompts share this many tokens.
+# The dropped mask is put back for prompts up to this long. Past that, it would slow a model down that doesn't pack.
+_LONGEST_MASKED = 1024
+_SHORTEST_PREFIX = 16  # It is also put back if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
 _CACHE_NAMES = "cache", "past_key_values"
 
@@ -202,9 +204,9 @@ def watch_generate(model: Any) -> list[StandIn]:
 
 
 def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the prefill's keywords, with a mask of ones added if some prompts on a CPU share a prefix.
+    """Returns the prefill's keywords, with a mask of ones added on a CPU where that pays.
 
-    `generate` drops a mask that hides nothing, but a shared prefix is computed once only under a mask.
+    `generate` drops a mask that hides nothing. But only a masked call runs on our kernels, and shares prefixes.
     """
     ids, config = kwargs.get("input_ids"), loop["generation_config"]
     if not (isinstance(ids, Tensor) and ids.is_cpu and ids.ndim == 2 and kwargs.get("attention_mask") is None):
@@ -220,7 +222,7 @@ def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -
         return kwargs
     if running.is_warming_up():  # A warm-up makes masked calls too, and must also compile the unmasked kind.
         return kwargs
-    if ids.shape[1] < _SHORTEST_PREFIX or len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
+    if ids.shape[1] > _LONGEST_MASKED and len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
         return kwargs
     return {**kwargs, "attention_mask": torch.ones(ids.shape, dtype=torch.int64, device=ids.device)}
 

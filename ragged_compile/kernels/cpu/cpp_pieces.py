@@ -27,8 +27,8 @@ def functions() -> Any:
     address, number = ctypes.c_void_p, ctypes.c_int64
     for name, takes, gives in (
         ("workspace_bytes", [address, number, number], number),
-        ("bytes_to_pack", [address], number),
-        ("pack_weights", [address, address, number, address], None),
+        ("bytes_to_pack", [address, number], number),
+        ("pack_weights", [address, address, number, number, address], None),
         ("run_piece", [address, address, number, number, address], None),
         ("run_stages", [address, number, address, number, number, address], None),
     ):
@@ -60,15 +60,22 @@ def _laid_out(program: RowProgram, rows: int, given: Sequence[Tensor]) -> list[T
     return tensors
 
 
+def _fits_bf16(weight: Tensor) -> bool:
+    """Tells whether an fp32 weight loses nothing by dropping its low 16 bits. The first row usually settles that."""
+    parts = (weight[:1], weight) if weight.dtype == torch.float32 else ()
+    return bool(parts) and not any((part.view(torch.int32) & 0xFFFF).any() for part in parts)
+
+
 def pack_weights(program: RowProgram, weights: Sequence[Tensor]) -> Tensor | None:
     """Packs the weights that `program.weights` lists into panels. Returns None if they are better read as they are."""
-    if not (size := functions().bytes_to_pack(program.code)):
+    is_halved = all(map(_fits_bf16, weights))
+    if not (size := functions().bytes_to_pack(program.code, is_halved)):
         return None
     schedule, threads = _SCHEDULE.pack(address_of(program.code), True, False), torch.get_num_threads()
     packed, memory = new_memory(size), new_memory(functions().workspace_bytes(schedule, 0, threads))
     given = {at: x.contiguous() if at in program.loose else x for at, x in zip(program.weights, weights, strict=True)}
     table = table_of([given.get(at, packed) for at in range(program.inputs + len(program.outputs) + 1)])
-    functions().pack_weights(schedule, table, threads, memory.data_ptr())
+    functions().pack_weights(schedule, table, is_halved, threads, memory.data_ptr())
     return packed
 
 

@@ -54,7 +54,7 @@ PIECES = Family(
     _TORCH,
     device=lambda call: torch.device("cpu"),
     # Few rows take other code than many, so each class of sizes is checked.
-    configuration=lambda call: (call.program.digest, call.packed is None, class_of(call.rows)),
+    configuration=lambda call: (call.program.digest, call.packed is not None and len(call.packed), class_of(call.rows)),
     is_right=_is_right,
     trial=_trial,
 )

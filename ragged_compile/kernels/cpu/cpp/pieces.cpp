@@ -5,7 +5,8 @@
 //   a table          | constants | row memory | block memory | the inputs, then the outputs |   (addresses)
 //   the workspace    | for each thread: a panel, a spare panel, row memory | blocks | weights packed in this call |
 // Row memory holds one row's values between two products. A block holds, at `block_stride` bytes a row, the values that
-// a product reads or writes, or that must outlast one. Packed weights are each product's panels, in order.
+// a product reads or writes, or that must outlast one. Packed weights are each product's panels, in order. Those that
+// were packed ahead follow one cache line, whose first byte says whether the panels are halved.
 
 #include "attention.h"
 #include "row_ops.h"
@@ -31,20 +32,21 @@ struct Piece {
   }
 
   template <typename Function>
-  void each_product(Table table, Function function) const {
+  void each_product(Table table, bool is_halved, Function function) const {
     for (const Instruction &what : *this)
-      if (what.op == PRODUCT) with_product(what, table, function);
+      if (what.op == PRODUCT) with_product(what, table, is_halved, function);
   }
 
-  int64_t packed_bytes() const {
+  int64_t packed_bytes(bool is_halved) const {
     int64_t bytes = 0;
-    each_product(nullptr, [&](auto product) { bytes += product.panels() * product.panel_bytes(); });
+    each_product(nullptr, is_halved, [&](auto product) { bytes += product.panels() * product.panel_bytes(); });
     return bytes;
   }
 
   int64_t panel_bytes() const {
     int64_t bytes = 0;
-    each_product(nullptr, [&](auto product) { bytes = bytes > product.panel_bytes() ? bytes : product.panel_bytes(); });
+    each_product(nullptr, false,
+                 [&](auto product) { bytes = bytes > product.panel_bytes() ? bytes : product.panel_bytes(); });
     return parts_of(bytes, LINE) * LINE;
   }
 };
@@ -66,29 +68,33 @@ struct Workspace {
     own_bytes = piece.row_bytes + 2 * panel_bytes;
     block_bytes = least(rows, schedule.by_rows ? ROWS_OF_A_THREAD : ROWS_OF_ALL) * piece.block_stride;
     packed_at = threads * own_bytes + (schedule.by_rows ? threads : 1) * block_bytes;
-    bytes = packed_at + (schedule.by_rows && !schedule.is_packed ? piece.packed_bytes() : 0);
+    bytes = packed_at + (schedule.by_rows && !schedule.is_packed ? piece.packed_bytes(false) : 0);
   }
 };
 
-// Packs every product's weight. All the threads of a parallel region must call it.
-static void pack_all(const Piece &piece, Table table, char *packed, float *spare) {
-  piece.each_product(table, [&](auto product) {
+// Packs every product's weight. All the threads of a parallel region must call it, each with its own scratch panels.
+static void pack_all(const Piece &piece, Table table, char *packed, bool is_halved, Floats *own, float *spare) {
+  piece.each_product(table, is_halved, [&](auto product) {
     const Share panels = own_share(0, product.panels());
-    for (int64_t panel = panels.first; panel < panels.end; panel++)
-      product.pack(panel, (Floats *)(packed + panel * product.panel_bytes()), spare);
+    for (int64_t panel = panels.first; panel < panels.end; panel++) {
+      Floats *to = (Floats *)(packed + panel * product.panel_bytes());
+      product.pack(panel, product.is_halved ? own : to, spare);
+      if (product.is_halved) product.halve(own, to);
+    }
     packed += product.panels() * product.panel_bytes();
   });
   openmp.barrier();
 }
 
 // Takes one block of rows through the whole piece, on this thread alone.
-static void run_own_rows(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end) {
+static void run_own_rows(const Piece &piece, Table table, const char *packed, bool is_halved, int64_t first,
+                         int64_t end) {
   for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
     if ((next = piece.next_product(what)) != what) {
       for (int64_t row = first; row < end; row++) run_row(what, next, table, row);
       continue;
     }
-    with_product(*next++, table, [&](auto product) {
+    with_product(*next++, table, is_halved, [&](auto product) {
       for (int64_t panel = 0, bytes = product.panel_bytes(); panel < product.panels(); panel++, packed += bytes)
         product.with_panel(panel, (const Floats *)packed, first, end, {packed + bytes, bytes});
     });
@@ -96,8 +102,8 @@ static void run_own_rows(const Piece &piece, Table table, const char *packed, in
 }
 
 // Takes one block through the piece with the other threads. They share out each product's panels, and other ops' rows.
-static void run_own_outputs(const Piece &piece, Table table, const char *packed, int64_t first, int64_t end, char *own,
-                            float *spare) {
+static void run_own_outputs(const Piece &piece, Table table, const char *packed, bool is_halved, int64_t first,
+                            int64_t end, char *own, float *spare) {
   for (const Instruction *what = piece.begin(), *next; what < piece.end(); what = next) {
     if ((next = piece.next_product(what)) != what) {
       const Share rows = own_share(first, end);
@@ -105,7 +111,7 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
       openmp.barrier();
       continue;
     }
-    with_product(*next++, table, [&](auto product) {
+    with_product(*next++, table, is_halved, [&](auto product) {
       const int64_t bytes = product.panel_bytes();
       const Share panels = own_share(0, product.panels());
       for (int64_t panel = panels.first; panel < panels.end; panel++) {
@@ -148,7 +154,8 @@ extern "C" void run_piece(const Schedule *schedule, Table tensors, int64_t rows,
     const int64_t thread = openmp.thread_number();
     char *table[TENSORS + piece.tensors];
     char *own = memory + thread * space.own_bytes;
-    char *packed = schedule->is_packed ? tensors[piece.tensors] : nullptr;
+    char *packed = schedule->is_packed ? tensors[piece.tensors] + LINE : nullptr;
+    const bool is_halved = packed && packed[-LINE];
     char *block = memory + threads * space.own_bytes + (schedule->by_rows ? thread * space.block_bytes : 0);
     float *spare = (float *)(own + space.panel_bytes);
     memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
@@ -156,35 +163,39 @@ extern "C" void run_piece(const Schedule *schedule, Table tensors, int64_t rows,
     table[ROW_MEMORY] = own + 2 * space.panel_bytes;
     if (schedule->by_rows && !packed) {
       packed = memory + space.packed_at;
-      pack_all(piece, table, packed, spare);
+      pack_all(piece, table, packed, false, nullptr, spare);
     }
     for (int64_t first, end; schedule->by_rows && (first = claim_rows(&taken, rows, threads, &end)) < rows;) {
       table[BLOCK_MEMORY] = block - first * piece.block_stride;
-      run_own_rows(piece, table, packed, first, end);
+      run_own_rows(piece, table, packed, is_halved, first, end);
     }
     for (int64_t first = 0, blocks = parts_of(rows, ROWS_OF_ALL), end; !schedule->by_rows && blocks;
          first = end, blocks--) {
       table[BLOCK_MEMORY] = block - first * piece.block_stride;
       end = first + parts_of(rows - first, blocks);
-      run_own_outputs(piece, table, packed, first, end, own, spare);
+      run_own_outputs(piece, table, packed, is_halved, first, end, own, spare);
     }
   });
 }
 
 // Returns the size of the packed weights, or zero where packing would widen them: memory and bandwidth matter more.
-extern "C" int64_t bytes_to_pack(const Piece *piece) {
+extern "C" int64_t bytes_to_pack(const Piece *piece, int64_t is_halved) {
   bool widens = false;
-  piece->each_product(nullptr, [&](auto product) { widens |= product.widens(); });
-  return widens ? 0 : piece->packed_bytes();
+  piece->each_product(nullptr, false, [&](auto product) { widens |= product.widens(); });
+  return widens ? 0 : LINE + piece->packed_bytes(is_halved);
 }
 
 // Packs weights that won't change. `memory` is the workspace of a call with these packed weights.
-extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t threads, char *memory) {
+extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t is_halved, int64_t threads,
+                             char *memory) {
   const Piece &piece = *schedule->piece;
+  char *packed = tensors[piece.tensors];
+  *packed = is_halved;
   in_parallel(threads, [&] {
     char *table[TENSORS + piece.tensors];
     memcpy(table + TENSORS, tensors, piece.tensors * sizeof(char *));
-    pack_all(piece, table, tensors[piece.tensors], (float *)(memory + openmp.thread_number() * piece.panel_bytes()));
+    char *own = memory + 2 * openmp.thread_number() * piece.panel_bytes();
+    pack_all(piece, table, packed + LINE, is_halved, (Floats *)own, (float *)(own + piece.panel_bytes()));
   });
 }
 

@@ -15,6 +15,9 @@
 //           +----------------+          +--------------+--------------+
 //
 // Step i copies word i of each row into every lane, multiplies it by word i of the panel, and adds that to the tile.
+//
+// A HALVED panel holds fp32 weights whose low 16 bits are all zero, as they are in a model that was saved in bf16. Each
+// lane then holds the upper halves of two words, the even one below, so the panel streams from memory twice as fast.
 
 #pragma once
 
@@ -52,10 +55,11 @@ struct Product {
 
   const Instruction &what;
   Table table;
+  bool is_halved;                                         // This says how its packed panels are laid out.
   const int64_t length = parts_of(what.width, PER_WORD);  // A row has this many words.
 
   int64_t panels() const { return parts_of(what.groups, PANEL); }
-  int64_t panel_bytes() const { return 4 * PANEL * length; }
+  int64_t panel_bytes() const { return 4 * PANEL * (is_halved ? parts_of(length, 2) : length); }
   bool widens() const { return int64_t(sizeof(Element)) > size_of(what.b.type); }
 
   static void to_words(Type type, const void *from, Element *to, int64_t count, int64_t step) {
@@ -150,15 +154,28 @@ struct Product {
     }
   }
 
+  // Turns a packed panel into a halved one.
+  void halve(const Floats *from, Floats *to) const {
+    for (int64_t i = 0; i < length; i += 2)
+      for (int n = 0; n < WIDE; n++) {
+        const Bits odd = i + 1 < length ? (Bits)from[(i + 1) * WIDE + n] : Bits{};
+        to[i / 2 * WIDE + n] = (Floats)((Bits)from[i * WIDE + n] >> 16 | odd);
+      }
+  }
+
   // Computes one tile of R rows. Meanwhile it prefetches from `ahead`, which moves `pace` bytes for each two words.
-  template <int R>
+  template <int R, bool HALVED>
   static __attribute__((noinline)) void tile(const char *x, int64_t x_stride, const Floats *panel, int64_t length,
                                              const float *bias, char *out, int64_t out_stride, const char *ahead,
                                              int64_t pace) {
     Sum sums[R][WIDE] = {};
-    const auto add_word = [&](int64_t i) __attribute__((always_inline)) {
+    const auto add_word = [&](int64_t even, int is_odd) __attribute__((always_inline)) {
+      const int64_t i = even + is_odd;
       Floats weights[WIDE];
-      UNROLLED for (int n = 0; n < WIDE; n++) weights[n] = in_register(panel[i * WIDE + n]);
+      UNROLLED for (int n = 0; n < WIDE; n++) {
+        const Bits word = (Bits)panel[(HALVED ? even >> 1 : i) * WIDE + n];
+        weights[n] = in_register((Floats)(!HALVED ? word : is_odd ? word & 0xffff0000u : word << 16));
+      }
       UNROLLED for (int r = 0; r < R; r++) {
         const Floats word = splat_word(x + r * x_stride + 4 * i);
         UNROLLED for (int n = 0; n < WIDE; n++) sums[r][n] = Multiplier::add(sums[r][n], word, weights[n]);
@@ -170,10 +187,10 @@ struct Product {
     int64_t i = 0;
     for (; i + 2 <= length; i += 2, ahead += pace) {
       __builtin_prefetch(ahead, 0, 2);
-      add_word(i);
-      add_word(i + 1);
+      add_word(i, 0);
+      add_word(i, 1);
     }
-    if (i < length) add_word(i);
+    if (i < length) add_word(i, 0);
     UNROLLED for (int r = 0; r < R; r++) {
       if constexpr (Multiplier::SHIFTS_WEIGHTS) {
         const Remainder &rest = remainder_of(x + r * x_stride, length);
@@ -192,7 +209,10 @@ struct Product {
 
   // Multiplies the rows [row, end) by one packed panel, a tile at a time. A last, partial panel goes through `edge`.
   void with_panel(int64_t panel, const Floats *packed, int64_t row, int64_t end, Ahead next) const {
-    constexpr decltype(&tile<1>) TILES[TALL] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
+    constexpr bool H = PER_WORD == 1;  // Only fp32 is ever halved.
+    constexpr decltype(&tile<1, H>) TILES[2][TALL] = {
+        {tile<1, false>, tile<2, false>, tile<3, false>, tile<4, false>, tile<5, false>, tile<6, false>},
+        {tile<1, H>, tile<2, H>, tile<3, H>, tile<4, H>, tile<5, H>, tile<6, H>}};
     const int64_t first = panel * PANEL;
     const int64_t outputs = least(PANEL, what.groups - first);
     const int64_t tiles = parts_of(end - row, TALL);
@@ -210,7 +230,7 @@ struct Product {
       store(bias + n * LANES, load(address(what.c, table, 0) + 4 * (first + n * LANES), outputs - n * LANES));
     for (int64_t at = 0, rows; at < tiles; at++, x += rows * x_stride, out += rows * out_stride, next.start += share) {
       rows = shortest + (at < taller);
-      const auto multiply = TILES[rows - 1];
+      const auto multiply = TILES[is_halved][rows - 1];
       if (outputs == PANEL) {
         multiply(x, x_stride, packed, length, bias, out, out_stride, next.start, pace);
         continue;
@@ -291,8 +311,8 @@ struct Product {
 };
 
 template <typename Function>
-INLINE auto with_product(const Instruction &what, Table table, Function function) {
+INLINE auto with_product(const Instruction &what, Table table, bool is_halved, Function function) {
   return with_multiplier(what.precision, [&](auto multiplier) {
-    return function(Product<decltype(multiplier)>{what, table});
+    return function(Product<decltype(multiplier)>{what, table, is_halved && what.precision == FP32});
   });
 }

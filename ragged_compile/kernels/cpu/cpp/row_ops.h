@@ -124,7 +124,7 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
   int64_t width = what.width;
   switch (what.op) {
     case TO_WORDS:
-      return with_product(what, table, [&](auto product) {
+      return with_product(what, table, false, [&](auto product) {
         product.to_words(what.a.type, a.values, (typename decltype(product)::Element *)out, width, a.step);
       });
     case COPY:
