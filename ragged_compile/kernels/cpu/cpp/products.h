@@ -51,7 +51,7 @@ struct Product {
   using Element = typename Multiplier::Element;
   using Sum = typename Multiplier::Sum;
   static constexpr int PER_WORD = 4 / sizeof(Element);
-  static constexpr int FEW_ROWS = PER_WORD == 4 ? 3 : 32 / PER_WORD;  // For so few, packing doesn't pay.
+  static constexpr int FEW_ROWS = PER_WORD == 4 ? 3 : 12 / PER_WORD;  // For so few, packing doesn't pay.
 
   const Instruction &what;
   Table table;
@@ -187,6 +187,7 @@ struct Product {
     int64_t i = 0;
     for (; i + 2 <= length; i += 2, ahead += pace) {
       __builtin_prefetch(ahead, 0, 2);
+      for (int line = LINE; line < pace; line += LINE) __builtin_prefetch(ahead + line, 0, 2);
       add_word(i, 0);
       add_word(i, 1);
     }
@@ -217,7 +218,7 @@ struct Product {
     const int64_t outputs = least(PANEL, what.groups - first);
     const int64_t tiles = parts_of(end - row, TALL);
     const int64_t share = next.bytes / tiles;
-    const int64_t pace = least(LINE, parts_of(2 * share, length));
+    const int64_t pace = parts_of(2 * share, length);
     const int64_t shortest = (end - row) / tiles;
     const int64_t taller = (end - row) % tiles;  // This many tiles get one more row.
     const int64_t x_stride = what.a.row_stride;
