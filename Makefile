@@ -5,7 +5,7 @@ INSTALL = pip install -q --no-compile
 USUAL = requirements/torch-2.13.txt
 NEWEST_PYTHON ?= 3.13
 UV = .venv/bin/uv
-LIBRARIES = torchao trl requests ninja nvidia-ml-py # the last three are for FlashInfer
+LIBRARIES = torchao bitsandbytes optimum-quanto trl requests ninja nvidia-ml-py # the last three are for FlashInfer
 PYTEST = -m pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 PINS = pyproject.toml Makefile $(wildcard requirements/*)
 # Its versions format differently.

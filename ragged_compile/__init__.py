@@ -15,12 +15,10 @@ with _compat.features.CORE.needs():
     from ragged_compile.api.recurrent_state import BatchSplit, RecurrentState
     from ragged_compile.api.saving import load, save
     from ragged_compile.api.warmup import warmup
-    from ragged_compile.api.workers import keep_compiled_in_workers as _keep_compiled_in_workers
     from ragged_compile.debug.explain import explain
     from ragged_compile.debug.report import Report
     from ragged_compile.debug.verify import MismatchError, Verification, verify
 
-    _keep_compiled_in_workers()
     # A checkout that isn't installed has no entry point to register the backend.
     _compat.offer_backend("ragged", "ragged_compile.entry_point:ragged")
 

@@ -1,4 +1,4 @@
-"""Opens up torchao's quantised weights, so that the passes see plain ops on plain tensors.
+"""Opens up quantised weights, such as torchao's, so that the passes see plain ops on plain tensors.
 
     linear(x, w)   ->   _int_mm(round(x / amax(x)).to(int8), w.qdata.t()).float() * scales
 
@@ -32,14 +32,24 @@ _COMPOSITES = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
 
 
 def is_quantized(item: object) -> bool:
-    is_from_torchao = isinstance(item, Tensor) and type(item).__module__.startswith("torchao.")
-    return is_from_torchao and hasattr(item, "__tensor_flatten__")
+    """Tells whether a tensor is a wrapper around plain ones, some of which hold its values in a byte or less each."""
+    if not (isinstance(item, Tensor) and hasattr(item, "__tensor_flatten__")):
+        return False
+    home = type(item).__module__.partition(".")[0]
+    parts = () if home in ("torch", "ragged_compile") else (getattr(item, x) for x in _compat.inner_tensors(item))
+    return home == "torchao" or any(part.element_size() == 1 for part in parts)
+
+
+def is_raw_storage(item: Tensor) -> bool:
+    """Tells whether a parameter's class only labels a block of bytes, as bitsandbytes' does, and changes no op."""
+    is_ordinary = type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return isinstance(item, torch.nn.Parameter) and item.dtype == torch.uint8 and is_ordinary
 
 
 def expose_parts(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """Makes Dynamo pass the tensors inside each quantised input as inputs too, and returns them.
 
-    They are what torchao's code reads.
+    They are what the library's own code reads.
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     wrappers = [(node, item) for node, item in zip(placeholders, inputs, strict=True) if is_quantized(item)]
@@ -52,8 +62,9 @@ def expose_parts(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 
 def composites_for(inputs: Sequence[Any]) -> list[Any]:
-    """Returns torchao's composite ops, which the lowering traces through, if any input is quantised."""
-    return [getattr(torch.ops.torchao, name).default for name in _COMPOSITES] if any(map(is_quantized, inputs)) else []
+    """Returns torchao's composite ops, which the lowering traces through, if any input is one of its tensors."""
+    has_torchaos = any(type(item).__module__.startswith("torchao.") for item in inputs)
+    return [getattr(torch.ops.torchao, name).default for name in _COMPOSITES] if has_torchaos else []
 
 
 def refuse_closed_weights(graph: fx.Graph) -> None:

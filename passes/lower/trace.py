@@ -29,7 +29,7 @@ from ragged_compile.passes.lower import flex
 from ragged_compile.passes.lower.batching import VmapRegion, vmap_regions
 from ragged_compile.passes.lower.checkpoints import checkpointed
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
-from ragged_compile.passes.lower.quantized import composites_for, is_quantized, refuse_closed_weights
+from ragged_compile.passes.lower.quantized import composites_for, is_quantized, is_raw_storage, refuse_closed_weights
 from ragged_compile.passes.rules import Op, is_a
 
 _KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
@@ -190,9 +190,9 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mo
         if tensor.is_meta:
             raise Refusal(Reason.TRACED, "an input is on the meta device, so no mask can be read")
         if is_quantized(tensor):
-            if lowering.trains:  # The lowering would lose torchao's own backwards.
+            if lowering.trains:  # The lowering would lose the library's own backwards.
                 raise Refusal(Reason.GRADIENTS, f"a {type(tensor).__name__} packs only without gradients")
-        elif type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+        elif not (type(tensor) in _PLAIN or is_raw_storage(tensor)) or tensor.layout != torch.strided:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"an input is a {tensor.layout} {type(tensor).__name__}")
 
 

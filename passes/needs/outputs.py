@@ -8,12 +8,12 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile.ops.row_expressions import ALL, NONE, Need
+from ragged_compile.ops.row_expressions import ALL, NONE, BeforeRun, Need
 from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import ancestors, is_tensor, packet, shape, value
+from ragged_compile.passes.graph.nodes import ancestors, is_tensor, operand, packet, shape, value
 from ragged_compile.passes.needs.analysis import Analysis, moved_from
 from ragged_compile.passes.needs.carried_state import is_read_unmasked_later
 from ragged_compile.passes.needs.known_zeros import Zeros
@@ -75,6 +75,8 @@ class HandedOut:
             return real if value(node).is_floating_point() else ALL
         if written:
             return real if policy is Policy.MASKED and not is_stored and is_cache_entry(node, analysis) else ALL
+        if real == ALL and policy is Policy.AUTO and not node.meta.get("is_plain"):
+            real = self._guessed_rows(node, tokens.space)
         if real == ALL or not tokens.space.spans(tokens.layout) or node in analysis.aliases.tangled:
             return ALL
         if policy is Policy.QUERIES:
@@ -84,6 +86,21 @@ class HandedOut:
         if is_cache_entry(node, analysis):
             return real
         return self._with_predictors(node, real) | self._written_rows(node, tokens)
+
+    def _guessed_rows(self, node: fx.Node, space: Space) -> Need:
+        """Guesses the real rows of a causal model that has no mask, from the ids that its embedding takes.
+
+        Evaluation harnesses pad such a model's batches on the right, with one id. No row before those can see them.
+        """
+        mixers = self._mixers_before(node)
+        if space.sequences == 1 or not (mixers and all(mixer.may_narrow(self._axes) for mixer in mixers)):
+            return ALL
+        embeddings = (x for x in sorted(ancestors([node])) if x.target is aten.embedding.default)
+        ids = next((operand(x, 1) for x in embeddings if operand(x, 1).op == "placeholder"), None)
+        if ids is None or shape(ids) != (space.sequences, space.columns):
+            return ALL
+        self.guesses = True
+        return Need.of(BeforeRun(self._inputs.index(space), self._inputs.ref(ids)))
 
     def _with_predictors(self, node: fx.Node, real: Need) -> Need:
         """Adds the pad row before each real token, if the model may be causal.

@@ -25,7 +25,7 @@ from ragged_compile._compat.checkpoints import allowing_undone_effects
 from ragged_compile._compat.frames import is_our_backend, running_context
 from ragged_compile._compat.layer_sizes import sharing_sizes_among_layers
 from ragged_compile._compat.messages import reordering_messages
-from ragged_compile._compat.recompiles import Floats
+from ragged_compile._compat.recompiles import FixedSizes, Floats
 from ragged_compile._compat.repeated_ops import remembering_results
 from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, recording_guards
 from ragged_compile._compat.size_arithmetic import remembering_size_arithmetic
@@ -127,6 +127,11 @@ class Miss:
             return saved.adopt(self._frame, make_graph, serves)
 
     @staticmethod
+    def pass_over() -> ConvertFrameReturn:
+        """Runs the frame eagerly this once. What it calls may still be compiled."""
+        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), apply_to_code=False)
+
+    @staticmethod
     def run_eagerly() -> ConvertFrameReturn:
         """Runs the frame eagerly this once, with all that it calls."""
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
@@ -141,7 +146,7 @@ class _ConfiguredCallback:
         self._on_miss = on_miss
         self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries.
         self._on_trouble = on_trouble  # It takes Dynamo's own error, or None at the recompile limit.
-        self._floats = Floats()
+        self._floats, self._fixed_sizes = Floats(), FixedSizes()
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         return self._on_miss(Miss(frame, lambda: self._convert(frame, *args, **kwargs)))
@@ -172,6 +177,7 @@ class _ConfiguredCallback:
                     distinct_sizes,
                     config.patch(settings | attempt),
                     features.FEW_RECOMPILES.optional(self._floats.varying),
+                    features.FEW_RECOMPILES.optional(self._fixed_sizes.breaking),
                     features.SUBSTITUTES.optional(reordering_messages),
                     features.SUBSTITUTES.optional(allowing_undone_effects),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),

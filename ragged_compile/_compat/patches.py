@@ -134,6 +134,12 @@ EFFECTS = _substitutes(
 )  # fmt: skip
 
 FLOATS = _few_recompiles(Lifetime.TRACE, _BUILDER, "_wrap", "Keeps a float constant until this model changes it")
+FIXED_SIZES = _few_recompiles(
+    Lifetime.TRACE,
+    "_dynamo.variables.tensor:SymNodeVariable",
+    "evaluate_expr",
+    "Breaks the graph at a loop over a size",
+)
 CACHE_ORDER = _few_recompiles(
     Lifetime.THREADED, "_C:_dynamo.eval_frame", "_set_lru_cache", "Stops Dynamo from reordering its cache"
 )

@@ -1,15 +1,22 @@
-"""Spares a model the compiles that a changing float or a second thread would cause."""
+"""Spares a model the compiles that a changing float, a loop over a size or a second thread would cause."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import FEW_RECOMPILES
 
+with FEW_RECOMPILES.needs():
+    from torch._dynamo.exc import unimplemented
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+_ATTENTION = re.compile("scaled_dot_product|flex_attention|multi_head_attention|(?<!log_)softmax")
 _calling_threads: set[int] = set()
 
 
@@ -39,6 +46,40 @@ class Floats:
             return stock(builder, value)
 
         return wrap
+
+
+def _attentions_in(graph: fx.Graph) -> int:
+    return sum(bool(_ATTENTION.search(node.name)) for node in graph.nodes if node.op != "placeholder")
+
+
+class FixedSizes:
+    """The lines at which one model's traces have taken a size as a constant, as `range(length)` does.
+
+    Each new length would have the whole model traced again. So where such a line comes after all the attention, as a
+    CRF's loop does, the graph is broken there once a second length shows up.
+    """
+
+    def __init__(self) -> None:
+        # For each line, it has the first trace's graph, the attentions before that line, and the sizes that it took.
+        self._seen: dict[Any, tuple[fx.Graph, int, set[int]]] = {}
+
+    def breaking(self) -> contextlib.AbstractContextManager[None]:
+        return patches.FIXED_SIZES.applied(self._watching)
+
+    def _watching(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        def evaluate_expr(variable: Any, *args: Any, **kwargs: Any) -> Any:
+            size, output = variable.sym_num, InstructionTranslator.current_tx().output
+            if isinstance(size, torch.SymInt) and size.node.hint is not None and not size.node.expr.is_number:
+                line, hint = (output.current_tx.f_code, output.current_tx.lineno), int(size.node.hint)
+                graph, before, sizes = self._seen.setdefault(line, (output.graph, _attentions_in(output.graph), set()))
+                if graph is output.graph:
+                    sizes.add(hint)
+                elif hint not in sizes and 0 < before == _attentions_in(graph) and _attentions_in(output.graph):
+                    why = "A graph would serve only this one size."
+                    unimplemented(gb_type="a loop over a size that changes", context="", explanation=why, hints=[])
+            return stock(variable, *args, **kwargs)
+
+        return evaluate_expr
 
 
 def note_calling_thread() -> None:

@@ -39,11 +39,9 @@ def require_function(model: Any, verb: str) -> None:
     """Raises a `TypeError` with advice if `model` is a class or isn't callable. `verb` names the public function."""
     if inspect.isclass(model) or not callable(model):
         what = f"the class {model.__name__}" if inspect.isclass(model) else f"a {type(model).__name__}"
-        held = [name for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)]
-        advice = f"; pass the module that it holds, .{held[0]}" if held else ""
-        advice = "; load the model first, and pass that" if isinstance(model, str | os.PathLike) else advice
+        advice = "; load the model first, and pass that" if isinstance(model, str | os.PathLike) else ""
         raise TypeError(
-            f"{verb} takes an nn.Module instance, a transformers pipeline, a forward method or a function, "
+            f"{verb} takes an nn.Module instance, an object that holds one, a forward method or a function, "
             f"not {what}{advice}"
         )
 

@@ -8,6 +8,7 @@ import inspect
 import operator
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +21,8 @@ from ragged_compile.core.running import setting
 
 Method = Callable[..., Any]
 _REDUCE = "__reduce_ex__"  # Both `copy` and `pickle` look this up on the instance.
-
+# These modules pickle for a worker: the standard library's, the fork of it that datasets uses, and joblib's.
+_SENDERS = "multiprocessing.reduction", "multiprocess.reduction", "loky.backend.reduction"
 
 _IS_PLAIN = contextvars.ContextVar("ragged_plain", default=False)
 is_meant_plain = _IS_PLAIN.get
@@ -34,8 +36,9 @@ def meant_plain() -> contextlib.AbstractContextManager[None]:
 class Attachment:
     """An attribute that we have added to a module. A pickle and an `nn.DataParallel` replica don't keep it."""
 
-    def arrive(self, module: nn.Module) -> None:
-        """Sets the module up again in a worker, once `multiprocessing` has brought it there with this attached."""
+    def for_a_worker(self) -> Callable[[nn.Module], None] | None:
+        """Returns a function that can be pickled, and that sets the module up again in a worker, if that is needed."""
+        return None
 
 
 class StandIn:
@@ -175,7 +178,7 @@ def _twin_of(module: nn.Module) -> nn.Module:
 def _reduced(module: nn.Module, protocol: int) -> Any:
     """Serves as a module's `__reduce_ex__`.
 
-    A copy and a `multiprocessing` worker's module stay compiled. Any other pickle has no trace of the stand-ins.
+    A copy and a worker process's module stay compiled. Any other pickle has no trace of the stand-ins.
     """
     caller = sys._getframe(2)
     if caller.f_code is copy.copy.__code__ and type(module).__reduce_ex__ is object.__reduce_ex__:
@@ -185,16 +188,18 @@ def _reduced(module: nn.Module, protocol: int) -> Any:
         return reduced
     state = {name: x for name, x in reduced[2].items() if not isinstance(x, StandIn) or x.shadows or name != x.name}
     attached = {name: state.pop(name) for name, x in list(state.items()) if isinstance(x, Attachment)}
-    if attached and caller.f_globals.get("__name__") == "multiprocessing.reduction":
-        return *reduced[:2], (state, attached), None, None, _arrive
+    senders = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(caller))
+    if attached and any(name.endswith(_SENDERS) for name in senders):
+        setups = [setup for attachment in attached.values() if (setup := attachment.for_a_worker())]
+        return *reduced[:2], (state, setups), None, None, _arrive
     return *reduced[:2], state, *reduced[3:]
 
 
-def _arrive(module: nn.Module, sent: tuple[dict[str, Any], dict[str, Attachment]]) -> None:
+def _arrive(module: nn.Module, sent: tuple[dict[str, Any], list[Callable[[nn.Module], None]]]) -> None:
     """Restores a module's state in a worker, and lets each attachment set itself up again."""
     module.__setstate__(sent[0])
-    for attachment in sent[1].values():
-        attachment.arrive(module)
+    for setup in sent[1]:
+        setup(module)
 
 
 def _plain_replica(module: nn.Module) -> nn.Module:

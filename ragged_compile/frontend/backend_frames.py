@@ -12,6 +12,7 @@ from ragged_compile.core.progress import Progress
 from ragged_compile.frontend import calls
 from ragged_compile.frontend.function_copies import models_of
 from ragged_compile.frontend.saving.store import Store
+from ragged_compile.integrations.quantizers import notice_quantizers
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 
 
@@ -31,6 +32,9 @@ def on_miss(miss: _compat.Miss, context: Any) -> Any:
     """Finds code for a frame that Dynamo was about to trace for our backend."""
     if miss.is_passed_over:
         return miss.compile()
+    if miss.code.co_name == "__torch_function__":  # Compiled as a frame of its own, it would call itself without end.
+        return miss.pass_over()
+    notice_quantizers()
     is_an_entrys = isinstance(call := running.active_call(), calls.ModelCall) and call.context is context
     if is_an_entrys or not (store := _store_for(context)) or store.options.background:
         with running.compiling():

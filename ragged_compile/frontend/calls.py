@@ -29,6 +29,7 @@ class ModelCall(running.Call):
         self.arguments: tuple[Any, Any] = (), {}
         self.promises = Promises()
         self.runs: list[GraphRun] = []  # What each graph did. It is kept only for a tool.
+        self.traced: list[bool] = []  # For each graph that it has had traced, this says whether it may hold attention.
         self.saw_attention = self.has_partial_outputs = self.has_new_labels = self.is_deferred = False
 
     def fall_back(self, remark: Remark, raises: bool, error: Exception | None = None) -> None:

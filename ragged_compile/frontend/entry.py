@@ -27,7 +27,8 @@ from ragged_compile.frontend.handover import name_outputs
 from ragged_compile.frontend.layouts import with_plain_layouts, write_back
 from ragged_compile.frontend.preparation import prepare_torch, replaced_function
 from ragged_compile.frontend.rare_calls import DEFERRED, RareCalls
-from ragged_compile.frontend.saving.background import Background
+from ragged_compile.frontend.repeats import KEEPS_COMPILING, Repeats
+from ragged_compile.frontend.saving.background import Background, kind_of
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.callers import caller_masks_in_numpy
 from ragged_compile.integrations.distributed import Distribution
@@ -76,7 +77,8 @@ class Entry:
         self.context = _compat.optimizer(Backend(self.options, keeps_stages), self._on_trouble, self._on_miss)
         self._copies, self._distribution = FunctionCopies(self.context), Distribution(lambda: models_of(self.function))
         self._first_call: contextlib.AbstractContextManager[Any] = threading.RLock()
-        self._why_no_graph, self._background, self._rare_calls = NO_ATTENTION, None, RareCalls()
+        self._why_no_graph, self._background = NO_ATTENTION, None
+        self._rare_calls, self._repeats = RareCalls(), Repeats()
         if self.options.background and availability.is_on(_compat.features.SAVING):
             self._background = Background(store, lambda: functools.partial(_compile_alone, self.function, self.options))
 
@@ -180,7 +182,16 @@ class Entry:
         if is_own and self._defers(call, has_a_graph=bool(adopted)) and not adopted:
             call.is_deferred = True
             return self._eagerly(miss, call, DEFERRED)
-        return adopted or self._compiled(miss, call if is_own else None)
+        if adopted:
+            return adopted
+        if not is_own and self._repeats.is_pointless(miss.code) and not call.explaining:
+            return miss.pass_over()
+        if self._repeats.has_had_enough(miss.code, kind_of(call.arguments), miss.values):
+            return self._eagerly(miss, call, KEEPS_COMPILING)
+        call.traced.clear()
+        found = self._compiled(miss, call if is_own else None)
+        self._repeats.note_trace(miss.code, has_attention=any(call.traced))
+        return found
 
     def _defers(self, call: ModelCall, has_a_graph: bool) -> bool:
         wants_a_graph = has_a_graph or call.explaining or self.options.check or running.is_warming_up()

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ragged_compile.core.options import Options
 from ragged_compile.core.stand_in import Attachment, StandIn
 from ragged_compile.core.stats import PROCESS, Ledger
 from ragged_compile.frontend.entry import Entry, compiled_stand_in, entry_behind
 from ragged_compile.frontend.function_copies import Function
+from ragged_compile.frontend.saving.bundle import Bundle
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.frontend.watchers import Watcher, watch_layers
 from ragged_compile.integrations.accelerate import load_weights_in_graph
@@ -48,7 +50,9 @@ class CompiledModel(Attachment):
         added += watch_layers(module, self.store, self.ledger)
         self._installed.append((module, added))
 
-    arrive = take_over
+    def for_a_worker(self) -> Callable[[nn.Module], None]:
+        """Sends all the graphs that the model has so far along with it."""
+        return functools.partial(_arrive, self.options, Bundle.of(self.store.export()[0]))
 
     def release(self, module: nn.Module) -> None:
         """Undoes `take_over`. A shallow copy has only its `forward` to give back, as its layers are the original's."""
@@ -68,6 +72,11 @@ class CompiledModel(Attachment):
     def __reduce__(self) -> Any:
         """A pickle holds the plain model, so that it loads where this package is absent."""
         return operator.getitem, ((None,), 0)
+
+
+def _arrive(options: Options, bundle: Bundle, module: nn.Module) -> None:
+    bundle.install(store := Store(options))
+    CompiledModel(store).take_over(module)
 
 
 class _DecoratedEntry(Entry):

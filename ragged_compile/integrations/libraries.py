@@ -1,6 +1,7 @@
 """Finds the modules that a library's `encode`, `predict` or `generate` really calls."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from ragged_compile.integrations import sentence_transformers
 from ragged_compile.integrations.targets import is_a
+
+_DEEPEST = 3  # A model is looked for this many attributes deep in a wrapper.
 
 
 def _unwrapped(model: Any) -> Any:
@@ -26,11 +29,24 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
+def _held_by(wrapper: Any, depth: int = _DEEPEST) -> list[nn.Module]:
+    """Returns the models that another library's object holds, as an embedder of LangChain's does.
+
+    Anything that can be called is taken for a function instead, unless it is one of pydantic's, as LlamaIndex's are.
+    """
+    private = getattr(wrapper, "__pydantic_private__", None) or {}
+    if not depth or inspect.ismodule(wrapper) or (callable(wrapper) and not private):
+        return []
+    parts = [*getattr(wrapper, "__dict__", {}).values(), *private.values()]
+    models = [model for part in parts if isinstance(model := _unwrapped(part), nn.Module)]
+    return list(dict.fromkeys(models or [model for part in parts for model in _held_by(part, depth - 1)]))
+
+
 def targets_of(model: Any) -> list[nn.Module]:
-    """Returns the modules whose `forward` gets compiled. A function, or an object that we don't know, has none."""
+    """Returns the modules whose `forward` gets compiled. A function has none."""
     model = _unwrapped(model)
     if not isinstance(model, nn.Module):
-        return []
+        return list(dict.fromkeys(target for held in _held_by(model) for target in targets_of(held)))
     if sentence_transformers.is_model(model):
         return list(map(_unwrapped, sentence_transformers.targets(model)))
     return [model]
@@ -40,7 +56,7 @@ def candidates_in(model: Any) -> list[nn.Module]:
     """Returns every module of `model` that is a target, or that may have been one when it was compiled."""
     inner = _unwrapped(model)
     if not isinstance(inner, nn.Module):
-        return []
+        return [candidate for held in _held_by(inner) for candidate in candidates_in(held)]
     return list(inner.modules()) if sentence_transformers.is_model(inner) else [inner]
 
 

@@ -103,6 +103,21 @@ class LooksAhead:
         return values[self.pairs.index].triu(1).any((1, 2, 3))[:, None]
 
 
+@dataclasses.dataclass(frozen=True)
+class BeforeRun:
+    """Each sequence's tokens up to the first of a long run of one id at its end, which is probably padding."""
+
+    space: int
+    ids: Ref
+    SHORTEST = 4
+
+    def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
+        ids = values[self.ids.index]
+        column = torch.arange(columns, device=ids.device)
+        start = ((ids != ids[:, -1:]) * (column + 1)).amax(1, keepdim=True)
+        return (column <= start) | (start > columns - self.SHORTEST)
+
+
 Bounds = tuple[Ref | int | None, Ref | int | None, Ref | int | None]
 
 
@@ -206,7 +221,7 @@ def _covered_by(term: frozenset["Atom"]) -> frozenset[frozenset["Atom"]]:
     return atom.covered if len(term) == 1 and isinstance(atom, Between) else frozenset()
 
 
-Read = Marked | Picked | Gathered | Columns | LooksAhead  # These atoms are computed on the device.
+Read = Marked | Picked | Gathered | Columns | LooksAhead | BeforeRun  # These atoms are computed on the device.
 Atom = Read | Embedded | Sliced | Shifted | Written | Between | Outside
 
 

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import ragged_compile
 from tests.support.checks import assert_same, reading_pad_rows, work_of
-from tests.support.models import DECODER, ENCODER, batches, stock
+from tests.support.models import DECODER, ENCODER, Encoder, batches, stock
 
 st = pytest.importorskip("sentence_transformers")
 peft = pytest.importorskip("peft")
@@ -205,12 +206,18 @@ for model in (sentence_transformers.SentenceTransformer("folder"), torch.load("w
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
 
 
-def test_an_object_that_we_cant_handle_says_what_to_pass():
-    class Service:
-        def __init__(self):
-            self.net = nn.Linear(1, 1)
+@torch.no_grad()
+def test_a_wrapper_has_the_model_inside_it_compiled():
+    eager, batch = Encoder(), batches()[0]
+    wrapper = types.SimpleNamespace(name="embedder", _client=types.SimpleNamespace(model=copy.deepcopy(eager)))
+    assert ragged_compile.compile(wrapper, compiler="eager") is wrapper
+    torch.testing.assert_close(wrapper._client.model(**batch)[:, 0], eager(**batch)[:, 0], rtol=1e-4, atol=1e-4)
+    assert ragged_compile.stats(wrapper).packed_calls == 1
+    assert "forward" not in vars(ragged_compile.restore(wrapper)._client.model)
 
-    with pytest.raises(TypeError, match=r"not a Service; pass the module that it holds, \.net"):
-        ragged_compile.compile(Service())
+
+def test_an_object_that_we_cant_handle_says_what_to_pass():
+    with pytest.raises(TypeError, match="an object that holds one"):
+        ragged_compile.compile(types.SimpleNamespace(name="embedder"))
     with pytest.raises(TypeError, match="load the model first"):
         ragged_compile.compile(MINILM)

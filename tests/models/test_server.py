@@ -19,6 +19,21 @@ from tests.support.models import ENCODER, stock
 pytestmark = pytest.mark.thorough
 
 
+def test_a_built_program_serves_sentence_transformers(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    tokenizer, program, texts = AutoTokenizer.from_pretrained(NAME), tmp_path / "program", ["a kite", "word " * 12]
+    stock("bert", **ENCODER | {"num_hidden_layers": 1, "vocab_size": len(tokenizer)}).save_pretrained(tmp_path / "bert")
+    tokenizer.save_pretrained(tmp_path / "bert")
+    (eager := SentenceTransformer(str(tmp_path / "bert"))).save(folder := str(tmp_path / "embedder"))
+    assert main(["build", folder, "--limit", "4", "-o", str(program)]) == 0
+    with traced_graphs() as traced:
+        model = ragged_compile.load(SentenceTransformer(folder), program, cache=False)
+        got = model.encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(got, eager.encode(texts, convert_to_tensor=True), rtol=1e-4, atol=1e-4)
+    assert not traced and ragged_compile.stats(model).packed_calls == 1
+
+
 def test_it_answers_from_a_built_program(tmp_path, capsys):
     tokenizer, program = AutoTokenizer.from_pretrained(NAME), tmp_path / "program"
     eager = stock("bert", **ENCODER | {"num_hidden_layers": 1, "vocab_size": len(tokenizer)})

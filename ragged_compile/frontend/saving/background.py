@@ -126,7 +126,7 @@ def _spawned(job: Job, arguments: Any, file: IO[bytes]) -> Callable[[], object]:
     return run
 
 
-def _kind_of(arguments: Any) -> str:
+def kind_of(arguments: Any) -> str:
     """Describes a call's arguments and modes, so that calls with equal descriptions are likely to share a graph."""
 
     def kind(leaf: Any) -> Any:
@@ -154,19 +154,19 @@ class Background:
 
     def note_success(self, arguments: Any) -> None:
         """Forgets the attempts for a kind of call, once a compiled graph has served one."""
-        self._attempts.pop(_kind_of(arguments), None)
+        self._attempts.pop(kind_of(arguments), None)
 
     def note_error(self, arguments: Any) -> None:
         """Forgets a compile whose own call raised, since it says nothing about other calls of that kind."""
         with self._lock:
             if self._starter == id(arguments):
                 self._starter = None
-                self._attempts.pop(kind := _kind_of(arguments), None)
+                self._attempts.pop(kind := kind_of(arguments), None)
                 self._failures.pop(kind, None)
 
     def submit(self, arguments: Any) -> Remark:
         """Starts a compile for this call unless one is running. Returns the remark on why the call runs eagerly."""
-        kind = _kind_of(arguments)
+        kind = kind_of(arguments)
         with self._lock:
             if kind in self._failures:
                 detail = f"this kind of call can't compile in the background: {self._failures[kind]}"

@@ -37,11 +37,12 @@ class _Compiled:
 
     @property
     def graph(self) -> CompiledGraph | None:
-        return self.frame.graph and inspect.unwrap(self.frame.graph).__self__
+        """It is None if the frame has no graph, or if Dynamo has wrapped it, as it does for some tensor subclasses."""
+        return getattr(inspect.unwrap(self.frame.graph), "__self__", None)
 
     def stored(self) -> Stored:
         if self.graph is None:
-            raise _compat.Unportable("the graph breaks before its first op")
+            raise _compat.Unportable("the graph breaks before its first op, or takes a tensor that overrides torch")
         return Stored.of(self.frame, self.graph, self.seconds)
 
 

@@ -1,0 +1,106 @@
+"""Taggers, evaluation harnesses, workers, and models that would need a graph for each size."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ragged_compile
+from tests.support.checks import compiled_copy, reading_pad_rows, run_both
+from tests.support.models import Encoder, batch_of, batches, keep_of, key_mask, with_forward
+
+
+def wider_and_wider(count):
+    return [batch_of(keep_of([width, 2, 3, 2])) for width in range(8, 8 + count)]
+
+
+class Chain(nn.Module):
+    """It loops over the columns, as a CRF does."""
+
+    def forward(self, scores, keep):
+        total = scores[:, 0]
+        for column in range(1, scores.shape[1]):
+            total = torch.where(keep[:, column, None], total.tanh() + scores[:, column], total)
+        return total
+
+
+@torch.no_grad()
+def test_a_loop_over_the_columns_does_not_compile_the_encoder_for_each_width():
+    eager = Encoder(head=Chain())
+    compiled, counts = compiled_copy(eager), []
+    for batch in wider_and_wider(5):
+        run_both(eager, compiled, [batch], real=None)
+        counts.append(ragged_compile.stats(compiled).graphs)
+    assert counts[-1] == counts[1] and ragged_compile.stats(compiled).packed_calls >= 4
+
+
+@torch.no_grad()
+def test_a_model_that_needs_a_graph_for_each_size_stops_compiling_and_says_why():
+    def between(x, keep):
+        return sum(x * 0.1 for _ in range(x.shape[1]))
+
+    eager = Encoder(between=between)
+    compiled = compiled_copy(eager)
+    with pytest.warns(ragged_compile.FallbackWarning, match="8 different sizes"):
+        run_both(eager, compiled, wider_and_wider(10))
+    stats = ragged_compile.stats(compiled)
+    assert stats.graphs == 8 and stats.packed_calls == 8 and stats.fallbacks == {"recompile-limit": 2}
+
+
+def causal_model():
+    def forward(self, input_ids):
+        return self.head(self.hidden(input_ids, None))
+
+    return with_forward(forward, attend=lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+
+@torch.no_grad()
+def test_a_causal_model_with_no_mask_leaves_out_a_trailing_run_of_one_id():
+    eager, lengths = causal_model(), [32, 4, 9, 2]
+    compiled, ids = compiled_copy(eager), batch_of(keep_of(lengths))["input_ids"]
+    got, want = compiled(ids).log_softmax(-1), eager(ids).log_softmax(-1)
+    for row, length in enumerate(lengths):
+        torch.testing.assert_close(got[row, :length], want[row, :length], rtol=1e-4, atol=1e-4)
+    stats = ragged_compile.stats(compiled)
+    assert stats.saved_work > 0.5 and not stats.finished
+
+
+@torch.no_grad()
+def test_a_run_of_one_id_that_is_text_is_computed_when_it_is_read():
+    eager = causal_model()
+    compiled, ids = compiled_copy(eager), batch_of(keep_of([32, 4, 9, 2]), pad_id=7)["input_ids"]
+    with reading_pad_rows():
+        torch.testing.assert_close(compiled(ids)[:, -1], eager(ids)[:, -1], rtol=1e-4, atol=1e-4)
+    assert ragged_compile.stats(compiled).finished
+
+
+@torch.no_grad()
+def first_rows(model, batch):
+    return model(**batch)[:, 0].clone(), ragged_compile.stats(model).packed_calls
+
+
+@pytest.mark.thorough
+def test_a_model_packs_in_joblibs_workers():
+    joblib = pytest.importorskip("joblib")
+    eager, batch = Encoder(), batches()[0]
+    compiled = compiled_copy(eager)
+    for rows, packed_calls in joblib.Parallel(2)(joblib.delayed(first_rows)(compiled, batch) for _ in range(2)):
+        torch.testing.assert_close(rows, eager(**batch)[:, 0], rtol=1e-4, atol=1e-4)
+        assert packed_calls == 1
+
+
+class Labelled(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs or {})
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@torch.no_grad()
+def test_a_graph_that_dynamo_wraps_for_a_tensor_subclass_runs():
+    def forward(self, input_ids, attention_mask, scale):
+        return self.hidden(input_ids, key_mask(attention_mask.bool())) * scale
+
+    eager, batch = with_forward(forward), batches()[0] | {"scale": torch.tensor([2.0]).as_subclass(Labelled)}
+    compiled = compiled_copy(eager)
+    assert torch.allclose(compiled(**batch), eager(**batch), atol=1e-4) and ragged_compile.stats(compiled).graphs == 1

@@ -1,0 +1,67 @@
+"""Models that bitsandbytes or optimum-quanto has quantised."""
+
+import pytest
+import torch
+
+import ragged_compile
+from tests.support.checks import real_of, run_both, step_of
+from tests.support.models import DECODER, Encoder, batches, labelled, stock
+
+pytestmark = pytest.mark.thorough
+
+
+def loaded_twice(folder, **settings):
+    pytest.importorskip("bitsandbytes")
+    import transformers
+
+    stock(
+        "llama", "AutoModelForCausalLM", **DECODER | dict(hidden_size=64, intermediate_size=128, head_dim=32)
+    ).save_pretrained(folder)
+    config, load = transformers.BitsAndBytesConfig(**settings), transformers.AutoModelForCausalLM.from_pretrained
+    return [load(folder, quantization_config=config, device_map="cpu", use_cache=False) for _ in range(2)]
+
+
+@pytest.mark.parametrize("quantises_scales", [False, True])
+def test_qlora_has_eagers_gradients_and_packs(tmp_path, quantises_scales):
+    import peft
+
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
+
+    settings = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=quantises_scales)
+    with torch.enable_grad():
+        eager, compiled = map(adapted, loaded_twice(tmp_path, **settings))
+    ragged_compile.compile(compiled, compiler="eager")
+    for batch in map(labelled, batches()):
+        got, want = (step_of(each, batch, lambda out: out.loss) for each in (compiled, eager))
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+    assert ragged_compile.stats(compiled).packed_calls == 3
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+def test_4_bit_inference_packs_once_the_library_has_arranged_its_weights(tmp_path):
+    eager, compiled = loaded_twice(tmp_path, load_in_4bit=True)
+    with torch.no_grad():
+        run_both(eager, ragged_compile.compile(compiled, compiler="eager"), batches(), real_of)
+    assert ragged_compile.stats(compiled).packed_calls >= 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_8_bit_outliers_are_chosen_over_the_padded_batch(tmp_path):
+    eager, compiled = loaded_twice(tmp_path, load_in_8bit=True, llm_int8_threshold=1.5)
+    with torch.no_grad():
+        run_both(eager, ragged_compile.compile(compiled, compiler="eager"), batches()[:2], real=None)
+    assert not ragged_compile.stats(compiled).saved_work
+
+
+def test_quantos_int8_weights_pack():
+    quanto = pytest.importorskip("optimum.quanto")
+    eager, compiled = Encoder(), Encoder()
+    compiled.load_state_dict(eager.state_dict())
+    for model in eager, compiled:
+        quanto.quantize(model, weights=quanto.qint8)
+        quanto.freeze(model)
+    with torch.no_grad():
+        run_both(eager, ragged_compile.compile(compiled, compiler="eager"), batches(), real_of)
+    assert ragged_compile.stats(compiled).packed_calls == 3
