@@ -14,6 +14,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import ragged_compile
 from benchmarks import engines, generators, workload
+from benchmarks.apart import apart
 from benchmarks.decoding import QUESTIONS
 from benchmarks.timing import interleave, ratio, seconds
 from benchmarks.wide import in_precision
@@ -38,7 +39,7 @@ def query() -> None:
     models |= {name: ragged_compile.compile(copy.deepcopy(eager), freeze=name == FROZEN) for name in (OURS, FROZEN)}
     runs = {name: lambda model=model: [model(**batch) for _ in range(calls)] for name, model in models.items()}
     for make, package in zip(engines.ENGINES, ("onnxruntime", "openvino", "ctranslate2"), strict=True):
-        found = make(eager, "fp32", [arrays]) if importlib.util.find_spec(package) else {}
+        found = apart(make, eager, "fp32", [arrays]) if importlib.util.find_spec(package) else {}
         runs |= {name: functools.partial(run, [arrays] * calls) for name, run in found.items() if "stream" not in name}
     interleave(runs, 1)
     _show("MiniLM, one query of 16 tokens", runs, 9, calls)
@@ -71,7 +72,8 @@ def generation() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for precision in "fp32", "int8":
             made = {
-                name: make(model, tokenizer, precision, Path(folder)) for name, make in generators.GENERATORS.items()
+                name: apart(make, model, tokenizer, precision, Path(folder)).get("")
+                for name, make in generators.GENERATORS.items()
             }
             for name in (OURS, FROZEN)[: 1 + (precision == "fp32")]:
                 own = ragged_compile.compile(in_precision(copy.deepcopy(model), precision), freeze=name == FROZEN)

@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from importlib.metadata import EntryPoint
 from typing import Any
@@ -17,6 +18,7 @@ import torch.fx.experimental._config as shape_config
 from torch import Tensor
 from torch._dynamo import convert_frame, exc, external_utils, trace_rules
 from torch._dynamo.backends.registry import _BACKENDS
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -104,6 +106,12 @@ class Miss:
     def is_passed_over(self) -> bool:
         """Whether Dynamo will leave the frame as it is. It does trace the wrappers that it puts around such frames."""
         return is_skipped(self.code) and self.code.co_filename != external_utils.__file__
+
+    @property
+    def whole_code(self) -> types.CodeType:
+        """The code of the function as it was written, where this frame is the rest of it after a graph break."""
+        resumed = ContinueExecutionCache.generated_code_metadata.get(self.code)
+        return resumed.code if resumed else self.code
 
     @property
     def values(self) -> list[Any]:

@@ -69,7 +69,8 @@ class FixedSizes:
     def _watching(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         def evaluate_expr(variable: Any, *args: Any, **kwargs: Any) -> Any:
             size, output = variable.sym_num, InstructionTranslator.current_tx().output
-            if isinstance(size, torch.SymInt) and size.node.hint is not None and not size.node.expr.is_number:
+            may_break = not (output.root_tx.one_graph or output.current_tx.error_on_graph_break)
+            if may_break and isinstance(size, torch.SymInt) and size.node.hint and not size.node.expr.is_number:
                 line, hint = (output.current_tx.f_code, output.current_tx.lineno), int(size.node.hint)
                 graph, before, sizes = self._seen.setdefault(line, (output.graph, _attentions_in(output.graph), set()))
                 if graph is output.graph:

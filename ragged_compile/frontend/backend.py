@@ -12,12 +12,12 @@ from ragged_compile.core import running
 from ragged_compile.core.options import Options, parse_options
 from ragged_compile.frontend.calls import ModelCall
 from ragged_compile.frontend.graph import CompiledGraph
+from ragged_compile.frontend.repeats import Trace
 from ragged_compile.integrations.transformers.models import is_handed_to_caller
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 from ragged_compile.partial.tensor import Partial
 from ragged_compile.passes.graph.nodes import outputs
 from ragged_compile.passes.lower.quantized import expose_parts
-from ragged_compile.passes.lower.trace import may_hold_attention
 from ragged_compile.passes.needs.analysis import Surroundings
 
 _GUARD_IN_ATTENTION = re.compile("data-dependent.*(multi_head_attention|scaled_dot_product)", re.DOTALL)
@@ -90,7 +90,7 @@ class Backend:
             examples = [*inputs, *expose_parts(module, inputs)]
             graph = CompiledGraph(module, examples, self.options, self.explained, around)
         if isinstance(call := running.active_call(), ModelCall):
-            call.traced.append(may_hold_attention(module))
+            call.traced.append(Trace.of(module))
         return graph.run
 
 

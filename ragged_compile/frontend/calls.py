@@ -9,6 +9,7 @@ from ragged_compile import _compat
 from ragged_compile.core import running
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark
 from ragged_compile.core.stats import PROCESS, Ledger
+from ragged_compile.frontend.repeats import Trace
 from ragged_compile.frontend.variant import GraphRun
 from ragged_compile.integrations.transformers.generate import Promises
 
@@ -29,7 +30,7 @@ class ModelCall(running.Call):
         self.arguments: tuple[Any, Any] = (), {}
         self.promises = Promises()
         self.runs: list[GraphRun] = []  # What each graph did. It is kept only for a tool.
-        self.traced: list[bool] = []  # For each graph that it has had traced, this says whether it may hold attention.
+        self.traced: list[Trace] = []  # The graphs of the frame that it last had traced.
         self.saw_attention = self.has_partial_outputs = self.has_new_labels = self.is_deferred = False
 
     def fall_back(self, remark: Remark, raises: bool, error: Exception | None = None) -> None:

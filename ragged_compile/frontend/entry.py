@@ -184,13 +184,13 @@ class Entry:
             return self._eagerly(miss, call, DEFERRED)
         if adopted:
             return adopted
-        if not is_own and self._repeats.is_pointless(miss.code) and not call.explaining:
+        if not is_own and self._repeats.is_pointless(miss) and not call.explaining:
             return miss.pass_over()
-        if self._repeats.has_had_enough(miss.code, kind_of(call.arguments), miss.values):
+        if self._repeats.has_had_enough(miss, kind := kind_of(call.arguments)):
             return self._eagerly(miss, call, KEEPS_COMPILING)
         call.traced.clear()
         found = self._compiled(miss, call if is_own else None)
-        self._repeats.note_trace(miss.code, has_attention=any(call.traced))
+        self._repeats.note(miss, kind, call.traced)
         return found
 
     def _defers(self, call: ModelCall, has_a_graph: bool) -> bool:

@@ -47,6 +47,37 @@ def test_a_model_that_needs_a_graph_for_each_size_stops_compiling_and_says_why()
     assert stats.graphs == 8 and stats.packed_calls == 8 and stats.fallbacks == {"recompile-limit": 2}
 
 
+@pytest.mark.thorough
+@torch.no_grad()
+def test_many_settings_that_each_meet_a_new_size_all_compile():
+    def forward(self, input_ids, attention_mask):
+        return self.hidden(input_ids, key_mask(attention_mask.bool())) * len(self.adapter)
+
+    eager = with_forward(forward, {"adapter": ""})
+    compiled = compiled_copy(eager)
+    for batch in wider_and_wider(10):
+        eager.adapter = compiled.adapter = eager.adapter + "a"
+        run_both(eager, compiled, [batch])
+    assert ragged_compile.stats(compiled).packed_calls == 10
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@torch.no_grad()
+def test_attention_after_a_break_in_an_inner_function_is_compiled_for_each_setting():
+    def body(self, input_ids, keep):
+        x = self.token(input_ids) * len(self.adapter)
+        torch._dynamo.graph_break()
+        x = x[:, None]
+        return self.head(F.scaled_dot_product_attention(x, x, x, key_mask(keep))[:, 0])
+
+    eager = with_forward(lambda self, input_ids, attention_mask: body(self, input_ids, attention_mask.bool()))
+    compiled = compiled_copy(eager)
+    for name in "a", "ab":
+        eager.adapter = compiled.adapter = name
+        run_both(eager, compiled, batches()[:1])
+    assert ragged_compile.stats(compiled).packed_calls == 2
+
+
 def causal_model():
     def forward(self, input_ids):
         return self.head(self.hidden(input_ids, None))
