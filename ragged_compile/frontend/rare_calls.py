@@ -12,17 +12,25 @@ from torch import Tensor
 from ragged_compile import _compat
 from ragged_compile.core.remarks import Reason, Remark
 
+_PREFIX = 16
 DEFERRED = Remark(Reason.NOTHING_TO_SKIP, "this kind of call has nothing to pack, so it isn't yet worth a compile")
 
 
 def _padding_of(arguments: Any) -> tuple[bool | None, int]:
     """Guesses whether a call has padding, or gives None if it has no mask. It also returns the number of sequences.
 
-    A wrong guess costs only time.
+    Sequences that begin alike count as padding, since they too leave work to skip. A wrong guess costs only time.
     """
     named = [(str(path), x) for path, x in _compat.tree_leaves_with_path(arguments) if type(x) is Tensor and x.ndim > 1]
     masks = [x for name, x in named if "mask" in name and x.ndim == 2 and x.numel() and not x.is_meta]
-    return any(bool(x.min() != x.max()) for x in masks) if masks else None, len(named[0][1]) if named else 0
+    sequences = len(named[0][1]) if named else 0
+    if any("input_ids" in name and _has_shared_prefixes(x) for name, x in named):
+        return True, sequences
+    return any(bool(x.min() != x.max()) for x in masks) if masks else None, sequences
+
+
+def _has_shared_prefixes(ids: Tensor) -> bool:
+    return ids.shape[1] >= _PREFIX and not ids.is_meta and len(ids[:, :_PREFIX].unique(dim=0)) < len(ids)
 
 
 class RareCalls:

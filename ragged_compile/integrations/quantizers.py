@@ -60,11 +60,9 @@ def _declare(op: Any) -> None:
     rules.PROPERTIES[op.overloadpacket] = rules.Op.MATMUL
 
 
-_declare(_linear_4bit)
-
-
 @functools.cache
 def _substitute(matmul_4bit: Callable[..., Tensor]) -> None:
+    _declare(_linear_4bit)
     _compat.substitute_method(matmul_4bit, _matmul_4bit)
 
 

@@ -172,7 +172,10 @@ def test_is_causal_alone_makes_no_padding():
     def attend(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    check_padded(Encoder(attend=attend), batches(), "no-padding-mask")
+    check_padded(Encoder(attend=attend), batches(), "no-padding-mask", pad_rows="zero")
+    full = [batch_of(keep_of([9, 9])) | {"input_ids": torch.arange(18).view(2, 9)}]
+    run_both(eager := Encoder(attend=attend), compiled := compiled_copy(eager), full, real=None)
+    assert ragged_compile.stats(compiled).fallbacks == {"nothing-to-skip": 1}
 
 
 @falls_back

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from ragged_compile.ops.caches import write_columns
 from ragged_compile.passes.rules import Op, table
 from ragged_compile.passes.rules.properties import PROPERTIES
+from tests.support.ops import is_a_quantizers
 
 aten = torch.ops.aten
 RULES = {getattr(op, "overloadpacket", op): rule for op, rule in table.RULES.items()}
@@ -46,7 +47,8 @@ def each(kinds):
 
 def test_properties_and_rules_agree():
     products = {op for op, rule in RULES.items() if rule in (table.matmul, table.linear, table.einsum)}
-    assert set(having(Op.MATMUL)) == products | {aten.conv1d, torch.ops.ragged.expert_matmul} <= RULES.keys()
+    matmuls = {op for op in having(Op.MATMUL) if not is_a_quantizers(op)}
+    assert matmuls == products | {aten.conv1d, torch.ops.ragged.expert_matmul} <= RULES.keys()
     assert set(having(Op.PAIRWISE)) <= products
     assert set(having(Op.LOSS)) == {op for op, rule in RULES.items() if rule is table.loss}
     indexing = table.indexed, table.lookup, table.embedding, table.one_hot, table.loss

@@ -18,7 +18,7 @@ from tests.passes.test_needed_rows import READ_EVERY_ROW, READ_SOME_ROWS
 from tests.support.checks import check_packs, compiled_copy, run_both
 from tests.support.marks import slow_except
 from tests.support.models import Encoder, batch_of, batches, causal, key_mask
-from tests.support.ops import ACROSS_TOKENS, PER_TOKEN
+from tests.support.ops import ACROSS_TOKENS, PER_TOKEN, is_a_quantizers
 
 
 def chain(ops):
@@ -45,12 +45,12 @@ def test_every_rule_has_a_case(rewrites):
     check_packs(Encoder(head=head, layers=1), batches()[:1])
     packed = rewrites[0][0].packed
     exercised = {node.target for node in packed} | {packet(node) for node in packed}
-    assert set(rules.RULES) - exercised == {
+    assert {op for op in rules.RULES if not is_a_quantizers(op)} - exercised == {
         expert_matmul,
         torch.ops.ragged.drop.default,
         torch.ops.aten._int_mm,
         eagerly,
-    }  # see test_architectures, test_training, test_torchao, test_trainers
+    }  # see test_architectures, test_training, test_torchao, test_trainers, test_quantizers
 
 
 @pytest.mark.thorough

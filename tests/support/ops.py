@@ -142,3 +142,8 @@ ACROSS_TOKENS = {
     "shifted-in-place": shifted_in_place,
     "set-first-column": set_first_column,
 }
+
+
+def is_a_quantizers(op):
+    """Whether an op has its rule only once a test has imported the library of quantised layers that it is from."""
+    return str(op).startswith(("bitsandbytes.", "quanto.", "ragged.linear_4bit"))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import running
-from ragged_compile.core.remarks import Reason, Remark, UnavailableError, first_line
+from ragged_compile.core.remarks import Reason, Refusal, Remark, UnavailableError, first_line
 from ragged_compile.kernels.attention.dispatch import require_capturable
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.attention.static_plan import StaticPlan
@@ -155,6 +155,8 @@ def checked_capture(
     except Exception as error:
         if not (is_capturing or isinstance(error, torch.OutOfMemoryError)):
             raise
-        remark = UncapturableKernel if isinstance(error, UnavailableError) else Remark
+        # A plan that is made on the device may suit no kernel, where the host's plan has just suited one.
+        lacks_a_kernel = isinstance(error, Refusal) and error.remark.reason is Reason.NO_KERNEL
+        remark = UncapturableKernel if lacks_a_kernel or isinstance(error, UnavailableError) else Remark
         return remark(Reason.NO_CUDA_GRAPH, f"{what} couldn't be captured ({first_line(error)})")
     return recording if agrees else Remark(Reason.NO_CUDA_GRAPH, f"{what} disagrees with the same steps run without it")
