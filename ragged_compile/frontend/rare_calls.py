@@ -22,8 +22,10 @@ def _padding_of(arguments: Any) -> tuple[bool | None, int]:
     Sequences that begin alike count as padding, since they too leave work to skip. A wrong guess costs only time.
     """
     named = [(str(path), x) for path, x in _compat.tree_leaves_with_path(arguments) if type(x) is Tensor and x.ndim > 1]
-    masks = [x for name, x in named if "mask" in name and x.ndim == 2 and x.numel() and not x.is_meta]
     sequences = len(named[0][1]) if named else 0
+    masks = [
+        x for name, x in named if "mask" in name and (x.ndim == 2 or sequences > 1) and x.numel() and not x.is_meta
+    ]
     if any("input_ids" in name and _has_shared_prefixes(x) for name, x in named):
         return True, sequences
     return any(bool(x.min() != x.max()) for x in masks) if masks else None, sequences

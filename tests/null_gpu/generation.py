@@ -5,6 +5,8 @@ from unittest import mock
 
 import torch
 
+from ragged_compile.frontend import rare_calls
+from ragged_compile.integrations.transformers import caches
 from ragged_compile.ops import host_transfer
 from tests.null_gpu import device
 
@@ -29,7 +31,10 @@ def generate(model, keep, tokens, on_step, live=lambda step: True, **settings):
     masks = (torch.nn.functional.pad(keep, (0, step), value=True) for step in range(tokens + 1))
     lives = (torch.as_tensor(live(step)).expand(len(keep)) for step in range(tokens + 1))
     answers = [torch.cat([rows, mask.flatten()]) for rows, mask in zip(lives, masks, strict=True)]
-    with stack, mock.patch.object(model, "_has_unfinished_sequences", goes_on):
+    # These two read the mask from the device, where no kernel has written it.
+    sees_padding = mock.patch.object(rare_calls, "_padding_of", lambda arguments: (not keep.all(), len(keep)))
+    hides = mock.patch.object(caches, "_hides", lambda *given, real=caches._hides: real(*given) or True)
+    with stack, sees_padding, hides, mock.patch.object(model, "_has_unfinished_sequences", goes_on):
         stack.enter_context(device.Values())
         batch = {"input_ids": torch.ones_like(keep).long(), "attention_mask": keep.long()}
         batch = {name: tensor.to(device.DEVICE) for name, tensor in batch.items()}
