@@ -42,7 +42,9 @@ def sharing_sizes_among_layers() -> contextlib.AbstractContextManager[None]:
             if type(value) is not int or not (role := _role(source)):
                 return stock(shape_env, value, source, *args, **kwargs)
             settings = [x for x in (*args, *kwargs.values()) if "SymbolicContext" not in type(x).__name__]
-            if (key := (shape_env, role, value, repr(settings))) not in known:
+            key = shape_env, role, value, repr(settings)
+            # Dynamo can't make an input of a symbol that the trace has already found to be a constant.
+            if key not in known or known[key] in shape_env.replacements:
                 known[key] = stock(shape_env, value, source, *args, **kwargs)
             return known[key]
 

@@ -383,3 +383,14 @@ def test_a_hybrid_under_accelerates_hooks(place, steps, tmp_path):
     assert torch.equal(generate(model), generate(eager))
     assert [count for count, *_ in steps] == [4, 3, 2, 2] + [1] * 7
     assert stats(model).graphs == (3 if torch.__version__ < (2, 12) else 2)  # there the root's hook breaks the graph
+
+
+@pytest.mark.thorough
+def test_chunks_over_sliding_layers_whose_lengths_become_constants():
+    eager = stock("mistral", "AutoModelForCausalLM", **SMALL | dict(sliding_window=5, num_hidden_layers=2))
+    model = ragged_compile.compile(copy.deepcopy(eager), compiler="eager", strict=True)
+    for lengths in [13, 2, 6], [4, 21, 9]:
+        batch = batch_of(keep_of(lengths, side="left"))
+        got, want = (each.generate(**batch, max_new_tokens=3, prefill_chunk_size=6) for each in (model, eager))
+        assert torch.equal(got, want)
+    assert stats(model).packed_calls and "internal-error" not in stats(model).fallbacks
