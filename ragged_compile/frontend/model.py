@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,8 @@ from ragged_compile.integrations.transformers.encoder import pack_encoder_in_gen
 from ragged_compile.integrations.transformers.models import add_overrides
 
 _ATTRIBUTE = "_ragged_compiled"
+
+_IMPORTED_IN = os.getpid()
 
 
 class CompiledModel(Attachment):
@@ -75,6 +78,8 @@ class CompiledModel(Attachment):
 
 
 def _arrive(options: Options, bundle: Bundle, module: nn.Module) -> None:
+    if os.getpid() != _IMPORTED_IN:  # This is a fork, in which OpenMP crashes if its parent has used several threads.
+        torch.set_num_threads(1)
     bundle.install(store := Store(options))
     CompiledModel(store).take_over(module)
 

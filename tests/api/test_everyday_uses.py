@@ -120,6 +120,22 @@ def test_a_model_packs_in_joblibs_workers():
         assert packed_calls == 1
 
 
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_packs_in_the_workers_that_datasets_forks():
+    datasets, eager, batch = pytest.importorskip("datasets"), Encoder(), batches()[0]
+    compiled, _ = compiled_copy(eager), torch.ones(1 << 20).sum()  # The sum starts this process's threads.
+
+    def embed(rows):
+        first, packed_calls = first_rows(compiled, {name: torch.tensor(rows[name]) for name in batch})
+        return {"first": first, "packed_calls": [packed_calls] * len(first)}
+
+    table = datasets.Dataset.from_dict({name: rows.tolist() * 2 for name, rows in batch.items()})
+    mapped = table.map(embed, batched=True, num_proc=2)[:]
+    torch.testing.assert_close(torch.tensor(mapped["first"][:3]), eager(**batch)[:, 0], rtol=1e-4, atol=1e-4)
+    assert min(mapped["packed_calls"]) == 1
+
+
 class Labelled(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
