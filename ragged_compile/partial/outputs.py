@@ -45,9 +45,18 @@ def missing_in(selection: Selection | Tally, boundary: Boundary) -> Missing:
     )
 
 
-def _table(marks: Callable[[], tuple[Tensor, Layout]], geometry: Geometry) -> Table:
-    like = torch.empty_strided(geometry.shape, geometry.stride, device="meta")
-    return Table.of(like, spread(*marks(), like.shape))
+class _LazyTable:
+    """Makes the table of an output's missing rows on first use. `functools.cache` takes too long to set up."""
+
+    def __init__(self, marks: Callable[[], tuple[Tensor, Layout]], geometry: Geometry) -> None:
+        self._marks, self._geometry = marks, geometry
+        self._table: Table | None = None
+
+    def __call__(self) -> Table:
+        if self._table is None:
+            like = torch.empty_strided(self._geometry.shape, self._geometry.stride, device="meta")
+            self._table = Table.of(like, spread(*self._marks(), like.shape))
+        return self._table
 
 
 def _wrapped(
@@ -61,7 +70,7 @@ def _wrapped(
     dense = output if is_dense(output) else output.clone()
     key = marks, geometry = marks, Geometry.of(dense)
     if key not in tables:
-        tables[key] = functools.cache(functools.partial(_table, marks, geometry))
+        tables[key] = _LazyTable(marks, geometry)
     draft = dense.detach() if dense.requires_grad else dense
     value = RecipeResult(recipe, position, geometry) if recipe else None
     return wrap_output(output, dense, Memory(draft, tables[key], value, origins, is_clean=True))

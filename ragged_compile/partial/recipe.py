@@ -3,6 +3,7 @@
 A recipe holds the recipes of its partial operands, and never their drafts. So a small result keeps no large one alive.
 """
 
+import contextlib
 import dataclasses
 import functools
 from array import array
@@ -17,6 +18,7 @@ from ragged_compile import _compat
 from ragged_compile.ops.host_transfer import to_device
 from ragged_compile.partial.granules import Geometry, Table
 
+_PLAIN = frozenset([Tensor, nn.Parameter])
 _CHECKSUM_LENGTH = 509  # This is prime, so that the tokens that add up in one entry lie in different columns.
 _LARGEST_SUM = 1e4  # Each sum is clamped to this, so that a mask's fill can't drown the other tokens.
 
@@ -102,8 +104,8 @@ def _compact(tensor: Tensor) -> Tensor:
 
 def copy_of(tensor: Tensor) -> Tensor:
     """Returns a detached copy, in which expanded axes stay expanded and take no memory."""
-    compact = _compact(tensor.detach())
-    return compact.clone() if compact.shape == tensor.shape else compact.clone().expand(tensor.shape)
+    compact = _compact(whole := tensor.detach() if tensor.requires_grad else tensor)
+    return whole.clone() if compact is whole else compact.clone().expand(tensor.shape)
 
 
 def is_small(tensor: Tensor, limit: int) -> bool:
@@ -113,7 +115,15 @@ def is_small(tensor: Tensor, limit: int) -> bool:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided else 0
+    return tensor.data_ptr() if type(tensor) in _PLAIN and tensor.layout == torch.strided else 0
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """Does as `_address` does for each tensor. Every call reads all the weights' addresses, so this must be quick."""
+    if _PLAIN.issuperset(map(type, tensors)):
+        with contextlib.suppress(RuntimeError):  # A sparse tensor has no address.
+            return list(map(Tensor.data_ptr, tensors))
+    return list(map(_address, tensors))
 
 
 class Recipe:
@@ -141,7 +151,7 @@ class Recipe:
 
     def _stamps_now(self) -> array:
         tensors = [self.held[at] for at in self.borrowed]
-        return array("q", [*_compat.versions_of(tensors), *map(_address, tensors)])
+        return array("q", _compat.versions_of(tensors) + _addresses(tensors))
 
     @property
     def is_fresh(self) -> bool:

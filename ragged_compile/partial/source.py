@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ragged_compile import _compat
@@ -124,7 +125,7 @@ def source_of(
     held, borrowed, limit = list(arguments), [], max(output_bytes, LEAST_COPY_LIMIT)
     for at, x in enumerate(arguments):
         kind = type(x)
-        if kind is torch.nn.Parameter:
+        if kind is Parameter:
             borrowed.append(at)
         elif kind is Partial:
             held[at] = x.memory.operand(x.draft)
