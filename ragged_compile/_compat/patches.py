@@ -106,6 +106,9 @@ ENVIRONMENT_READS = _saving(
 )
 MODULE_READS = _saving(_TRANSLATOR, "call_function", "Records folded calls, and tests of whether a module has a name")
 BUILTIN_READS = _saving(_TRANSLATOR, "load_builtin", "Records the builtins that a global could hide")
+CLASS_CONSTANTS = _saving(
+    "_dynamo.variables:UserDefinedClassVariable", "var_getattr", "Guards a class's constants", may_be_absent=True
+)
 
 FUNCTIONS = _substitutes(Lifetime.PROCESS, _BUILDER, "_id_dispatch", "Traces our `ctc_loss` and causal hint")
 METHODS = _substitutes(

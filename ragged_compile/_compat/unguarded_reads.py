@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -22,8 +23,11 @@ from ragged_compile._compat.features import SAVING
 from ragged_compile._compat.identity import digest_of_code
 
 with SAVING.needs():
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
     from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
 
+_MISSES_CLASS_CONSTANTS = torch.torch_version.TorchVersion(torch.__version__) < (2, 13)
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 # These functions aren't called again. They are pure, or change something, or tell of a mode that has a guard of its own
 # or that the trace itself sets.
@@ -226,8 +230,21 @@ def recording_reads() -> Iterator[Reads]:
         patches.ENVIRONMENT_READS.applied(preceded_by(before_inlining)),
         patches.MODULE_READS.applied(around_call),
         patches.BUILTIN_READS.applied(preceded_by(before_builtin)),
+        patches.CLASS_CONSTANTS.applied(_guarding_constants) if _MISSES_CLASS_CONSTANTS else contextlib.nullcontext(),
     ):
         yield reads
+
+
+def _guarding_constants(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a patch that guards a number or a text that is read from a class, as newer Dynamos do themselves."""
+
+    def var_getattr(variable: Any, tx: Any, name: str) -> Any:
+        found, value = stock(variable, tx, name), inspect.getattr_static(variable.value, name, ...)
+        if variable.source and not name.startswith("__") and type(value) in (bool, int, float, str, type(None)):
+            install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+        return found
+
+    return var_getattr
 
 
 def preceded_by(observe: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

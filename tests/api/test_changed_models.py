@@ -13,7 +13,7 @@ from torch import nn
 
 import ragged_compile
 from tests.fuzz.situations import PROCESSES
-from tests.support.checks import assert_same, compiled_copy, traced_graphs
+from tests.support.checks import assert_same, compiled_copy, run_both, traced_graphs
 from tests.support.models import DECODER, WIDTH, Encoder, Layer, batches, stock
 
 
@@ -153,3 +153,15 @@ def test_the_backend_asks_a_folded_call_again(name):
     with PROCESSES[process]():
         assert_same(model(**batch), want := eager(**batch))
     assert not torch.allclose(want, before) and ragged_compile.stats(model).packed_calls == 2
+
+
+@torch.no_grad()
+def test_a_constant_that_is_read_from_a_class_may_change_between_calls():
+    class Settings:
+        scale = 2.0
+
+    eager = Encoder(between=lambda x, keep: x * Settings.scale, layers=1)
+    model = compiled_copy(eager)
+    for Settings.scale in 2.0, 0.5:
+        run_both(eager, model, batches()[:1])
+    assert ragged_compile.stats(model).packed_calls == 2

@@ -117,6 +117,8 @@ def drop_hook_guards():
 
 @pytest.mark.parametrize("change", QUIET_CHANGES)
 def test_a_probe_notices_a_change_that_raises_nothing(change, monkeypatch):
+    if change == "a hook's home" and torch.__version__ < (2, 12):
+        pytest.skip("this torch traces a hook as a custom backward, which another patch leaves to eager")
     name, expectation, make_change = QUIET_CHANGES[change]
     (feature,) = (feature for feature in features.FEATURES if feature.name == name)
     monkeypatch.setattr(probes, "_PROBES", {feature: probes._PROBES[feature]})
