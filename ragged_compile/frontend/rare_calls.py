@@ -19,20 +19,20 @@ DEFERRED = Remark(Reason.NOTHING_TO_SKIP, "this kind of call has nothing to pack
 def _padding_of(arguments: Any) -> tuple[bool | None, int]:
     """Guesses whether a call has padding, or gives None if it has no mask. It also returns the number of sequences.
 
-    Sequences that begin alike count as padding, since they too leave work to skip. A wrong guess costs only time.
+    A wrong guess costs only time.
     """
     named = [(str(path), x) for path, x in _compat.tree_leaves_with_path(arguments) if type(x) is Tensor and x.ndim > 1]
     sequences = len(named[0][1]) if named else 0
     masks = [
         x for name, x in named if "mask" in name and (x.ndim == 2 or sequences > 1) and x.numel() and not x.is_meta
     ]
-    if any("input_ids" in name and _has_shared_prefixes(x) for name, x in named):
-        return True, sequences
     return any(bool(x.min() != x.max()) for x in masks) if masks else None, sequences
 
 
-def _has_shared_prefixes(ids: Tensor) -> bool:
-    return ids.shape[1] >= _PREFIX and not ids.is_meta and len(ids[:, :_PREFIX].unique(dim=0)) < len(ids)
+def _has_shared_prefixes(ids: Any) -> bool:
+    """Tells whether some sequences begin alike, which leaves work to skip even with no padding."""
+    is_long = type(ids) is Tensor and ids.ndim == 2 and ids.shape[1] >= _PREFIX and not ids.is_meta
+    return is_long and len(ids[:, :_PREFIX].unique(dim=0)) < len(ids)
 
 
 class RareCalls:
@@ -52,6 +52,7 @@ class RareCalls:
         is_padded, sequences = _padding_of(arguments)
         mode = trains, torch.is_grad_enabled()
         is_rare = not is_padded and (self._has_met_a_batch if sequences == 1 else bool(self._modes_with_padding))
+        is_rare = is_rare and not _has_shared_prefixes(arguments[1].get("input_ids"))
         is_futile = has_poor_prospects and (not is_padded or mode in self._modes_with_padding)
         defers = (is_rare and self.eager_seconds < budget) or (is_futile and budget > 0)
         if trains or self.has_met_random_ops:
