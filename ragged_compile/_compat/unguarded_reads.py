@@ -27,7 +27,7 @@ with SAVING.needs():
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
 
-_MISSES_CLASS_CONSTANTS = torch.torch_version.TorchVersion(torch.__version__) < (2, 13)
+_MISSES_CLASS_CONSTANTS = torch.torch_version.TorchVersion(torch.__version__) < "2.13"
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 # These functions aren't called again. They are pure, or change something, or tell of a mode that has a guard of its own
 # or that the trace itself sets.
