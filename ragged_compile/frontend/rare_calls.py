@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.integrations.transformers.generate import begin_alike
 
-_PREFIX = 16
 DEFERRED = Remark(Reason.NOTHING_TO_SKIP, "this kind of call has nothing to pack, so it isn't yet worth a compile")
 
 
@@ -30,9 +30,7 @@ def _padding_of(arguments: Any) -> tuple[bool | None, int]:
 
 
 def _has_shared_prefixes(ids: Any) -> bool:
-    """Tells whether some sequences begin alike, which leaves work to skip even with no padding."""
-    is_long = type(ids) is Tensor and ids.ndim == 2 and ids.shape[1] >= _PREFIX and not ids.is_meta
-    return is_long and len(ids[:, :_PREFIX].unique(dim=0)) < len(ids)
+    return type(ids) is Tensor and ids.ndim == 2 and not ids.is_meta and begin_alike(ids)
 
 
 class RareCalls:

@@ -222,9 +222,14 @@ def _with_the_dropped_mask(loop: Mapping[str, Any], kwargs: Mapping[str, Any]) -
         return kwargs
     if running.is_warming_up():  # A warm-up makes masked calls too, and must also compile the unmasked kind.
         return kwargs
-    if ids.shape[1] > _LONGEST_MASKED and len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) == len(ids):
+    if ids.shape[1] > _LONGEST_MASKED and not begin_alike(ids):
         return kwargs
     return {**kwargs, "attention_mask": torch.ones(ids.shape, dtype=torch.int64, device=ids.device)}
+
+
+def begin_alike(ids: Tensor) -> bool:
+    """Tells whether two sequences share a prefix, which leaves work to skip even with no padding."""
+    return ids.shape[1] >= _SHORTEST_PREFIX and len(ids[:, :_SHORTEST_PREFIX].unique(dim=0)) < len(ids)
 
 
 def prepare_call(forward: Any, options: Options, ledger: Ledger, kwargs: dict[str, Any]) -> tuple[Any, Promises]:
