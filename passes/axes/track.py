@@ -323,4 +323,4 @@ def takes_scalar_as_tensor(node: fx.Node, scalar: fx.Node) -> bool:
 
 
 def _symbols(sizes: Iterable[Any]) -> set[sympy.Symbol]:
-    return {symbol for size in sizes for symbol in sympy.sympify(size).free_symbols}
+    return {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}

@@ -220,7 +220,7 @@ class Builder:
 
     def can_compute(self, *sizes: Any) -> bool:
         """Returns whether the sizes follow from the graph's integer inputs, and so depend on no tensor's values."""
-        return all(sympy.sympify(size).free_symbols <= self._symbols.keys() for size in sizes)
+        return all(type(size) is int or sympy.sympify(size).free_symbols <= self._symbols.keys() for size in sizes)
 
     def hint(self, size: Any) -> int:
         """Returns the value that a size has on the example inputs."""

@@ -16,6 +16,7 @@ import sympy
 import torch
 from torch import fx
 
+from ragged_compile import _compat
 from ragged_compile._compat import aten, expression, is_contiguous
 from ragged_compile.ops import late_gradients
 from ragged_compile.ops.layout import Layout
@@ -87,7 +88,7 @@ class _Packer:
                 new.graph.call_function(check, (new.selection, new.last_limited))
         self._select()
         remove_dead_nodes(new.graph)
-        return fx.GraphModule(self.analysis.module, new.graph)
+        return _compat.LazyGraphModule(self.analysis.module, new.graph)
 
     def _must_run(self, node: fx.Node) -> bool:
         return self.needs.of[node] != NONE or node in self.needs.inputs.pinned or has_effects(node)

@@ -13,6 +13,7 @@ from typing import Any
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
+from ragged_compile import _compat
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import unpack
 from ragged_compile.ops.eager_calls import eagerly
@@ -145,7 +146,8 @@ def split(module: fx.GraphModule, goes_native: bool = False) -> fx.GraphModule:
             kinds.append(current)
         parts[node], previous = len(kinds) - 1, current
         node.meta["part"] = parts[node], current[0]
-    result = split_module(module, module, parts.__getitem__, keep_original_order=True)
+    with _compat.without_code():
+        result = split_module(module, module, parts.__getitem__, keep_original_order=True)
     for index, (kind, _, checkpoint, is_native) in enumerate(kinds):
         part = result.get_submodule(f"submod_{index}")
         assert isinstance(part, fx.GraphModule)

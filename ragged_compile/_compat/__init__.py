@@ -80,6 +80,7 @@ with features.CORE.needs():
         with_dots,
     )
     from ragged_compile._compat.graphs import (
+        LazyGraphModule,
         StoredValues,
         break_message,
         given_to_untraced_code,
@@ -93,6 +94,7 @@ with features.CORE.needs():
         stores_of,
         trace_pre_dispatch,
         tracing_fake_mode,
+        without_code,
     )
     from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
     from ragged_compile._compat.inductor import (

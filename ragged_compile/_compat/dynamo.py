@@ -43,7 +43,7 @@ def tracing_alone() -> Iterator[None]:
     """Holds Dynamo's lock, and collects garbage less often: tracing allocates a great deal, and frees little."""
     with convert_frame.compile_lock:
         youngest, *others = gc.get_threshold()
-        gc.set_threshold(youngest and max(youngest, 100_000), *others)
+        gc.set_threshold(youngest and max(youngest, 2_000_000), *others)
         try:
             yield
         finally:
@@ -162,12 +162,13 @@ class _ConfiguredCallback:
     def _convert(self, *args: Any, **kwargs: Any) -> Any:
         """Traces a frame. Each time that Dynamo fails, it tries again with more cautious settings."""
         config = torch._dynamo.config
-        settings = {
+        settings: dict[str, Any] = {
             "assume_static_by_default": False,
             "specialize_float": True,
             "skip_nnmodule_hook_guards": False,
             # Otherwise a sharded module's integers, such as its head size, would be dynamic.
             "skip_fsdp_guards": False,
+            "fake_tensor_cache_enabled": False,  # Its entries cost more than they save, once repeated ops are copied.
             "optimize_ddp": False,  # It would cut the graph, and pieces give DDP its gradients layer by layer anyway.
             "recompile_limit": RECOMPILE_LIMIT,
             "accumulated_recompile_limit": max(config.accumulated_recompile_limit, 32 * RECOMPILE_LIMIT),
@@ -175,6 +176,8 @@ class _ConfiguredCallback:
         # Tracing through values avoids graph breaks, and dynamic sizes avoid recompiles. But each trips Dynamo up on
         # some models.
         through_values = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+        if config.side_effect_replay_policy == "info":  # It would format a message for each, even with its log off.
+            settings["side_effect_replay_policy"] = "silent"
         as_stock = {"assume_static_by_default": True}
         attempts: list[dict[str, Any]] = [through_values, {}, as_stock, {"suppress_errors": True}]
         for attempt in attempts:

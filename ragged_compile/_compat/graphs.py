@@ -1,5 +1,6 @@
 """Asks Dynamo about the graph that it is compiling, and lowers that graph to ATen ops."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch._dynamo.variables.builder import GraphArg
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
+from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 
+LazyGraphModule = _LazyGraphModule  # It generates its code only if it is run.
 _UNTRACED_CALL = re.compile(r"\A[^\n]*(disable\(\)`d function|function marked as skipped)")
 
 
@@ -38,6 +41,11 @@ def trace_pre_dispatch(
     assert mode.shape_env is not None
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), fx.traceback.preserve_node_meta():
         return make_fx(run, {op: op.decompose for op in composites}, pre_dispatch=True)(*fakes)
+
+
+def without_code() -> contextlib.AbstractContextManager[None]:
+    """Has the modules that torch makes in the block generate their code only if they are run. Most never are."""
+    return _use_lazy_graph_module(True)
 
 
 def pass_attribute(placeholder: fx.Node, example: Any, name: str) -> Tensor:

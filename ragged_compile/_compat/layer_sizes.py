@@ -43,10 +43,10 @@ def sharing_sizes_among_layers() -> contextlib.AbstractContextManager[None]:
                 return stock(shape_env, value, source, *args, **kwargs)
             settings = [x for x in (*args, *kwargs.values()) if "SymbolicContext" not in type(x).__name__]
             key = shape_env, role, value, repr(settings)
-            # Dynamo can't make an input of a symbol that the trace has already found to be a constant.
-            if key not in known or known[key] in shape_env.replacements:
+            if key not in known:
                 known[key] = stock(shape_env, value, source, *args, **kwargs)
-            return known[key]
+            # Dynamo can't make an input of a symbol that the trace has already found to be a constant.
+            return found if (found := shape_env.replace(known[key])).is_number else known[key]
 
         return create_symbol
 

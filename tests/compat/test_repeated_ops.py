@@ -1,5 +1,6 @@
 """A repeated op's result is copied rather than worked out, and nothing can tell."""
 
+import collections
 from unittest import mock
 
 import pytest
@@ -66,10 +67,12 @@ def test_more_layers_work_out_few_more_ops():
         with mock.patch.object(FakeTensorMode, "dispatch", autospec=True, side_effect=FakeTensorMode.dispatch) as spy:
             got = compiled_copy(eager).generate(**given, **SETTINGS)
         assert torch.equal(got, eager.generate(**given, **SETTINGS))
-        return sum(call.args[1].namespace == "aten" for call in spy.call_args_list)
+        return collections.Counter(str(call.args[1]) for call in spy.call_args_list if call.args[1].namespace == "aten")
 
     dispatches(1)
-    assert dispatches(6) < 2 * dispatches(1)
+    few, many = dispatches(2), dispatches(6)
+    assert many.total() < 2 * few.total()
+    assert many["aten.cat.default"] == few["aten.cat.default"] > 0  # Each layer's cache has sizes of its own.
 
 
 def test_a_repeat_is_told_apart_by_its_modes_its_types_and_its_aliases():
