@@ -22,6 +22,7 @@ class Surroundings(NamedTuple):
     stored: frozenset[int] = frozenset()  # The model keeps these outputs for a later call.
     untraced: frozenset[int] = frozenset()  # A disabled function or a C extension is given these outputs.
     partial_inputs: tuple[int, ...] = ()  # These arguments are partial tensors.
+    changed: tuple[str, ...] = ()  # These are the sources, in Dynamo's words, of the objects that the call changes.
     plain_inputs: tuple[int, ...] = ()  # These partial arguments are stored, or are given to untraced code.
 
 

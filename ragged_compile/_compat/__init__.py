@@ -96,6 +96,7 @@ with features.CORE.needs():
         tracing_fake_mode,
         without_code,
     )
+    from ragged_compile._compat.held_guards import HeldFrame
     from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
     from ragged_compile._compat.inductor import (
         cache_folder,

@@ -72,4 +72,5 @@ SUBSTITUTES = Feature(
 SHARDING = Feature("sharding", "the hooks of FSDP2 and of tensor parallelism break the graph")
 FEW_RECOMPILES = Feature("few_recompiles", "a float that changes, or a second thread, may cause more compiles")
 QUICK_TRACING = Feature("quick_tracing", "a first call takes longer")
-FEATURES = CORE, PARTIAL, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING
+QUICK_GUARDS = Feature("quick_guards", "each step of generate takes longer")
+FEATURES = CORE, PARTIAL, SAVING, SUBSTITUTES, SHARDING, FEW_RECOMPILES, QUICK_TRACING, QUICK_GUARDS

@@ -70,8 +70,16 @@ class Caller:
     resumed: bool  # A graph break came before this graph.
 
 
+def call_as_compiled(self: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls code that Dynamo made. To `find_caller`, its frame stands for the wrapper of the context `self`."""
+    return function(*args, **kwargs)
+
+
 def is_compile_wrapper(frame: types.FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _WRAPPER_FILE
+    code = frame.f_code
+    return (
+        code.co_name == "compile_wrapper" and code.co_filename == _WRAPPER_FILE
+    ) or code is call_as_compiled.__code__
 
 
 def line_outside(*packages: str) -> str:

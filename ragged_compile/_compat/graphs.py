@@ -1,6 +1,7 @@
 """Asks Dynamo about the graph that it is compiling, and lowers that graph to ATen ops."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -97,6 +98,7 @@ class StoredValues(NamedTuple):
     nodes: set[fx.Node]
     holder: type
     source: str  # Dynamo reaches the object by this expression.
+    is_undone: bool  # Each attribute that is stored ends with the value that it had before the call.
 
 
 def _nodes_within(variables: Any) -> set[fx.Node]:
@@ -118,6 +120,11 @@ def holds_a_tensor(variables: Sequence[Any]) -> bool:
     return any(isinstance(node.meta.get("example_value"), Tensor) for node in _nodes_within(realized))
 
 
+def _is_already(live: Any, name: str, variable: Any) -> bool:
+    value = vars(variable.unwrap()).get("value", variable) if variable.is_realized() else variable.peek_value()
+    return value is inspect.getattr_static(live, name, ...)
+
+
 def stores_of(graph: fx.GraphModule) -> list[StoredValues]:
     """Finds the graph's values that are stored in objects which outlive the call.
 
@@ -134,7 +141,9 @@ def stores_of(graph: fx.GraphModule) -> list[StoredValues]:
         in_attribute = any(isinstance(link, AttrSource) and link.member != "data" for link in _chain_of(source))
         if attributes or not is_argument or in_attribute:
             nodes = _nodes_within([*attributes.values()] if attributes else holder)
-            stores.append(StoredValues(nodes, type(vars(holder).get("value")), _name_of(source)))
+            live = vars(holder).get("value")
+            is_undone = attributes and all(_is_already(live, name, x) for name, x in attributes.items())
+            stores.append(StoredValues(nodes, type(live), _name_of(source), bool(is_undone)))
     return stores
 
 

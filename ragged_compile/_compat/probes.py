@@ -29,6 +29,7 @@ from ragged_compile._compat import (
     features,
     frames,
     graphs,
+    held_guards,
     identity,
     inductor,
     messages,
@@ -253,6 +254,16 @@ def _quick_tracing() -> None:
     expect(torch.equal(lowered(x), x.sin().sin().sin()), "a repeated op is lowered as the first was")
 
 
+def _quick_guards() -> None:
+    backend, owner = _ProbeBackend(), types.SimpleNamespace(scale=2)
+    method = types.MethodType(_uncached(lambda self, x: x * self.scale), owner)
+    (compiled := torch._dynamo.optimize(backend)(method))(_ones(2))
+    held = held_guards.HeldFrame(method, context := frames.compile_context(compiled))
+    run, owner.scale = held.serving([_ones(2)], {}), 3
+    expect(run and run(_ones(2)).tolist() == [2, 2] and backend.callers[-1].context is context, "held code can be run")
+    expect(held.serving([_ones(2)], {}) and not held.serving([_ones(2, 2)], {}), "only the arguments are checked again")
+
+
 @torch.compiler.assume_constant_result
 def _folded() -> int:
     return 1
@@ -305,6 +316,7 @@ _PROBES = {
     features.CORE: _core,
     features.PARTIAL: _partial,
     features.SAVING: _saving,
+    features.QUICK_GUARDS: _quick_guards,
 }
 
 

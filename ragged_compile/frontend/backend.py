@@ -54,8 +54,8 @@ def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings
     for node in module.graph.find_nodes(op="call_function", target=_compat.takes_input):
         module.graph.erase_node(node)
     module.recompile()
-    stores = [store for store in _compat.stores_of(module) if not is_handed_to_caller(store)]
-    stored = {node for store in stores for node in store.nodes}
+    stores = _compat.stores_of(module)
+    stored = {node for store in stores if not is_handed_to_caller(store) for node in store.nodes}
     untraced = _compat.given_to_untraced_code(module) if _compat.features.PARTIAL.is_on else set()
     results, given = outputs(module.graph), module.graph.find_nodes(op="placeholder")
     is_partial = _may_be_an_activation if _compat.is_bucket_of_ddp(module) else lambda x: type(x) is Partial
@@ -65,6 +65,7 @@ def _surroundings(module: fx.GraphModule, inputs: Sequence[Any]) -> Surroundings
         frozenset(at for at, node in enumerate(results) if node in stored),
         frozenset(at for at, node in enumerate(results) if node in untraced),
         partial,
+        tuple(store.source for store in stores if not store.is_undone),
         # Stored 4-D tensors may stay partial: a cache's list is stored whole, even the layers that this graph skips.
         tuple(at for at in partial if given[at] in untraced or (given[at] in stored and inputs[at].ndim < 4)),
     )

@@ -20,6 +20,7 @@ from ragged_compile.core.options import Options
 from ragged_compile.core.remarks import NotPackedError, Reason, Remark, first_line
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.core.stats import Ledger
+from ragged_compile.frontend import held_checks
 from ragged_compile.frontend.backend import Backend
 from ragged_compile.frontend.calls import NO_ATTENTION, RECOMPILE_LIMIT, ModelCall
 from ragged_compile.frontend.function_copies import Function, FunctionCopies, models_of
@@ -123,7 +124,9 @@ class Entry:
                 )
                 try:
                     with turn, settings, traceable_hooks(self.library_models), self._distribution.traceable():
-                        result = self._copies.compiled(function, args)(*args, **kwargs)
+                        compiled = self._copies.compiled(function, args)
+                        result = held_checks.quicker(compiled, call)(*args, **kwargs)
+                        held_checks.note_step(compiled, call)
                 except Exception:
                     self._note_error(call)
                     raise

@@ -49,6 +49,7 @@ class Traits(NamedTuple):
     plain_inputs: Sequence[int]
     written: Sequence[int] = ()
     learned: Sequence[int] = ()
+    changed: Sequence[str] | None = None  # It is `Surroundings.changed`, for a graph that was analysed.
     is_random: bool = False
     communicates: bool = False  # It talks to other ranks, so no call may run twice.
     has_mixers: bool = False
@@ -73,6 +74,7 @@ class Traits(NamedTuple):
             plain_inputs=[at for at in around.partial_inputs if at in around.plain_inputs or at in written],
             written=written,
             learned=[at for at, node in enumerate(inputs) if node in analysis.learned],
+            changed=around.changed,
             is_random=analysis.is_random,
             communicates=bool(analysis.module.meta["eager_calls"]),
             has_mixers=bool(analysis.mixers),

@@ -46,7 +46,7 @@ class Runner:
         if program.why_no_capture and options.cudagraphs in ("piecewise", "full"):
             self._shortfall = Remark(Reason.NO_CUDA_GRAPH, program.why_no_capture)
         may_share = any(space.inputs for space in program.selector.spaces)
-        joined = list(with_native_layers(self.bound.body))
+        joined = list(with_native_layers(self.bound.body, program.specs))
         is_native = len(joined) < len(self.bound.body)
         # The best comes first. A clause stands in place of a way that can never serve this program.
         self._ways: dict[str, Way | str] = {

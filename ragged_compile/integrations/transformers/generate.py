@@ -33,6 +33,7 @@ _LOOPS = _PREFILL, "_sample", "_beam_search"
 _LONGEST_MASKED = 1024
 _SHORTEST_PREFIX = 16  # It is also put back if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
+_BETWEEN_STEPS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _CACHE_NAMES = "cache", "past_key_values"
 
 
@@ -41,6 +42,8 @@ class Promises(NamedTuple):
 
     masks_its_caches: bool = False  # Nothing will read the padding of a cache that the call writes.
     step: StepOffer | None = None
+    # If only the library's own code has run since the last step, this holds what that step's checks have found.
+    held: dict[Any, Any] | None = None
 
 
 def _are_the_librarys(items: Iterable[Any]) -> bool:
@@ -94,6 +97,8 @@ class _Generation:
         self._roomy: RoomyCache | None = None
         self._hands_out, self._masks_its_cache = True, False
         self._prefill: PrefillRecord | None = None
+        self.held: dict[Any, Any] = {}
+        self._is_undisturbed: bool | None = None
         self._obeys_its_mask = _are_the_librarys([type(getattr(model, "base_model", model))])
 
     def _note_owner(self, cache: Any, config: Any) -> None:
@@ -163,6 +168,17 @@ class _Generation:
         is_one_graph = cuda.of(loop["input_ids"].device) and options.captures_whole_steps
         self._roomy.offer(step, kwargs.get("attention_mask"), not is_one_graph)
         return step
+
+    def is_undisturbed(self, loop: Mapping[str, Any]) -> bool:
+        """Returns whether nothing that runs between two steps of this loop can change the model."""
+        if self._is_undisturbed is None:
+            helpers = [*loop["logits_processor"], *loop["stopping_criteria"], *filter(None, [loop.get("streamer")])]
+            calls_back = any(callable(x) for helper in helpers for x in getattr(helper, "__dict__", {}).values())
+            homes = {getattr(getattr(self.model, name, None), "__module__", None) for name in _BETWEEN_STEPS}
+            self._is_undisturbed = (
+                _are_the_librarys(helpers) and homes == {_HOME} and not (calls_back or self._is_hooked)
+            )
+        return self._is_undisturbed
 
     def _leave_rooms(self) -> None:
         if self._roomy:
@@ -249,4 +265,7 @@ def prepare_call(forward: Any, options: Options, ledger: Ledger, kwargs: dict[st
         promises = Promises(masks_its_caches=generation.prefill(loop, options, ledger, kwargs))
         return _with_the_dropped_mask(loop, kwargs), promises
     is_known_loop = all(name in loop for name in ("logits_processor", "stopping_criteria", "input_ids"))
-    return kwargs, Promises(step=generation.step(loop, options, kwargs) if is_known_loop else None)
+    if not is_known_loop:
+        return kwargs, Promises()
+    held = generation.held if generation.is_undisturbed(loop) else None
+    return kwargs, Promises(step=generation.step(loop, options, kwargs), held=held)

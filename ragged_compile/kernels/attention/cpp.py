@@ -11,19 +11,23 @@ from ragged_compile.kernels.attention.base import MAX_HEAD_DIM, AttentionKernel,
 from ragged_compile.kernels.attention.call import AttentionCall, Gradients, broadcast_strides
 from ragged_compile.kernels.cpu import build
 
-_CALL = struct.Struct("18P19q2d")  # This is `Call` in attention.h.
+_CALL = struct.Struct("8P5q13P14q2d")  # This is `Call` in attention.h.
 _TYPES = (torch.float32, torch.bfloat16)
+
+
+def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def encoded(call: AttentionCall, gradients: tuple[Tensor | None, ...] = (None,) * 5) -> bytes:
     """Packs a call as the C++ reads it. It is valid only while the tensors live. The bias must be boolean or fp32."""
     q, k, v, plan, config, out, lse, bias, _, seed = call
     values, q_places, k_places = bias or (None,) * 3
-    tensors = q, k, v, out, lse, *plan.intervals, plan.device_offsets[0], plan.key_index, values, q_places, k_places
+    first = q, out, k, v, *plan.intervals, plan.device_offsets[0], plan.key_index
+    later = None, None, None, lse, values, q_places, k_places, seed, *gradients
     return _CALL.pack(
-        *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, seed, *gradients)],
-        _TYPES.index(config.dtype), len(plan.q_offsets) - 1, *config[:4], torch.get_num_threads(),
-        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
+        *_addresses(first), len(plan.q_offsets) - 1, *k.stride()[:2], *v.stride()[:2], *_addresses(later),
+        _TYPES.index(config.dtype), *config[:4], torch.get_num_threads(), *q.stride()[:2],
         *((0,) * 4 if values is None else broadcast_strides(values)), values is not None and values.dtype == torch.bool,
         dropout.threshold(config.dropout), config.scale, dropout.keep_scale(config.dropout),
     )  # fmt: skip

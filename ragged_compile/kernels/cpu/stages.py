@@ -7,28 +7,20 @@ from typing import NamedTuple
 
 import torch
 
-from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.cpu import cpp_pieces
 
-_NO_SCHEDULE, _ADDRESSES = bytes(24), struct.Struct("2P")  # These are the parts of `Stage` in pieces.cpp.
-PLAN_VALUES = 5
+_NO_SCHEDULE, _ADDRESSES = bytes(24), struct.Struct("PqP")  # These are the parts of `Stage` in pieces.cpp.
 
 
 class NativeStage(NamedTuple):
     """One piece, given by its `schedule`, or one encoded call of attention.
 
-    `slots` are the indices of its operands among the values of a run. Attention's are those of q, k, v and its result,
-    and then of its `plan_values`.
+    `slots` are the indices of its operands among the values of a run. Attention's replace the first fields of its call.
     """
 
     slots: Sequence[int]
     schedule: bytes = _NO_SCHEDULE
     attention: bytes | None = None
-
-
-def plan_values(plan: Plan) -> list[int]:
-    """Returns the `PLAN_VALUES` numbers that attention takes from a plan: four addresses, and the segment count."""
-    return [*plan.addresses, len(plan.q_offsets) - 1]
 
 
 class NativeStages:
@@ -40,7 +32,7 @@ class NativeStages:
         self._encoded = b""
         for stage, slots in self._held:
             attention = cpp_pieces.address_of(stage.attention) if stage.attention else 0
-            self._encoded += stage.schedule + _ADDRESSES.pack(attention, cpp_pieces.address_of(slots))
+            self._encoded += stage.schedule + _ADDRESSES.pack(attention, len(stage.slots), cpp_pieces.address_of(slots))
 
     def workspace_bytes(self, rows: int) -> int:
         threads, of = torch.get_num_threads(), cpp_pieces.functions().workspace_bytes

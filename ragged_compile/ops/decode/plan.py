@@ -117,10 +117,14 @@ class DecodePlan:
         """The sequence of each packed row but the filler, on the device."""
         return self._rows.column[: self.count].contiguous()
 
-    def of(self, keys: Tensor, values: Tensor, pitch: int) -> CachePlan:
-        """Returns the plan for these caches. It uses shared prefixes only if both caches have grown in their rooms."""
+    def may_share(self, keys: Tensor, values: Tensor) -> bool:
+        """Tells whether the offer's shared prefixes hold for these caches, which must have grown in their rooms."""
         step = self._step
-        may_share = bool(step and step.shared and id(keys) in step.grown and id(values) in step.grown)
+        return bool(step and step.shared and id(keys) in step.grown and id(values) in step.grown)
+
+    def of(self, keys: Tensor, values: Tensor, pitch: int) -> CachePlan:
+        """Returns the plan for these caches."""
+        step, may_share = self._step, self.may_share(keys, values)
         if (key := (keys.shape[2], pitch, may_share)) not in self._plans:
             self._plans[key] = self._plan(key[0], pitch, step.shared if step and may_share else None)
         return self._plans[key]

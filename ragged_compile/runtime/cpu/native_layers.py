@@ -4,8 +4,7 @@ The first call of each kind goes step by step, which lets the registry check and
 chose are C++ kernels, each later call of that kind is a single call into C++.
 """
 
-import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,41 +12,27 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.core import running
-from ragged_compile.kernels.attention import cpp as cpp_attention
-from ragged_compile.kernels.attention.call import AttentionCall
 from ragged_compile.kernels.attention.family import kind_of
-from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.kernels.cpu import cpp_pieces, stages
 from ragged_compile.kernels.cpu.dispatch import PIECES, class_of
 from ragged_compile.kernels.cpu.instructions import LINE, RowFormat
 from ragged_compile.kernels.cpu.memory import lay_out
 from ragged_compile.kernels.registry import is_order_fixed
-from ragged_compile.ops import attention
-from ragged_compile.program import Kind
-from ragged_compile.runtime.code import filled, op_of
+from ragged_compile.program import Kind, Spec
+from ragged_compile.runtime.cpu.native_attention import NativeAttention
 from ragged_compile.runtime.cpu.native_piece import NativePiece
 from ragged_compile.runtime.steps import BoundStep, summary_of
 
 
-def _operands(step: BoundStep) -> list[Any]:
-    """Returns an attention step's operands: the slots of q, k, v and the plan's two tensors, the scale, the kernel."""
-    assert step.run
-    return filled(step.run.step.operation.args, step.inputs)
-
-
-def _forms_made_by(step: BoundStep, forms: dict[int, RowFormat]) -> list[RowFormat] | None:
+def _forms_made_by(step: BoundStep, forms: dict[int, RowFormat], specs: Mapping[int, Spec]) -> list[RowFormat] | None:
     """Returns the formats of a step's outputs, or None if it can't join the steps that made `forms`."""
     if isinstance(step.function, NativePiece):
         program = step.function.program
         wanted = {step.inputs[at]: form for at, form in program.rows}
         return list(program.outputs) if all(forms.get(slot, form) == form for slot, form in wanted.items()) else None
-    if not step.run or op_of(step.run.step.operation) is not attention.run or step.run.step.operation.kwargs:
-        return None
-    q, k, v = (forms.get(slot) for slot in _operands(step)[:3])
-    if not (q and k and v) or len(_operands(step)) > 7 or any(x.strides[2] != 1 for x in (q, k, v)):
-        return None
-    heads, size = q.sizes[1], v.sizes[2]
-    return [RowFormat((1, heads, size), (heads * size, size if heads > 1 else heads * size, 1), 0, q.dtype)]
+    layer, result = NativeAttention.of(step), specs.get(step.outputs[0]) if step.outputs else None
+    form = layer.result_form(forms, result.shape[-1]) if layer and result else None
+    return [form] if form else None
 
 
 def _is_watched() -> bool:
@@ -59,7 +44,7 @@ class NativeLayers:
     """Consecutive steps that run as one C++ call. It is called like a piece.
 
     That call takes a table, which lists the inputs, the outputs, the values between steps, the packed weights and the
-    plans.
+    numbers of each attention's source.
     """
 
     def __init__(self, steps: Sequence[BoundStep], forms: dict[int, RowFormat]) -> None:
@@ -79,19 +64,27 @@ class NativeLayers:
         self._frozen = [
             (piece.packed, [position[step.inputs[at]] for at in piece.program.weights]) for step, piece in frozen
         ]
-        plans = dict.fromkeys(tuple(_operands(step)[3:5]) for step in steps if step.run)
-        self._plans = [(position[table], position[header]) for table, header in plans]
-        parts = itertools.product(plans, range(stages.PLAN_VALUES))
-        entries = (*inputs, *outputs, *offsets, *(step for step, _ in frozen), *parts)
+        self._layers = {step: layer for step in steps if (layer := NativeAttention.of(step))}
+        self._sources = list(dict.fromkeys(layer.source for layer in self._layers.values()))
+        # A cache or a plan is no operand itself, and its source gives its numbers.
+        read = {slot for source in self._sources for slot in source}
+        self._tensors = [at for at, slot in enumerate(inputs) if slot not in read]
+        numbers = ((source, at) for source in self._sources for at in range(source.COUNT))
+        entries = (*(inputs[at] for at in self._tensors), *outputs, *offsets, *(step for step, _ in frozen), *numbers)
         self._entries: dict[Hashable, int] = {entry: at for at, entry in enumerate(entries)}
         # There is an entry for each kind of call. It is None for a kind that goes step by step.
         self._stages: dict[Hashable, stages.NativeStages | None] = {}
 
     def __call__(self, size: int, *given: Tensor) -> Sequence[Tensor]:
-        plans = [Plan.of(given[table], given[header]) for table, header in self._plans]
-        if not size or _is_watched() or any(plan.q_offsets[-1] != size or not plan.k_offsets[-1] for plan in plans):
+        slots, layouts = dict(zip(self.summary.inputs, given, strict=True)), dict[Hashable, Any]()
+        found: Any = (
+            [source.numbers(slots, layouts) for source in self._sources] if size and not _is_watched() else [None]
+        )
+        plans = dict.fromkeys([each and each[0] for each in found])
+        if not all([plan and plan.q_offsets[-1] == size and plan.k_offsets[-1] for plan in plans]):
             return self._step_by_step(size, given)
-        kind = class_of(size), torch.get_num_threads(), is_order_fixed(), *map(kind_of, plans)
+        kinds = {plan: kind_of(plan) for plan in plans}
+        kind = class_of(size), torch.get_num_threads(), is_order_fixed(), *map(kinds.get, [each[0] for each in found])
         if not (known := self._stages.get(kind)):
             return self._step_by_step(size, given, None if kind in self._stages else kind)
         tensors = list(given)
@@ -103,10 +96,11 @@ class NativeLayers:
         packed = [prepare([given[at] for at in weights]) for prepare, weights in self._frozen if prepare]
         memory = cpp_pieces.new_memory(size * self._row_bytes + known.workspace_bytes(size))
         start = memory.data_ptr()
-        values = [*map(Tensor.data_ptr, tensors + outputs), *[start + size * offset for offset in self._offsets]]
+        values = [*map(Tensor.data_ptr, [tensors[at] for at in self._tensors] + outputs)]
+        values += [start + size * offset for offset in self._offsets]
         values += [0 if each is None else each.data_ptr() for each in packed]
-        for plan in plans:
-            values += stages.plan_values(plan)
+        for _, numbers in found:
+            values += numbers
         known.run(values, size, start + size * self._row_bytes)
         return outputs
 
@@ -132,24 +126,23 @@ class NativeLayers:
             if choice.faults or not isinstance(choice.kernel, cpp_pieces.ByOutputsKernel):
                 return None
             return stages.NativeStage([self._entries[entry] for entry in entries], choice.kernel.schedule(call))
-        q, k, v, table, header, scale, name = _operands(step)
-        plan = Plan.of(values[table], values[header])
-        attended = AttentionCall.of(values[q], values[k], values[v], plan, scale, results[0], None)
-        choice = plan.choices[name, attended.config]
-        if choice.faults or not isinstance(choice.kernel, cpp_attention.CppKernel):
-            return None
-        entries = [q, k, v, *step.outputs, *(((table, header), part) for part in range(stages.PLAN_VALUES))]
-        places = [self._entries[entry] for entry in entries]
-        return stages.NativeStage(places, attention=cpp_attention.encoded(attended))
+        encoded = (layer := self._layers[step]).encoded(values, results[0])
+        return (
+            stages.NativeStage([self._entries[entry] for entry in layer.entries], attention=encoded)
+            if encoded
+            else None
+        )
 
 
-def with_native_layers(body: Sequence[BoundStep]) -> Iterator[BoundStep]:
+def with_native_layers(body: Sequence[BoundStep], specs: Mapping[int, Spec]) -> Iterator[BoundStep]:
     """Yields the steps, with each run of two or more that the C++ kernels can take joined into one."""
     at = 0
     while at < len(body):
         forms: dict[int, RowFormat] = {}
         end = at
-        while end < len(body) and body[end].row_set == body[at].row_set and (made := _forms_made_by(body[end], forms)):
+        while end < len(body) and body[end].row_set == body[at].row_set:
+            if not (made := _forms_made_by(body[end], forms, specs)):
+                break
             forms.update(zip(body[end].outputs, made, strict=True))
             end += 1
         if end - at < 2:

@@ -310,8 +310,18 @@ static void run_tiles(const Call &call, int kv_head, int64_t first_token, int64_
 // A thread takes a task's heads together, which lie side by side, if there are tasks enough for all.
 static int heads_at_once(const Call &call, int64_t tasks) { return tasks >= 8 * call.threads ? call.kv_heads : 1; }
 
+static void write_entries(const Call &call, char *cache, int64_t stride, int64_t head_stride, const char *entry,
+                          int64_t width) {
+  const int64_t size = size_of(call.type);
+  for (int64_t i = 0; i < call.offsets[call.segments]; i++)
+    for (int64_t head = 0; head < call.kv_heads; head++, entry += width * size)
+      memcpy(cache + (call.new_rows[i] * stride + head * head_stride) * size, entry, width * size);
+}
+
 // Segment s owns the tasks from offsets[s] / QUERIES_PER_TASK + s on, which is always enough.
 extern "C" void forward(const Call *call) {
+  if (call->new_k) write_entries(*call, call->k, call->k_stride, call->k_head_stride, call->new_k, call->head_dim);
+  if (call->new_v) write_entries(*call, call->v, call->v_stride, call->v_head_stride, call->new_v, call->value_dim);
   const int32_t *offsets = call->offsets;
   int64_t tasks = offsets[call->segments] / QUERIES_PER_TASK + call->segments;
   share_tasks(call->threads, tasks * call->kv_heads, heads_at_once(*call, tasks), [&](int64_t index) {

@@ -8,19 +8,22 @@
 
 #include "elements.h"
 
-// attention/cpp.py fills this in, in this order.
+// attention/cpp.py fills this in, in this order. `run_stages` replaces the first fields on each call.
 struct Call {
-  const char *q, *k, *v;
-  char *out;
-  float *lse;
+  const char *q;
+  char *out, *k, *v;
   const int32_t *lo, *hi, *offsets, *key_index;
+  int64_t segments, k_stride, k_head_stride, v_stride, v_head_stride;
+  // A decode step first copies query i's new key and value, which are contiguous, into row `new_rows[i]` of k and v.
+  const int64_t *new_rows;
+  const char *new_k, *new_v;
+  float *lse;
   const void *bias;  // It holds floats, or with `bias_is_mask` a byte for each pair, which is zero to hide it.
   const int64_t *q_places, *k_places, *seed;
   const float *d_out, *delta;
   float *d_q, *d_k, *d_v;  // The rows of d_k and d_v are in the order that intervals count the keys.
   Type type;               // It is the type of q, k, v and out. The backward takes only FP32.
-  int64_t segments, heads, kv_heads, head_dim, value_dim, threads;
-  int64_t q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride;
+  int64_t heads, kv_heads, head_dim, value_dim, threads, q_stride, q_head_stride;
   int64_t bias_row_stride, bias_head_stride, bias_q_stride, bias_k_stride, bias_is_mask, drop_below;
   double scale, keep_scale;
 };

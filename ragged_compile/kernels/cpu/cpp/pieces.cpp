@@ -114,12 +114,16 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
     with_product(*next++, table, is_halved, [&](auto product) {
       const int64_t bytes = product.panel_bytes();
       const Share panels = own_share(0, product.panels());
+      const bool is_few = !packed && end - first <= product.FEW_ROWS && what->b.step == 1;
+      if (is_few && end - first > DOT_ROWS) product.rows_to_lanes(first, end, (Floats *)own);
       for (int64_t panel = panels.first; panel < panels.end; panel++) {
         if (packed) {
           product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end,
                              {packed + (panel + 1) * bytes, bytes});
-        } else if (end - first <= product.FEW_ROWS && what->b.step == 1) {
-          product.with_dots(panel, first, end, spare);
+        } else if (is_few && end - first <= DOT_ROWS) {
+          product.with_dots(panel, first, end - first, spare);
+        } else if (is_few) {
+          product.with_lanes(panel, first, end, (Floats *)own, spare);
         } else {
           product.pack(panel, (Floats *)own, spare);
           product.with_panel(panel, (Floats *)own, first, end, {own, 0});
@@ -203,30 +207,21 @@ extern "C" void pack_weights(const Schedule *schedule, Table tensors, int64_t is
 struct Stage {
   Schedule schedule;
   const Call *attention;
+  int64_t operands;
   const int64_t *slots;
 };
 
 extern "C" void run_stages(const Stage *stages, int64_t count, Table values, int64_t rows, int64_t threads,
                            char *memory) {
   for (const Stage *stage = stages; stage < stages + count; stage++) {
-    const int64_t operands = stage->attention ? 9 : stage->schedule.piece->tensors + stage->schedule.is_packed;
-    char *tensors[operands];
-    for (int64_t i = 0; i < operands; i++) tensors[i] = values[stage->slots[i]];
+    char *tensors[stage->operands];
+    for (int64_t i = 0; i < stage->operands; i++) tensors[i] = values[stage->slots[i]];
     if (!stage->attention) {
       run_piece(&stage->schedule, tensors, rows, threads, memory);
       continue;
     }
     Call call = *stage->attention;
-    call.q = tensors[0];
-    call.k = tensors[1];
-    call.v = tensors[2];
-    call.out = tensors[3];
-    call.lo = (int32_t *)tensors[4];
-    call.hi = (int32_t *)tensors[5];
-    call.offsets = (int32_t *)tensors[6];
-    call.key_index = (int32_t *)tensors[7];
-    call.segments = (int64_t)tensors[8];
-    call.threads = threads;
+    memcpy(&call, tensors, sizeof tensors);
     forward(&call);
   }
 }

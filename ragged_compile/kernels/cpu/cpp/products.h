@@ -27,8 +27,9 @@
 constexpr int WIDE = REGISTERS / 8;
 constexpr int PANEL = WIDE * LANES;
 constexpr int TALL = 6;
-constexpr int DOT_ROWS = REGISTERS / 16 * 3;  // `dots` takes up to this many rows at once.
+constexpr int DOT_ROWS = 3;  // `dots` takes up to this many rows.
 constexpr int DOT_OUTPUTS = 4;
+constexpr int LANE_OUTPUTS = LANES < 8 ? LANES : 8;  // `in_lanes` takes this many outputs at once.
 
 // Memory that will be needed next is fetched a little at a time, behind the arithmetic.
 struct Ahead {
@@ -51,7 +52,9 @@ struct Product {
   using Element = typename Multiplier::Element;
   using Sum = typename Multiplier::Sum;
   static constexpr int PER_WORD = 4 / sizeof(Element);
-  static constexpr int FEW_ROWS = PER_WORD == 4 ? 3 : 12 / PER_WORD;  // For so few, packing doesn't pay.
+  // Up to this many rows, packing the weights doesn't pay. Int8 has no `in_lanes`, and narrow vectors gain nothing by
+  // it.
+  static constexpr int FEW_ROWS = PER_WORD == 4 || LANES < 8 ? DOT_ROWS : 2 * LANES;
 
   const Instruction &what;
   Table table;
@@ -241,7 +244,8 @@ struct Product {
     }
   }
 
-  // Multiplies a few rows by unpacked weights, as packing would take longer. Here the lanes run along the inputs.
+  // Multiplies one to three rows by unpacked weights, as packing would take longer. Here the lanes run along the
+  // inputs.
   template <int R>
   static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights,
                                              int64_t length, Sum *out, const char *ahead, int64_t pace) {
@@ -284,28 +288,68 @@ struct Product {
     return sum;
   }
 
-  // Computes one panel's outputs for the rows [first_row, end), without packing the panel.
-  void with_dots(int64_t panel, int64_t first_row, int64_t end, float *spare) const {
-    constexpr decltype(&dots<1>) DOTS[] = {dots<1>, dots<2>, dots<3>, dots<DOT_ROWS>};
+  // Computes one panel's outputs for up to DOT_ROWS rows, without packing the panel.
+  void with_dots(int64_t panel, int64_t row, int64_t rows, float *spare) const {
+    constexpr decltype(&dots<1>) DOTS[] = {dots<1>, dots<2>, dots<3>};
     Ahead next = source_of(panel + 1);
-    const int64_t share = next.bytes / (PANEL / DOT_OUTPUTS * parts_of(end - first_row, DOT_ROWS));
+    const int64_t share = next.bytes / (PANEL / DOT_OUTPUTS);
     for (int64_t first = panel * PANEL; first < least((panel + 1) * PANEL, what.groups); first += DOT_OUTPUTS) {
-      const int64_t outputs = least(DOT_OUTPUTS, what.groups - first);
       const float *weights[DOT_OUTPUTS];
       const float *bias = what.c.home < 0 ? nullptr : (float *)address(what.c, table, 0) + first;
       for (int n = 0; n < DOT_OUTPUTS; n++) weights[n] = weights_of(first + n, spare + n * length);
-      for (int64_t row = first_row, rows; row < end; row += rows, next.start += share) {
-        Sum sums[(DOT_ROWS * DOT_OUTPUTS + LANES - 1) / LANES];
-        rows = end - row == 4 ? 2 : end - row >= DOT_ROWS ? DOT_ROWS : least(end - row, 3);
-        DOTS[least(rows, 4) - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start,
-                                 parts_of(share * LANES, length));
-        for (int r = 0; r < rows; r++)
-          for (int n = 0; n < outputs; n++) {
-            auto sum = sums[(r * DOT_OUTPUTS + n) / LANES][(r * DOT_OUTPUTS + n) % LANES];
-            if constexpr (Multiplier::SHIFTS_WEIGHTS)
-              sum += rest_of_dot(address(what.a, table, row + r), (const int8_t *)weights[n]);
-            ((float *)address(what.out, table, row + r))[first + n] = sum + (bias ? bias[n] : 0);
-          }
+      Sum sums[(DOT_ROWS * DOT_OUTPUTS + LANES - 1) / LANES];
+      DOTS[rows - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start,
+                     parts_of(share * LANES, length));
+      next.start += share;
+      for (int r = 0; r < rows; r++)
+        for (int n = 0; n < least(DOT_OUTPUTS, what.groups - first); n++) {
+          auto sum = sums[(r * DOT_OUTPUTS + n) / LANES][(r * DOT_OUTPUTS + n) % LANES];
+          if constexpr (Multiplier::SHIFTS_WEIGHTS)
+            sum += rest_of_dot(address(what.a, table, row + r), (const int8_t *)weights[n]);
+          ((float *)address(what.out, table, row + r))[first + n] = sum + (bias ? bias[n] : 0);
+        }
+    }
+  }
+
+  // Transposes a few rows for `in_lanes`: each LANES of them become `length` vectors.
+  void rows_to_lanes(int64_t row, int64_t end, Floats *to) const {
+    for (; row < end; row += LANES, to += length)
+      for (int64_t i = 0; i < length; i += LANES) {
+        Floats square[LANES];
+        for (int r = 0; r < LANES; r++)
+          square[r] = load(address(what.a, table, least(row + r, end - 1)) + 4 * i, length - i);
+        transpose(square);
+        memcpy(to + i, square, least(LANES, length - i) * sizeof(Floats));
+      }
+  }
+
+  // Multiplies a vector of rows by unpacked weights, each of which is copied into every lane.
+  static __attribute__((noinline)) void in_lanes(const Floats *x, const float *const *weights, int64_t length,
+                                                 Floats *out, const char *ahead, int64_t pace) {
+    Sum sums[LANE_OUTPUTS] = {};
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < length; i++, ahead += pace) {
+      __builtin_prefetch(ahead, 0, 2);
+      UNROLLED for (int n = 0; n < LANE_OUTPUTS; n++) sums[n] =
+          Multiplier::add(sums[n], x[i], splat_word(weights[n] + i));
+    }
+    UNROLLED for (int n = 0; n < LANE_OUTPUTS; n++) out[n] = (Floats)sums[n];
+  }
+
+  // Computes one panel's outputs for the rows [first_row, end), which `rows_to_lanes` has put in `x`.
+  void with_lanes(int64_t panel, int64_t first_row, int64_t end, const Floats *x, float *spare) const {
+    Ahead next = source_of(panel + 1);
+    const int64_t share = next.bytes / (PANEL / LANE_OUTPUTS * parts_of(end - first_row, LANES));
+    for (int64_t first = panel * PANEL; first < least((panel + 1) * PANEL, what.groups); first += LANES) {
+      const float *weights[LANES];
+      const Floats bias = what.c.home < 0 ? Floats{} : load(address(what.c, table, 0) + 4 * first, what.groups - first);
+      for (int n = 0; n < LANES; n++) weights[n] = weights_of(first + n, spare + n * length);
+      for (int64_t row = first_row; row < end; row += LANES) {
+        Floats sums[LANES];
+        for (int n = 0; n < LANES; n += LANE_OUTPUTS, next.start += share)
+          in_lanes(x + (row - first_row) / LANES * length, weights + n, length, sums + n, next.start, share / length);
+        transpose(sums);
+        for (int r = 0; r < least(LANES, end - row); r++)
+          store(address(what.out, table, row + r) + 4 * first, sums[r] + bias, what.groups - first);
       }
     }
   }
