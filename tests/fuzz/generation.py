@@ -54,6 +54,7 @@ def _settings(rng):
 # Each is a processor's work at one step, given the caller's own cache, if any, and a list that the oracle compares.
 PROCESSORS = {
     "none": None,
+    "changes-the-model": None,
     "watches-the-scores": lambda scores, cache, seen: seen.append(scores.clone()),
     "mixes-the-sequences": lambda scores, cache, seen: scores.add_(scores.nan_to_num(neginf=0).mean(0)),
     "reads-the-cache": lambda scores, cache, seen: cache and seen.append(cache.layers[0].keys.mean(2)),
@@ -63,9 +64,16 @@ PROCESSORS = {
 
 
 def _generated(model, prompts, settings, owns_cache, processor, is_hooked):
+    def rescale(ids, scores):
+        model.model.layers[0].self_attn.scaling = 0.3 * (1 + ids.shape[1] % 2)
+        return scores
+
+    model.model.layers[0].self_attn.scaling = 0.3
     seen, cache = [], transformers.DynamicCache(config=model.config) if owns_cache else None
     own = {"past_key_values": cache} if owns_cache else {}
-    if PROCESSORS[processor]:
+    if processor == "changes-the-model":
+        own["logits_processor"] = [rescale]
+    elif PROCESSORS[processor]:
         own["logits_processor"] = [lambda ids, scores: (PROCESSORS[processor](scores, cache, seen), scores)[1]]
     torch.manual_seed(1)
     hook = model.register_forward_hook(lambda module, args, out: seen.append(out.logits)) if is_hooked else None

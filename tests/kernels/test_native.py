@@ -144,7 +144,7 @@ def assert_runs(function, inputs, tolerance, row_counts):
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products(processor, name):
-    assert_runs(*PRODUCTS[name], row_counts=(1, 2, 4, 5, 17, 40, 103))
+    assert_runs(*PRODUCTS[name], row_counts=(1, 2, 3, 4, 16, 17, 32, 40, 103))
 
 
 def test_more_rows_than_a_block_on_several_threads(three_threads):

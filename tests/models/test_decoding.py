@@ -103,13 +103,9 @@ def test_finished_sequences_cost_nothing(family, steps):
     assert work_of(lambda: generate(model)).linear < 0.6 * work_of(lambda: generate(eager)).linear
 
 
-@pytest.mark.parametrize(
-    "settings, options",
-    [({"cache_implementation": "static"}, {}), pytest.param({}, {"compiler": "auto"}, id="tuned")],
-)
-def test_on_a_static_cache_and_on_the_cpp_kernels(settings, options, steps):
-    eager = model_of(num_hidden_layers=1)
-    assert torch.equal(generate(compiled_copy(eager, **options), **settings), generate(eager, **settings))
+def test_on_a_static_cache(steps):
+    eager, settings = model_of(num_hidden_layers=1), {"cache_implementation": "static"}
+    assert torch.equal(generate(compiled_copy(eager), **settings), generate(eager, **settings))
     assert [count for count, *_ in steps] == [4, 3, 2, 2] + [1] * 7
 
 

@@ -175,9 +175,8 @@ class _Generation:
             helpers = [*loop["logits_processor"], *loop["stopping_criteria"], *filter(None, [loop.get("streamer")])]
             calls_back = any(callable(x) for helper in helpers for x in getattr(helper, "__dict__", {}).values())
             homes = {getattr(getattr(self.model, name, None), "__module__", None) for name in _BETWEEN_STEPS}
-            self._is_undisturbed = (
-                _are_the_librarys(helpers) and homes == {_HOME} and not (calls_back or self._is_hooked)
-            )
+            is_known = _are_the_librarys([type(self.model), *helpers]) and homes == {_HOME}
+            self._is_undisturbed = is_known and not (calls_back or self._is_hooked)
         return self._is_undisturbed
 
     def _leave_rooms(self) -> None:

@@ -114,16 +114,19 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
     with_product(*next++, table, is_halved, [&](auto product) {
       const int64_t bytes = product.panel_bytes();
       const Share panels = own_share(0, product.panels());
-      const bool is_few = !packed && end - first <= product.FEW_ROWS && what->b.step == 1;
-      if (is_few && end - first > DOT_ROWS) product.rows_to_lanes(first, end, (Floats *)own);
+      if (!packed && end - first <= product.FEW_ROWS && what->b.step == 1) {
+        const Share vectors = own_share(0, parts_of(what->groups, LANES));
+        const int64_t last = least(vectors.end * LANES, what->groups);
+        if (end - first <= DOT_ROWS) return product.with_dots(vectors.first * LANES, last, first, end - first, spare);
+        product.rows_to_lanes(first, end, (Floats *)own);
+        return product.with_lanes(vectors.first * LANES, last, first, end, (Floats *)own, spare);
+      }
       for (int64_t panel = panels.first; panel < panels.end; panel++) {
         if (packed) {
-          product.with_panel(panel, (const Floats *)(packed + panel * bytes), first, end,
-                             {packed + (panel + 1) * bytes, bytes});
-        } else if (is_few && end - first <= DOT_ROWS) {
-          product.with_dots(panel, first, end - first, spare);
-        } else if (is_few) {
-          product.with_lanes(panel, first, end, (Floats *)own, spare);
+          const char *weights =
+              packed + panel * bytes;  // With several tiles, there is time to fetch the whole next panel.
+          product.with_panel(panel, (const Floats *)weights, first, end,
+                             {weights + (end - first > TALL ? bytes : AHEAD), bytes});
         } else {
           product.pack(panel, (Floats *)own, spare);
           product.with_panel(panel, (Floats *)own, first, end, {own, 0});

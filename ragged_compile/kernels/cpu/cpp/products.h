@@ -29,6 +29,7 @@ constexpr int PANEL = WIDE * LANES;
 constexpr int TALL = 6;
 constexpr int DOT_ROWS = 3;  // `dots` takes up to this many rows.
 constexpr int DOT_OUTPUTS = 4;
+constexpr int AHEAD = 10240;  // Weights that are read only once are prefetched this many bytes ahead.
 constexpr int LANE_OUTPUTS = LANES < 8 ? LANES : 8;  // `in_lanes` takes this many outputs at once.
 
 // Memory that will be needed next is fetched a little at a time, behind the arithmetic.
@@ -248,7 +249,7 @@ struct Product {
   // inputs.
   template <int R>
   static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights,
-                                             int64_t length, Sum *out, const char *ahead, int64_t pace) {
+                                             int64_t length, Sum *out, const char *ahead) {
     constexpr int COUNT = R * DOT_OUTPUTS;
     Sum sums[(COUNT + LANES - 1) / LANES * LANES] = {};
     const auto add_words = [&](int64_t i, auto get) __attribute__((always_inline)) {
@@ -262,10 +263,8 @@ struct Product {
       }
     };
     int64_t i = 0;
-    for (; i + LANES <= length; i += LANES, ahead += pace) {
-      UNROLLED for (int line = 0; line < (R == 1 ? 4 * LANES * DOT_OUTPUTS : LINE); line += LINE) {
-        __builtin_prefetch(ahead + line, 0, 2);
-      }
+    for (; i + LANES <= length; i += LANES, ahead += 4 * LANES * DOT_OUTPUTS) {
+      UNROLLED for (int line = 0; line < 4 * LANES * DOT_OUTPUTS; line += LINE) __builtin_prefetch(ahead + line);
       add_words(i, [](const void *from) { return load(from); });
     }
     if (i < length)
@@ -288,19 +287,18 @@ struct Product {
     return sum;
   }
 
-  // Computes one panel's outputs for up to DOT_ROWS rows, without packing the panel.
-  void with_dots(int64_t panel, int64_t row, int64_t rows, float *spare) const {
+  // Returns the unpacked weights that lie a little after this output's, to be prefetched while it is computed.
+  const char *ahead_of(int64_t output) const { return address(what.b, table, 0, output) + AHEAD; }
+
+  // Computes the outputs [first, last) for up to DOT_ROWS rows.
+  void with_dots(int64_t first, int64_t last, int64_t row, int64_t rows, float *spare) const {
     constexpr decltype(&dots<1>) DOTS[] = {dots<1>, dots<2>, dots<3>};
-    Ahead next = source_of(panel + 1);
-    const int64_t share = next.bytes / (PANEL / DOT_OUTPUTS);
-    for (int64_t first = panel * PANEL; first < least((panel + 1) * PANEL, what.groups); first += DOT_OUTPUTS) {
+    for (; first < last; first += DOT_OUTPUTS) {
       const float *weights[DOT_OUTPUTS];
       const float *bias = what.c.home < 0 ? nullptr : (float *)address(what.c, table, 0) + first;
       for (int n = 0; n < DOT_OUTPUTS; n++) weights[n] = weights_of(first + n, spare + n * length);
       Sum sums[(DOT_ROWS * DOT_OUTPUTS + LANES - 1) / LANES];
-      DOTS[rows - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, next.start,
-                     parts_of(share * LANES, length));
-      next.start += share;
+      DOTS[rows - 1](address(what.a, table, row), what.a.row_stride, weights, length, sums, ahead_of(first));
       for (int r = 0; r < rows; r++)
         for (int n = 0; n < least(DOT_OUTPUTS, what.groups - first); n++) {
           auto sum = sums[(r * DOT_OUTPUTS + n) / LANES][(r * DOT_OUTPUTS + n) % LANES];
@@ -325,28 +323,27 @@ struct Product {
 
   // Multiplies a vector of rows by unpacked weights, each of which is copied into every lane.
   static __attribute__((noinline)) void in_lanes(const Floats *x, const float *const *weights, int64_t length,
-                                                 Floats *out, const char *ahead, int64_t pace) {
+                                                 Floats *out, const char *ahead) {
     Sum sums[LANE_OUTPUTS] = {};
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < length; i++, ahead += pace) {
-      __builtin_prefetch(ahead, 0, 2);
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < length; i++, ahead += 4 * LANE_OUTPUTS) {
+      __builtin_prefetch(ahead);
       UNROLLED for (int n = 0; n < LANE_OUTPUTS; n++) sums[n] =
           Multiplier::add(sums[n], x[i], splat_word(weights[n] + i));
     }
     UNROLLED for (int n = 0; n < LANE_OUTPUTS; n++) out[n] = (Floats)sums[n];
   }
 
-  // Computes one panel's outputs for the rows [first_row, end), which `rows_to_lanes` has put in `x`.
-  void with_lanes(int64_t panel, int64_t first_row, int64_t end, const Floats *x, float *spare) const {
-    Ahead next = source_of(panel + 1);
-    const int64_t share = next.bytes / (PANEL / LANE_OUTPUTS * parts_of(end - first_row, LANES));
-    for (int64_t first = panel * PANEL; first < least((panel + 1) * PANEL, what.groups); first += LANES) {
+  // Computes the outputs [first, last) for the rows [first_row, end), which `rows_to_lanes` has put in `x`.
+  void with_lanes(int64_t first, int64_t last, int64_t first_row, int64_t end, const Floats *x, float *spare) const {
+    for (; first < last; first += LANES) {
       const float *weights[LANES];
       const Floats bias = what.c.home < 0 ? Floats{} : load(address(what.c, table, 0) + 4 * first, what.groups - first);
       for (int n = 0; n < LANES; n++) weights[n] = weights_of(first + n, spare + n * length);
       for (int64_t row = first_row; row < end; row += LANES) {
         Floats sums[LANES];
-        for (int n = 0; n < LANES; n += LANE_OUTPUTS, next.start += share)
-          in_lanes(x + (row - first_row) / LANES * length, weights + n, length, sums + n, next.start, share / length);
+        for (int n = 0; n < LANES; n += LANE_OUTPUTS)
+          in_lanes(x + (row - first_row) / LANES * length, weights + n, length, sums + n,
+                   ahead_of(first + n + LANE_OUTPUTS));
         transpose(sums);
         for (int r = 0; r < least(LANES, end - row); r++)
           store(address(what.out, table, row + r) + 4 * first, sums[r] + bias, what.groups - first);
