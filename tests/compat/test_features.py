@@ -16,6 +16,7 @@ from torch._dynamo.variables import base
 import ragged_compile
 from ragged_compile import _compat
 from ragged_compile._compat import (
+    HeldFrame,
     autograd,
     features,
     frames,
@@ -105,7 +106,7 @@ QUIET_CHANGES = {
     "a checkpoint's effects": ("substitutes", "checkpoint", ignoring(patches.EFFECTS)),
     "a hook's home": ("substitutes", "backward", replacing(substitutes, "acting_package", lambda *_: "torch")),
     "the wrapping of floats": ("few_recompiles", "float", ignoring(patches.FLOATS)),
-    "a guard's source": ("quick_guards", "arguments", replacing(_compat.HeldFrame, "is_checked", lambda _, x: x == "L")),
+    "a guard's source": ("quick_guards", "arguments", replacing(HeldFrame, "is_checked", lambda _, x: x == "L")),
     "a size": ("quick_tracing", "sizes", replacing(size_arithmetic, "_remembering", lambda _: lambda a, b: a)),
 }  # fmt: skip
 
