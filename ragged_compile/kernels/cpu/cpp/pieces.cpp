@@ -123,10 +123,9 @@ static void run_own_outputs(const Piece &piece, Table table, const char *packed,
       }
       for (int64_t panel = panels.first; panel < panels.end; panel++) {
         if (packed) {
-          const char *weights =
-              packed + panel * bytes;  // With several tiles, there is time to fetch the whole next panel.
+          const char *weights = packed + panel * bytes;  // Several tiles leave time to fetch the whole next panel.
           product.with_panel(panel, (const Floats *)weights, first, end,
-                             {weights + (end - first > TALL ? bytes : AHEAD), bytes});
+                             {weights + (end - first > TALL ? bytes : AHEAD), bytes, end - first <= product.FEW_ROWS});
         } else {
           product.pack(panel, (Floats *)own, spare);
           product.with_panel(panel, (Floats *)own, first, end, {own, 0});

@@ -31,11 +31,17 @@ constexpr int DOT_ROWS = 3;  // `dots` takes up to this many rows.
 constexpr int DOT_OUTPUTS = 4;
 constexpr int AHEAD = 10240;  // Weights that are read only once are prefetched this many bytes ahead.
 constexpr int LANE_OUTPUTS = LANES < 8 ? LANES : 8;  // `in_lanes` takes this many outputs at once.
+#if defined(__SSE4A__)  // On AMD's processors such weights stream past the caches, so Python's own data stays in them.
+constexpr int READ_ONCE = 0;
+#else
+constexpr int READ_ONCE = 2;
+#endif
 
 // Memory that will be needed next is fetched a little at a time, behind the arithmetic.
 struct Ahead {
   const char *start;
   int64_t bytes;
+  bool is_read_once = false;
 };
 
 // The corrections to a row's int8 sums. They follow the row's words, where the multiplier shifts the weights.
@@ -171,7 +177,7 @@ struct Product {
   template <int R, bool HALVED>
   static __attribute__((noinline)) void tile(const char *x, int64_t x_stride, const Floats *panel, int64_t length,
                                              const float *bias, char *out, int64_t out_stride, const char *ahead,
-                                             int64_t pace) {
+                                             int64_t pace, bool is_read_once) {
     Sum sums[R][WIDE] = {};
     const auto add_word = [&](int64_t even, int is_odd) __attribute__((always_inline)) {
       const int64_t i = even + is_odd;
@@ -190,8 +196,8 @@ struct Product {
     }
     int64_t i = 0;
     for (; i + 2 <= length; i += 2, ahead += pace) {
-      __builtin_prefetch(ahead, 0, 2);
-      for (int line = LINE; line < pace; line += LINE) __builtin_prefetch(ahead + line, 0, 2);
+      for (int line = 0; line < pace; line += LINE)
+        is_read_once ? __builtin_prefetch(ahead + line, 0, READ_ONCE) : __builtin_prefetch(ahead + line, 0, 2);
       add_word(i, 0);
       add_word(i, 1);
     }
@@ -237,16 +243,15 @@ struct Product {
       rows = shortest + (at < taller);
       const auto multiply = TILES[is_halved][rows - 1];
       if (outputs == PANEL) {
-        multiply(x, x_stride, packed, length, bias, out, out_stride, next.start, pace);
+        multiply(x, x_stride, packed, length, bias, out, out_stride, next.start, pace, next.is_read_once);
         continue;
       }
-      multiply(x, x_stride, packed, length, bias, (char *)edge, 4 * PANEL, next.start, pace);
+      multiply(x, x_stride, packed, length, bias, (char *)edge, 4 * PANEL, next.start, pace, next.is_read_once);
       for (int r = 0; r < rows; r++) memcpy(out + r * out_stride, edge[r], 4 * outputs);
     }
   }
 
-  // Multiplies one to three rows by unpacked weights, as packing would take longer. Here the lanes run along the
-  // inputs.
+  // Multiplies one to three rows by unpacked weights, as packing would take longer. The lanes run along the inputs.
   template <int R>
   static __attribute__((noinline)) void dots(const char *x, int64_t x_stride, const float *const *weights,
                                              int64_t length, Sum *out, const char *ahead) {
@@ -264,7 +269,8 @@ struct Product {
     };
     int64_t i = 0;
     for (; i + LANES <= length; i += LANES, ahead += 4 * LANES * DOT_OUTPUTS) {
-      UNROLLED for (int line = 0; line < 4 * LANES * DOT_OUTPUTS; line += LINE) __builtin_prefetch(ahead + line);
+      UNROLLED for (int line = 0; line < 4 * LANES * DOT_OUTPUTS; line += LINE)
+          __builtin_prefetch(ahead + line, 0, READ_ONCE);
       add_words(i, [](const void *from) { return load(from); });
     }
     if (i < length)
@@ -326,7 +332,7 @@ struct Product {
                                                  Floats *out, const char *ahead) {
     Sum sums[LANE_OUTPUTS] = {};
     _Pragma("GCC unroll 2") for (int64_t i = 0; i < length; i++, ahead += 4 * LANE_OUTPUTS) {
-      __builtin_prefetch(ahead);
+      __builtin_prefetch(ahead, 0, READ_ONCE);
       UNROLLED for (int n = 0; n < LANE_OUTPUTS; n++) sums[n] =
           Multiplier::add(sums[n], x[i], splat_word(weights[n] + i));
     }
