@@ -7,6 +7,7 @@ import copy
 import functools
 import statistics
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -93,6 +94,41 @@ def training(precision: str) -> Any:
     return _pair(model, step)
 
 
+def trainer() -> Any:
+    model = transformers.AutoModelForTokenClassification.from_pretrained(workload.MINILM)
+    batch, folder = workload.synthetic(_lengths(16, 64)), tempfile.TemporaryDirectory()
+    batch["labels"] = (batch["input_ids"] % 2).masked_fill(batch["attention_mask"] == 0, -100)
+    rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)] * 4
+
+    @torch.enable_grad()
+    def train(model: Any) -> None:
+        quiet: Any = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+        settings = transformers.TrainingArguments(
+            folder.name, per_device_train_batch_size=16, num_train_epochs=1, use_cpu=True, **quiet
+        )
+        own = transformers.Trainer(model, settings, train_dataset=rows)
+        own.remove_callback(transformers.PrinterCallback)
+        own.train()
+
+    return _pair(model, train)
+
+
+def recurrent_state(sequences: int, tokens: int) -> Any:
+    from transformers.models.qwen3_next import modeling_qwen3_next as reference
+
+    lengths, state = torch.tensor(_lengths(sequences, tokens)), ragged_compile.RecurrentState(sequences)
+    padded = [
+        *torch.randn(3, sequences, tokens, 4, 64),
+        -torch.rand(sequences, tokens, 4),
+        torch.rand(sequences, tokens, 4),
+    ]
+    packed, pool = [x[torch.arange(tokens) < lengths[:, None]] for x in padded], torch.randn(sequences, 4, 64, 64)
+    layout = [0, *lengths.cumsum(0).tolist()], list(range(sequences)), (lengths + 9).tolist()
+    rule = reference.torch_chunk_gated_delta_rule if tokens > 1 else reference.torch_recurrent_gated_delta_rule
+    settings = {"initial_state": pool.clone(), "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    return functools.partial(rule, *padded, **settings), lambda: (state.plan(*layout), state.run(*packed, pool))
+
+
 def attention_state(sequences: int, tokens: int) -> Any:
     lengths, state = torch.tensor(_lengths(sequences, tokens)), ragged_compile.AttentionState(6, 64)
     keep, padded = torch.arange(tokens) < lengths[:, None], torch.randn(3, sequences, tokens, 6, 64)
@@ -133,6 +169,10 @@ CELLS: dict[str, Cell] = {
     "flan-t5 generate": _cell(generating, _cell(transformers.AutoModelForSeq2SeqLM.from_pretrained, _FLAN), _FLAN),
     "a hybrid's generate": _cell(generating, _cell(workload.small_hybrid, AutoModelForCausalLM), workload.DISTILGPT2),
     **{f"a training step, {kind}": _cell(training, kind) for kind in ("fp32", "bf16")},
+    "Trainer, four steps": trainer,
+    "RecurrentState, 32 of 256": _cell(recurrent_state, 32, 256),
+    "RecurrentState, 32 decodes": _cell(recurrent_state, 32, 1),
+    "RecurrentState, one decode": _cell(recurrent_state, 1, 1),
     "AttentionState, 32 of 256": _cell(attention_state, 32, 256),
     "AttentionState, one of 16": _cell(attention_state, 1, 16),
 }

@@ -99,11 +99,14 @@ def is_random(node: fx.Node) -> bool:
 
 
 def is_foreign(node: fx.Node) -> bool:
-    """Returns whether the node is a user's custom op.
+    """Returns whether the node is a user's custom op, or one of torch's raw kernels for quantised weights.
 
     Such an op may draw random numbers, or rely on the order of elements in memory, without declaring it.
     """
-    return isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "ragged")
+    op = node.target
+    return isinstance(op, OpOverload) and (
+        op.namespace not in ("aten", "prims", "ragged") or op.name() in _compat.PACKED_PRODUCTS
+    )
 
 
 def mutates(node: fx.Node) -> bool:

@@ -94,6 +94,8 @@ class _Versions:
     def _write_through(self, view: fx.Node, contents: fx.Node) -> fx.Node:
         """Returns the new contents of the view's parent, once `contents` are written to the view."""
         build, parent = self.build, self.parent[view]
+        if view.target is aten.slice.Tensor and shape(view) == shape(parent):
+            return contents
         if view.target is aten.slice.Tensor:
             return build.call(aten.slice_scatter.default, self.read(parent), contents, *view.args[1:])
         if view.target is aten.select.int:

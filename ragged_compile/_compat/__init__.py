@@ -135,6 +135,7 @@ with features.CORE.needs():
         INFERENCE_MODE_SWITCHES,
         INT_MM,
         OUT_DTYPE,
+        PACKED_PRODUCTS,
         SAFE_SOFTMAX,
         SET_GRAD_ENABLED,
         TO_COPY,

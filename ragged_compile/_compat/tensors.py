@@ -35,6 +35,8 @@ SAFE_SOFTMAX = aten._safe_softmax  # It gives zeros, not NaN, where every score 
 TO_COPY = aten._to_copy.default
 INT_MM = aten._int_mm.default
 OUT_DTYPE = torch.ops.higher_order.out_dtype  # `out_dtype(op, dtype, *operands)` runs an op with a wider result.
+# Each of these multiplies the rows of its first argument by quantised weights.
+PACKED_PRODUCTS = "aten::_weight_int4pack_mm", "aten::_weight_int4pack_mm_for_cpu", "aten::_weight_int8pack_mm"
 GROUPED_MM = "aten::_grouped_mm"
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd

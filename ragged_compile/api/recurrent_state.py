@@ -41,10 +41,19 @@ class BatchSplit:
 class _Work(NamedTuple):
     """Vectors on the device, with one entry for each sequence that has work to do."""
 
-    tokens: Tensor  # The row of the sequence's first token.
+    tokens: Tensor | None  # The row of the sequence's first token, or None if sequence i has just row i.
     slots: Tensor
-    resumes: Tensor  # 1 if the sequence continues from its slot's state, and 0 if it starts from zero.
-    live: Tensor  # 0 for an entry that only fills the CUDA graph's buffer and must change nothing.
+    resumes: Tensor | None  # 0 if the sequence starts from zero, not from its slot's state. None if none does.
+    live: Tensor | None  # 0 for an entry that only fills a CUDA graph's buffer and must change nothing.
+
+    def take(self, x: Tensor) -> Tensor:
+        return x[: len(self.slots)] if self.tokens is None else x.index_select(0, self.tokens)
+
+    def put(self, out: Tensor, result: Tensor) -> None:
+        if self.tokens is None:
+            out[: len(result)] = result
+        else:
+            out.index_copy_(0, self.tokens, self.where_live(result, 0))
 
     def states(self, pool: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each sequence's stored state, and the state that it starts from.
@@ -52,10 +61,12 @@ class _Work(NamedTuple):
         A new sequence's state is zeroed by a fill and not by a product, because its slot may hold a leftover NaN.
         """
         stored = pool.index_select(0, self.slots)
+        if self.resumes is None:
+            return stored, stored
         return stored, stored.masked_fill(_along_sequences(self.resumes == 0, stored), 0)
 
     def where_live(self, new: Tensor, old: Tensor | float) -> Tensor:
-        return torch.where(_along_sequences(self.live != 0, new), new, old)
+        return new if self.live is None else torch.where(_along_sequences(self.live != 0, new), new, old)
 
 
 def _along_sequences(flags: Tensor, like: Tensor) -> Tensor:
@@ -167,7 +178,9 @@ class RecurrentState:
         return host_transfer.to_device(torch.tensor(entries, device="cpu").t().contiguous(), self._device)
 
     def _work(self, entries: Sequence[tuple[int, ...]]) -> _Work:
-        return _Work(*self._table(entries))
+        (rows, _, resumes, _), table = zip(*entries, strict=True), self._table(entries)
+        is_in_order = rows[-1] == len(rows) - 1
+        return _Work(None if is_in_order else table[0], table[1], None if all(resumes) else table[2], None)
 
     def _load_buffer(self, decodes: Sequence[tuple[int, ...]], size: int) -> None:
         """Writes the decodes into the buffer that a CUDA graph reads, and fills it up to `size` entries.
@@ -229,9 +242,9 @@ class RecurrentState:
         if self._decodes and len(x):
             work = self._decodes
             stored, history = work.states(states)
-            own = x.index_select(0, work.tokens)
+            own = work.take(x)
             result = causal_conv.step(own, weight, bias, history, bool(activation))
-            out.index_copy_(0, work.tokens, work.where_live(result, 0))
+            work.put(out, result)
             shifted = torch.cat([history, own[..., None].to(states.dtype)], 2)[..., 1:]
             states.index_copy_(0, work.slots, work.where_live(shifted, stored))
         return out
@@ -262,8 +275,7 @@ class RecurrentState:
         if self._decodes and len(v):
             work = self._decodes
             stored, initial = work.states(states)
-            own = Inputs(*(x.index_select(0, work.tokens) for x in inputs))
-            result, final = dispatch.delta(own, initial, normalize)
-            out.index_copy_(0, work.tokens, work.where_live(result, 0))
+            result, final = dispatch.delta(Inputs(*map(work.take, inputs)), initial, normalize)
+            work.put(out, result)
             states.index_copy_(0, work.slots, work.where_live(final.to(states.dtype), stored))
         return out

@@ -1,4 +1,4 @@
-"""Support for the products of bitsandbytes and optimum-quanto, which are custom ops that the passes can't see into.
+"""Support for the products that bitsandbytes, optimum-quanto and torchao call, which the passes can't see into.
 
 Each takes one row at a time. bitsandbytes' 8-bit product is left out, since it picks outliers over the whole batch.
 """
@@ -15,7 +15,7 @@ from ragged_compile import _compat
 from ragged_compile.ops.define import define
 from ragged_compile.passes import rules
 
-_PRODUCTS = ("bitsandbytes", "gemm_4bit"), ("bitsandbytes", "gemv_4bit"), ("quanto", "qbytes_mm")
+_PRODUCTS = "bitsandbytes::gemm_4bit", "bitsandbytes::gemv_4bit", "quanto::qbytes_mm", *_compat.PACKED_PRODUCTS
 
 
 def _product(A: Tensor, packed: Tensor, scales: Tensor, shape: list[int], block: int, kind: str, dtype: Any) -> Tensor:
@@ -56,7 +56,7 @@ def _matmul_4bit(A: Tensor, B: Tensor, quant_state: Any, out: Any = None, bias: 
 
 
 def _declare(op: Any) -> None:
-    rules.RULES.setdefault(op, rules.declared(["A"], 1))
+    rules.RULES.setdefault(op, rules.declared([_compat.schema(op).arguments[0].name], 1))
     rules.PROPERTIES[op.overloadpacket] = rules.Op.MATMUL
 
 
@@ -68,7 +68,7 @@ def _substitute(matmul_4bit: Callable[..., Tensor]) -> None:
 
 def notice_quantizers() -> None:
     """Teaches Dynamo and the passes the products of whichever of these libraries have been imported."""
-    for namespace, name in _PRODUCTS:
+    for namespace, name in (product.split("::") for product in _PRODUCTS):
         if op := getattr(getattr(torch.ops, namespace), name, None):
             _declare(op.default)
     if (library := sys.modules.get("bitsandbytes")) and hasattr(torch.ops.bitsandbytes, "gemm_4bit"):

@@ -47,6 +47,14 @@ def test_it_packs_with_the_quantised_models_values(name, native_calls):
     assert native_calls[-1] == "run_stages" or name not in ("dynamic", "weights only")
 
 
+def test_4_bit_weights_pack():
+    int4 = pytest.importorskip("torchao.prototype.quantization.int4.inference_workflow")
+    config = int4.PrototypeInt4WeightOnlyConfig(group_size=32, set_inductor_config=False)
+    eager = quantized(Encoder(), config)
+    assert any("Int4" in type(weight).__name__ for weight in eager.parameters())
+    assert_packs(eager)
+
+
 def test_the_unsigned_form_for_vnni(monkeypatch, native_calls):
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: True)
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
