@@ -30,8 +30,6 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.rules import Op, is_a
 
-_WHOLE_WRITE = aten.slice_scatter.default
-
 
 def _drop_empty_parts(node: fx.Node) -> None:
     """Removes the empty operands of a `cat`. A fresh KV cache, for one, concatenates onto `torch.tensor([])`."""
@@ -51,11 +49,6 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
     if packet(node) is aten.pad and any(node.args[1]):  # type: ignore[arg-type]
         return None
     return operand(node) if shape(node) == shape(operand(node)) else None
-
-
-def _is_fresh(written: fx.Node, result: fx.Node) -> bool:
-    """Returns whether `written` is a new tensor that nothing else uses, and so can stand in for the copy `result`."""
-    return is_a(written, Op.OVERWRITES) and len(written.users) == 1 and value(written).dtype == value(result).dtype
 
 
 def _sees_layout(node: fx.Node) -> bool:
@@ -104,9 +97,6 @@ def simplify(build: Builder, trains: bool) -> None:
             node = _fold_scalar_constant(node, build)
         if packet(node) is aten.reshape and packet(operand(node)) is aten.reshape and not escapes:
             node.update_arg(0, operand(node).args[0])
-        if node.target is _WHOLE_WRITE and shape(node) == shape(operand(node, 1)) and _is_fresh(operand(node, 1), node):
-            replace(node, operand(node, 1))  # The slice is the whole tensor, as in `cache[:, :, positions] = k`.
-            continue
         if packet(node) is aten.cat:
             _drop_empty_parts(node)
         same = _unchanged_operand(node) if is_a(node, Op.VIEW | Op.COPY) else None
