@@ -68,7 +68,7 @@ bench: .venv/.bench
 	.venv/bin/python -m benchmarks.encoders --model bert-base --rounds 2 --quick
 	.venv/bin/python -m benchmarks.speed
 	.venv/bin/python -m benchmarks.speed --model mpnet --rounds 1
-	for name in padding_curve callers libraries speech cases generation decoding training trainers sharding balance long_windows first_run wide latency startup deployment load_test planning; do \
+	for name in padding_curve callers libraries speech cases generation decoding training trainers uses sharding balance long_windows first_run wide latency startup deployment load_test planning; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done
 
 bench-host: newest
@@ -96,7 +96,8 @@ gpu-check:
 	touch $@
 
 .venv/.bench: .venv/.demo
-	.venv/bin/$(INSTALL) -c $(USUAL) sentence-transformers torchao trl onnxruntime onnx openvino nncf ctranslate2 gguf matplotlib
+	.venv/bin/$(INSTALL) -c $(USUAL) sentence-transformers torchao trl onnxruntime onnx openvino nncf ctranslate2 gguf matplotlib \
+		peft bitsandbytes lm-eval pytorch-crf
 	touch $@
 
 # The other environments hold CUDA builds of several gigabytes, which uv downloads once and links into each.

@@ -22,7 +22,7 @@ MODELS = {"minilm": workload.MINILM, "bert-base": workload.BERT_BASE}
 OURS, FROZEN, EAGER, FLOOR = "ragged_compile", "ragged_compile, freeze", "padded eager", "the bare products"
 _REST = 0.25  # seconds, for one contender's threads to stop spinning
 ORDERS = ["all texts in sorted groups", "each batch in sorted groups", "one text at a time", "padded"]
-_QUERIES, _GROUP = 40, 8
+_GROUP = 8
 
 
 def _arrays(texts: Sequence[list[int]]) -> engines.Arrays:
@@ -85,15 +85,13 @@ def _hidden(model: Callable[..., Any], batches: Sequence[workload.Batch]) -> lis
     return [model(**batch)[0] for batch in batches]
 
 
-def _report(
-    runs: dict[str, Run], peers: Sequence[str], rounds: int, cosines: dict[str, float], eager: float | None
-) -> None:
+def _report(runs: dict[str, Run], peers: Sequence[str], rounds: int, cosines: dict[str, float], eager: float) -> None:
     times = interleave(runs, rounds, rest=_REST)
     medians = {name: statistics.median(own) for name, own in times.items()}
     for name, median in medians.items():
         accuracy = f"   1 - cosine {1 - cosines[name]:.1e}" if name in cosines else ""
-        print(f"  {name:60}{median:8.3f} s{(eager or medians[EAGER]) / median:7.2f}x{accuracy}")
-    for other in (min(peers, key=medians.__getitem__), *({FLOOR, EAGER} & runs.keys())):
+        print(f"  {name:60}{median:8.3f} s{eager / median:7.2f}x{accuracy}")
+    for other in (min(peers, key=medians.__getitem__), *({FLOOR} & runs.keys())):
         print(
             f"  against {other}:",
             ", ".join(f"{name} {ratio(times, other, name):.2f}x" for name in (OURS, FROZEN) if name in runs),
@@ -110,7 +108,7 @@ def contest(
     eager: float,
     expected: np.ndarray,
 ) -> None:
-    texts, query = Texts(padded), workload.synthetic([16])
+    texts = Texts(padded)
     models = {
         name: ragged_compile.compile(_in_precision(bert, precision), strict=True, freeze=name == FROZEN)
         for name in (OURS, FROZEN)
@@ -145,19 +143,6 @@ def contest(
         runs[FLOOR] = fastest_products(_in_precision(bert, precision), padded)
     print(f"{precision}: each peer in its best order; seconds, and speed-up over padded fp32 eager")
     _report(runs, labels, rounds, cosines, eager)
-    if precision == "fp32":
-        print(f"one query of 16 tokens, {_QUERIES} times")
-        runs = {
-            name: functools.partial(_hidden, model, [query] * _QUERIES)
-            for name, model in {EAGER: bert, **models}.items()
-        }
-        runs |= {
-            name: functools.partial(peers[name], [_arrays(query["input_ids"].tolist())] * _QUERIES)
-            for name in peers
-            if "stream" not in name
-        }
-        interleave(runs, 1)
-        _report(runs, [name for name in runs if name in peers], 3 * rounds, {}, None)
 
 
 @torch.no_grad()

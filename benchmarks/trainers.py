@@ -1,4 +1,4 @@
-"""TRL's trainers on SmolLM2, with us and without: python -m benchmarks.trainers [sft] [dpo] [losses]"""
+"""TRL's trainers on SmolLM2, with us and without: python -m benchmarks.trainers [sft] [qlora] [dpo] [losses]"""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import ragged_compile
 from benchmarks import workload
@@ -21,12 +21,22 @@ STEPS = 3
 SETTINGS = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
 
 
+def _model(kind: str) -> Any:
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, workload.SMOLLM2, dtype=torch.float32)
+    if kind != "qlora":
+        return load()
+    import peft
+
+    quantized = load(quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+    return peft.get_peft_model(quantized, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+
+
 def _trainer(kind: str, is_compiled: bool, folder: str, **settings: Any) -> Any:
-    model, texts = AutoModelForCausalLM.from_pretrained(workload.SMOLLM2, dtype=torch.float32), workload.corpus()
+    model, texts = _model(kind), workload.corpus()
     model = ragged_compile.compile(model, strict=True) if is_compiled else model
     settings = {"output_dir": folder, "max_length": workload.MAX_TOKENS} | SETTINGS | settings
     common = {"processing_class": AutoTokenizer.from_pretrained(workload.SMOLLM2)}
-    if kind == "sft":
+    if kind != "dpo":
         return trl.SFTTrainer(
             model, trl.SFTConfig(**settings), train_dataset=Dataset.from_dict({"text": texts}), **common
         )
@@ -86,5 +96,5 @@ def losses(folder: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for case in sys.argv[1:] or ("sft", "dpo", "losses"):
+        for case in sys.argv[1:] or ("sft", "qlora", "dpo", "losses"):
             losses(scratch) if case == "losses" else speed(case, scratch)
