@@ -1,5 +1,6 @@
-"""`ragged::linear`: a linear layer on the CPU, with its bias and GELU, run by the fastest of torch's libraries."""
+"""Linear layers on the CPU. `ragged::linear` runs one, with its bias and GELU, on the fastest of torch's libraries."""
 
+import torch
 from torch import Tensor
 
 from ragged_compile.kernels.cpu.linear import LINEAR, LinearCall
@@ -14,4 +15,19 @@ linear = define(
     "linear(Tensor x, Tensor weight, Tensor? bias, bool with_gelu) -> Tensor",
     _linear,
     lambda x, weight, *rest: x.new_empty(*x.shape[:-1], weight.shape[0]),
+)
+
+
+def _linear_by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiplies [sequences * heads, tokens, inputs] by [1, heads, outputs, inputs], with no copy for each sequence."""
+    out, turned = x.new_empty(*x.shape[:2], weight.shape[2]), weight[0].mT.contiguous()
+    for rows, results in zip(x.split(len(turned)), out.split(len(turned)), strict=True) if len(x) else ():
+        torch.bmm(rows, turned, out=results)
+    return out
+
+
+linear_by_head = define(
+    "linear_by_head(Tensor x, Tensor weight) -> Tensor",
+    _linear_by_head,
+    lambda x, weight: x.new_empty(*x.shape[:2], weight.shape[2]),
 )

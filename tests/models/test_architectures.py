@@ -10,9 +10,9 @@ from torch import nn
 import ragged_compile
 from benchmarks.coverage.families import measure
 from ragged_compile.ops.experts import expert_matmul
-from tests.support.checks import check_packs, check_padded
+from tests.support.checks import check_packs, check_padded, compiled_copy, run_both
 from tests.support.marks import slow_except
-from tests.support.models import WIDTH, Encoder, batches
+from tests.support.models import ENCODER, WIDTH, Encoder, batches, stock
 
 EXPERTS = 4
 
@@ -118,6 +118,16 @@ def test_boolean_indexing_reads_the_marked_rows():
 def test_a_sample_of_the_coverage_sweep(family):
     result = measure(family)
     assert result.verdict == "packs", result
+
+
+@pytest.mark.parametrize("settings", [{}, {"share_att_key": True, "position_buckets": 8}])
+def test_deberta_reads_its_position_tables_without_repeating_them(settings):
+    eager = stock("deberta-v2", **ENCODER, relative_attention=True, pos_att_type=["p2c", "c2p"], **settings)
+    model = compiled_copy(eager, strict=True)
+    run_both(eager, model, batches())
+    with torch.profiler.profile() as profile:
+        model(**batches()[2])
+    assert [event.name for event in profile.events()].count("ragged::linear_by_head") == 2 * len(eager.encoder.layer)
 
 
 def test_a_graph_with_no_attention_may_use_anything():
