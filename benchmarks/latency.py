@@ -42,7 +42,7 @@ def query() -> None:
         found = apart(make, eager, "fp32", [arrays]) if importlib.util.find_spec(package) else {}
         runs |= {name: functools.partial(run, [arrays] * calls) for name, run in found.items() if "stream" not in name}
     interleave(runs, 1)
-    _show("MiniLM, one query of 16 tokens", runs, 9, calls)
+    _show("MiniLM, one query of 16 tokens", runs, 21, calls)
 
 
 def _by_generate(model: Any, tokenizer: Any) -> generators.Generator:

@@ -63,14 +63,16 @@ class AttentionPlan(PlanSpec):
     mask: Mask
     queries: Space
     keys: Space
-    row_pitch: Any  # It is None unless the keys and values are read in place, as `Attention._row_pitch` explains.
+    sequence_pitch: (
+        Any  # It is None unless the keys and values are read in place, as `Attention._sequence_pitch` explains.
+    )
 
     @staticmethod
     def _keys_read(needs: Needs, mixers: Sequence[Any]) -> Need:
         return functools.reduce(operator.or_, (mixer.keys_for(needs.of[mixer.output], needs) for mixer in mixers))
 
     def extra_rows(self, needs: Needs, mixers: Sequence[Mixer]) -> dict[Space, Need]:
-        return {self.keys: self._keys_read(needs, mixers)} if self.row_pitch is None else {}
+        return {self.keys: self._keys_read(needs, mixers)} if self.sequence_pitch is None else {}
 
     def mask_spec(self, row_sets: RowSets, mixers: Sequence[Any]) -> MaskSpec:
         mask, inputs, ref = self.mask, row_sets.needs.inputs, row_sets.needs.inputs.ref
@@ -86,7 +88,7 @@ class AttentionPlan(PlanSpec):
             shifts=tuple((ref(flag), ref(term)) for flag, term in mask.shifts),
             must_see_a_key=answered if mask.finite else NONE,
             fill=mask.fill,
-            row_pitch=ref(self.row_pitch),
+            sequence_pitch=ref(self.sequence_pitch),
             source=source_line(mixers[0].node),
             kind=mask.describe(),
             limits_scores=any(mixer.score_limit for mixer in mixers),
@@ -283,9 +285,9 @@ class Attention(MaskedAttention):
     def plan(self, row_sets: RowSets) -> AttentionPlan:
         mask, keys = dataclasses.replace(self.mask, biases=()), row_sets.needs.axes.spaces_of(self)[1]
         keys = row_sets.set_of_keys(keys, (self.given.key, self.given.value))
-        return AttentionPlan(mask, row_sets.tokens(self.node).space, keys, self._row_pitch(row_sets.needs))
+        return AttentionPlan(mask, row_sets.tokens(self.node).space, keys, self._sequence_pitch(row_sets.needs))
 
-    def _row_pitch(self, needs: Needs) -> Any:
+    def _sequence_pitch(self, needs: Needs) -> Any:
         """Returns how many rows lie between one sequence's keys and the next's, or None if the keys are packed.
 
         Keys and values that exist only padded, as a cache does, are read in place through `cache_rows`.
@@ -313,8 +315,8 @@ class Attention(MaskedAttention):
         q = builder.tokens_first(given.query, plan.queries, _TOKENS)
         k, v = (
             builder.tokens_first(source, plan.keys, _TOKENS)
-            if plan.row_pitch is None
-            else builder.call(cache_rows, builder.padded[source], builder.size(plan.row_pitch))
+            if plan.sequence_pitch is None
+            else builder.call(cache_rows, builder.padded[source], builder.size(plan.sequence_pitch))
             for source in (given.key, given.value)
         )
         scores: dict[str, Any] = {"softcap": given.softcap} if given.softcap else {}

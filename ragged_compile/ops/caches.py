@@ -21,18 +21,18 @@ def pitch_of(cache: Tensor) -> int:
     return sequence // column if has_pitch else cache.shape[2]
 
 
-def cache_rows(cache: Tensor, row_pitch: int) -> Tensor:
+def cache_rows(cache: Tensor, sequence_pitch: int) -> Tensor:
     """Views a [sequences, heads, columns, size] cache as [tokens, heads, size].
 
-    Token (sequence, column) is row `sequence * row_pitch + column`. The view's tokens overlap its heads in memory, so
-    only the rows that a key index names mean anything.
+    Token (sequence, column) is row `sequence * sequence_pitch + column`. The view's tokens overlap its heads in
+    memory, so only the rows that a key index names mean anything.
     """
     sequences, heads, columns, size = cache.shape
-    if cache.stride(3) != 1 or (sequences > 1 and cache.stride(0) != row_pitch * cache.stride(2)):
+    if cache.stride(3) != 1 or (sequences > 1 and cache.stride(0) != sequence_pitch * cache.stride(2)):
         # The cache doesn't have the strides that it was traced with, so it is copied after all.
-        strides = row_pitch * heads * size, size, heads * size, 1
+        strides = sequence_pitch * heads * size, size, heads * size, 1
         cache = cache.new_empty_strided(cache.shape, strides).copy_(cache)
-    tokens = (sequences - 1) * row_pitch + columns
+    tokens = (sequences - 1) * sequence_pitch + columns
     return cache.as_strided((tokens, heads, size), (cache.stride(2), cache.stride(1), 1))
 
 

@@ -79,15 +79,15 @@ class Picked:
 
 @dataclasses.dataclass(frozen=True)
 class Gathered:
-    """The tokens that a `gather` along the columns reads. The index has its sequences in axis `row_dim`."""
+    """The tokens that a `gather` along the columns reads. The index has its sequences in axis `sequence_dim`."""
 
     space: int
     index: Ref
-    row_dim: int | None
+    sequence_dim: int | None
 
     def read(self, values: Sequence[Any], sequences: int, columns: int) -> Tensor:
         index = values[self.index.index].long()
-        index = index[None] if self.row_dim is None else index.movedim(self.row_dim, 0)
+        index = index[None] if self.sequence_dim is None else index.movedim(self.sequence_dim, 0)
         picked = torch.zeros(sequences, columns, dtype=torch.bool, device=index.device)
         return picked.scatter_(1, index.flatten(1), True)
 

@@ -169,7 +169,7 @@ class Selection:
 
     def _is_over_a_cache(self, mask: MaskSpec) -> bool:
         has_past = not mask.is_plain and self.shapes[mask.key_space][1] > self.shapes[mask.query_space][1]
-        return mask.row_pitch is not None and (self.selector.decodes or has_past)
+        return mask.sequence_pitch is not None and (self.selector.decodes or has_past)
 
     def fit(self, size: int, segments: int) -> None:
         """Forces a warm-up's batch into a bucket, by dropping the tokens past `size` and the sequences past `segments`.
@@ -281,7 +281,7 @@ class Selection:
 
     def _keys_read(self, index: int) -> Tensor:
         mask, spec = self.masks[index], self.selector.masks[index]
-        if spec.row_pitch is not None:
+        if spec.sequence_pitch is not None:
             return mask.keys_seen_by(self.computed[spec.query_space])
         return mask.keys & self.members[spec.key_space] if self._cut else mask.keys
 
@@ -292,9 +292,9 @@ class Selection:
         """Returns the arguments of `ragged::plan` for one mask."""
         mask, spec = self.masks[index], self.selector.masks[index]
         keys, key_rows = self.members[spec.key_space], None
-        if spec.row_pitch is not None:
+        if spec.sequence_pitch is not None:
             sequences, columns = (torch.arange(size, device="cpu") for size in self.shapes[spec.key_space])
-            key_rows = sequences[:, None] * resolve(spec.row_pitch, self.values) + columns
+            key_rows = sequences[:, None] * resolve(spec.sequence_pitch, self.values) + columns
         elif self._shares(spec.key_space):
             key_rows = self.positions(spec.key_space)
         facts = [self.computed[spec.query_space], keys, self._keys_read(index), *(() if spec.is_plain else mask.runs)]

@@ -47,7 +47,7 @@ class MaskSpec:
     # Under a finite fill, a query that sees no key attends to them all, so these rows must each see one.
     must_see_a_key: Need
     fill: float  # The highest fill that hides a key.
-    row_pitch: Ref | int | None  # This is set if K and V stay padded and are read in place, through `cache_rows`.
+    sequence_pitch: Ref | int | None  # This is set if K and V stay padded and are read in place, through `cache_rows`.
     source: str
     kind: str  # The mask in words, for reports.
     limits_scores: bool = False  # Large scores could outweigh the fill, so `large_scores` must watch them.
