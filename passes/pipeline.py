@@ -44,9 +44,9 @@ from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.chunked_loss import chunk_losses
 from ragged_compile.passes.pack.eager_calls import keep_eager_calls
+from ragged_compile.passes.pack.repeated_tables import share_repeated_tables
 from ragged_compile.passes.pack.rewrite import pack
 from ragged_compile.passes.pack.row_sets import RowSets
-from ragged_compile.passes.split.cpu_linear import share_repeated_weights
 from ragged_compile.passes.split.emit import Tuning, emit
 from ragged_compile.passes.split.fusion_estimate import is_worth_fusing
 from ragged_compile.passes.split.partition import split
@@ -154,11 +154,10 @@ def rewrite(row_sets: RowSets, options: Options, observe: Observer) -> fx.GraphM
         packed = pack(row_sets, options.kernel)
         checks.pure(packed)
         keep_eager_calls(packed.graph, row_sets.needs.analysis.module)
-        if _infers(row_sets):
-            share_repeated_weights(packed.graph)
         if row_sets.needs.analysis.learned:
             chunk_losses(packed.graph)
         else:
+            share_repeated_tables(packed.graph)
             write_caches_in_place(packed.graph)
     observe("pack", packed)
     with _stage("split"):

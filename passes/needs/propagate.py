@@ -24,6 +24,7 @@ from ragged_compile.passes.graph.mixer import Mixer, PairRead, Sides
 from ragged_compile.passes.graph.nodes import (
     arguments,
     has_effects,
+    is_foreign,
     is_tensor,
     operand,
     packet,
@@ -369,4 +370,6 @@ class Needs:
             return Remark(Reason.ALL_ROWS_NEEDED, detail, source_line(plain[-1]))
         if reader.op == "output":
             return Remark(Reason.ALL_ROWS_NEEDED, "every row of an output is needed", source_line(node))
-        return Remark(Reason.ALL_ROWS_NEEDED, f"{packet(reader)} reads every row, padding too", source_line(reader))
+        unless = ", unless ragged_compile.per_token declares each of its token arguments" * is_foreign(reader)
+        detail = f"{packet(reader)} reads every row, padding too{unless}"
+        return Remark(Reason.ALL_ROWS_NEEDED, detail, source_line(reader))

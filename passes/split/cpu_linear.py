@@ -1,7 +1,6 @@
 """Sends a CPU graph's linear layers through `ragged::linear`, whose kernel the registry chooses.
 
 gelu(linear(x, w, b))   ->   ragged.linear(x, w, b, with_gelu=True)
-bmm(x, w.repeat(batch, 1, 1).mT)   ->   ragged.linear_by_head(x, w)
 """
 
 import copy
@@ -11,7 +10,7 @@ from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.ops import linear as linear_ops
-from ragged_compile.passes.graph.nodes import argument, arguments, operand, remove_dead_nodes, replace
+from ragged_compile.passes.graph.nodes import argument, operand, replace
 
 
 def _sizes(node: fx.Node) -> tuple[int, ...]:
@@ -35,31 +34,6 @@ def _absorb_gelu(linear: fx.Node) -> bool:
     if absorbs:
         replace(user, linear)
     return absorbs
-
-
-def _repeated_weight(node: fx.Node) -> fx.Node | None:
-    """Returns the [1, heads, outputs, inputs] table that a `bmm` repeats for each sequence, as DeBERTa's does."""
-    if (turned := operand(node, 1)).target is not aten.permute.default or list(argument(turned, "dims")) != [0, 2, 1]:
-        return None
-    if (joined := operand(turned)).target is not aten.reshape.default or operand(
-        joined
-    ).target is not aten.expand.default:
-        return None
-    weight, repeated_sizes = arguments(operand(joined))[:2]
-    sizes = _sizes(weight)
-    is_repeated = len(sizes) == 4 and sizes == (1, *repeated_sizes[1:]) and sizes[2:] == (*arguments(joined)[1][1:],)
-    return weight if is_repeated else None
-
-
-def share_repeated_weights(graph: fx.Graph) -> None:
-    """Spares the copies of such a table for each sequence, which would all be made before the first layer."""
-    for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
-        if weight := _repeated_weight(node):
-            with graph.inserting_before(node):
-                own = graph.call_function(linear_ops.linear_by_head, (operand(node), weight))
-            own.meta = node.meta
-            replace(node, own)
-    remove_dead_nodes(graph)
 
 
 def use_linear_op(part: fx.Graph) -> fx.Graph:

@@ -1,4 +1,4 @@
-"""Linear layers on the CPU. `ragged::linear` runs one, with its bias and GELU, on the fastest of torch's libraries."""
+"""Our own linear ops. `ragged::linear` runs a CPU layer, with its bias and GELU, on torch's fastest library."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,9 @@ linear = define(
 
 
 def _linear_by_head(x: Tensor, weight: Tensor) -> Tensor:
-    """Multiplies [sequences * heads, tokens, inputs] by [1, heads, outputs, inputs], with no copy for each sequence."""
+    """Multiplies [sequences * heads, tokens, inputs] by [1, heads, outputs, inputs]."""
+    if not x.is_cpu:  # There, a launch for each sequence would cost more than the passing copy that `matmul` makes.
+        return (x.unflatten(0, (-1, weight.shape[1])) @ weight.mT).flatten(0, 1).contiguous()
     out, turned = x.new_empty(*x.shape[:2], weight.shape[2]), weight[0].mT.contiguous()
     for rows, results in zip(x.split(len(turned)), out.split(len(turned)), strict=True) if len(x) else ():
         torch.bmm(rows, turned, out=results)

@@ -387,7 +387,7 @@ _FAMILIES: list[tuple[EffectRule, str]] = [
     (lambda op, given: _choice(given["condition"], given["self"], given["other"]), "where"),
     (lambda op, given: _choice(given["mask"], given["value"], given["self"]), "masked_fill"),
     (_unreduced_loss, "mse_loss mse_loss_backward smooth_l1_loss binary_cross_entropy_with_logits"),
-    (_along, "_softmax _log_softmax argmin"),
+    (_along, "_softmax _log_softmax"),
     (_norm, "native_layer_norm _fused_rms_norm"),
     (_backward_of_rows, "_softmax_backward_data _log_softmax_backward_data native_layer_norm_backward"),
     (_negative_log_likelihood, "nll_loss_forward nll_loss2d_forward"),

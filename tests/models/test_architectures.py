@@ -58,6 +58,7 @@ def test_a_custom_op_packs_once_it_is_declared():
     gate, weight = gate_op("gate"), torch.randn(WIDTH, WIDTH) / 8
     model = Encoder(head=lambda x, keep: torch.add(*gate(x, x.cos(), weight)))
     check_padded(model, batches(), "all-rows-needed")
+    assert "unless ragged_compile.per_token declares" in str(ragged_compile.explain(model, **batches()[2]))
     assert ragged_compile.per_token(gate, arguments=["x", "y"]) is gate
     try:
         check_packs(model, batches(), strict=True)

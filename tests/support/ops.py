@@ -97,6 +97,9 @@ PER_TOKEN = {
     "pad": lambda x, keep: F.pad(x[..., 2:], (1, 1), value=0.3),
     "sorting": lambda x, keep: x.sort(-1).values + x.topk(2).values[..., 1:],
     "scans": lambda x, keep: x.log_softmax(-1) + x.softmax(-1).cumsum(-1),
+    "running-products": lambda x, keep: x.sigmoid().cumprod(-1) + x.logcumsumexp(-1) + x[..., :3].prod(-1, True).tanh(),
+    "running-extremes": lambda x, keep: x.cummax(-1).values + x.cummin(-1).values + (x * 0 + VECTOR).argmin(-1, True),
+    "ranks": lambda x, keep: x + (x.median(-1).values + x.kthvalue(2).values + x.nansum(-1) / 9)[..., None],
     "reorder": lambda x, keep: x.flip(-1) + x.roll(3, 2),
     "statistics": lambda x, keep: (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + x.var(-1)[..., None] + 1),
     "sums": lambda x, keep: x / (x.norm(dim=-1) + x.logsumexp(-1).abs() + x.abs().sum(-1) / 9)[..., None] * 9,
@@ -138,6 +141,8 @@ ACROSS_TOKENS = {
     "norm-over-time": lambda x, keep: F.layer_norm(x, x.shape[1:]),
     "pool": lambda x, keep: F.avg_pool1d(x.mT, 3, 1, 1).mT,
     "sort": lambda x, keep: x.sort(1).values,
+    "running-maximum": lambda x, keep: x.cummax(1).values,
+    "median-of-all": lambda x, keep: x + x.median() + x.kthvalue(2, 1, True).values,
     "zero-pads": lambda x, keep: x.masked_fill(~keep[..., None], 0),
     "shifted-in-place": shifted_in_place,
     "set-first-column": set_first_column,
@@ -145,5 +150,5 @@ ACROSS_TOKENS = {
 
 
 def is_a_quantizers(op):
-    """Whether an op has its rule only once a test has imported the library of quantised layers that it is from."""
-    return str(op).startswith(("bitsandbytes.", "quanto.", "ragged.linear_4bit"))
+    """Whether an op has its rule only for a library of quantised layers, whose own tests cover it."""
+    return str(op).startswith(("bitsandbytes.", "quanto.", "ragged.linear_4bit", "aten._weight_int"))
