@@ -63,6 +63,12 @@ def _functional(node: fx.Node) -> Any:
     return None
 
 
+def _memory_order(x: torch.Tensor) -> list[int]:
+    """Returns the axes that are longer than 1, from the outermost in memory to the innermost."""
+    axes = [axis for axis, size in enumerate(x.shape) if _compat.size_hint(size) != 1]
+    return sorted(axes, key=lambda axis: -_compat.size_hint(x.stride(axis)))
+
+
 class _Versions:
     """The current contents of each tensor that is written to. A view is replayed on its base's latest version."""
 
@@ -89,7 +95,16 @@ class _Versions:
         while target in self.parent:
             contents = self._write_through(target, contents)
             target = self.parent[target]
-        self.latest[target] = contents
+        self.latest[target] = self._laid_out_as(value(target), contents)
+
+    def _laid_out_as(self, target: torch.Tensor, contents: fx.Node) -> fx.Node:
+        """Gives `contents` the target's order in memory, which a write keeps, and which a view or a random op sees."""
+        if (order := _memory_order(target)) == _memory_order(value(contents)):
+            return contents
+        order = [axis for axis in range(target.ndim) if axis not in order] + order
+        turned = self.build.call(aten.permute.default, contents, order)
+        dense = self.build.call(aten.clone.default, turned, memory_format=torch.contiguous_format)
+        return self.build.call(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])
 
     def _write_through(self, view: fx.Node, contents: fx.Node) -> fx.Node:
         """Returns the new contents of the view's parent, once `contents` are written to the view."""

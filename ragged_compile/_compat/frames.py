@@ -75,6 +75,12 @@ def call_as_compiled(self: Any, function: Callable[..., Any], /, *args: Any, **k
     return function(*args, **kwargs)
 
 
+def has_graph_break(compiled: types.CodeType) -> bool:
+    """Tells whether code that Dynamo made goes on in another frame, which Dynamo must see in order to compile it."""
+    inner = (constant.co_name for constant in compiled.co_consts if isinstance(constant, types.CodeType))
+    return any(name.startswith(("__resume_at", _RESUME)) for name in (*compiled.co_names, *inner))
+
+
 def is_compile_wrapper(frame: types.FrameType) -> bool:
     code = frame.f_code
     return (

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ragged_compile._compat.features import QUICK_GUARDS
-from ragged_compile._compat.frames import call_as_compiled
+from ragged_compile._compat.frames import call_as_compiled, has_graph_break
 
 with QUICK_GUARDS.needs():
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
@@ -35,7 +35,7 @@ class HeldFrame:
         return source == "L" or any([name in source for name in self._arguments])
 
     def serving(self, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-        """Returns a function that runs this call, or None if Dynamo has no code for it.
+        """Returns a function that runs this call, or None unless Dynamo has code for all of it.
 
         With no code held, it checks every guard. From then on it checks only those on the arguments, while they hold.
         """
@@ -46,7 +46,8 @@ class HeldFrame:
             return None
         if not (self._held and self._held[0].check(variables)):
             entries = _debug_get_cache_entry_list(self._method.__code__)
-            self._held = next((self._thinned(entry) for entry in entries if entry.guard_manager.check(variables)), None)
+            entry = next((entry for entry in entries if entry.guard_manager.check(variables)), None)
+            self._held = self._thinned(entry) if entry and not has_graph_break(entry.code) else None
         return self._held and self._held[1]
 
     def _thinned(self, entry: Any) -> tuple[Any, Callable[..., Any]]:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import random
 import warnings
+from unittest import mock
 
 import torch
 import transformers
@@ -55,6 +56,7 @@ def _settings(rng):
 PROCESSORS = {
     "none": None,
     "changes-the-model": None,
+    "patches-the-preparation": None,
     "watches-the-scores": lambda scores, cache, seen: seen.append(scores.clone()),
     "mixes-the-sequences": lambda scores, cache, seen: scores.add_(scores.nan_to_num(neginf=0).mean(0)),
     "reads-the-cache": lambda scores, cache, seen: cache and seen.append(cache.layers[0].keys.mean(2)),
@@ -71,13 +73,17 @@ def _generated(model, prompts, settings, owns_cache, processor, is_hooked):
     model.model.layers[0].self_attn.scaling = 0.3
     seen, cache = [], transformers.DynamicCache(config=model.config) if owns_cache else None
     own = {"past_key_values": cache} if owns_cache else {}
-    if processor == "changes-the-model":
+    stock, patch = model.prepare_inputs_for_generation, contextlib.nullcontext()
+    if processor == "patches-the-preparation":
+        disguised = functools.wraps(stock)(lambda ids, **given: rescale(ids, stock(ids, **given)))
+        patch = mock.patch.object(model, "prepare_inputs_for_generation", disguised)
+    elif processor == "changes-the-model":
         own["logits_processor"] = [rescale]
     elif PROCESSORS[processor]:
         own["logits_processor"] = [lambda ids, scores: (PROCESSORS[processor](scores, cache, seen), scores)[1]]
     torch.manual_seed(1)
     hook = model.register_forward_hook(lambda module, args, out: seen.append(out.logits)) if is_hooked else None
-    with hook or contextlib.nullcontext():
+    with patch, hook or contextlib.nullcontext():
         return model.generate(**prompts, **settings, **own), cache, seen
 
 

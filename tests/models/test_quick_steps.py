@@ -1,11 +1,14 @@
 """A decode step is one native call, and relies on the last step's checks only while nothing can change the model."""
 
 import copy
+import functools
+import types
 from unittest import mock
 
 import pytest
 import torch
 
+import ragged_compile
 from ragged_compile import _compat, stats
 from ragged_compile.kernels.cpu import stages
 from ragged_compile.ops.decode.plan import DecodePlan
@@ -87,8 +90,44 @@ class Streamer:
 
 def preparing(model):
     stock = model.prepare_inputs_for_generation
-    model.prepare_inputs_for_generation = lambda ids, *a, **k: (flip(model, ids), stock(ids, *a, **k))[1]
+    model.prepare_inputs_for_generation = lambda input_ids, **kwargs: (
+        flip(model, input_ids),
+        stock(input_ids, **kwargs),
+    )[1]
     return {}
+
+
+def wrapping(model, on_its_class):
+    owner, name = type(model) if on_its_class else model, "prepare_inputs_for_generation"
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def patched(*args, **kwargs):
+        own = args[0] if on_its_class else model
+        flip(own, kwargs["attention_mask"])
+        return stock(*args, **kwargs)
+
+    return mock.patch.object(owner, name, patched)
+
+
+def in_two_loops(model):
+    def twice(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+        for model.lm_head.sign in 1, -1:
+            ids = model._sample(
+                input_ids, logits_processor, stopping_criteria, generation_config, **copy.deepcopy(kwargs)
+            )
+        return ids
+
+    return {"custom_generate": twice}
+
+
+def reordering(model):
+    class Cache(transformers.DynamicCache):
+        def reorder_cache(self, order):
+            flip(model, self.layers[0].keys.mT)
+            super().reorder_cache(order)
+
+    return {"past_key_values": Cache(), "num_beams": 2}
 
 
 def counting(model):
@@ -103,6 +142,8 @@ DISTURBANCES = {
     "a callback": lambda model: {"prefix_allowed_tokens_fn": lambda at, ids: (flip(model, ids), list(range(97)))[1]},
     "its inputs' preparation": preparing,
     "the model itself": counting,
+    "a second loop": in_two_loops,
+    "a cache of the user's": reordering,
 }
 
 
@@ -112,12 +153,41 @@ def scaled():
     return eager
 
 
-@pytest.mark.parametrize("cause", slow_except(DISTURBANCES, "a processor", "the model itself"))
+@pytest.mark.parametrize("cause", slow_except(DISTURBANCES, "a processor", "the model itself", "a second loop"))
 def test_a_change_between_two_steps_is_noticed(cause):
     model, undisturbed = compiled_copy(eager := scaled()), copy.deepcopy(eager)
     got, wanted = (generate(each, ends=None, tokens=8, **DISTURBANCES[cause](each)) for each in (model, eager))
     assert torch.equal(got, wanted) and stats(model).packed_calls
     assert not torch.equal(wanted, generate(undisturbed, ends=None, tokens=8))
+
+
+@pytest.mark.parametrize("on_its_class", [False, True])
+def test_a_patch_that_takes_the_librarys_name_is_not_trusted(on_its_class):
+    model, results = compiled_copy(eager := scaled()), []
+    undisturbed = generate(eager, ends=None, tokens=8)
+    for each in model, eager:
+        with wrapping(each, on_its_class=on_its_class):
+            results.append(generate(each, ends=None, tokens=8))
+    assert torch.equal(*results) and not torch.equal(results[0], undisturbed) and stats(model).packed_calls
+
+
+@pytest.mark.parametrize("has_a_closure", [False, True])
+def test_steps_stay_compiled_after_a_break_that_has_no_graph_before_it(has_a_closure):
+    eager = model_of(num_hidden_layers=1)
+    model, stock = copy.deepcopy(eager), type(eager).forward
+
+    def closed(self, *args, **kwargs):
+        print(end="")
+        return stock(self, *args, **kwargs)
+
+    def plain(self, *args, **kwargs):
+        print(end="")
+        return type(self).forward(self, *args, **kwargs)
+
+    model.forward = types.MethodType(functools.wraps(stock)(closed if has_a_closure else plain), model)
+    ragged_compile.compile(model, compiler="eager", strict=True)
+    assert torch.equal(generate(model, PROMPTS, None), generate(eager, PROMPTS, None))
+    assert stats(model).packed_calls == stats(model).calls
 
 
 def test_the_models_guards_are_checked_anew_for_each_generate():

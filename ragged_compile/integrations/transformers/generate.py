@@ -6,6 +6,7 @@ have changed, a step runs every sequence and copies the cache.
 """
 
 import contextvars
+import inspect
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -33,7 +34,6 @@ _LOOPS = _PREFILL, "_sample", "_beam_search"
 _LONGEST_MASKED = 1024
 _SHORTEST_PREFIX = 16  # It is also put back if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
-_BETWEEN_STEPS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _CACHE_NAMES = "cache", "past_key_values"
 
 
@@ -46,9 +46,28 @@ class Promises(NamedTuple):
     held: dict[Any, Any] | None = None
 
 
+def _home_of(item: Any) -> str:
+    """Returns the module that defines an item. A function's own globals tell, as `functools.wraps` copies its name."""
+    function = item.__func__ if inspect.ismethod(item) else item
+    is_python = inspect.isfunction(function)
+    return (function.__globals__.get("__name__") if is_python else getattr(item, "__module__", None)) or ""
+
+
 def _are_the_librarys(items: Iterable[Any]) -> bool:
     """Returns whether all the items are defined in transformers, so that we know what they read."""
-    return all(getattr(item, "__module__", "").startswith("transformers.") for item in items)
+    return all(_home_of(item).startswith("transformers.") for item in items)
+
+
+def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
+    """Returns whether an object is the library's, holds no callback, and has none of the named methods patched."""
+    own = getattr(helper, "__dict__", {}).values()
+    if not _are_the_librarys([type(helper)]) or any(callable(x) and not isinstance(x, StandIn) for x in own):
+        return False
+    methods = [method for name in names if callable(method := getattr(type(helper), name, None))]
+    layers = (layer for method in methods for layer in (method, inspect.unwrap(method)))
+    return all(
+        _home_of(layer).startswith(("transformers.", "torch.")) for layer in layers if hasattr(layer, "__code__")
+    )
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
@@ -97,8 +116,8 @@ class _Generation:
         self._roomy: RoomyCache | None = None
         self._hands_out, self._masks_its_cache = True, False
         self._prefill: PrefillRecord | None = None
-        self.held: dict[Any, Any] = {}
-        self._is_undisturbed: bool | None = None
+        self._loop: types.FrameType | None = None
+        self._held: dict[Any, Any] | None = None
         self._obeys_its_mask = _are_the_librarys([type(getattr(model, "base_model", model))])
 
     def _note_owner(self, cache: Any, config: Any) -> None:
@@ -169,15 +188,14 @@ class _Generation:
         self._roomy.offer(step, kwargs.get("attention_mask"), not is_one_graph)
         return step
 
-    def is_undisturbed(self, loop: Mapping[str, Any]) -> bool:
-        """Returns whether nothing that runs between two steps of this loop can change the model."""
-        if self._is_undisturbed is None:
-            helpers = [*loop["logits_processor"], *loop["stopping_criteria"], *filter(None, [loop.get("streamer")])]
-            calls_back = any(callable(x) for helper in helpers for x in getattr(helper, "__dict__", {}).values())
-            homes = {getattr(getattr(self.model, name, None), "__module__", None) for name in _BETWEEN_STEPS}
-            is_known = _are_the_librarys([type(self.model), *helpers]) and homes == {_HOME}
-            self._is_undisturbed = is_known and not (calls_back or self._is_hooked)
-        return self._is_undisturbed
+    def held_in(self, frame: types.FrameType, cache: Any) -> dict[Any, Any] | None:
+        """Returns the checks that one run of a loop holds, or None if code between its steps may change the model."""
+        if frame is not self._loop:  # Anything may have happened since another loop of the same `generate`.
+            loop, names = frame.f_locals, (*frame.f_code.co_names, "__call__")
+            helpers = [self.model, cache, loop.get("streamer"), *loop["logits_processor"], *loop["stopping_criteria"]]
+            is_known = all(_runs_known_code(helper, names) for helper in helpers if helper is not None)
+            self._loop, self._held = frame, {} if is_known and not self._is_hooked else None
+        return self._held
 
     def _leave_rooms(self) -> None:
         if self._roomy:
@@ -266,5 +284,5 @@ def prepare_call(forward: Any, options: Options, ledger: Ledger, kwargs: dict[st
     is_known_loop = all(name in loop for name in ("logits_processor", "stopping_criteria", "input_ids"))
     if not is_known_loop:
         return kwargs, Promises()
-    held = generation.held if generation.is_undisturbed(loop) else None
+    held = generation.held_in(frame, cache_in(kwargs))
     return kwargs, Promises(step=generation.step(loop, options, kwargs), held=held)
