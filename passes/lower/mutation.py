@@ -66,7 +66,7 @@ def _functional(node: fx.Node) -> Any:
 def _memory_order(x: torch.Tensor) -> list[int]:
     """Returns the axes that are longer than 1, from the outermost in memory to the innermost."""
     axes = [axis for axis, size in enumerate(x.shape) if _compat.size_hint(size) != 1]
-    return sorted(axes, key=lambda axis: -_compat.size_hint(x.stride(axis)))
+    return sorted(axes, key=lambda axis: -_compat.size_hint(x.stride()[axis]))
 
 
 class _Versions:

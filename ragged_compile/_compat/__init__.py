@@ -118,6 +118,7 @@ with features.CORE.needs():
     from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (
+        answer_questions,
         leave_backwards_to_eager,
         settle_flag,
         substitute,

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
 from ragged_compile._compat.frames import acting_package, is_our_backend
@@ -16,6 +18,8 @@ with SUBSTITUTES.needs():
     from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
     from torch._dynamo.variables.tensor import SymNodeVariable
     from torch.nn.modules.transformer import _detect_is_causal_mask
+
+_HAS_MPS = torch.backends.mps.is_available()
 
 
 def is_our_compile(tx: Any) -> bool:
@@ -81,6 +85,20 @@ def substitute_method(original: Callable[..., Any], ours: Callable[..., Any], on
 def substitute_causal_hint(ours: Callable[..., Any], suits: Callable[[Any], bool]) -> None:
     """Substitutes the function by which torch.nn's transformers tell whether a mask is causal."""
     substitute(_detect_is_causal_mask, ours, suits)
+
+
+def _is_wrapped_by_a_transform(x: torch.Tensor) -> bool:
+    return torch._C._are_functorch_transforms_active() and torch._C._functorch.maybe_get_level(x) != -1
+
+
+def _mps_is_available() -> bool:
+    return _HAS_MPS
+
+
+def answer_questions() -> None:
+    """Substitutes two questions that libraries ask before they choose an attention kernel, and Dynamo can't answer."""
+    substitute(torch._C._functorch.is_functorch_wrapped_tensor, _is_wrapped_by_a_transform, None)
+    substitute(torch.backends.mps.is_available, _mps_is_available, None)
 
 
 def settle_flag(function: Callable[..., Any], name: str) -> None:

@@ -134,5 +134,6 @@ def install() -> None:
     _compat.substitute_causal_hint(causal_hint, _has_torchs_own_layers)
     if torch.__version__ < "2.12":  # There the fused layer can't be traced with sizes that vary.
         _compat.substitute(_compat.FUSED_ENCODER_LAYER, SPELLED_OUT[_compat.FUSED_ENCODER_LAYER], None)
+    _compat.answer_questions()
     _compat.leave_backwards_to_eager()
     _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ragged_compile
-from tests.support.checks import assert_same, compiled_copy
-from tests.support.models import DECODER, batches, keep_of, stock
+from tests.support.checks import assert_same, compiled_copy, run_both
+from tests.support.models import DECODER, Encoder, batches, keep_of, stock
 
 pytestmark = pytest.mark.thorough
 
@@ -52,14 +52,38 @@ def test_qwen_vl_given_an_image(family, vision):
     assert "internal-error" not in ragged_compile.stats(compiled).fallbacks
 
 
-@pytest.mark.filterwarnings("ignore:.*graph-break")
+def _asks_questions(x, keep):
+    def sign(row):
+        return -row if torch._C._functorch.is_functorch_wrapped_tensor(row) else row
+
+    return sign(x) * (3 if torch.backends.mps.is_available() else 2), sign
+
+
+def test_questions_about_the_platform_and_about_transforms_do_not_break_the_graph():
+    model = compiled_copy(eager := Encoder(between=lambda x, keep: _asks_questions(x, keep)[0]), strict=True)
+    run_both(eager, model, batches()[:1])
+    assert (ragged_compile.stats(model).graphs, ragged_compile.stats(model).packed_calls) == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_inside_a_transform_that_question_has_eagers_answer():
+    eager = Encoder(between=lambda x, keep: torch.vmap(_asks_questions(x, keep)[1])(x))
+    run_both(eager, compiled_copy(eager), batches()[:1])
+
+
 @pytest.mark.slow
-def test_x_transformers_with_flash_attention(monkeypatch):
+@pytest.mark.parametrize("setup", ["encoder", "rotary encoder", "decoder with lens"])
+def test_x_transformers_with_flash_attention(setup, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")  # or the library runs a Triton kernel of its own on the CPU
     library = pytest.importorskip("x_transformers")
-    layers = library.Encoder(dim=32, depth=1, heads=2, attn_dim_head=16, attn_flash=True)
-    model = library.TransformerWrapper(num_tokens=97, max_seq_len=32, attn_layers=layers).eval()
-    compiled, (ids, mask) = compiled_copy(model), batches()[0].values()
-    assert_same(compiled(ids, mask=mask.bool()), model(ids, mask=mask.bool()), mask.bool())
-    stats = ragged_compile.stats(compiled)
-    assert "internal-error" not in stats.fallbacks and (stats.saved_work > 0) == bool(stats.packed_calls)
+    settings = dict(dim=32, depth=1, heads=2, attn_dim_head=32, attn_flash=True)
+    settings |= dict(rotary_pos_emb=True, use_rmsnorm=True, ff_glu=True) if "rotary" in setup else {}
+    layers = (library.Encoder if "encoder" in setup else library.Decoder)(**settings)
+    model = library.TransformerWrapper(num_tokens=97, max_seq_len=32, attn_layers=layers)
+    keep = keep_of([20, 4, 9])
+    ids, given, real = torch.randint(1, 97, keep.shape), {"mask": keep}, keep
+    if "lens" in setup:
+        model, given, real = library.AutoregressiveWrapper(model), {"lens": keep.sum(1)}, None
+    compiled = compiled_copy(model.eval(), strict=True)
+    assert_same(compiled(ids, **given), model(ids, **given), real)
+    assert ragged_compile.stats(compiled).saved_work > 1 / 3
