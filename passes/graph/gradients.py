@@ -4,6 +4,7 @@ The lowering has already turned `no_grad` regions into detached operands, so the
 gradients on throughout.
 """
 
+import torch
 from torch import Tensor, fx
 
 from ragged_compile import _compat
@@ -39,7 +40,8 @@ def refuse_unseen_writes(graph: fx.Graph) -> None:
         if not (isinstance(node.target, OpOverload) and is_tensor(node) and node.args and is_tensor(node.args[0])):
             continue
         source = operand(node)
-        is_constant = source.target is aten.lift_fresh_copy.default
+        # `torch.tensor` ends with `detach_`, which does nothing to a literal or to a list of sizes.
+        is_constant = source.target is aten.lift_fresh_copy.default or value(source).dtype == torch.int64
         if mutates(node) and (source in detached or (packet(node) is aten.detach_ and not is_constant)):
             detail = f"{node.target} changes a tensor out of autograd's sight"
             raise Refusal(Reason.GRADIENTS, detail, source_line(node))

@@ -301,7 +301,7 @@ class CompiledGraph:
             raise RuntimeError(f"a sharded call can't start again padded: {failure}") from failure
         if failure.remark.reason is Reason.NO_KERNEL and not self._has_run_packed:  # Later calls needn't try.
             self._padded_for_good = Variant(refusal=failure.remark)
-        if failure.remark.reason is Reason.HIDDEN_ROW and variant.guesses:
+        if failure.remark.reason in (Reason.HIDDEN_ROW, Reason.LARGE_SCORES) and variant.guesses:
             raise _WrongGuess from failure
         return ALL_ROWS_NEEDED if variant.policy is Policy.QUERIES else failure.remark, None
 

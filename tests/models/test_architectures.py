@@ -108,6 +108,7 @@ def test_boolean_indexing_reads_the_marked_rows():
             "gpt_oss",
             "mixtral",
             "bloom",
+            "openai-gpt",  # The pad row before a real token sees only keys that a finite fill hides.
             "siglip2_vision_model",
             "wav2vec2",
             "detr",  # its sizes are products that torch rewrites as it learns equalities

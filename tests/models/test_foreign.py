@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ragged_compile
-from tests.support.checks import assert_same, compiled_copy, run_both
+from tests.support.checks import assert_same, check_trains, compiled_copy, run_both
 from tests.support.models import DECODER, Encoder, batches, keep_of, stock
 
 pytestmark = pytest.mark.thorough
@@ -50,6 +50,13 @@ def test_qwen_vl_given_an_image(family, vision):
     compiled = compiled_copy(model)
     assert_same(compiled(**batch).last_hidden_state, model(**batch).last_hidden_state, keep, 1e-3)
     assert "internal-error" not in ragged_compile.stats(compiled).fallbacks
+
+
+def test_a_tensor_of_sizes_does_not_keep_training_padded():
+    def scaled(x, keep):
+        return x * torch.tensor([x.shape[0], x.shape[1]]).sum() / 20
+
+    check_trains(Encoder(between=scaled, head=lambda x, keep: (x * keep[..., None]).mean()).train(), batches()[:2], 0.7)
 
 
 def _asks_questions(x, keep):
