@@ -14,7 +14,7 @@ from ragged_compile._compat.features import QUICK_TRACING
 
 with QUICK_TRACING.needs():
     from torch._dynamo import guards
-    from torch._dynamo.source import GetItemSource
+    from torch._dynamo.source import GetItemSource, TensorPropertySource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
 _ATTRIBUTE_OF_AN_ITEM = re.compile(r"\[\d+\](?=\.\w+(\.(size|stride)\(\)\[\d+\])?$)")
@@ -43,9 +43,11 @@ def sharing_sizes_among_layers() -> contextlib.AbstractContextManager[None]:
                 return stock(shape_env, value, source, *args, **kwargs)
             settings = [x for x in (*args, *kwargs.values()) if "SymbolicContext" not in type(x).__name__]
             key = shape_env, role, value, repr(settings)
-            if key not in known:
+            # A plain int becomes an input of the graph, so it needs a symbol that the trace hasn't yet solved for.
+            is_solved = not isinstance(source, TensorPropertySource) and known.get(key) in shape_env.replacements
+            if key not in known or is_solved:
                 known[key] = stock(shape_env, value, source, *args, **kwargs)
-            # Dynamo can't make an input of a symbol that the trace has already found to be a constant.
+            # Nor can Dynamo take a size's symbol once the trace has found it to be a constant.
             return found if (found := shape_env.replace(known[key])).is_number else known[key]
 
         return create_symbol

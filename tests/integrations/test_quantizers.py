@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ragged_compile
-from tests.support.checks import real_of, run_both, step_of
-from tests.support.models import DECODER, Encoder, batches, labelled, stock
+from tests.support.checks import compiled_copy, real_of, run_both, step_of
+from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, labelled, stock
 
 pytestmark = pytest.mark.thorough
 
@@ -65,3 +65,16 @@ def test_quantos_int8_weights_pack():
     with torch.no_grad():
         run_both(eager, ragged_compile.compile(compiled, compiler="eager"), batches(), real_of)
     assert ragged_compile.stats(compiled).packed_calls == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_cache_gives_eagers_tokens_and_its_graphs_level_off():
+    pytest.importorskip("optimum.quanto")
+    model, counts = compiled_copy(eager := stock("llama", "AutoModelForCausalLM", **DECODER)), []
+    settings = dict(max_new_tokens=6, eos_token_id=None, cache_implementation="quantized")
+    for width in 32, 24, 28:
+        batch = batch_of(keep_of([width, 3, 9, 2], side="left")) | settings
+        got, wanted = (each.generate(**batch, cache_config={"backend": "quanto"}) for each in (model, eager))
+        assert torch.equal(got, wanted)
+        counts.append(ragged_compile.stats(model).graphs)
+    assert counts[1] == counts[2] and "internal-error" not in ragged_compile.stats(model).fallbacks
