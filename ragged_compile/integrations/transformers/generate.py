@@ -34,6 +34,7 @@ _LOOPS = _PREFILL, "_sample", "_beam_search"
 _LONGEST_MASKED = 1024
 _SHORTEST_PREFIX = 16  # It is also put back if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
+_KNOWN_HOMES = "transformers.", "torch.", "contextlib"  # The last two only decorate the library's methods.
 _CACHE_NAMES = "cache", "past_key_values"
 
 
@@ -65,9 +66,7 @@ def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
         return False
     methods = [method for name in names if callable(method := getattr(type(helper), name, None))]
     layers = (layer for method in methods for layer in (method, inspect.unwrap(method)))
-    return all(
-        _home_of(layer).startswith(("transformers.", "torch.")) for layer in layers if hasattr(layer, "__code__")
-    )
+    return all(_home_of(layer).startswith(_KNOWN_HOMES) for layer in layers if hasattr(layer, "__code__"))
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
