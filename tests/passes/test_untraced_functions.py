@@ -1,0 +1,37 @@
+"""No guard covers what a function under `allow_in_graph` reads, so only one that reads its arguments alone packs."""
+
+import pytest
+import torch
+
+import ragged_compile
+from tests.fuzz import helpers
+from tests.support.checks import check_packs, compiled_copy, run_both
+from tests.support.models import Encoder, batches
+
+
+def closing_over(settings):
+    return torch.compiler.allow_in_graph(lambda x: x * settings.SCALE)
+
+
+@torch.compiler.allow_in_graph
+def through_a_module(x):
+    return x * helpers.SCALE
+
+
+@torch.compiler.allow_in_graph
+def pure(x):
+    return torch.tanh(x) * 2
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("function", [helpers.opaque, through_a_module, closing_over(helpers)])
+def test_a_change_of_what_it_reads_is_seen(function, monkeypatch):
+    model = compiled_copy(eager := Encoder(between=lambda x, keep: function(x)))
+    for scale in 2.0, 0.25:
+        monkeypatch.setattr(helpers, "SCALE", scale)
+        run_both(eager, model, batches()[:1], real=None)
+    assert ragged_compile.stats(model).fallbacks == {"unsupported-graph": 2}
+
+
+def test_a_pure_one_packs():
+    check_packs(Encoder(between=lambda x, keep: pure(x)), batches()[:1], strict=True)
