@@ -47,6 +47,7 @@ class _Traced:
             leaves, self._structure = _compat.tree_flatten(result)
             return tuple(leaves)
 
+        run.__module__ = "ragged_compile"  # It stands for Dynamo's own trace, and not for a user's untraced function.
         with _compat.tracing_in(mode):
             with mode:
                 fakes = [torch.empty([sizes[hints.index(n)] for n in x.shape], dtype=x.dtype) for x in given.values()]
