@@ -11,12 +11,14 @@ import pytest
 import torch
 
 from ragged_compile._compat import FakeTensorMode
+from ragged_compile.integrations.transformers import generate
 from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpu import cpp_pieces
 from ragged_compile.passes import pipeline
 from tests.support import checks, simulator, standins
 
 registry.FIXED_ORDER = True
+generate._HARMLESS_THREADS += ("execnet",)  # pytest-xdist's worker listens in a thread.
 
 torch.manual_seed(0)  # for the data that test modules make on import
 

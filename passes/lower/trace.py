@@ -8,7 +8,6 @@ Where the call has gradients, an op under `no_grad` gets detached operands.
 
 import dataclasses
 import functools
-import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,18 +25,16 @@ from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
 from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
-from ragged_compile.passes.lower import flex
+from ragged_compile.passes.lower import flex, untraced
 from ragged_compile.passes.lower.batching import VmapRegion, vmap_regions
 from ragged_compile.passes.lower.checkpoints import checkpointed
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 from ragged_compile.passes.lower.quantized import composites_for, is_quantized, is_raw_storage, refuse_closed_weights
 from ragged_compile.passes.rules import Op, is_a
 
-_KNOWN_HOMES = {"torch", "_operator", "math", "builtins"}
 _ATTENTION_WORDS = re.compile("attention|softmax|transformer|ragged")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
-_STATELESS_LIBRARIES = "torch", "math", "einops", "einx", "transformers", "torchao", "ragged_compile"
 _AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
 _checkpoints = itertools.count(1)
@@ -153,8 +150,9 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
     """
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call_")):
-        home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-        foreign = node.op == "call_module" or (node.op == "call_function" and home not in _KNOWN_HOMES)
+        foreign = node.op != "call_method" and (
+            node.op == "call_module" or not _compat.is_from(node.target, *untraced.OP_HOMES)
+        )
         if foreign or _ATTENTION_WORDS.search(f"{node.target} {getattr(node.target, '__name__', '')}"):
             return True
     return False
@@ -176,23 +174,6 @@ def _drives_autograd(node: fx.Node) -> bool:
     return name in _AUTOGRAD_CALLS or node.target in _compat.INFERENCE_MODE_SWITCHES
 
 
-def _is_from_a_library(item: Any) -> bool:
-    home = item.__name__ if inspect.ismodule(item) else getattr(item, "__module__", None) if callable(item) else None
-    return (home or "").partition(".")[0] in _STATELESS_LIBRARIES
-
-
-def _may_read_unguarded_state(target: Any) -> bool:
-    """Tells whether this is a user's function that Dynamo didn't look into, and that reads more than its arguments.
-
-    Lowering would freeze what it reads, and no guard would notice a change.
-    """
-    if not inspect.isfunction(target) or _is_from_a_library(target):
-        return False
-    outside = inspect.getclosurevars(target)
-    has_inner_code = any(map(inspect.iscode, target.__code__.co_consts))
-    return has_inner_code or not all(map(_is_from_a_library, [*outside.globals.values(), *outside.nonlocals.values()]))
-
-
 def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mode: _compat.FakeTensorMode) -> None:
     """Refuses the graph if it has a node or an input that the lowering can't handle."""
     for node in _nodes(module):
@@ -201,7 +182,7 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mo
         known = node.target is checkpointed or node in lowering.spellings
         if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
-        if _may_read_unguarded_state(node.target):
+        if node.op == "call_function" and untraced.may_read_unguarded_state(node.target):
             detail = f"{node.name} is under allow_in_graph, and reads values that may change unseen"
             raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(node))
         if _compat.starts_transform(node.target) and node not in lowering.regions:

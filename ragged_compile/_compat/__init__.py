@@ -97,6 +97,7 @@ with features.CORE.needs():
         without_code,
     )
     from ragged_compile._compat.held_guards import HeldFrame
+    from ragged_compile._compat.homes import is_from
     from ragged_compile._compat.identity import Describer, Unportable, digest_of_code
     from ragged_compile._compat.inductor import (
         cache_folder,

@@ -83,9 +83,8 @@ def has_graph_break(compiled: types.CodeType) -> bool:
 
 def is_compile_wrapper(frame: types.FrameType) -> bool:
     code = frame.f_code
-    return (
-        code.co_name == "compile_wrapper" and code.co_filename == _WRAPPER_FILE
-    ) or code is call_as_compiled.__code__
+    is_dynamos = code.co_name == "compile_wrapper" and code.co_filename == _WRAPPER_FILE
+    return is_dynamos or code is call_as_compiled.__code__
 
 
 def line_outside(*packages: str) -> str:

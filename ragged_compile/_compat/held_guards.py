@@ -21,11 +21,8 @@ class HeldFrame:
 
     def __init__(self, method: Any, context: Any) -> None:
         """`method` is what Dynamo was given, and `context` is the use of `torch.compile` that compiled it."""
-        self._method, self._context, self._signature = (
-            method,
-            context,
-            inspect.signature(method.__func__, follow_wrapped=False),
-        )
+        self._method, self._context = method, context
+        self._signature = inspect.signature(method.__func__, follow_wrapped=False)
         self._arguments = tuple(f"L[{name!r}]" for name in list(self._signature.parameters)[1:])
         self._closure = dict(zip(method.__code__.co_freevars, method.__closure__ or (), strict=True))
         self._held: tuple[Any, Callable[..., Any]] | None = None

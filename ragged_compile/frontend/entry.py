@@ -118,10 +118,8 @@ class Entry:
                 # Threads take turns at the first call, or each would compile a graph of its own.
                 turn = self._first_call if call.may_wait else _NO_LOCK
                 classifier = "labels" in kwargs and unset_classifier(self.library_models, function)
-                settings, start = (
-                    filled_in(classifier, kwargs["labels"]) if classifier else _NO_LOCK,
-                    time.perf_counter(),
-                )
+                settings = filled_in(classifier, kwargs["labels"]) if classifier else _NO_LOCK
+                start = time.perf_counter()
                 try:
                     with turn, settings, traceable_hooks(self.library_models), self._distribution.traceable():
                         compiled = self._copies.compiled(function, args)

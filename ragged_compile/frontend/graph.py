@@ -34,6 +34,7 @@ from ragged_compile.passes import pipeline
 from ragged_compile.passes.lower.checkpoints import use_eager_checkpoints
 from ragged_compile.passes.lower.dropout import use_positional_dropout
 from ragged_compile.passes.lower.trace import may_hold_attention
+from ragged_compile.passes.lower.untraced import call_wrappers_themselves
 from ragged_compile.passes.needs.analysis import Analysis, Surroundings
 from ragged_compile.passes.needs.outputs import Policy
 from ragged_compile.runtime.runner import Runner
@@ -63,6 +64,7 @@ class CompiledGraph:
         is_worth_analysing = may_hold_attention(module)
         use_positional_dropout(module)
         use_eager_checkpoints(module)
+        call_wrappers_themselves(module)
         if is_worth_analysing:  # In a model with graph breaks, most graphs hold no attention.
             try:
                 with _compat.compiling(), _compat.outside_checkpoints():

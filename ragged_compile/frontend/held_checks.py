@@ -17,11 +17,9 @@ def note_step(compiled: Any, call: ModelCall) -> None:
     frames, method = call.promises.held, getattr(compiled, "__wrapped__", None)
     if frames is None or not (_compat.features.QUICK_GUARDS.is_on and hasattr(method, "__func__")):
         return
-    held, graph = (
-        frames.get(compiled) or _compat.HeldFrame(method, call.context),
-        call.graphs[0] if call.graphs else None,
-    )
+    held = frames.get(compiled) or _compat.HeldFrame(method, call.context)
     frames.clear()
-    is_whole = graph and len(call.graphs) == 1 and graph.graph_break is None and graph.traits.changed is not None
-    if is_whole and all(map(held.is_checked, graph.traits.changed)):  # type: ignore[union-attr]
+    if len(call.graphs) != 1 or (graph := call.graphs[0]).graph_break or graph.traits.changed is None:
+        return
+    if all(map(held.is_checked, graph.traits.changed)):
         frames[compiled] = held

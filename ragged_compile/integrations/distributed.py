@@ -21,7 +21,7 @@ from ragged_compile.core import availability
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.ops import eager_calls
 
-_PARALLEL_HOMES = ("torch.distributed.", "transformers.distributed.", "transformers.integrations.")
+_PARALLEL_HOMES = "torch.distributed", "transformers.distributed", "transformers.integrations"
 # The layers that failed `keeps_rows_apart`. That trial communicates with other ranks, so no rank may repeat it.
 _rejected: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -165,8 +165,8 @@ def _parallel_layer(module: nn.Module) -> _ParallelLayer | None:
     if type(module) not in (nn.Linear, nn.Embedding) or not (shard := _compat.local_shape(module.weight)):
         return None
     tables, layer = _compat.hooks_of(module), _ParallelLayer(module)
-    homes = (getattr(hook, "__module__", "") for table in tables for hook in table.values())
-    if _compat.is_fully_sharded(module) or not all(home.startswith(_PARALLEL_HOMES) for home in homes):
+    hooks = (hook for table in tables for hook in table.values())
+    if _compat.is_fully_sharded(module) or not all(_compat.is_from(hook, *_PARALLEL_HOMES) for hook in hooks):
         return None
     if module in _rejected or not layer.keeps_rows_apart(shard[1]):
         _rejected.add(module)

@@ -4,6 +4,7 @@ The models are in double precision, so that no two tokens tie within rounding. E
 """
 
 import contextlib
+import copy
 import functools
 import random
 import warnings
@@ -57,12 +58,21 @@ PROCESSORS = {
     "none": None,
     "changes-the-model": None,
     "patches-the-preparation": None,
+    "changes-it-between-two-loops": None,
     "watches-the-scores": lambda scores, cache, seen: seen.append(scores.clone()),
     "mixes-the-sequences": lambda scores, cache, seen: scores.add_(scores.nan_to_num(neginf=0).mean(0)),
     "reads-the-cache": lambda scores, cache, seen: cache and seen.append(cache.layers[0].keys.mean(2)),
     "keeps-the-cache": lambda scores, cache, seen: cache and seen.append(cache.layers[0].values),
     "steers-the-cache": lambda scores, cache, seen: cache and cache.layers[0].values[::2].mul_(0.5),
 }
+
+
+def _twice(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+    for model.model.layers[0].self_attn.scaling in 0.3, 0.9:
+        result = model._sample(
+            input_ids, logits_processor, stopping_criteria, generation_config, **copy.deepcopy(kwargs)
+        )
+    return result
 
 
 def _generated(model, prompts, settings, owns_cache, processor, is_hooked):
@@ -77,6 +87,8 @@ def _generated(model, prompts, settings, owns_cache, processor, is_hooked):
     if processor == "patches-the-preparation":
         disguised = functools.wraps(stock)(lambda ids, **given: rescale(ids, stock(ids, **given)))
         patch = mock.patch.object(model, "prepare_inputs_for_generation", disguised)
+    elif processor == "changes-it-between-two-loops":
+        own["custom_generate"] = _twice
     elif processor == "changes-the-model":
         own["logits_processor"] = [rescale]
     elif PROCESSORS[processor]:

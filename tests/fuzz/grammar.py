@@ -142,6 +142,9 @@ LAYERS = {  # rebind `x`
     "first-column": "x = x + x[:, :1]",
     "masked-context": f"x = x + (x * {_REAL}).mean(1, keepdim=True)",
     "noise": "x = x + torch.randn(16) * 0.1",
+    "noise-after-a-write": "t = x.new_zeros(2, 8); t.mT.copy_(self.a.bias.view(8, 2).detach()); "
+    "u = (t.mT * 2).add_(1); x = x + torch.randn_like(u).flatten() * 0.1",
+    "sizes-as-a-tensor": "x = x / torch.tensor([B, S]).detach_().sum()",
     "checkpoint": "x = x + checkpoint(lambda t: self.a(t).tanh(), x, use_reentrant=False)",
     "checkpoint-that-counts": "x = checkpoint(self.counted, x, use_reentrant=False)",
     "custom-backward": "x = Reversed.apply(x)",

@@ -57,6 +57,12 @@ def opaque(x):
     return x * SCALE
 
 
+@torch.compiler.allow_in_graph
+@functools.wraps(torch.nn.functional.silu)
+def disguised(x):
+    return x * SCALE
+
+
 @torch.compiler.assume_constant_result
 def assumed():
     return SCALE

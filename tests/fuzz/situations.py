@@ -141,6 +141,7 @@ EDITS = {
     "global": ("x = x * helpers.SCALE", _with_another_scale),
     "memoised": ("x = x * helpers.remembered()", _with_another_scale),
     "allowed-in-graph": ("x = helpers.opaque(x)", _with_another_scale),
+    "disguised-as-torch": ("x = helpers.disguised(x)", _with_another_scale),
     "assumed-constant": ("x = x * helpers.assumed()", _with_another_scale),
     "table": ("x = x * helpers.TABLE['scale'][0]", _edit(helpers, "TABLE", {"scale": [0.5]})),
     "array": ("x = x * torch.from_numpy(helpers.ARRAY)", _edit(helpers, "ARRAY", helpers.ARRAY / 3)),

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import types
 from unittest import mock
 
@@ -159,6 +160,33 @@ def test_a_change_between_two_steps_is_noticed(cause):
     got, wanted = (generate(each, ends=None, tokens=8, **DISTURBANCES[cause](each)) for each in (model, eager))
     assert torch.equal(got, wanted) and stats(model).packed_calls
     assert not torch.equal(wanted, generate(undisturbed, ends=None, tokens=8))
+
+
+def flipping_in_a_thread(model, streamer):
+    """The streamer is the library's own. Its queue holds one item, so the reader keeps in step with `generate`."""
+
+    def read():
+        for step, _ in enumerate(streamer):
+            if step == 4:
+                model.lm_head.sign = -1
+
+    streamer.text_queue.maxsize = 1
+    return threading.Thread(target=read)
+
+
+def test_a_change_by_another_thread_is_noticed():
+    model, ids = compiled_copy(eager := scaled()), PROMPTS["input_ids"][:1]
+    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    undisturbed = generate(eager, prompt, ends=None, tokens=12)
+    streamer = transformers.TextIteratorStreamer(types.SimpleNamespace(decode=lambda ids: "a " * len(ids)))
+    (thread := flipping_in_a_thread(model, streamer)).start()
+    got = generate(model, prompt, ends=None, tokens=12, streamer=streamer)
+    thread.join()
+    # The thread may be a step or two behind, so eager is given the change at the step where it shows.
+    (at, *_) = (got != undisturbed)[0].nonzero()[:, 0].tolist()
+    eager.lm_head.sign, start = -1, {"input_ids": got[:, :at], "attention_mask": torch.ones_like(got[:, :at])}
+    assert torch.equal(got, generate(eager, start, ends=None, tokens=got.shape[1] - at))
+    assert at <= ids.shape[1] + 7 and stats(model).plans
 
 
 @pytest.mark.parametrize("on_its_class", [False, True])

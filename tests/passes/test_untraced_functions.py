@@ -19,13 +19,43 @@ def through_a_module(x):
 
 
 @torch.compiler.allow_in_graph
-def pure(x):
-    return torch.tanh(x) * 2
+@torch.no_grad()
+def under_torchs_decorator(x):
+    return x * helpers.SCALE
+
+
+@torch.compiler.allow_in_graph
+def through_a_default(x, settings=helpers):
+    return x * settings.SCALE
+
+
+class Scaler:
+    __name__ = "scaler"
+
+    def __call__(self, x):
+        return x * helpers.SCALE
+
+
+@torch.compiler.allow_in_graph
+def pure(x, factor=2):
+    return torch.tanh(x) * factor
+
+
+STATEFUL = {
+    "a global": helpers.opaque,
+    "a module": through_a_module,
+    "a closure": closing_over(helpers),
+    "torch's name": helpers.disguised,
+    "torch's decorator": under_torchs_decorator,
+    "a default": through_a_default,
+    "an object": torch.compiler.allow_in_graph(Scaler()),
+}
 
 
 @pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
-@pytest.mark.parametrize("function", [helpers.opaque, through_a_module, closing_over(helpers)])
-def test_a_change_of_what_it_reads_is_seen(function, monkeypatch):
+@pytest.mark.parametrize("way", STATEFUL)
+def test_a_change_of_what_it_reads_is_seen(way, monkeypatch):
+    function = STATEFUL[way]
     model = compiled_copy(eager := Encoder(between=lambda x, keep: function(x)))
     for scale in 2.0, 0.25:
         monkeypatch.setattr(helpers, "SCALE", scale)

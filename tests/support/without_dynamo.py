@@ -14,6 +14,7 @@ from ragged_compile import _compat
 from ragged_compile.core import running
 from ragged_compile.core.stand_in import meant_plain
 from ragged_compile.frontend.graph import CompiledGraph
+from ragged_compile.passes.lower import untraced
 from ragged_compile.passes.needs.analysis import Surroundings
 
 
@@ -47,8 +48,8 @@ class _Traced:
             leaves, self._structure = _compat.tree_flatten(result)
             return tuple(leaves)
 
-        run.__module__ = "ragged_compile"  # It stands for Dynamo's own trace, and not for a user's untraced function.
-        with _compat.tracing_in(mode):
+        # `run` stands for Dynamo's own trace, and not for a user's untraced function.
+        with _compat.tracing_in(mode), mock.patch.object(untraced, "may_read_unguarded_state", lambda _: False):
             with mode:
                 fakes = [torch.empty([sizes[hints.index(n)] for n in x.shape], dtype=x.dtype) for x in given.values()]
             examples, graph = [*sizes, *state.values(), *fakes], fx.Graph()

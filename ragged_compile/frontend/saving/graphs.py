@@ -18,13 +18,13 @@ from ragged_compile.frontend.variant import Variant
 from ragged_compile.integrations import depyf
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.ops.offloaded import fetch_weight
+from ragged_compile.passes.lower.untraced import OP_HOMES
 from ragged_compile.passes.needs.outputs import Policy
 from ragged_compile.program import Program
 from ragged_compile.runtime.runner import Runner
 
 _OTHER_ROWS = Remark(Reason.NOT_SAVED, "the saved program wasn't made for a caller that reads these rows")
 _TRACED_NEXT = Remark(Reason.COMPILING, "the cached graph wasn't made for a caller that reads these rows")
-_KNOWN_HOMES = {"torch", "_operator", "math", "builtins", "ragged_compile"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +42,13 @@ class _Source:
             if node.op in ("get_attr", "call_module"):
                 part = getattr(module, node.target)
                 attributes[node.target] = _Source.of(part) if isinstance(part, fx.GraphModule) else part
-            home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
             if node.target is fetch_weight:
                 raise _compat.Unportable("its weights are offloaded")
             if node.target is eagerly:
                 raise _compat.Unportable("it is sharded")
             # No guard covers the code that such a function runs.
-            if node.op == "call_function" and home not in _KNOWN_HOMES:
-                raise _compat.Unportable(f"the graph calls {node.target.__qualname__}, which Dynamo didn't trace")
+            if node.op == "call_function" and not _compat.is_from(node.target, *OP_HOMES, "ragged_compile"):
+                raise _compat.Unportable(f"the graph calls {node.name}, which Dynamo didn't trace")
         for node in module.graph.nodes:
             node.type = None  # Annotations in the source would need their classes.
         code = module.graph.python_code("self")

@@ -6,7 +6,9 @@ have changed, a step runs every sequence and copies the cache.
 """
 
 import contextvars
-import inspect
+import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -34,7 +36,8 @@ _LOOPS = _PREFILL, "_sample", "_beam_search"
 _LONGEST_MASKED = 1024
 _SHORTEST_PREFIX = 16  # It is also put back if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
-_KNOWN_HOMES = "transformers.", "torch.", "contextlib"  # The last two only decorate the library's methods.
+_KNOWN_HOMES = "transformers", "torch", "contextlib"  # The last two only decorate the library's methods.
+_HARMLESS_THREADS = "threading", "tqdm.", "torch._inductor.", "ragged_compile."  # None of these touches a model.
 _CACHE_NAMES = "cache", "past_key_values"
 
 
@@ -47,16 +50,9 @@ class Promises(NamedTuple):
     held: dict[Any, Any] | None = None
 
 
-def _home_of(item: Any) -> str:
-    """Returns the module that defines an item. A function's own globals tell, as `functools.wraps` copies its name."""
-    function = item.__func__ if inspect.ismethod(item) else item
-    is_python = inspect.isfunction(function)
-    return (function.__globals__.get("__name__") if is_python else getattr(item, "__module__", None)) or ""
-
-
 def _are_the_librarys(items: Iterable[Any]) -> bool:
     """Returns whether all the items are defined in transformers, so that we know what they read."""
-    return all(_home_of(item).startswith("transformers.") for item in items)
+    return all(_compat.is_from(item, "transformers") for item in items)
 
 
 def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
@@ -65,8 +61,14 @@ def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
     if not _are_the_librarys([type(helper)]) or any(callable(x) and not isinstance(x, StandIn) for x in own):
         return False
     methods = [method for name in names if callable(method := getattr(type(helper), name, None))]
-    layers = (layer for method in methods for layer in (method, inspect.unwrap(method)))
-    return all(_home_of(layer).startswith(_KNOWN_HOMES) for layer in layers if hasattr(layer, "__code__"))
+    return all(_compat.is_from(method, *_KNOWN_HOMES, "builtins") for method in methods)
+
+
+def _runs_alone() -> bool:
+    """Tells whether no other thread could change the model. Only code that we don't know could start one that does."""
+    others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    homes = (frame.f_globals.get("__name__", "") for top in others for frame, _ in traceback.walk_stack(top))
+    return all(home.startswith(_HARMLESS_THREADS) for home in homes)
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
@@ -193,7 +195,7 @@ class _Generation:
             loop, names = frame.f_locals, (*frame.f_code.co_names, "__call__")
             helpers = [self.model, cache, loop.get("streamer"), *loop["logits_processor"], *loop["stopping_criteria"]]
             is_known = all(_runs_known_code(helper, names) for helper in helpers if helper is not None)
-            self._loop, self._held = frame, {} if is_known and not self._is_hooked else None
+            self._loop, self._held = frame, {} if is_known and not self._is_hooked and _runs_alone() else None
         return self._held
 
     def _leave_rooms(self) -> None:

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile import _compat
+
 
 @functools.cache
 def _fills_it_in(function: Any) -> bool:
     """Tells whether a function of the library's stores that setting. All those that do follow one rule."""
-    code = getattr(function := inspect.unwrap(function), "__code__", None)
-    if not (isinstance(code, types.CodeType) and function.__module__.startswith("transformers.")):
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if not (isinstance(code, types.CodeType) and _compat.is_from(function, "transformers", "torch")):
         return False
     return any((step.opname, step.argval) == ("STORE_ATTR", "problem_type") for step in dis.get_instructions(code))
 
@@ -28,11 +30,9 @@ def _problem_of(model: Any, labels: Tensor) -> str | None:
     """Returns the setting that the model would store for these labels, or None if that isn't certain."""
     count, forward = model.config.num_labels, type(model).forward
     asks_its_loss = "loss_function" in inspect.unwrap(forward).__code__.co_names and _fills_it_in(model.loss_function)
-    is_the_librarys = forward.__module__.startswith("transformers.")
-    if (
-        not (is_the_librarys and (asks_its_loss or _fills_it_in(forward)))
-        or getattr(model, "num_labels", count) != count
-    ):
+    is_the_librarys = _compat.is_from(forward, "transformers", "torch")
+    stores_it = is_the_librarys and (asks_its_loss or _fills_it_in(forward))
+    if not stores_it or getattr(model, "num_labels", count) != count:
         return None
     is_single = count > 1 and labels.dtype in (torch.long, torch.int)
     return "regression" if count == 1 else f"{'single' if is_single else 'multi'}_label_classification"
