@@ -106,13 +106,16 @@ ENVIRONMENT_READS = _saving(
 )
 MODULE_READS = _saving(_TRANSLATOR, "call_function", "Records folded calls, and tests of whether a module has a name")
 BUILTIN_READS = _saving(_TRANSLATOR, "load_builtin", "Records the builtins that a global could hide")
+ALIASES = _saving(
+    "_dynamo.variables.builder", "make_dupe_guard", "Guards that a global is still the model's own object"
+)
 CLASS_CONSTANTS = _saving(
     "_dynamo.variables:UserDefinedClassVariable", "var_getattr", "Guards a class's constants", may_be_absent=True
 )
 
 FUNCTIONS = _substitutes(Lifetime.PROCESS, _BUILDER, "_id_dispatch", "Traces our `ctc_loss` and causal hint")
 METHODS = _substitutes(
-    Lifetime.PROCESS, _TRANSLATOR, "inline_user_function_return", "Traces our `nn.TransformerEncoder` and FlexAttention"
+    Lifetime.PROCESS, _TRANSLATOR, "inline_user_function_return", "Traces our forms of functions that Dynamo inlines"
 )
 FLAGS = _substitutes(
     Lifetime.PROCESS, "_dynamo.variables:TorchInGraphFunctionVariable", "_get_handlers",

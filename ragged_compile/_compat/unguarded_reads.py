@@ -24,7 +24,7 @@ from ragged_compile._compat.identity import digest_of_code
 
 with SAVING.needs():
     from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
+    from torch._dynamo.source import AttrSource, is_from_local_source
     from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
 
 _MISSES_CLASS_CONSTANTS = torch.torch_version.TorchVersion(torch.__version__) < "2.13"
@@ -230,9 +230,23 @@ def recording_reads() -> Iterator[Reads]:
         patches.ENVIRONMENT_READS.applied(preceded_by(before_inlining)),
         patches.MODULE_READS.applied(around_call),
         patches.BUILTIN_READS.applied(preceded_by(before_builtin)),
+        patches.ALIASES.applied(_guarding_aliases),
         patches.CLASS_CONSTANTS.applied(_guarding_constants) if _MISSES_CLASS_CONSTANTS else contextlib.nullcontext(),
     ):
         yield reads
+
+
+def _guarding_aliases(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a patch that guards that a global and a part of an argument are still one object.
+
+    Dynamo checks only the first of the two that it meets, so it wouldn't notice the other being replaced.
+    """
+
+    def make_dupe_guard(source: Any, first: Any) -> Any:
+        is_alias = first and first != source and is_from_local_source(first) != is_from_local_source(source)
+        return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=first) if is_alias else stock(source, first)
+
+    return make_dupe_guard
 
 
 def _guarding_constants(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -165,3 +165,33 @@ def test_a_constant_that_is_read_from_a_class_may_change_between_calls():
     for Settings.scale in 2.0, 0.5:
         run_both(eager, model, batches()[:1])
     assert ragged_compile.stats(model).packed_calls == 2
+
+
+SHARED = None
+SHARED_KINDS = {
+    "a layer": (lambda k: nn.LeakyReLU(k), lambda item, x: item(x)),
+    "a dict": (lambda k: {"scale": k}, lambda item, x: x * item["scale"]),
+    "an object": (lambda k: types.SimpleNamespace(scale=k), lambda item, x: x * item.scale),
+}
+
+
+@pytest.mark.parametrize("replaced", ["the global", "the attribute"])
+@pytest.mark.parametrize("kind", SHARED_KINDS)
+def test_an_object_that_is_both_a_global_and_an_attribute(kind, replaced, monkeypatch):
+    make, use = SHARED_KINDS[kind]
+
+    class Sharing(Encoder):
+        def forward(self, **batch):
+            first, second = (self.own, SHARED) if replaced == "the global" else (SHARED, self.own)
+            return use(second, use(first, super().forward(**batch)))
+
+    model = compiled_copy(eager := Sharing(head=pooled, layers=1))
+    monkeypatch.setitem(globals(), "SHARED", make(0.5))
+    model.own = eager.own = SHARED
+    run_both(eager, model, batches()[:1])
+    if replaced == "the global":
+        globals()["SHARED"] = make(3.0)
+    else:
+        model.own = eager.own = make(3.0)
+    run_both(eager, model, batches()[:1])
+    assert ragged_compile.stats(model).packed_calls == 2

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ragged_compile._compat import features
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.graph.nodes import is_tensor, value
-from tests.support.checks import compiled_copy, forget_graphs, run_both, traced_graphs
+from tests.support.checks import check_trains, compiled_copy, forget_graphs, run_both, traced_graphs
 from tests.support.models import DECODER, ENCODER, Encoder, batches, stock
 
 SETTINGS = dict(max_new_tokens=3, min_new_tokens=3, do_sample=False)
@@ -103,3 +103,19 @@ def test_layers_whose_caches_were_equal_by_chance_may_differ_later():
         for columns in (5, 5), (6, 6), (4, 7):
             torch.testing.assert_close(compiled(layers := list(map(Layer, columns))), total(layers))
     assert len(traced) == 2
+
+
+GAINS_A_GRADIENT = {
+    "by index_copy_": lambda x: torch.empty_like(x).index_copy_(0, torch.arange(len(x)), x),
+    "by copy_": lambda x: torch.zeros_like(x.detach()).copy_(x),
+    "never, if detached": lambda x: x + x.detach() * (2 + x.detach().requires_grad),
+}
+
+
+@pytest.mark.parametrize("name", GAINS_A_GRADIENT)
+def test_a_repeat_has_no_gradient_that_the_first_result_gained_later(name):
+    def between(x, keep):
+        return GAINS_A_GRADIENT[name](GAINS_A_GRADIENT[name](x))
+
+    eager = Encoder(between=between, head=lambda x, keep: x[:, 0].square().mean())
+    check_trains(eager, batches()[:1], share=0.9)
