@@ -125,6 +125,7 @@ with features.CORE.needs():
         substitute,
         substitute_causal_hint,
         substitute_method,
+        wrap_functions,
     )
     from ragged_compile._compat.tensors import (
         ALIGNMENT_TEST,

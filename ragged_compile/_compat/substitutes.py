@@ -26,6 +26,12 @@ def is_our_compile(tx: Any) -> bool:
     return is_our_backend(tx.output.compiler_fn)
 
 
+def _variable_of(function: Callable[..., Any], tx: Any, kind: Any = None) -> Any:
+    """Returns Dynamo's variable for a function that its module holds under its own name."""
+    source = AttrSource(tx.import_source(function.__module__), function.__name__)
+    return (kind or UserFunctionVariable)(function, source=source)
+
+
 def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Callable[[Any], bool] | None) -> None:
     """Has Dynamo trace `ours` in place of `original`.
 
@@ -40,14 +46,12 @@ def substitute(original: Callable[..., Any], ours: Callable[..., Any], suits: Ca
             caller = tx.symbolic_locals.get("self")
             if suits is None or (caller is not None and suits(getattr(caller.realize(), "value", None))):
                 return super().call_function(tx, args, kwargs)
-            source = AttrSource(tx.import_source(original.__module__), original.__name__)
-            return UserFunctionVariable(original, source=source).call_function(tx, args, kwargs)  # type: ignore[arg-type]
+            return _variable_of(original, tx).call_function(tx, args, kwargs)
 
     def wrap(builder: Any, function: Any) -> Any:
         if SUBSTITUTES.is_on and is_our_compile(builder.tx):
             builder.install_guards(GuardBuilder.CLOSURE_MATCH)
-            source = AttrSource(builder.tx.import_source(ours.__module__), ours.__name__)
-            return Substitute(ours, source=source)  # type: ignore[arg-type]
+            return _variable_of(ours, builder.tx, Substitute)
         del table[id(original)]
         try:
             return builder._wrap(function)
@@ -73,9 +77,23 @@ def substitute_method(original: Callable[..., Any], ours: Callable[..., Any], on
             is_original = function.get_code() is original.__code__
             applies = is_original and (not only_if_compiled or _is_under_torch_compile(tx))
             if applies and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
-                source = AttrSource(tx.import_source(ours.__module__), ours.__name__)
-                function = UserFunctionVariable(ours, source=source)  # type: ignore[arg-type]
+                function = _variable_of(ours, tx)
             return stock(tx, function, *args, **kwargs)
+
+        return inline
+
+    patches.METHODS.install(wrap)
+
+
+def wrap_functions(choose: Callable[[Any], Callable[..., Any] | None]) -> None:
+    """Has Dynamo trace `ours(function, ...)` in place of each function for which `choose` returns such an `ours`."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def inline(tx: Any, function: Any, args: Any, *rest: Any, **named: Any) -> Any:
+            ours = choose(vars(function).get("fn"))
+            if ours and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
+                function, args = _variable_of(ours, tx), [function, *args]
+            return stock(tx, function, args, *rest, **named)
 
         return inline
 

@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ragged_compile import _compat
 from ragged_compile.core.stand_in import Attachment
+from ragged_compile.integrations.transformers import gated_delta
 from ragged_compile.ops import ctc
 from ragged_compile.passes.lower.nn_attention import SPELLED_OUT
 
@@ -134,6 +135,7 @@ def install() -> None:
     _compat.substitute_causal_hint(causal_hint, _has_torchs_own_layers)
     if torch.__version__ < "2.12":  # There the fused layer can't be traced with sizes that vary.
         _compat.substitute(_compat.FUSED_ENCODER_LAYER, SPELLED_OUT[_compat.FUSED_ENCODER_LAYER], None)
+    _compat.wrap_functions(gated_delta.substitute_for)
     _compat.answer_questions()
     _compat.leave_backwards_to_eager()
     _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

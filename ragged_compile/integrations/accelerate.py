@@ -3,6 +3,8 @@
 Its hooks would break the graph at each layer, so a traced call loads the weights itself, with an op in the graph.
 """
 
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +57,7 @@ class _LoadingForward:
         return self.with_weights(self.module._old_forward, args, kwargs)
 
 
-class WithChildsWeights:
+class _WithChildsWeights:
     """Stands in for a `forward` that reads an offloaded child's weights without calling the child.
 
     `hooked` is the version that runs the child's hook to load them. `bare` doesn't, and runs when the graph can load
@@ -103,6 +105,16 @@ def _loading_hook(module: nn.Module) -> Any:
     return loading[0] if len(loading) == 1 and is_plain else None
 
 
+def _with_childs_weights(module: nn.Module) -> _WithChildsWeights | None:
+    """Returns a stand-in if transformers has decorated the module's `forward` to run the hook of one child."""
+    hooked: Any = vars(module).get("_old_forward")
+    if not (inspect.ismethod(hooked) and hooked.__code__.co_qualname.startswith("force_accelerate_hooks")):
+        return None
+    names = inspect.getclosurevars(hooked).nonlocals.get("child_module_names", ())
+    bare = types.MethodType(hooked.__wrapped__, module)
+    return _WithChildsWeights(getattr(module, names[0]), hooked, bare) if len(names) == 1 else None
+
+
 def load_weights_in_graph(model: nn.Module) -> list[StandIn]:
     """Makes the offloaded submodules load their weights in the graph, and returns the stand-ins that do so.
 
@@ -114,4 +126,6 @@ def load_weights_in_graph(model: nn.Module) -> list[StandIn]:
         weights = _offloaded(module, hook) if hook else []
         if hook and all(type(x) in (Tensor, nn.Parameter) and x.dtype != torch.int8 for _, x in weights):
             added.append(StandIn.install(module, "forward", _LoadingForward(module, hook)))
+        if own := _with_childs_weights(module):
+            added.append(StandIn.install(module, "_old_forward", own))
     return added

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from ragged_compile import stats
 from ragged_compile.core import running
 from tests.models.test_generate import cache_of, generate, going_on
 from tests.support.checks import Work, assert_same, compiled_copy, real_of, work_of
+from tests.support.marks import slow_except
 from tests.support.models import HYBRID, batch_of, keep_of, stock, with_holes
 
 
@@ -97,3 +99,27 @@ def test_generate_in_few_graphs_and_for_the_compiled_model_alone():
     assert "forward" not in vars(layers[0]) and layers[2].forward.module is layers[2]
     assert b"ragged_compile" not in pickle.dumps(model)
     assert "forward" not in vars(ragged_compile.restore(model).model.layers[0].linear_attn)
+
+
+def _patches(layer):
+    library, forward = sys.modules[type(layer).__module__], type(layer).forward
+    rule, norm = library.torch_chunk_gated_delta_rule, library.l2norm
+
+    def stronger(q, k, v, g, beta, **rest):
+        return rule(q, k, v, g=g, beta=beta * 2, **rest)
+
+    stronger.__name__, stronger.__module__ = "torch_chunk_gated_delta_rule", library.__name__
+    return {
+        "the layer": (type(layer), "forward", lambda *args, **kwargs: forward(*args, **kwargs) * 0.5),
+        "the rule": (library, "torch_chunk_gated_delta_rule", stronger),
+        "its helper": (library, "l2norm", lambda x, **rest: norm(x, **rest) * 0.5),
+    }
+
+
+@pytest.mark.parametrize("name", slow_except(["the layer", "the rule", "its helper"], "the rule"))
+def test_a_users_patch_of_the_library_is_followed(name, monkeypatch):
+    model, batch = compiled_copy(eager := hybrid()), batch_of(keep_of([9, 2, 5], side="left")) | {"use_cache": False}
+    before = model(**batch).logits[:, -1]
+    monkeypatch.setattr(*_patches(eager.model.layers[0].linear_attn)[name])
+    assert_same(after := model(**batch).logits[:, -1], eager(**batch).logits[:, -1], tolerance=1e-3)
+    assert not torch.allclose(before, after, atol=1e-3) and stats(model).packed_calls

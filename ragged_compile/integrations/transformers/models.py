@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ragged_compile import _compat
 from ragged_compile.core.stand_in import StandIn
 from ragged_compile.integrations.targets import is_a
-from ragged_compile.integrations.transformers import gated_delta
 from ragged_compile.integrations.transformers.generate import cache_in, watch_generate
 from ragged_compile.passes.lower import experts
 
@@ -76,6 +75,4 @@ def add_overrides(model: nn.Module) -> list[StandIn]:
         added += StandIn.override(model, "get_compiled_call", _compiled_call) + watch_generate(model)
     if chooser := getattr(sys.modules.get("transformers.integrations.moe"), "get_best_experts_implementation", None):
         _trace_experts_as_grouped(chooser)
-    for module in model.modules():
-        added += [] if module is model else gated_delta.override_forward(module)
     return added
