@@ -59,6 +59,7 @@ PROCESSORS = {
     "changes-the-model": None,
     "patches-the-preparation": None,
     "changes-it-between-two-loops": None,
+    "watches-each-steps-outputs": None,
     "watches-the-scores": lambda scores, cache, seen: seen.append(scores.clone()),
     "mixes-the-sequences": lambda scores, cache, seen: scores.add_(scores.nan_to_num(neginf=0).mean(0)),
     "reads-the-cache": lambda scores, cache, seen: cache and seen.append(cache.layers[0].keys.mean(2)),
@@ -87,6 +88,14 @@ def _generated(model, prompts, settings, owns_cache, processor, is_hooked):
     if processor == "patches-the-preparation":
         disguised = functools.wraps(stock)(lambda ids, **given: rescale(ids, stock(ids, **given)))
         patch = mock.patch.object(model, "prepare_inputs_for_generation", disguised)
+    elif processor == "watches-each-steps-outputs":
+        update = model._update_model_kwargs_for_generation
+
+        def watching(outputs, *args, **kwargs):
+            seen.append(outputs.logits[:, -1].clone())
+            return update(outputs, *args, **kwargs)
+
+        patch = mock.patch.object(model, update.__name__, watching)
     elif processor == "changes-it-between-two-loops":
         own["custom_generate"] = _twice
     elif processor == "changes-the-model":

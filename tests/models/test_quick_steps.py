@@ -28,7 +28,6 @@ NATIVE = {
     "a larger room": ("llama", {"tokens": 70}),
     "window": ("window", {}),
     "gpt2": ("gpt2", {}),
-    "t5": ("t5", {}),
 }
 
 

@@ -64,6 +64,13 @@ def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
     return all(_compat.is_from(method, *_KNOWN_HOMES, "builtins") for method in methods)
 
 
+def _has_users_method(model: Any) -> bool:
+    """Tells whether a subclass or a patch has replaced a method that `generate` calls, and so sees each step."""
+    names = vars(sys.modules[_HOME].GenerationMixin).keys() - {"generate", "get_compiled_call"} | {"_reorder_cache"}
+    methods = (getattr(model, name, None) for name in names if not name.startswith("__"))
+    return not all(_compat.is_from(method, *_KNOWN_HOMES, "peft") for method in methods if callable(method))
+
+
 def _runs_alone() -> bool:
     """Tells whether no other thread could change the model. Only code that we don't know could start one that does."""
     others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
@@ -111,7 +118,8 @@ class _Generation:
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
         self.model, self._has_users_cache = model, cache_in(given) is not None
         hooks = (hook for table in _compat.hook_tables(model.modules()) for hook in table.values())
-        self._is_hooked = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
+        has_hook = not _are_the_librarys(hooks) or any(map(has_users_hook, model.modules()))
+        self._is_hooked = has_hook or _has_users_method(model)
         self.afterwards: dict[Callable[[Ledger], None], Ledger] = {}
         self._cache: Any = None
         self._roomy: RoomyCache | None = None
@@ -147,7 +155,7 @@ class _Generation:
     def _why_finished_rows_count(self, loop: Mapping[str, Any]) -> str | None:
         """Returns why the user could see the results of finished sequences, or None if nothing can."""
         if self._is_hooked:
-            return "the model has a hook"
+            return "the model has a hook, or a method of your own that generate calls"
         if self._hands_out:
             return "generate hands out its cache or its scores"
         return None if _are_the_librarys(loop["logits_processor"]) else "a logits processor of your own sees them"
@@ -204,6 +212,7 @@ class _Generation:
 
     def end(self) -> None:
         """Leaves the cache fit for the user, once `generate` has returned or raised."""
+        self._loop = None  # That frame leads back here, and the cycle would keep the cache alive.
         self._leave_rooms()
         if self._prefill:
             self._prefill.hand_out()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ragged_compile import _compat
 from ragged_compile.integrations.targets import is_a
 
 _KEY = -1  # Our hook's key in a module's table of hooks. No real handle has this id.
@@ -30,7 +31,8 @@ def _give_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 
 
 def _is_the_librarys(hook: Any) -> bool:
-    return getattr(hook, "__name__", "") == "make_inputs_require_grads"
+    has_its_name = getattr(hook, "__name__", "") == "make_inputs_require_grads"
+    return has_its_name and _compat.is_from(hook, "transformers", "peft", "trl")
 
 
 @contextlib.contextmanager
