@@ -38,7 +38,8 @@ GROUPED_MATMULS: set[str] = {_compat.GROUPED_MM}
 
 
 def _uncast(node: Any) -> Any:
-    while isinstance(node, fx.Node) and packet(node) is aten.to:
+    """Looks back through the casts that keep every id and count, which those to a narrow type may not."""
+    while isinstance(node, fx.Node) and packet(node) is aten.to and value(node).itemsize >= 4:
         node = operand(node)
     return node
 
@@ -161,13 +162,10 @@ def _picked_weights(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
 def _grouped_product(node: fx.Node, build: Builder) -> fx.Node | None:
     """Rewrites `bmm(x[:, None], W[ids])` and `bmm(W[ids], x[..., None])` as `expert_matmul`."""
     for side in 0, 1:  # This is the position of the weights among the operands.
-        rows, picked = operand(node, 1 - side), _picked_weights(_uncast(operand(node, side)))
-        if (
-            picked
-            and shape(rows)[2 - side] == 1
-            and value(node).is_floating_point()
-            and build.can_compute(*shape(node))
-        ):
+        rows, matrices = operand(node, 1 - side), operand(node, side)
+        picked = _picked_weights(operand(matrices) if matrices.target is aten.to.dtype else matrices)
+        is_one_row = shape(rows)[2 - side] == 1
+        if picked and is_one_row and value(node).is_floating_point() and build.can_compute(*shape(node)):
             weights, ids = build.cast(picked[0], value(node).dtype), picked[1]
             weights = weights if side else build.call(aten.permute.default, weights, [0, 2, 1])
             # Indexing a range keeps the meaning of a negative id, and the error for one that is too large.

@@ -20,6 +20,7 @@ from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
     arguments,
+    is_random,
     is_tensor,
     mutates,
     operand,
@@ -28,6 +29,7 @@ from ragged_compile.passes.graph.nodes import (
     source_line,
     value,
 )
+from ragged_compile.passes.lower.memory_order import is_dense, laid_out_as, memory_order
 from ragged_compile.passes.rules import Op, is_a
 
 _IN_PLACE: dict[Any, Any] = {
@@ -63,12 +65,6 @@ def _functional(node: fx.Node) -> Any:
     return None
 
 
-def _memory_order(x: torch.Tensor) -> list[int]:
-    """Returns the axes that are longer than 1, from the outermost in memory to the innermost."""
-    axes = [axis for axis, size in enumerate(x.shape) if _compat.size_hint(size) != 1]
-    return sorted(axes, key=lambda axis: -_compat.size_hint(x.stride()[axis]))
-
-
 class _Versions:
     """The current contents of each tensor that is written to. A view is replayed on its base's latest version."""
 
@@ -95,16 +91,8 @@ class _Versions:
         while target in self.parent:
             contents = self._write_through(target, contents)
             target = self.parent[target]
-        self.latest[target] = self._laid_out_as(value(target), contents)
-
-    def _laid_out_as(self, target: torch.Tensor, contents: fx.Node) -> fx.Node:
-        """Gives `contents` the target's order in memory, which a write keeps, and which a view or a random op sees."""
-        if (order := _memory_order(target)) == _memory_order(value(contents)):
-            return contents
-        order = [axis for axis in range(target.ndim) if axis not in order] + order
-        turned = self.build.call(aten.permute.default, contents, order)
-        dense = self.build.call(aten.clone.default, turned, memory_format=torch.contiguous_format)
-        return self.build.call(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])
+        is_alike = memory_order(value(target)) == memory_order(value(contents))  # A write keeps the target's layout.
+        self.latest[target] = contents if is_alike else laid_out_as(value(target), contents, self.build)
 
     def _write_through(self, view: fx.Node, contents: fx.Node) -> fx.Node:
         """Returns the new contents of the view's parent, once `contents` are written to the view."""
@@ -179,6 +167,8 @@ def make_mutation_explicit(build: Builder, trains: bool) -> None:
             op, target = _functional(node), operand(node)
             if torch.Tag.inplace_view in node.target.tags:
                 raise _refuse(node, "changes a tensor's shape in place")
+            if is_random(node) and not is_dense(value(target)):  # Its out-of-place form would draw other numbers.
+                raise _refuse(node, "draws random numbers into a part of a tensor")
         elif is_tensor(node) and _storage(node) in written:
             if owners.setdefault(_storage(node), node) is not node and node not in inputs:
                 if not (node.args and is_tensor(node.args[0]) and _storage(operand(node)) == _storage(node)):

@@ -182,8 +182,8 @@ def _scan(module: fx.GraphModule, inputs: Sequence[Any], lowering: _Lowering, mo
         known = node.target is checkpointed or node in lowering.spellings
         if isinstance(node.target, _compat.HigherOrderOperator) and not known:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, f"the graph uses {node.target.name()}", source_line(node))
-        if node.op == "call_function" and untraced.may_read_unguarded_state(node.target):
-            detail = f"{node.name} is under allow_in_graph, and reads values that may change unseen"
+        if untraced.may_read_unguarded_state(node):
+            detail = f"{node.name} is a function of yours that Dynamo doesn't trace, and may read values that change"
             raise Refusal(Reason.UNSUPPORTED_GRAPH, detail, source_line(node))
         if _compat.starts_transform(node.target) and node not in lowering.regions:
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph uses a transform of torch.func", source_line(node))

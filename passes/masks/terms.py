@@ -83,7 +83,7 @@ class Mask:
     # Each is a flag and an additive term. The flag says whether the term also acts as a bias on this call.
     shifts: tuple[tuple[fx.Node, fx.Node], ...] = ()
     biases: tuple[fx.Node, ...] = ()
-    fill: float = float("-inf")  # This is the highest value that hides a key. A bias as large would show the key again.
+    known_fill: float = float("-inf")  # This is the highest value with which the graph itself hides a key.
     pairs: fx.Node | None = None  # It joins the terms that are read pair by pair. `MaskReader.read` sets it last.
 
     def __and__(self, other: "Mask") -> "Mask":
@@ -95,8 +95,13 @@ class Mask:
             self.finite or other.finite,
             self.shifts + other.shifts,
             self.biases + other.biases,
-            max(self.fill, other.fill),
+            max(self.known_fill, other.known_fill),
         )
+
+    @property
+    def fill(self) -> float:
+        """The highest value that may hide a key. A bias as large would show the key again."""
+        return HIDES if self.shifts else self.known_fill
 
     @property
     def read_on_each_call(self) -> list[fx.Node]:
@@ -337,7 +342,7 @@ class MaskReader:
         is_floor = op in (aten.clamp, aten.clamp_min) and len(args) == 2 and (constant_of(args[1]) or 0) <= HIDES
         # The clamp only keeps a sum of fills from overflowing.
         if is_floor and _only_hides(mask := self._additive(operand(node))):
-            return mask & Mask(finite=True, fill=constant_of(args[1]))
+            return mask & Mask(finite=True, known_fill=constant_of(args[1]))
         if op is aten.to and value(operand(node)).is_floating_point():
             mask, cast = self._additive(operand(node)), functools.partial(self._build.cast, dtype=value(node).dtype)
             shifts = tuple((flag, cast(term)) for flag, term in mask.shifts)
@@ -384,7 +389,7 @@ class MaskReader:
         return not self._computed.isdisjoint(sources) or (shape(node)[HEAD] != 1 and not given)
 
     def _hiding(self, condition: Any, shown: bool, fill: float) -> Mask:
-        return self._where(condition, shown) & Mask(finite=fill != float("-inf"), fill=fill)
+        return self._where(condition, shown) & Mask(finite=fill != float("-inf"), known_fill=fill)
 
     def _by_value(self, node: fx.Node) -> Mask:
         """Reads an additive term of no known form. It hides keys where it is low enough, and may be a bias too."""
@@ -392,4 +397,4 @@ class MaskReader:
         hidden = call(aten.le.Scalar, node, HIDES)
         # It is also a bias if some nonzero element hides nothing. Counting finds that out with no copy.
         shifted = call(aten.ne.Tensor, *(call(aten.count_nonzero.default, x) for x in (node, hidden)))
-        return self._term(hidden, False) & Mask(finite=True, shifts=((shifted, node),), fill=HIDES)
+        return self._term(hidden, False) & Mask(finite=True, shifts=((shifted, node),))

@@ -19,7 +19,7 @@ from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.caches import cache_rows
 from ragged_compile.ops.dropout import packed_seeds
-from ragged_compile.ops.large_scores import limit_for
+from ragged_compile.ops.large_scores import largest_input, limit_for
 from ragged_compile.ops.layout import Layout, Place, places_of
 from ragged_compile.ops.row_expressions import ALL, NONE, LooksAhead, Need, reads_of, up_to
 from ragged_compile.ops.select import Selection
@@ -32,6 +32,7 @@ from ragged_compile.passes.graph.nodes import (
     ancestors,
     argument,
     descendants,
+    is_tensor,
     operand,
     packet,
     shape,
@@ -92,6 +93,7 @@ class AttentionPlan(PlanSpec):
             source=source_line(mixers[0].node),
             kind=mask.describe(),
             limits_scores=any(mixer.score_limit for mixer in mixers),
+            has_weak_fill=any(limit_for(mask.known_fill, value(mixer.given.query).dtype) for mixer in mixers),
         )
 
 
@@ -106,6 +108,22 @@ class MaskedAttention(Mixer):
 
     def _visible_keys(self, needs: Needs) -> Need:
         return needs.inputs.visible_keys(self.mask, needs.axes.spaces_of(self)[1])
+
+    def _refuse_outliers(self, builder: PackedBuilder, score_limit: float, mask_index: int | None) -> None:
+        """Makes a call run padded if its inputs hold large values in hidden rows, such as -9999 for padding.
+
+        Those rows' scores are never computed, and they could outweigh a finite fill.
+        """
+        needs, mixers = builder.row_sets.needs, builder.row_sets.needs.analysis.mixers
+        keys, ports = needs.axes.spaces_of(self)[1], [port.node for port in self.ports() if port.is_key]
+        before = ancestors(ports, lambda x: x not in mixers and not (is_tensor(x) and not value(x).is_floating_point()))
+        given = sorted(x for x in before & needs.analysis.data - needs.analysis.computed if x.op == "placeholder")
+        hidden = needs.inputs.outside(self._visible_keys(needs), keys)
+        for node in (x for x in given if x in needs.axes.tokens and needs.axes.tokens[x].space is keys):
+            large = needs.inputs.marked(node, needs.axes.tokens[node], least=largest_input(score_limit))
+            rows = builder.row_sets.index(keys), builder.row_sets.kept(large & hidden)
+            check = fx.node.has_side_effect(Selection.require_no_outliers)
+            builder.once(check, builder.selection, *rows, mask_index, source_line(self.node))
 
 
 class Attention(MaskedAttention):
@@ -133,7 +151,7 @@ class Attention(MaskedAttention):
         own = Mask(
             band=(None, 0) if given.is_causal else (None, None),
             finite=bool(given.softmax and (packet(given.softmax) is aten.softmax or given.fill > -math.inf)),
-            fill=given.fill,
+            known_fill=given.fill,
         )
         sizes = shape(given.query)[_TOKENS], shape(given.key)[_TOKENS]
         self.mask = reader.read(given.mask, own, sizes, self.node) if given.mask else own
@@ -335,6 +353,7 @@ class Attention(MaskedAttention):
             scores["seed"] = builder.call(packed_seeds, *seeds, query_rows, key_places)
         if self.score_limit:
             scores["score_limit"] = self.score_limit
+            self._refuse_outliers(builder, self.score_limit, index)
         run = builder.call(attention_ops.run, q, k, v, *planned, given.scale, builder.kernel, **scores)
         builder.mark_run(run, self, plan, planned, is_capturable=True)
         result = builder.call(operator.getitem, run, 0)

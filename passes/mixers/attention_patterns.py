@@ -220,11 +220,13 @@ class _Weights(NamedTuple):
     drops_a_column: bool  # Whether the last column is sliced off, as a sink's is.
     dropout: fx.Node | None
     zeroings: list[fx.Node]  # These are the `masked_fill`s with zero that follow the softmax.
+    dtypes: set[torch.dtype]  # The weights pass through these.
 
 
 def _weights(product: fx.Node) -> _Weights | None:
     """Traces the first operand of `product` back to a softmax. Returns None at a step that it doesn't know."""
     node, dropped, dropout, unshared, zeroings = operand(product), False, None, True, []
+    dtypes = {value(node).dtype}
     while packet(node) not in (aten.softmax, SAFE_SOFTMAX):
         unshared &= len(node.users) == 1
         if node.target is drop and unshared and not dropout:
@@ -238,7 +240,9 @@ def _weights(product: fx.Node) -> _Weights | None:
         elif not _keeps_pairs(node):
             return None
         node = operand(node)
-    return _Weights(node, dropped, dropout, zeroings) if on_last_axis(node) and not (dropped and zeroings) else None
+        dtypes.add(value(node).dtype)
+    is_known = on_last_axis(node) and not (dropped and zeroings)
+    return _Weights(node, dropped, dropout, zeroings, dtypes) if is_known else None
 
 
 def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
@@ -249,6 +253,10 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
         return None
     query, keys = arguments(chain[0])[-2:]
     values = operand(product, 1)
+    # A kernel rounds no more coarsely than its operands do, so it can't follow a cast to any other narrow type.
+    usual = {torch.float32, torch.float64, value(query).dtype, value(values).dtype}
+    if not usual.issuperset([*weights.dtypes, *(value(node).dtype for node in chain)]):
+        return None
     shapes = [shape(node) for node in (query, keys, values, product, *chain)]
     if any(len(sizes) not in (3, 4) or not build.can_compute(*sizes) for sizes in shapes):
         return None

@@ -66,14 +66,14 @@ class CausalConv(Recurrence):
     def rows_feeding_state(self, need: Need, needs: Needs) -> Need:
         space, taps = needs.axes.tokens[self.output].space, int(value(operand(self.node, 1)).shape[1])
         within_reach = needs.inputs.moved(need, space, space, Shift(1 - taps, taps=taps))
-        return needs.zeros.nonzero_rows(self.operands[0]) & within_reach
+        return needs.zeros.rows_that_count(self.operands[0]) & within_reach
 
     def nonzero_rows(self, zeros: Zeros, depth: int) -> Need:
         """Returns the rows from each sequence's first nonzero input on. With no bias, the earlier ones are zero."""
         axes = zeros.analysis.axes
         if argument(self.node, "bias") is not None or self not in axes.fitting or zeros.ends_in_padding:
             return ALL
-        started = zeros.nonzero_rows(self.operands[0], depth) | self.resumed_rows(zeros)
+        started = zeros.rows_that_count(self.operands[0], depth) | self.resumed_rows(zeros)
         if started == ALL:
             return ALL
         return Need.of(Between(zeros.inputs.index(axes.tokens[self.node].space), started, ALL))

@@ -26,4 +26,4 @@ class GatedDelta(Recurrence):
 
     def rows_feeding_state(self, need: Need, needs: Needs) -> Need:
         """Returns the rows whose key isn't zero. A zero key leaves a zero state zero, whatever the gates."""
-        return needs.zeros.nonzero_rows(self.operands[1])
+        return needs.zeros.rows_that_count(self.operands[1])

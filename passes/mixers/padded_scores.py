@@ -203,6 +203,7 @@ class PaddedScores(MaskedAttention):
         softmax, (queries, keys) = self.steps[0], needs.axes.spaces_of(self)
         scores, unread = builder.padded[self.scores], builder.ask(Selection.dropped, queries, needs.of[self.output])
         if limit := limit_for(self.mask.fill, value(self.scores).dtype):
+            self._refuse_outliers(builder, limit, None)
             scores = builder.call(require_small, scores, unread, limit, source_line(softmax))
         weights = builder.call(softmax.target, scores, -1, *softmax.args[2:], **softmax.kwargs)
         hidden = builder.ask(Selection.dropped, keys, self._visible_keys(needs))

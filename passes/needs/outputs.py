@@ -1,15 +1,11 @@
 """Decides which rows of a tensor that leaves the graph are computed in the call."""
 
 import enum
-import functools
-import operator
 
-import torch
 from torch import fx
 
 from ragged_compile._compat import aten
 from ragged_compile.ops.row_expressions import ALL, NONE, BeforeRun, Need
-from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes.axes.shifts import Shift
 from ragged_compile.passes.axes.track import Space, Tokens
 from ragged_compile.passes.graph.mixer import Mixer
@@ -125,53 +121,41 @@ class HandedOut:
     def _written_rows(self, node: fx.Node, tokens: Tokens) -> Need:
         """Returns the rows of an output that the model sets itself, as `masked_fill` does, and notes the `writers`."""
         writers: dict[fx.Node, dict[fx.Node, Need]] = {}
-        from_layers, marked = self._trace_writes(node, _DEEPEST, True, writers)
-        if marked == NONE and from_layers in (ALL, self._zeros.nonzero_rows(node)):
+        from_layers = self._trace_writes(node, _DEEPEST, writers)
+        if from_layers in (ALL, self._zeros.nonzero_rows(node)):
             return NONE
         for writer, reads in writers.items():
             known = self.writers.setdefault(writer, {})
             known |= {source: rows | known.get(source, NONE) for source, rows in reads.items()}
-        return self._inputs.outside(from_layers, tokens.space) | marked
+        return self._inputs.outside(from_layers, tokens.space)
 
-    def _trace_writes(
-        self, node: fx.Node, depth: int, is_direct: bool, writers: dict[fx.Node, dict[fx.Node, Need]]
-    ) -> tuple[Need, Need]:
-        """Returns the rows of `node` that take a layer's work, and those to which a mask's large term was added.
-
-        `is_direct` says that nothing but views and casts lies between the node and the output. The ops on the way are
-        added to `writers`.
-        """
+    def _trace_writes(self, node: fx.Node, depth: int, writers: dict[fx.Node, dict[fx.Node, Need]]) -> Need:
+        """Returns the rows of `node` that take a layer's work. The ops on the way are added to `writers`."""
         layouts = self._axes.operand_layouts.get(node)
         is_layer = is_a(node, Op.MATMUL | Op.LAYER) or node in self._analysis.mixers
         if is_layer or not (depth and layouts and is_tensor(node)):
-            return ALL, NONE
-        space, reads, from_layers = self._axes.tokens[node].space, {}, []
-        unswamped, marked = self._added_mask(node, is_direct)
+            return ALL
+        space, unswamped, reads, rows = self._axes.tokens[node].space, self._unswamped(node), {}, NONE
         for source in self._analysis.computed.intersection(layouts):
             if self._axes.tokens.get(source) != Tokens(space, layouts[source]) or not is_tensor(source):
-                return ALL, NONE
+                return ALL
             reads[source] = unswamped & Reader(node, source, self._analysis, self._inputs).rows_unmasked()
-            inner, inner_marked = self._trace_writes(source, depth - 1, is_direct and is_a(node, Op.MOVES), writers)
-            from_layers.append(reads[source] & inner)
-            marked |= inner_marked
-        rows = functools.reduce(operator.or_, from_layers, NONE)
-        if rows != ALL or marked != NONE:
+            rows |= reads[source] & self._trace_writes(source, depth - 1, writers)
+        if rows != ALL:
             writers[node] = reads
-        return rows, marked
+        return rows
 
-    def _added_mask(self, node: fx.Node, is_direct: bool) -> tuple[Need, Need]:
-        """Reads `x + (1 - keep) * -1e9`. Returns the rows in which `x` still counts, and those that the term marks."""
-        if packet(node) not in (aten.add, aten.sub) or node.kwargs or not value(node).is_floating_point():
-            return ALL, NONE
+    def _unswamped(self, node: fx.Node) -> Need:
+        """Reads `x + (1 - keep) * finfo.min`, and returns the rows in which `x` still counts."""
         analysis, space = self._analysis, self._axes.tokens[node].space
+        is_sum = packet(node) in (aten.add, aten.sub) and not node.kwargs and value(node).is_floating_point()
+        if not is_sum or node in analysis.learned:
+            return ALL
         for term, layout in self._axes.operand_layouts[node].items():
-            tokens, is_given = Tokens(space, layout), term in analysis.data - analysis.computed - analysis.learned
-            is_numeric = is_given and value(term).dtype != torch.bool
-            if is_numeric and space.spans(layout) and has_one_number_per_token(term, space):
-                least = min(_SWAMPS, max(-HIDES, 16 / torch.finfo(value(node).dtype).eps)) if is_direct else _SWAMPS
-                swamped = NONE if node in analysis.learned else self._inputs.marked(term, tokens, least=least)
-                return self._inputs.outside(swamped, space), self._inputs.marked(term, tokens, least=-HIDES)
-        return ALL, NONE
+            is_given = term in analysis.data - analysis.computed and value(term).is_floating_point()
+            if is_given and space.spans(layout) and has_one_number_per_token(term, space):
+                return self._inputs.outside(self._inputs.marked(term, Tokens(space, layout), least=_SWAMPS), space)
+        return ALL
 
 
 def is_cache_entry(node: fx.Node, analysis: Analysis) -> bool:

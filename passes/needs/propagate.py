@@ -171,7 +171,9 @@ class Needs:
 
     def _read_pairs(self, reader: fx.Node, source: fx.Node, sides: Sides) -> None:
         """Records a read at the crossings of some queries and keys. With one side left, it is a plain read of rows."""
-        if len(sides) == 2 and source in self.analysis.computed:
+        if source not in self.analysis.computed:  # It may be a mask, whose hidden keys are just what counts.
+            self._read(reader, source, ALL)
+        elif len(sides) == 2:
             self._pairs[source].append(sides)
         else:
             own = [need for tokens, need in sides if self.axes.tokens.get(source) == tokens]
@@ -229,7 +231,7 @@ class Needs:
 
     def _visit_convolution(self, node: fx.Node, need: Need) -> None:
         source = operand(node)
-        rows = Reader(node, source, self.analysis, self.inputs).shifted(need) & self.zeros.nonzero_rows(source)
+        rows = Reader(node, source, self.analysis, self.inputs).shifted(need) & self.zeros.rows_that_count(source)
         self.packed.add(node)
         self.convolved[node] = rows
         for each in node.all_input_nodes:

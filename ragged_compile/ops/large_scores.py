@@ -26,6 +26,11 @@ def limit_for(fill: float, dtype: torch.dtype) -> float:
     return -fill / _MARGIN if fill > strong_fill(dtype) else 0.0
 
 
+def largest_input(score_limit: float) -> float:
+    """Returns the size up to which a hidden row's input values are trusted to give it ordinary scores."""
+    return score_limit / _MARGIN
+
+
 @functools.cache
 def _count_on(device: torch.device) -> Tensor:
     """Returns the device's counter of attentions whose scores passed their limit.

@@ -242,6 +242,11 @@ class Selection:
             if sources := [spec.source for spec in weak] + [x.spec.source for x in self._sights if x.score_limit]:
                 raise large_scores.refusal(sources[0])
 
+    def require_no_outliers(self, space: int, need: int, mask: int | None, source: str) -> None:
+        """Refuses the call if `need`, the hidden rows with large inputs, has any, and the mask's fill may be weak."""
+        if self.kept(space, need).any() and (mask is None or self.masks[mask].may_be_outweighed()):
+            raise large_scores.refusal(source)
+
     def padded_backward(self) -> PaddedBackward:
         return self._backward
 

@@ -51,6 +51,7 @@ class MaskSpec:
     source: str
     kind: str  # The mask in words, for reports.
     limits_scores: bool = False  # Large scores could outweigh the fill, so `large_scores` must watch them.
+    has_weak_fill: bool = False  # That holds for a fill of the graph's own, whatever the `shifts` turn out to be.
 
     @property
     def is_plain(self) -> bool:
@@ -178,9 +179,8 @@ class Visibility:
         A fill that is known only by value is looked at here, since it usually turns out to be the lowest that its type
         holds.
         """
-        if not (self._additive and self.spec.fill == HIDES):
-            return self.spec.limits_scores
-        return any(bool(((x <= HIDES) & (x > strong_fill(x.dtype))).any()) for x in self._additive)
+        weak = ((x <= HIDES) & (x > strong_fill(x.dtype)) for x in self._additive)
+        return self.spec.has_weak_fill or any(bool(x.any()) for x in weak)
 
     def bias(self, terms: Sequence[Tensor]) -> Tensor | None:
         """Returns the sum of `terms` and whatever of the mask the runs can't express, as [sequence, head, query, key].

@@ -23,6 +23,7 @@ from ragged_compile.passes.rules import PROPERTIES, RULES, Op, along, pointwise,
 
 NOTHING = torch.zeros((), dtype=torch.bool, device="cpu")
 SWAMPS = 1e9  # Adding a term this large leaves nothing of an activation but rounding.
+_LARGEST_SWAMPED = 1e4  # That is taken to hold only for activations below this size.
 
 NamedArguments = dict[str, Any]  # An op's arguments by name, with a `Draft` for each operand that lacks elements.
 TableOf = Callable[[Any], Tensor]
@@ -134,7 +135,10 @@ def _sum(op: Any, given: NamedArguments) -> Effect:
     if not (is_plain_sum and terms[0].is_floating_point() and _is_mask_shaped(terms[0], flags)):
         return Effect(flags)
     least, largest = _extremes(terms[0], flags)
-    hidden = ((largest <= -SWAMPS) | (least >= SWAMPS)).cpu()
+    (draft,) = (x for x in (given["self"], given["other"]) if type(x) is Draft)
+    draft.memory.clean()
+    are_small = draft.tensor.abs().amax() < _LARGEST_SWAMPED  # The real rows stand for the missing ones here.
+    hidden = (((largest <= -SWAMPS) | (least >= SWAMPS)) & are_small).cpu()
     return Effect(flags & ~hidden, needs_zeros=bool((flags & hidden).any()))
 
 
@@ -306,10 +310,16 @@ def _gather(op: Any, given: NamedArguments) -> Effect | None:
 
 
 def _scatter(op: Any, given: NamedArguments) -> Effect | None:
-    """Handles the backward of a maximum, which in a missing row puts zeros among zeros, wherever its indices point."""
+    """Handles a scatter whose missing indices can't matter, as each only adds a zero, or puts one among zeros.
+
+    The first is a masked count of an expert's tokens, and the second is the backward of a maximum.
+    """
     x, index, source = given["self"], given["index"], given.get("src")
     if type(index) is not Draft or source is None or not _are_whole(x, source) or given.get("reduce"):
         return None
+    adds = _pure_name(op) == "scatter_add" and source.shape == index.tensor.shape and x.numel()
+    if adds and not (index.missing & ~_all_equal(source, 0, index.missing)).any():
+        return Effect(NOTHING, needs_zeros=True)
     flags, sizes = _across(index.missing, [given["dim"]]), list(index.tensor.shape)
     sizes[given["dim"]] = x.shape[given["dim"]]
     if flags is None or source.shape != index.tensor.shape or list(x.shape) != sizes:

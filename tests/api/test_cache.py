@@ -71,7 +71,7 @@ def test_generation_is_cached_and_can_then_be_saved(tmp_path):
     assert archive.read(tmp_path / "program")[0]["graphs"] == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*is under allow_in_graph")
+@pytest.mark.filterwarnings("ignore:.*a function of yours that Dynamo")
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_between_runs_is_never_missed(name):
     line, edited = EDITS[name]

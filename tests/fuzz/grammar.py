@@ -104,6 +104,7 @@ ATTENTIONS = {  # makes `y` from q, k, v and `allowed` or `added`
     "y = s.softmax(-1).view(2, B, S, S).transpose(0, 1) @ v",
     "cosine": f"s = q @ k.mT / k.norm(dim=-1)[:, :, None] + added; {_MIX}",
     "flex": "y = flex(q, k, v, allowed)",
+    "whole-divisor": f"s = q @ k.mT / torch.full((), 2.9, dtype=torch.long) + added; {_MIX}",
     "weights-masked-again": f"{_SCORES} + added; y = (s.softmax(-1) * allowed) @ v",
 }
 _REAL = "keep[..., None]"
@@ -144,6 +145,10 @@ LAYERS = {  # rebind `x`
     "noise": "x = x + torch.randn(16) * 0.1",
     "noise-after-a-write": "t = x.new_zeros(2, 8); t.mT.copy_(self.a.bias.view(8, 2).detach()); "
     "u = (t.mT * 2).add_(1); x = x + torch.randn_like(u).flatten() * 0.1",
+    "noise-in-another-order": "x = x + torch.empty_like(x.mT, dtype=torch.float32).uniform_().mT * 0.1",
+    "written-twice": "x = torch.empty_like(x).copy_(torch.empty_like(x).copy_(x) + x.detach() * 0.1)",
+    "rounded-experts": "t = (torch.stack([self.a.weight, self.b.weight]) * 9)[ids.flatten() % 2].to(torch.int8); "
+    "x = torch.bmm(x.reshape(B * S, 1, 16), t.to(x.dtype)).view(B, S, 16) / 9",
     "sizes-as-a-tensor": "x = x / torch.tensor([B, S]).detach_().sum()",
     "checkpoint": "x = x + checkpoint(lambda t: self.a(t).tanh(), x, use_reentrant=False)",
     "checkpoint-that-counts": "x = checkpoint(self.counted, x, use_reentrant=False)",
@@ -182,6 +187,9 @@ OUTPUTS = {  # Each gives `out`.
     "filled-then-scaled": f"out = torch.where({_REAL}, self.b(x), -100.0).float() / 2",
     "assigned": "out = self.b(x); out[~keep] = -1.0",
     "added-mask": f"out = self.b(x) + (~{_REAL}) * -1e9",
+    "large-under-a-mask": f"out = (self.b(x).float() * 1e7 + (~{_REAL}) * -1e9) / 1e7",
+    "zeroed-then-projected": f"t = x * {_REAL}; out = t, F.linear(t, self.b.weight).sum(1)",
+    "zero-times-infinity": f"out = (x * {_REAL} * {_REAL}.float().reciprocal()).sum(1).isnan()",
     "added-soft-mask": f"out = self.b(x) - (~{_REAL}) * 1e4",
     "blended": f"out = self.b(x) * {_REAL} + 5 * ~{_REAL}",
     "with-a-view": "out = self.b(x); out = out, out[:, 1:], out[:, 0]",

@@ -35,7 +35,7 @@ WRITTEN = {
     "masked_fill": lambda x, keep: x.masked_fill(~keep[..., None], -torch.inf),
     "where, then a scale": lambda x, keep: torch.where(keep[..., None], x, -100.0) / 2,
     "assignment": assigned,
-    "an added mask": lambda x, keep: x + ~keep[..., None] * -1e9,
+    "an added mask": lambda x, keep: x + ~keep[..., None] * torch.finfo(x.dtype).min,
     "a blend": lambda x, keep: x * keep[..., None] + 5 * ~keep[..., None],
     "one number": lambda x, keep: x[..., 0].masked_fill(~keep, -1e4),
 }
@@ -77,6 +77,24 @@ def test_a_question_answering_head_gives_eagers_argmax():
 def test_what_the_model_writes_at_pad_positions_stays_and_costs_nothing(name):
     model, given = Encoder(head=WRITTEN[name], layers=1), batches()
     assert not lacks_rows(check_packs(model, given)(**given[0]))
+
+
+ADDED = {
+    "a product": lambda x, keep: x * 1e7 + ~keep[..., None] * -1e9,
+    "a difference": lambda x, keep: x * 1e7 - (1 - keep[..., None].float()) * 1e9,
+    "one number": lambda x, keep: x[..., 0] * 1e7 + torch.where(keep, 0.0, -1e9),
+}
+
+
+@pytest.mark.parametrize("by_the_caller", [False, True])
+@pytest.mark.parametrize("name", ADDED)
+def test_a_large_value_still_shows_under_an_added_mask(name, by_the_caller):
+    eager, batch = Encoder(layers=1, **{} if by_the_caller else {"head": ADDED[name]}), batches()[0]
+    got, want = (model := compiled_copy(eager))(**batch), eager(**batch)
+    if by_the_caller:
+        got, want = (ADDED[name](x, batch["attention_mask"].bool()) for x in (got, want))
+    assert_same(got / 1e7, want / 1e7)
+    assert ragged_compile.stats(model).packed_calls == 1
 
 
 class Remembers(Encoder):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ragged_compile
 from tests.support.checks import assert_same, compiled_copy, step_of
-from tests.support.models import Encoder, additive, batches, key_mask
+from tests.support.models import Encoder, additive, batches, keep_of, key_mask
 
 sdpa = F.scaled_dot_product_attention
 SPELLINGS = {
@@ -101,3 +101,57 @@ def test_a_computed_bias_that_hides_every_key_of_a_row(fill, low):
     threshold.zero_()
     with too_large():
         torch.testing.assert_close(model(**batch), eager(**batch), equal_nan=True)
+
+
+WEAK_CAUSAL = {
+    "added": lambda scores: scores + torch.full_like(scores[0, 0], -1e4).triu(1),
+    "filled": lambda scores: scores.masked_fill(torch.ones_like(scores[0, 0]).triu(1).bool(), -1e4),
+    "chosen": lambda scores: torch.where(torch.ones_like(scores[0, 0]).tril().bool(), scores, -1e4),
+}
+
+
+@pytest.mark.parametrize("name", WEAK_CAUSAL)
+def test_a_weak_fill_of_the_models_own_beside_a_strong_one_that_it_is_given(name):
+    def attend(q, k, v, mask):
+        return (WEAK_CAUSAL[name](q @ k.mT) + mask).softmax(-1) @ v
+
+    eager, (ids, mask) = Given(layers=1, attend=attend).double(), batches()[0].values()
+    mask, model = additive(key_mask(mask.bool()), -torch.inf).double(), compiled_copy(eager)
+    assert_same(model(ids, mask), eager(ids, mask))
+    assert ragged_compile.stats(model).packed_calls == 1
+    enlarged(model, eager)
+    with too_large():
+        assert_same(model(ids, mask), eager(ids, mask))
+
+
+ADDED_FILLS = {
+    "fused": SPELLINGS["added"],
+    "spelled out": lambda q, k, v, shown: (q @ k.mT + torch.where(shown, 0.0, -1e4)).softmax(-1) @ v,
+    "on padded scores": lambda q, k, v, shown: ((q @ k.mT).abs() + torch.where(shown, 0.0, -1e4)).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("name", ADDED_FILLS)
+def test_features_that_are_padded_with_a_large_number(name):
+    def encode(x, keep):
+        heads = project(x)[:, None]
+        return pooled(ADDED_FILLS[name](heads, heads, heads, key_mask(keep))[:, 0], keep)
+
+    project, compiled, keep = torch.nn.Linear(8, 8).double(), compiled_copy(encode), keep_of([8, 5, 3])
+    x = torch.randn(3, 8, 8).double() * 3
+    assert_same(compiled(x, keep), encode(x, keep))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    x[~keep] = -9999
+    with too_large():
+        assert_same(compiled(x, keep), encode(x, keep))
+
+
+def test_such_features_pack_under_a_strong_mask_that_is_known_only_by_value():
+    def encode(x, mask):
+        heads = project(x)[:, None]
+        return sdpa(heads, heads, heads, mask)[:, 0, 0]
+
+    project, compiled, keep = torch.nn.Linear(8, 8), compiled_copy(encode), keep_of([8, 5, 3])
+    x, mask = torch.randn(3, 8, 8).masked_fill(~keep[..., None], -9999), additive(key_mask(keep), -torch.inf)
+    assert_same(compiled(x, mask), encode(x, mask))
+    assert ragged_compile.stats(compiled).packed_calls == 1

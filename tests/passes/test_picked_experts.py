@@ -39,6 +39,14 @@ def test_no_weights_are_copied(rewrites, form):
     assert products(rewrites) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.bfloat16])
+def test_a_cast_that_rounds_the_picked_weights_is_kept(dtype):
+    eager = Routed(lambda x, weights, ids: torch.bmm(x[:, None], weights[ids].to(dtype).float())[:, 0])
+    eager.experts.mul_(20)
+    run_both(eager, model := compiled_copy(eager), batches()[:1], tolerance=1e-3)
+    assert ragged_compile.stats(model).packed_calls == 1
+
+
 def test_they_train(rewrites):
     check_trains(Routed(FORMS["weights first"]), batches(), 0.8, lambda out: out.square().mean())
     assert products(rewrites) == 1

@@ -15,7 +15,7 @@ from ragged_compile.ops.experts import expert_matmul
 from ragged_compile.passes import rules
 from ragged_compile.passes.graph.nodes import packet
 from tests.passes.test_needed_rows import READ_EVERY_ROW, READ_SOME_ROWS
-from tests.support.checks import check_packs, compiled_copy, run_both
+from tests.support.checks import check_packs, compiled_copy, real_of, run_both
 from tests.support.marks import slow_except
 from tests.support.models import Encoder, batch_of, batches, causal, key_mask
 from tests.support.ops import ACROSS_TOKENS, PER_TOKEN, is_a_quantizers
@@ -94,7 +94,8 @@ def test_random_graphs_match_eager(seed):
     model = Encoder(rng.choice([key_mask, causal]), chain(ops(rng.choice([0, 1, 2]))), chain(head_ops))
     compiled = compiled_copy(model, rng.choice(["compile", "compile", "backend"]))
     given = [batch_of(random_keep(rng)) for _ in range(3)]
-    run_both(model, compiled, given, tolerance=2e-3)
+    is_scrambled = READ_EVERY_ROW["reshaped-across-tokens"] in head_ops  # Its padding then lies in other places.
+    run_both(model, compiled, given, None if is_scrambled else real_of, tolerance=2e-3)
 
     stats = ragged_compile.stats(compiled)
     reads_all = {*ACROSS_TOKENS.values(), *READ_EVERY_ROW.values()}

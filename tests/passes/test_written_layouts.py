@@ -39,3 +39,32 @@ def test_a_write_keeps_the_targets_layout(write, read):
         results.append(each(**batches()[2]))
     assert_same(*results)
     assert ragged_compile.stats(model).packed_calls == 1
+
+
+DRAWS = {
+    "into an empty tensor": lambda x: torch.empty_like(x.mT).uniform_().mT,
+    "like a tensor of ones": lambda x: torch.rand_like(torch.ones_like(x.mT)).mT,
+    "from equal chances": lambda x: torch.bernoulli(torch.full_like(x.mT, 0.5)).mT,
+    "like an einsum": lambda x: torch.randn_like(torch.einsum("bqd,bkd->bkq", x, x)).mT[..., :1],
+    "like a filled tensor": lambda x: torch.rand_like((x.mT * 1).fill_(2)).mT,
+}
+
+
+def drawn(draw, **options):
+    eager = Encoder(between=lambda x, keep: x + draw(torch.zeros_like(x)), head=lambda x, keep: x[:, 0])
+    model, batch, results = compiled_copy(eager, **options), batches()[0], []
+    for each in model, eager:
+        torch.manual_seed(1)
+        results.append(each(**batch))
+    assert_same(*results)
+    return ragged_compile.stats(model)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_random_op_draws_in_the_order_of_the_models_own_tensor(name):
+    assert drawn(DRAWS[name], strict=True).packed_calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*draws random numbers into a part")
+def test_a_draw_into_a_part_of_a_tensor_runs_padded():
+    assert drawn(lambda x: (x[..., ::2].normal_(), x)[1]).fallbacks == {"unsupported-graph": 1}
