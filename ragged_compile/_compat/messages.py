@@ -31,6 +31,11 @@ def _with_categories(stock: Callable[..., Any]) -> Callable[..., Any]:
         given = dict(zip(("message", "category"), args, strict=False)) | kwargs
         if variable.value is not warnings.warn or "message" not in given:
             return stock(variable, tx, args, kwargs)
+        category = given["category"].as_python_constant() if "category" in given else UserWarning
+        if any(
+            action == "error" and issubclass(category or UserWarning, kind) for action, _, kind, *_ in warnings.filters
+        ):
+            return stock(variable, tx, [variable], {})  # It may raise, and the model may catch that.
         result = stock(variable, tx, [given["message"].realize()], {})
         tx.debug_locals[-1][1].extend([given["category"]] if "category" in given else [])
         return result

@@ -1,6 +1,7 @@
 """Partial tensors carry the packing across a graph break. Whatever the model does there, it sees eager's values."""
 
 import concurrent.futures
+import contextlib
 import copy
 import logging.handlers
 import warnings
@@ -11,7 +12,16 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import ragged_compile
-from tests.support.checks import assert_same, check_packs, check_trains, compiled_copy, real_of, step_of, work_of
+from tests.support.checks import (
+    assert_same,
+    check_packs,
+    check_trains,
+    compiled_copy,
+    lacks_rows,
+    real_of,
+    step_of,
+    work_of,
+)
 from tests.support.marks import slow_except
 from tests.support.models import (
     VOCABULARY,
@@ -231,7 +241,11 @@ def test_eager_code_in_a_break_sees_the_padded_models_values(name, trains, entry
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
         else:
             got, want = (each(**copy.deepcopy(batch)) for each in (model, eager))
-            assert_same(got, want, real)
+            assert_same(got[real], want[real])
+            # Pad rows that were left out can't be computed once the weights have changed behind our back.
+            is_too_late = name.startswith("weight-") and not is_disabled and lacks_rows(got)
+            with pytest.raises(ragged_compile.LateReadError) if is_too_late else contextlib.nullcontext():
+                assert_same(got, want, real)
 
 
 def with_dropout(q, k, v, mask):
@@ -317,6 +331,21 @@ def test_a_causal_flag_that_compares_sizes_makes_no_break(entry):
 
     model = check_packs(with_forward(forward, attend=attend), [labelled(batches()[2])], real=None, entry=entry)
     assert ragged_compile.stats(model).graphs == 1
+
+
+@pytest.mark.parametrize("action", ["error", "ignore"])
+def test_a_warning_that_is_an_error_reaches_the_models_own_handler(action):
+    def between(x, keep):
+        try:
+            warnings.warn("a slow path", RuntimeWarning, stacklevel=1)
+        except RuntimeWarning:
+            return x * 2
+        return x
+
+    model, batch = compiled_copy(eager := Encoder(between=between)), batches()[0]
+    with warnings.catch_warnings(action=action, category=RuntimeWarning):
+        assert_same(model(**batch), eager(**batch))
+    assert ragged_compile.stats(model).packed_calls == 1
 
 
 def test_warnings_and_log_messages_make_no_break_and_are_still_given():

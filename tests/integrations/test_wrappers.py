@@ -27,7 +27,6 @@ def test_hidden_states_from_a_model_with_a_head(entry):
     check_packs(model, [BATCH | {"output_hidden_states": True}], entry=entry)
 
 
-@pytest.mark.slow
 def test_a_router_loss_that_masks_its_padding():
     experts = dict(num_local_experts=4, num_experts_per_tok=2, output_router_logits=True, router_aux_loss_coef=0.5)
     model = stock("mixtral", "AutoModelForCausalLM", **DECODER, **experts).train()
@@ -96,6 +95,7 @@ def test_generate_packs_the_encoder_and_leaves_its_other_callers_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*pad-rows-read")
 def test_the_encoder_stays_exact_for_a_decoder_that_ignores_the_mask():
     eager = t5()
     stack = type(eager.decoder)
@@ -111,7 +111,7 @@ def test_the_encoder_stays_exact_for_a_decoder_that_ignores_the_mask():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*hidden-row")
+@pytest.mark.filterwarnings("ignore:.*(hidden-row|pad-rows-read)")
 def test_the_encoder_stays_exact_for_a_row_with_no_token_and_under_a_hook():
     eager, steps = t5(), []
     model = compiled_copy(eager)
@@ -122,3 +122,16 @@ def test_the_encoder_stays_exact_for_a_row_with_no_token_and_under_a_hook():
     model.lm_head.register_forward_hook(lambda *given: steps.append(1))
     scores_of(model)
     assert steps == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*(gradients|no-attention|pad-rows-read)")
+def test_a_users_hook_that_has_the_name_of_the_librarys_is_kept():
+    def make_inputs_require_grads(module, given, output):
+        return output.requires_grad_(True) * 3
+
+    model = compiled_copy(eager := stock("bert", **ENCODER))
+    for each in model, eager:
+        each.enable_input_require_grads()
+        each.get_input_embeddings().register_forward_hook(make_inputs_require_grads)
+    assert_same(model(**BATCH), eager(**BATCH))
+    assert ragged_compile.stats(model).plans

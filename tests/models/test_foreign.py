@@ -25,7 +25,7 @@ def test_moonshine():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*(graph-break|no-attention|unsupported-)")
+@pytest.mark.filterwarnings("ignore:.*(no-attention|nothing-to-gain|unsupported-)")
 @pytest.mark.parametrize(
     "family, vision",
     [

@@ -68,6 +68,7 @@ def fsdp(rank):
 def one_rank_falls_back(rank):
     eager = llama(use_cache=False)
     model = shard(copy.deepcopy(eager))
+    warnings.filterwarnings("ignore", ".*nothing-to-gain")  # That is true of the rank that computes every row.
     ragged_compile.compile(model, compiler="eager", pad_rows="exact" if rank else "auto")
     assert_trains(model, shard(eager), LENGTHS[rank], packs=not rank)
     assert_trains(ragged_compile.restore(model) if rank else model, eager, LENGTHS[rank], packs=not rank)
