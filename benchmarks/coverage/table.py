@@ -33,8 +33,8 @@ def _summary(results: list[Result]) -> str:
     return (
         f"transformers {transformers.__version__}, torch {torch.__version__}. Of {sound + apart} models that run "
         f"eagerly, **{packs} pack fully ({packs / (sound + apart):.0%})**. That is **{packs / sound:.0%} of the "
-        f"{sound} for which packing is sound**: {counts['reads pads']} read their pad rows, and {counts['no padding']} "
-        f"have no padding to skip. {counts['partly']} pack partly and "
+        f"{sound} for which packing is sound**: {counts['reads pads']} read their pad rows, and there is no "
+        f"padding to skip in {counts['no padding']}. {counts['partly']} pack partly and "
         f"{counts['padded']} run padded. {counts['WRONG']} are wrong and {counts['CRASHES']} crash."
     )
 
