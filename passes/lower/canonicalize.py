@@ -190,27 +190,6 @@ def _cache_write(node: fx.Node, build: Builder) -> fx.Node | None:
     return build.call(write_columns, cache, dim, index, new)
 
 
-def _extreme(node: fx.Node, build: Builder) -> fx.Node | None:
-    """Rewrites `min` and `max` of two tensors as `minimum` and `maximum`."""
-    pairwise: dict[Any, Any] = {aten.min.other: aten.minimum.default, aten.max.other: aten.maximum.default}
-    return build.respell(node, pairwise[node.target], *node.args) if node.target in pairwise else None
-
-
-_SYNONYMS = {
-    getattr(aten, name): getattr(aten, usual)
-    for name, usual in dict(
-        multiply="mul", divide="div", subtract="sub", negative="neg", absolute="abs", fix="trunc", not_equal="ne",
-        greater="gt", greater_equal="ge", less="lt", less_equal="le", arctan="atan", arctanh="atanh",
-        special_expit="sigmoid", special_erf="erf", special_log1p="log1p",
-    ).items()
-}  # fmt: skip
-
-
-def _synonym(node: fx.Node, build: Builder) -> fx.Node:
-    overload = _compat.schema(node.target).overload_name or "default"
-    return build.call(getattr(_SYNONYMS[packet(node)], overload), *node.args, **node.kwargs)
-
-
 def _dropout(node: fx.Node, build: Builder) -> fx.Node | None:
     """Removes a dropout that drops nothing."""
     return operand(node) if not argument(node, "train") or argument(node, "p") == 0 else None
@@ -246,11 +225,8 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_full(lambda node: node.args[0]), (aten.scalar_tensor,)),
     (_fill, (aten.fill,)),
     (_part, (operator.getitem,)),
-    (lambda node, build: build.call(aten.cat.default, *node.args, **node.kwargs), (aten.concat, aten.concatenate)),
     (_narrow, (aten.narrow,)),
     (_cache_write, (aten.scatter,)),
-    (_synonym, tuple(_SYNONYMS)),
-    (_extreme, (aten.min, aten.max)),
     (_dropout, (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)),
     (_attention, (aten.scaled_dot_product_attention,)),
     (lambda node, build: operand(node), (aten.alias, aten.detach_)),

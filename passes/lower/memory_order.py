@@ -14,14 +14,14 @@ from ragged_compile.passes.graph.nodes import Builder, has_effects, is_random, i
 def memory_order(x: Tensor) -> list[int]:
     """Returns the axes that are longer than 1, from the outermost in memory to the innermost."""
     axes = [axis for axis, size in enumerate(x.shape) if size_hint(size) != 1]
-    return sorted(axes, key=lambda axis: -size_hint(x.stride(axis)))
+    return sorted(axes, key=lambda axis: -size_hint(x.stride()[axis]))
 
 
 def is_dense(x: Tensor) -> bool:
     """Tells whether a tensor's elements lie side by side in memory, in whatever order."""
     step = 1
     for axis in reversed(memory_order(x)):
-        if size_hint(x.stride(axis)) != step:
+        if size_hint(x.stride()[axis]) != step:
             return False
         step *= size_hint(x.shape[axis])
     return True

@@ -37,6 +37,11 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
 _AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
+_SYNONYM_NAMES = """multiply divide subtract negative absolute fix not_equal greater greater_equal less less_equal
+arctan arctanh special_expit special_erf special_log1p concat concatenate"""
+# These ops are other names for usual ones, as which they are traced.
+_SYNONYMS = [op for name in _SYNONYM_NAMES.split() for op in _compat.overloads_of(getattr(aten, name))]
+_SYNONYMS += aten.min.other, aten.max.other
 _checkpoints = itertools.count(1)
 
 
@@ -220,7 +225,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], mode: _compat.FakeTenso
     autocast = ambient_state()
     with torch.set_grad_enabled(grad_mode), _compat.keeping_autocast():
         lowered = _compat.trace_pre_dispatch(
-            lambda *args: _Interpreter(module, lowering).run(*args), inputs, mode, composites_for(inputs)
+            lambda *args: _Interpreter(module, lowering).run(*args), inputs, mode, [*_SYNONYMS, *composites_for(inputs)]
         )
         if (torch.is_grad_enabled(), ambient_state()) != (grad_mode, autocast):
             raise Refusal(Reason.UNSUPPORTED_GRAPH, "the graph leaves the gradient mode or autocast changed")

@@ -21,7 +21,7 @@ def _is_a_librarys_code(item: Any) -> bool:
 def _called_by(node: fx.Node) -> list[Any]:
     """Returns the node's function, and whatever `torch.Tensor` has for the method or the operator that it names."""
     name = str(getattr(node.target, "__name__", node.target)).strip("_")
-    names = [node.target] if node.op == "call_method" else []
+    names = [str(node.target)] if node.op == "call_method" else []
     names += [f"__{name}__", f"__r{name}__"] if _compat.is_from(node.target, "_operator") else []
     methods = [vars(Tensor)[name] for name in names if name in vars(Tensor)]
     return [node.target, *methods] if node.op == "call_function" else methods

@@ -26,7 +26,7 @@ def is_our_compile(tx: Any) -> bool:
     return is_our_backend(tx.output.compiler_fn)
 
 
-def _variable_of(function: Callable[..., Any], tx: Any, kind: Any = None) -> Any:
+def _variable_of(function: Any, tx: Any, kind: Any = None) -> Any:
     """Returns Dynamo's variable for a function that its module holds under its own name."""
     source = AttrSource(tx.import_source(function.__module__), function.__name__)
     return (kind or UserFunctionVariable)(function, source=source)

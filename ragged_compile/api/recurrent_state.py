@@ -237,7 +237,7 @@ class RecurrentState:
         if self._prefills:
             work, plan = self._prefills
             _, history = work.states(states)
-            out = dispatch.convolve(x, weight, bias, history, bool(activation), plan)
+            out = causal_conv.ragged(x, weight, bias, history, bool(activation), plan)
             states.index_copy_(0, work.slots, causal_conv.history_after(x, history, plan))
         if self._decodes and len(x):
             work = self._decodes

@@ -111,7 +111,7 @@ def _with_childs_weights(module: nn.Module) -> _WithChildsWeights | None:
     if not (inspect.ismethod(hooked) and hooked.__code__.co_qualname.startswith("force_accelerate_hooks")):
         return None
     names = inspect.getclosurevars(hooked).nonlocals.get("child_module_names", ())
-    bare = types.MethodType(hooked.__wrapped__, module)
+    bare = types.MethodType(vars(hooked.__func__)["__wrapped__"], module)
     return _WithChildsWeights(getattr(module, names[0]), hooked, bare) if len(names) == 1 else None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ragged_compile.core import running
 from ragged_compile.kernels.recurrent import dispatch
+from ragged_compile.kernels.recurrent.causal_conv import ragged as ragged_convolution
 from ragged_compile.kernels.recurrent.delta_rule import Inputs, state_type
 from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.ops.define import define
@@ -29,13 +30,13 @@ def _plan_recurrence(tokens: Tensor, positions: Tensor) -> Tensor:
 def _run_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: Tensor
 ) -> Tensor:
-    return dispatch.convolve(x, weight, bias, history, silu, RecurrentPlan.of(plan))
+    return ragged_convolution(x, weight, bias, history, silu, RecurrentPlan.of(plan))
 
 
 def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool) -> Tensor:
     sequences, channels, columns = x.shape
     plan = RecurrentPlan.whole(sequences, columns)
-    packed = dispatch.convolve(x.mT.reshape(-1, channels), weight, bias, history, silu, plan)
+    packed = ragged_convolution(x.mT.reshape(-1, channels), weight, bias, history, silu, plan)
     return packed.view(sequences, columns, channels).mT
 
 

@@ -12,7 +12,7 @@ from ragged_compile.kernels import disk_cache, registry
 from ragged_compile.kernels.attention import dispatch
 from ragged_compile.kernels.cpu import build
 from ragged_compile.kernels.cpu.linear import LINEAR, LinearCall
-from ragged_compile.kernels.recurrent import causal_conv, delta_rule
+from ragged_compile.kernels.recurrent import delta_rule
 from ragged_compile.ops import linear as linear_ops
 from tests.support import recurrence
 from tests.support.checks import check_packs, compiled_copy, run_both
@@ -186,9 +186,8 @@ def test_the_oracle_serves_where_even_the_torch_kernel_is_wrong(monkeypatch):
         check_packs(Encoder().double(), batches())
 
 
-@pytest.mark.parametrize("module, name", [(delta_rule, "chunked"), (causal_conv, "ragged")])
-def test_the_oracle_serves_where_a_recurrent_kernel_is_wrong(monkeypatch, module, name):
-    right = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *call: torch.utils._pytree.tree_map(torch.neg, right(*call)))
+def test_the_oracle_serves_where_a_recurrent_kernel_is_wrong(monkeypatch):
+    right = delta_rule.chunked
+    monkeypatch.setattr(delta_rule, "chunked", lambda *call: torch.utils._pytree.tree_map(torch.neg, right(*call)))
     with pytest.warns(ragged_compile.FallbackWarning, match="torch kernel disagrees"):
         recurrence.check_mixed_batches(recurrence.Server())

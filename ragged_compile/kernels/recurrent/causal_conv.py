@@ -35,7 +35,9 @@ def ragged(
 
     `x` is [tokens, channels], `weight` is [channels, taps], and `history` holds what came before each sequence.
     """
-    taps, behind, wide = _wide(weight).t().contiguous(), weight.shape[1] - 1, _wide(x)
+    if not plan.longest:
+        return x.new_zeros(x.shape)
+    taps, behind, wide = _wide(weight).t().contiguous(), weight.shape[1] - 1, _wide(x.contiguous())
     total = wide * taps[-1]
     for lag in range(1, behind + 1):
         total[lag:].addcmul_(wide[:-lag], taps[-1 - lag])

@@ -1,19 +1,17 @@
-"""Registers the kernels of the gated delta rule and of the causal convolution, with their oracles."""
+"""Registers the kernels of the gated delta rule, with their oracle."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile.kernels.recurrent import causal_conv, delta_rule
+from ragged_compile.kernels.recurrent import delta_rule
 from ragged_compile.kernels.recurrent.delta_rule import DeltaCall, Inputs
 from ragged_compile.kernels.recurrent.fla import FlaKernel
 from ragged_compile.kernels.recurrent.plan import RecurrentPlan
 from ragged_compile.kernels.registry import Family, FunctionKernel, Kernel, agree
 
-_CHECKED_SEQUENCES, _CHECKED_TOKENS = 2, 72  # The oracles are slow, and this many tokens span two chunks.
+_CHECKED_SEQUENCES, _CHECKED_TOKENS = 2, 72  # The oracle is slow, and this many tokens span two chunks.
 
 
 def _checked_part(plan: RecurrentPlan) -> tuple[Tensor, RecurrentPlan]:
@@ -51,40 +49,6 @@ def _is_right_delta(kernel: Kernel[DeltaCall], trial: DeltaCall) -> bool:
     return all(agree(*(x.to(trial.inputs.v.dtype) for x in pair)) for pair in pairs)
 
 
-class ConvCall(NamedTuple):
-    """The arguments of `causal_conv.ragged`, which gives their shapes."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    history: Tensor | None
-    silu: bool
-    plan: RecurrentPlan
-
-
-def _convolve_by_sequence(call: ConvCall) -> Tensor:
-    x, weight, bias, history, silu, plan = call
-    out, taps = torch.zeros_like(x), weight.shape[1]
-    for sequence, (start, length) in enumerate(zip(plan.starts.tolist(), plan.lengths.tolist(), strict=True)):
-        if length:
-            before = x.new_zeros(1, x.shape[1], 0) if history is None else history[sequence, None]
-            columns = torch.cat([causal_conv.recent(before, taps - 1)[0], x[start : start + length].t()], 1)
-            total = (columns.double().unfold(1, taps, 1) * weight[:, None]).sum(2).t()
-            total = total if bias is None else total + bias
-            out[start : start + length] = F.silu(total) if silu else total
-    return out
-
-
-def _conv_configuration(call: ConvCall) -> Hashable:
-    return call.weight.shape, call.x.dtype, call.x.device, call.bias is None, call.history is None, call.silu
-
-
-def _is_right_conv(kernel: Kernel[ConvCall], trial: ConvCall) -> bool:
-    sequences, plan = _checked_part(trial.plan)
-    trial = trial._replace(history=None if trial.history is None else trial.history[sequences], plan=plan)
-    return agree(kernel.run(trial), _convolve_by_sequence(trial))
-
-
 DELTA = Family(
     "the gated delta rule",
     [FlaKernel(), FunctionKernel("torch", _delta_in_chunks)],
@@ -94,14 +58,6 @@ DELTA = Family(
     is_right=_is_right_delta,
     size_class=lambda call: len(call.inputs.v).bit_length() // 3,
 )
-CONV = Family(
-    "the causal convolution",
-    [FunctionKernel[ConvCall]("torch", lambda call: causal_conv.ragged(*call))],
-    FunctionKernel("oracle", _convolve_by_sequence),
-    device=lambda call: call.x.device,
-    configuration=_conv_configuration,
-    is_right=_is_right_conv,
-)
 
 
 def delta(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan | None = None) -> tuple[Tensor, Tensor]:
@@ -109,10 +65,3 @@ def delta(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan | 
     call = DeltaCall(inputs, state, normalize, plan)
     with torch.autocast(state.device.type, enabled=False):
         return DELTA.run(call) if plan is None or plan.longest else DELTA.oracle.run(call)
-
-
-def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, silu: bool, plan: RecurrentPlan
-) -> Tensor:
-    call = ConvCall(x.contiguous(), weight, bias, history, silu, plan)
-    return CONV.run(call) if plan.longest else CONV.oracle.run(call)
