@@ -159,6 +159,12 @@ class Axes:
             # In a batch of one sequence, any table over positions looks like tokens.
             if layout and tokens.space.spans(layout) and (tokens.layout.sequence or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
+        if (
+            node.target is aten.slice.Tensor
+            and operand(node).meta.get("is_partial")
+            and operand(node) not in self.tokens
+        ):
+            self._label_sliced(node, tokens)
         if node in self.routes and node is self.routes[node].sink and operand(node) in self._data:
             self._label(operand(node), tokens)
         mixer, own = self._ports.get(node, (None, None))
@@ -181,6 +187,16 @@ class Axes:
                 assert tokens.layout.column
                 space = Space(tokens.space.sequences, shape(user)[tokens.layout.column.dim], tokens.space.device)
                 self._label(user, Tokens(space, tokens.layout))
+
+    def _label_sliced(self, window: fx.Node, tokens: Tokens) -> None:
+        """Gives a space to a partial argument that is first met as a slice, such as `x[:, 1:]` after a graph break."""
+        space, (_, column) = tokens
+        if column and is_whole_axis(window, column, space.columns):
+            width = shape(operand(window))[column.dim]
+            whole = Tokens(Space(space.sequences, width, space.device), tokens.layout)
+            if self.can_compute(width) and self._is_window(window, whole):
+                self.windows.add(window)
+                self._label(operand(window), whole)
 
     def _shifts(self, node: fx.Node, tokens: Tokens) -> dict[fx.Node, Shift]:
         column = tokens.layout.column

@@ -36,6 +36,26 @@ def test_one_that_needs_a_missing_row_has_it_finished():
     assert list(stats(compiled[0]).finished.values()) == [1]
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("columns", [slice(1, None), slice(None, -1), slice(None, None, 2)], ids=str)
+def test_a_second_model_packs_on_a_slice_of_the_columns(columns, trains):
+    def pooled(first, second, keep):
+        x = second(first(**batch), keep)
+        return (x * keep[..., None]).sum(1)
+
+    def second(x, keep):
+        return layer(x[:, columns], key_mask(keep))
+
+    eager, layer, batch = Encoder(layers=1), Layer(), batches()[2]
+    compiled, keep = (compiled_copy(eager), compiled_copy(second)), batch["attention_mask"].bool()[:, columns]
+    with torch.set_grad_enabled(trains):
+        assert_same(pooled(*compiled, keep), pooled(eager, second, keep))
+        assert all(stats(each).packed_calls == 1 and not stats(each).finished for each in compiled)
+        wider = F.pad(keep, (1, -1), value=True)
+        with reading_pad_rows():
+            assert_same(pooled(*compiled, wider), pooled(eager, second, wider))
+
+
 def test_both_learn_from_a_read_of_the_last_output_and_forget_it_together():
     (compiled, eager), batch = two_models(), batches()[2]
     keep = batch["attention_mask"].bool()
