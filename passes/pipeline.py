@@ -25,7 +25,7 @@ from ragged_compile.passes.lower.equal_sizes import equate_sizes
 from ragged_compile.passes.lower.expanded_inputs import spell_out_expansions
 from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
-from ragged_compile.passes.lower.memory_order import keep_drawing_order
+from ragged_compile.passes.lower.memory_order import keep_layouts
 from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
 from ragged_compile.passes.lower.quantized import has_quantized_weights, simplify_quantization
 from ragged_compile.passes.lower.simplify import simplify
@@ -94,7 +94,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], around: Surroun
             make_mutation_explicit(build, trains=bool(learned_values(graph)))
             spell_out_expansions(build)
             canonicalize(build)
-            keep_drawing_order(build)
+            keep_layouts(build)
             simplify(build, trains=bool(learned_values(graph)))
             simplify_quantization(build)
             separate_reductions(build)

@@ -1,4 +1,4 @@
-"""Keeps a tensor's order in memory where an op can see it. A random op, for one, draws its numbers in that order.
+"""Keeps a tensor's order in memory for the ops that can see it, as a random op and a raw kernel do.
 
     rand_like(ones_like(x.mT))   ->   rand_like(full(...).mT.contiguous().mT)
 
@@ -8,7 +8,17 @@ A rewrite may change how a result lies in memory, but the node's fake value stil
 from torch import Tensor, fx
 
 from ragged_compile._compat import aten, size_hint
-from ragged_compile.passes.graph.nodes import Builder, has_effects, is_random, is_sdpa, is_tensor, shape, value
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    has_effects,
+    is_foreign,
+    is_random,
+    is_sdpa,
+    is_tensor,
+    packet,
+    shape,
+    value,
+)
 
 
 def memory_order(x: Tensor) -> list[int]:
@@ -35,9 +45,17 @@ def laid_out_as(like: Tensor, node: fx.Node, build: Builder) -> fx.Node:
     return build.call(aten.permute.default, dense, [order.index(axis) for axis in range(like.ndim)])
 
 
-def keep_drawing_order(build: Builder) -> None:
-    """Lays out the tensor that each random op takes as its pattern just as the model had it."""
-    for node in [node for node in build.graph.nodes if is_random(node) and has_effects(node) and not is_sdpa(node)]:
-        pattern = next(iter(node.args), None)
-        if isinstance(pattern, fx.Node) and is_tensor(pattern) and len(shape(pattern)) > 1 and is_dense(value(pattern)):
-            node.update_arg(0, laid_out_as(value(pattern), pattern, build.before(node)))
+def sees_layout(node: fx.Node) -> bool:
+    """Tells whether an op may depend on how its operands lie in memory."""
+    draws = is_random(node) and has_effects(node) and not is_sdpa(node)
+    return draws or is_foreign(node) or packet(node) in (aten.view, aten.view_as_complex)
+
+
+def keep_layouts(build: Builder) -> None:
+    """Lays out the operands of each such op just as the model had them."""
+    for node in list(filter(sees_layout, build.graph.nodes)):
+        for source in (x for x in node.all_input_nodes if is_tensor(x) and x.op != "placeholder" and len(shape(x)) > 1):
+            if is_dense(value(source)):
+                node.replace_input_with(source, laid_out_as(value(source), source, build.before(node)))
+            elif is_random(node) and is_tensor(node) and shape(node) == shape(source):  # Its result shows the order.
+                node.replace_input_with(source, laid_out_as(value(node), source, build.before(node)))

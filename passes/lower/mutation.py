@@ -117,7 +117,10 @@ def _result(node: fx.Node, op: Any, build: Builder) -> fx.Node:
     if op is None:
         raise _refuse(node, "has no out-of-place form")
     if op is not aten.copy.default:
-        return build.cast(build.call(op, *node.args, **node.kwargs), value(target).dtype)
+        # The tracer leaves out an argument that has its default, and the out-of-place form may have no default for it.
+        required = [x.name for x in _compat.schema(op).arguments[len(node.args) :] if not x.has_default_value()]
+        named = {name: argument(node, name) for name in required} | dict(node.kwargs)
+        return build.cast(build.call(op, *node.args, **named), value(target).dtype)
     source = operand(node, 1)
     if value(source).device != value(target).device or not build.can_compute(*shape(target)):
         return build.call(op, *node.args)

@@ -28,6 +28,7 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
+from ragged_compile.passes.lower.memory_order import sees_layout
 from ragged_compile.passes.rules import Op, is_a
 
 
@@ -51,15 +52,9 @@ def _unchanged_operand(node: fx.Node) -> fx.Node | None:
     return operand(node) if shape(node) == shape(operand(node)) else None
 
 
-def _sees_layout(node: fx.Node) -> bool:
+def _is_seen(node: fx.Node) -> bool:
     """Returns whether a user of the node, directly or through views, may depend on how it lies in memory."""
-    return any(
-        is_foreign(user)
-        or packet(user) in (aten.view, aten.view_as_complex)
-        or (is_random(user) and has_effects(user))  # A random op draws in memory order.
-        or (is_a(user, Op.VIEW | Op.COPY) and _sees_layout(user))
-        for user in node.users
-    )
+    return any(sees_layout(user) or (is_a(user, Op.VIEW | Op.COPY) and _is_seen(user)) for user in node.users)
 
 
 def _identity(node: fx.Node) -> Any:
@@ -102,7 +97,7 @@ def simplify(build: Builder, trains: bool) -> None:
         same = _unchanged_operand(node) if is_a(node, Op.VIEW | Op.COPY) else None
         if trains and same is not None and is_a(node, Op.COPY):  # A backward may need what is overwritten.
             same = None if packet(node) is aten.detach or _compat.storage_id(value(same)) in overwritten else same
-        if same is not None and not (is_a(node, Op.COPY) and (escapes or _sees_layout(node))):
+        if same is not None and not (is_a(node, Op.COPY) and (escapes or _is_seen(node))):
             replace(node, same)
         elif same is not None and packet(node) is aten.cat:
             replace(node, build.before(node).call(aten.clone.default, same, memory_format=torch.contiguous_format))

@@ -109,20 +109,27 @@ class MaskedAttention(Mixer):
     def _visible_keys(self, needs: Needs) -> Need:
         return needs.inputs.visible_keys(self.mask, needs.axes.spaces_of(self)[1])
 
-    def _refuse_outliers(self, builder: PackedBuilder, score_limit: float, mask_index: int | None) -> None:
-        """Makes a call run padded if its inputs hold large values in hidden rows, such as -9999 for padding.
+    def _outliers(self, needs: Needs, score_limit: float) -> Need:
+        """Returns the hidden keys that enter the first layer with large values, such as -9999 for padding.
 
-        Those rows' scores are never computed, and they could outweigh a finite fill.
+        Their scores are never computed, and could outweigh a finite fill. A value whose tokens aren't the keys' own
+        counts as a whole.
         """
-        needs, mixers = builder.row_sets.needs, builder.row_sets.needs.analysis.mixers
-        keys, ports = needs.axes.spaces_of(self)[1], [port.node for port in self.ports() if port.is_key]
-        before = ancestors(ports, lambda x: x not in mixers and not (is_tensor(x) and not value(x).is_floating_point()))
-        given = sorted(x for x in before & needs.analysis.data - needs.analysis.computed if x.op == "placeholder")
-        hidden = needs.inputs.outside(self._visible_keys(needs), keys)
-        for node in (x for x in given if x in needs.axes.tokens and needs.axes.tokens[x].space is keys):
-            large = needs.inputs.marked(node, needs.axes.tokens[node], least=largest_input(score_limit))
-            rows = builder.row_sets.index(keys), builder.row_sets.kept(large & hidden)
-            check = fx.node.has_side_effect(Selection.require_no_outliers)
+        analysis, keys, found = needs.analysis, needs.axes.spaces_of(self)[1], NONE
+        ports = [port.node for port in self.ports() if port.is_key] if score_limit else []
+        layers = ancestors(ports, lambda x: x in analysis.computed and x not in analysis.mixers)
+        entering = {x for node in layers for x in node.all_input_nodes} & analysis.data - analysis.computed
+        for node in (x for x in sorted(entering) if is_tensor(x) and value(x).is_floating_point()):
+            own = needs.axes.tokens.get(node)
+            tokens = own if own and own.space is keys else Tokens(keys, Layout(None, None))
+            found |= needs.inputs.marked(node, tokens, least=largest_input(score_limit))
+        return found & needs.inputs.outside(self._visible_keys(needs), keys)
+
+    def _refuse_outliers(self, builder: PackedBuilder, score_limit: float, mask_index: int | None) -> None:
+        """Makes a call run padded if it has any outliers. `reads` must have asked for them, so that `select` can."""
+        row_sets, check = builder.row_sets, fx.node.has_side_effect(Selection.require_no_outliers)
+        if (outliers := self._outliers(row_sets.needs, score_limit)) != NONE:
+            rows = row_sets.index(row_sets.needs.axes.spaces_of(self)[1]), row_sets.kept(outliers)
             builder.once(check, builder.selection, *rows, mask_index, source_line(self.node))
 
 
@@ -264,6 +271,7 @@ class Attention(MaskedAttention):
         given = self.given
         queries, keys = (Tokens(space, space.layout(0, _TOKENS)) for space in needs.axes.spaces_of(self))
         visible = self.keys_for(need, needs)
+        self._outliers(needs, self.score_limit)
         reads: list[RowRead | PairRead] = [RowRead(given.query, queries, need)]
         reads += [RowRead(source, keys, visible) for source in (given.key, given.value)]
         reads += [PairRead(bias, self._sides(bias, need, needs)) for bias in self.mask.biases]

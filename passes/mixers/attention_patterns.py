@@ -172,6 +172,9 @@ class ScoreRebuilder:
             capped, found.softcap = found.softcap, 1.0
             return found.mask is None and not capped
         if op in (aten.mul, aten.div):
+            # A tensor factor is folded into the queries, where it could overflow as it doesn't in wider scores.
+            if number(other) is None and value(found.query).dtype == torch.float16 != value(node).dtype:
+                return False
             return self._scale(found, other, op is aten.div, rank)
         if op in (aten.add, aten.sub):
             if is_tensor(other):
@@ -256,6 +259,8 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     # A kernel rounds no more coarsely than its operands do, so it can't follow a cast to any other narrow type.
     usual = {torch.float32, torch.float64, value(query).dtype, value(values).dtype}
     if not usual.issuperset([*weights.dtypes, *(value(node).dtype for node in chain)]):
+        return None
+    if torch.promote_types(value(query).dtype, value(values).dtype) != value(query).dtype:  # They would be narrowed.
         return None
     shapes = [shape(node) for node in (query, keys, values, product, *chain)]
     if any(len(sizes) not in (3, 4) or not build.can_compute(*sizes) for sizes in shapes):

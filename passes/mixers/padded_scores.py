@@ -164,6 +164,10 @@ class PaddedScores(MaskedAttention):
         patterns = (node for node in over_pairs if packet(node) in (aten.tril, aten.triu) or not _has_a_product(node))
         return self.mask.may_be_causal or any(patterns)
 
+    @property
+    def _score_limit(self) -> float:
+        return limit_for(self.mask.fill, value(self.scores).dtype)
+
     def describe(self) -> str:
         return f"{dataclasses.replace(self.mask, biases=()).describe()}, on padded scores"
 
@@ -180,6 +184,7 @@ class PaddedScores(MaskedAttention):
         (queries, keys), visible = needs.axes.spaces_of(self), self._visible_keys(needs)
         if need == ALL and (queries is keys or not needs.can_pack(self.values)):
             return None
+        self._outliers(needs, self._score_limit)
         sides = (Tokens(queries, queries.layout(0, QUERY)), need), (Tokens(keys, keys.layout(0, KEY)), visible)
         others = {source for step in self.steps[1:] for source in step.all_input_nodes}.difference(self.steps)
         padded = [
@@ -202,7 +207,7 @@ class PaddedScores(MaskedAttention):
 
         softmax, (queries, keys) = self.steps[0], needs.axes.spaces_of(self)
         scores, unread = builder.padded[self.scores], builder.ask(Selection.dropped, queries, needs.of[self.output])
-        if limit := limit_for(self.mask.fill, value(self.scores).dtype):
+        if limit := self._score_limit:
             self._refuse_outliers(builder, limit, None)
             scores = builder.call(require_small, scores, unread, limit, source_line(softmax))
         weights = builder.call(softmax.target, scores, -1, *softmax.args[2:], **softmax.kwargs)

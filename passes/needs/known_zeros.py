@@ -39,11 +39,11 @@ class Zeros:
         return ALL if is_shown else self.nonzero_rows(source, depth)
 
     def _may_be_infinite(self, factor: fx.Node) -> bool:
-        """Tells whether a factor that comes from the call's inputs could turn a zero into NaN."""
+        """Tells whether a factor is worked out in a way that could give infinity, and so turn a zero into NaN."""
         while is_a(factor, Op.MOVES) and not is_a(factor, Op.JOIN) and factor not in self.analysis.computed:
             factor = operand(factor)
-        is_given = factor in self.analysis.data and factor not in self.analysis.computed
-        return is_given and is_tensor(factor) and value(factor).is_floating_point()
+        is_trusted = factor in self.analysis.computed or factor.meta.get("is_state") or number(factor) is not None
+        return not is_trusted and is_tensor(factor) and value(factor).is_floating_point()
 
     def nonzero_rows(self, node: fx.Node, depth: int = _DEEPEST) -> Need:
         """Returns the rows outside which the node is known to be zero. It looks back through at most `depth` ops."""

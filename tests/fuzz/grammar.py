@@ -146,6 +146,8 @@ LAYERS = {  # rebind `x`
     "noise-after-a-write": "t = x.new_zeros(2, 8); t.mT.copy_(self.a.bias.view(8, 2).detach()); "
     "u = (t.mT * 2).add_(1); x = x + torch.randn_like(u).flatten() * 0.1",
     "noise-in-another-order": "x = x + torch.empty_like(x.mT, dtype=torch.float32).uniform_().mT * 0.1",
+    "noise-like-a-chunk": "x = x + torch.randn_like((x.mT.contiguous().float() * 2).chunk(2, 1)[1]).mT.mean(2, True)",
+    "coin": "x = x * torch.empty(B, 1, 1).bernoulli_(0.5).add_(1)",
     "written-twice": "x = torch.empty_like(x).copy_(torch.empty_like(x).copy_(x) + x.detach() * 0.1)",
     "rounded-experts": "t = (torch.stack([self.a.weight, self.b.weight]) * 9)[ids.flatten() % 2].to(torch.int8); "
     "x = torch.bmm(x.reshape(B * S, 1, 16), t.to(x.dtype)).view(B, S, 16) / 9",

@@ -35,6 +35,7 @@ def test_a_zeroed_output_gets_its_gradient_in_the_pad_rows_too(name):
 FACTORS = {
     "a logarithm": lambda keep: (keep * 2.0).log(),
     "a reciprocal": lambda keep: 1 / keep.float(),
+    "a table of positions": lambda keep: (keep.shape[1] - 1.0 - torch.arange(keep.shape[1])).log()[None],
     "a fill": lambda keep: torch.where(keep, 1.0, torch.inf),
 }
 

@@ -146,6 +146,30 @@ def test_features_that_are_padded_with_a_large_number(name):
         assert_same(compiled(x, keep), encode(x, keep))
 
 
+BEFORE_THE_LAYERS = {
+    "a first token": lambda x, keep: (F.pad(x, (0, 0, 1, 0)), F.pad(keep, (1, 0), value=True)),
+    "every other frame": lambda x, keep: (x[:, ::2], keep[:, ::2]),
+    "an op with no rule": lambda x, keep: (F.prelu(x, x.new_ones(1)), keep),
+    "standardising": lambda x, keep: (x.clamp(min=-20) * torch.where(x < -100, 1e4, 1), keep),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_THE_LAYERS)
+def test_such_features_are_noticed_after_other_steps(name):
+    def encode(x, keep):
+        x, keep = BEFORE_THE_LAYERS[name](x, keep)
+        heads = project(x)[:, None]
+        return pooled(SPELLINGS["added"](heads, heads, heads, key_mask(keep))[:, 0], keep)
+
+    project, compiled, keep = torch.nn.Linear(6, 8).double(), compiled_copy(encode), keep_of([9, 5, 3])
+    x = torch.randn(3, 9, 6).double() * 3
+    assert_same(compiled(x, keep), encode(x, keep))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    x[~keep] = -9999
+    with too_large():
+        assert_same(compiled(x, keep), encode(x, keep))
+
+
 def test_such_features_pack_under_a_strong_mask_that_is_known_only_by_value():
     def encode(x, mask):
         heads = project(x)[:, None]

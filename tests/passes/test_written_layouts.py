@@ -68,3 +68,31 @@ def test_a_random_op_draws_in_the_order_of_the_models_own_tensor(name):
 @pytest.mark.filterwarnings("ignore:.*draws random numbers into a part")
 def test_a_draw_into_a_part_of_a_tensor_runs_padded():
     assert drawn(lambda x: (x[..., ::2].normal_(), x)[1]).fallbacks == {"unsupported-graph": 1}
+
+
+@torch.library.custom_op("layouts::as_it_lies", mutates_args=())
+def as_it_lies(x: torch.Tensor) -> torch.Tensor:
+    """Reads its operand as dense memory, as a C kernel would."""
+    return x.as_strided([x.numel()], [1]).view(x.shape).clone()
+
+
+as_it_lies.register_fake(lambda x: x.new_empty(x.shape))
+SEEN = {
+    "through a product": lambda x: as_it_lies(x.mT.contiguous() * 2).mT,
+    "through a cast": lambda x: as_it_lies(x.mT.contiguous().double()).mT.float(),
+    "after a memory format": lambda x: as_it_lies(
+        x.mT.to(torch.double, memory_format=torch.contiguous_format)
+    ).mT.float(),
+    "by a complex view": lambda x: torch.view_as_complex(x[..., :2].mT.contiguous().mT.contiguous() * 2).abs()[
+        ..., None
+    ],
+    "by a view of its bits": lambda x: x[..., :4].mT.contiguous().double().view(torch.int64).mT[..., :1].sign(),
+    "by noise like a chunk": lambda x: torch.randn_like((x.mT.contiguous() * 2).chunk(2, 1)[1]).mT[..., :1],
+    "by a coin": lambda x: x * torch.empty_like(x).bernoulli_(0.5) * torch.empty_like(x).bernoulli_(),
+}
+
+
+@pytest.mark.parametrize("name", SEEN)
+def test_an_op_that_sees_memory_finds_it_as_the_model_left_it(name):
+    table = torch.randn(3, 13, WIDTH)
+    assert drawn(lambda x: SEEN[name](x + table)).packed_calls == 1
