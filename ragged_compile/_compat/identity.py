@@ -91,6 +91,8 @@ class Describer:
             constants = [
                 (name, x) for base in bases for name, x in vars(base).items() if name[0] != "_" and _is_constant(x)
             ]
+            if bases and issubclass(kind, enum.Enum):  # Dynamo looks a member up by its name or value with no guard.
+                constants += [(name, self.describe(member.value)) for name, member in kind.__members__.items()]
             methods += [[(name, [repr(x)]) for name, x in constants]] * bool(constants)
             if others := [*self._patches_of_torch(kind), *self._field_defaults(kind)]:
                 methods.append(others)

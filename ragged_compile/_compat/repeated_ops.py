@@ -35,11 +35,6 @@ def _storage(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
-def _has_history(x: Tensor) -> bool:
-    """Tells whether a view of `x` would be recorded by autograd, which a result of `detach` must not be."""
-    return x.requires_grad and torch.is_grad_enabled()
-
-
 def _is_plain(x: Any) -> bool:
     """Tells whether `x` is an ordinary fake tensor. One that has known values could size a result by those."""
     is_fake = type(x) is FakeTensor and (x.constant is None or not x.constant.numel()) and x.layout is torch.strided
@@ -121,7 +116,8 @@ class _Result(NamedTuple):
             if any(x is other for other in earlier):
                 return None
             base = next((at for at, other in enumerate(earlier) if _storage(other) == _storage(x)), None)
-            if base is not None and (earlier[base].dtype != x.dtype or _has_history(earlier[base])):
+            # A repeat is made as a view, so it would require a gradient as its base does, even after `detach`.
+            if base is not None and (earlier[base].dtype != x.dtype or earlier[base].requires_grad):
                 return None
             with in_kernel_invocation_manager(x.fake_mode):
                 layout = x.shape, x.stride(), x.storage_offset()

@@ -1,5 +1,6 @@
 """`warmup`, which compiles graphs and captures CUDA graphs before traffic arrives, from variations of one call."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +14,10 @@ from ragged_compile.api.compile import stats
 from ragged_compile.api.recipes import recipe_of
 from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.running import unrecorded, warming_up
+from ragged_compile.frontend.entry import uncompiled
+from ragged_compile.frontend.function_copies import models_of
 from ragged_compile.frontend.model import find
-from ragged_compile.integrations.libraries import usual_call
+from ragged_compile.integrations.libraries import targets_of, usual_call
 
 log = logging.getLogger("ragged_compile")
 
@@ -127,6 +130,20 @@ def _generating(model: Any, settings: Any) -> Callable[..., Any]:
     return functools.partial(model.generate, **kept, min_new_tokens=_STEPS, max_new_tokens=_STEPS)
 
 
+@contextlib.contextmanager
+def keeping_buffers(model: Any) -> Iterator[None]:
+    """Undoes what made-up calls write to a model's buffers, such as a batch norm's statistics in training mode."""
+    modules = targets_of(_compat.original_module(model)) or models_of(uncompiled(model))
+    kept = [(x, x.clone()) for module in modules for x in module.buffers() if type(x) is Tensor and not x.is_meta]
+    try:
+        yield
+    finally:
+        for buffer, old in kept:
+            if buffer.layout == torch.strided and buffer.shape == old.shape and not torch.equal(buffer, old):
+                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                    buffer.copy_(old)
+
+
 def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """Compiles a compiled model's graphs, and on CUDA captures every token bucket, from one example call.
 
@@ -143,11 +160,12 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
         others = [each for other in ((args, kwargs), *others) for each in _with_and_without_padding(other)]
     with torch.no_grad(), warming_up(), RandomState(_compat.tree_leaves((args, kwargs))):
         call(*args, **kwargs)
-        for other in others:
-            _try(call, *other)
-        with unrecorded():
-            for other in _smaller_calls((args, kwargs)):
+        with keeping_buffers(model):
+            for other in others:
                 _try(call, *other)
+            with unrecorded():
+                for other in _smaller_calls((args, kwargs)):
+                    _try(call, *other)
     if compiled and recipe and recipe not in compiled.store.warmups:
         compiled.store.warmups.append(recipe)
 

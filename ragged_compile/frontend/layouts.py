@@ -50,5 +50,17 @@ def write_back(copies: list[Copy]) -> None:
     An inference tensor doesn't count its writes, so its values are compared instead.
     """
     for original, plain in copies:
-        if not torch.equal(plain, original) if plain.is_inference() else _compat.version_of(plain) > 1:
-            original.copy_(plain)
+        values = plain.as_strided(original.shape, (original.shape[1], 1))
+        if not torch.equal(values, original) if plain.is_inference() else _compat.version_of(plain) > 1:
+            original.copy_(values)
+        if (plain.shape, plain.stride()) != (values.shape, values.stride()):  # The model has reshaped it in place.
+            strides = {1: original.stride(1), original.shape[1]: original.stride(0)}
+            original.as_strided_(plain.shape, [strides.get(stride, 1) for stride in plain.stride()])
+
+
+def with_originals(result: Any, copies: list[Copy]) -> Any:
+    """Returns the model's result with the caller's own tensor in place of any copy that it has handed back."""
+    originals = {id(plain): original for original, plain in copies}
+    if not any(id(leaf) in originals for leaf in _compat.tree_leaves(result)):
+        return result
+    return _compat.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)

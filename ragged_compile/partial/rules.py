@@ -22,8 +22,8 @@ from ragged_compile.partial.memory import Draft
 from ragged_compile.passes.rules import PROPERTIES, RULES, Op, along, pointwise, reduction
 
 NOTHING = torch.zeros((), dtype=torch.bool, device="cpu")
-SWAMPS = 1e9  # Adding a term this large leaves nothing of an activation but rounding.
-_LARGEST_SWAMPED = 1e4  # That is taken to hold only for activations below this size.
+SWAMPS = 1e9  # An added term must be at least this large to count as a mask.
+_ROUNDING_MARGIN = 8
 
 NamedArguments = dict[str, Any]  # An op's arguments by name, with a `Draft` for each operand that lacks elements.
 TableOf = Callable[[Any], Tensor]
@@ -137,8 +137,10 @@ def _sum(op: Any, given: NamedArguments) -> Effect:
     least, largest = _extremes(terms[0], flags)
     (draft,) = (x for x in (given["self"], given["other"]) if type(x) is Draft)
     draft.memory.clean()
-    are_small = draft.tensor.abs().amax() < _LARGEST_SWAMPED  # The real rows stand for the missing ones here.
-    hidden = (((largest <= -SWAMPS) | (least >= SWAMPS)) & are_small).cpu()
+    # The sum must round the operand away. Its real rows stand for the missing ones here.
+    precision = torch.finfo(torch.result_type(draft.tensor, terms[0])).eps
+    enough = (draft.tensor.abs().amax().double() * (_ROUNDING_MARGIN / precision)).clamp(min=SWAMPS)
+    hidden = ((largest <= -enough) | (least >= enough)).cpu()
     return Effect(flags & ~hidden, needs_zeros=bool((flags & hidden).any()))
 
 

@@ -174,6 +174,9 @@ def _on_all_memory(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         plain.grad = args[0].grad if is_leaf else None
         # The memo knows `plain` by its id, so it must stay alive or that id could be reused.
         args[1].setdefault(id(args[1]), []).append(plain)
+        # A plain view of its real rows may have had the memory copied already, while that still lacked the others.
+        if (copied := args[1].get("torch", {}).get(_compat.storage_id(plain))) is not None:
+            copied.copy_(plain.untyped_storage())
     return function(plain, *args[1:], **kwargs)
 
 
@@ -186,7 +189,8 @@ def _on_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with _compat.without_subclass_overrides(), _compat.without_dispatch():
         result = function(*args, **kwargs)
         for x in unswapped:
-            x.draft = x.draft.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+            empty = torch.empty(0, dtype=x.dtype, device=x.device)  # Setting its data may have changed both.
+            x.draft = empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
     return result
 
 

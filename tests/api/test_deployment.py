@@ -1,5 +1,6 @@
 """Warm-up for all traffic, compiling in the background, and worker processes."""
 
+import copy
 import multiprocessing
 import pickle
 import random
@@ -139,3 +140,29 @@ def test_a_worker_packs_without_tracing(method):
     worker.join()
     assert_same(result, eager(**batch)[real_of(batch)])
     assert (packed_calls, traced) == (1 + (method == "fork"), 0)
+
+
+RESHAPES = {
+    "a new axis": lambda x: x.unsqueeze_(-1),
+    "a transpose": lambda x: x.t_(),
+    "a write and a new axis": lambda x: x.mul_(2).unsqueeze_(0),
+    "nothing": lambda x: x,
+}
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("name", RESHAPES)
+def test_a_slice_that_the_model_reshapes_or_hands_back_is_the_callers_own(name):
+    class Reshapes(Encoder):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask)[:, 0], RESHAPES[name](attention_mask)
+
+    model, batch, results = compiled_copy(eager := Reshapes(layers=1)), batches()[0], []
+    for each in model, eager:
+        whole = copy.deepcopy(batch)
+        given = {key: x[:, :-1] for key, x in whole.items()}
+        first, mask = each(**given)
+        assert mask is given["attention_mask"]
+        results.append((first, mask.add_(1), whole))
+    torch.testing.assert_close(*results)
+    assert ragged_compile.stats(model).graphs

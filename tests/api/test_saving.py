@@ -14,6 +14,7 @@ import torch
 
 import ragged_compile
 from ragged_compile import FallbackWarning
+from ragged_compile.frontend.model import find
 from ragged_compile.frontend.saving import archive
 from ragged_compile.kernels import registry
 from tests.support.checks import compiled_copy, run_both, step_of, traced_graphs
@@ -288,3 +289,27 @@ def test_mistakes_are_named(program, tmp_path):
         ragged_compile.save(compiled_copy(Encoder()), tmp_path / "program")
     with pytest.raises(FileNotFoundError, match="no folder"):
         ragged_compile.save(ragged_compile.load(Encoder(layers=1), program), tmp_path / "absent" / "program")
+
+
+class WithStatistics(Encoder):
+    def __init__(self):
+        super().__init__(layers=1)
+        self.norm = torch.nn.BatchNorm1d(32)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, input_ids, attention_mask):
+        self.calls += self.training
+        return self.norm(super().forward(input_ids, attention_mask)[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+def test_made_up_calls_leave_a_training_models_buffers_alone(tmp_path):
+    model, batch = compiled_copy(eager := WithStatistics().eval()), batches()[0]
+    ragged_compile.warmup(model, **batch)
+    ragged_compile.save(model, path := tmp_path / "program")
+    stale = ragged_compile.load(copy.deepcopy(eager).train(), path, cudagraphs="off")
+    assert ragged_compile.stats(stale).calls == 0 and find(stale).store.warmups
+    torch.testing.assert_close(stale.state_dict(), eager.state_dict())
+    ragged_compile.warmup(model.train(), **batch)
+    eager.train()(**batch)  # The example itself is a real call.
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ragged_compile._compat import features
 from ragged_compile.passes import pipeline
 from ragged_compile.passes.graph.nodes import is_tensor, value
-from tests.support.checks import check_trains, compiled_copy, forget_graphs, run_both, traced_graphs
+from tests.support.checks import check_packs, check_trains, compiled_copy, forget_graphs, run_both, traced_graphs
 from tests.support.models import DECODER, ENCODER, Encoder, batches, stock
 
 SETTINGS = dict(max_new_tokens=3, min_new_tokens=3, do_sample=False)
@@ -119,3 +119,9 @@ def test_a_repeat_has_no_gradient_that_the_first_result_gained_later(name):
 
     eager = Encoder(between=between, head=lambda x, keep: x[:, 0].square().mean())
     check_trains(eager, batches()[:1], share=0.9)
+
+
+def test_a_weight_that_is_detached_twice_without_gradients():
+    weight = torch.nn.Parameter(torch.randn(32))
+    eager = Encoder(between=lambda x, keep: x * weight.view(1, 32).detach() + weight.view(1, 32).detach())
+    check_packs(eager, batches()[:1], strict=True)

@@ -102,6 +102,8 @@ READS = {
     "saved": "seen.append(saved_and_loaded(t.detach()))",
     "deep-copied": "seen.append(copy.deepcopy(t.detach()))",
     "deep-copied-with-others": "seen.extend(copy.deepcopy([t.detach() + step for step in range(9)]))",
+    "deep-copied-after-a-view": "seen.append(copy.deepcopy([t.detach()[:1, :1], t.detach()])[1])",
+    "as-a-wider-parameter": "seen.append(torch.nn.ParameterList([t.detach().clone()]).double()[0].detach() * 1)",
     "in-a-thread": "seen.append(in_a_thread(t.detach().sum))",
 }
 GRADIENTS = {

@@ -137,6 +137,7 @@ def _swap(owner, name, new):
 
 _HALVES = (lambda x: x * 0.5).__code__
 # Each is a line of the model, and an edit that its user makes before the next run, which finds the cache.
+_ANOTHER_MODE = enum.Enum("Mode", {"USUAL": 0.5}, module=helpers.__name__)
 EDITS = {
     "global": ("x = x * helpers.SCALE", _with_another_scale),
     "memoised": ("x = x * helpers.remembered()", _with_another_scale),
@@ -157,7 +158,8 @@ EDITS = {
     ),
     "field": ("x = x * helpers.Settings().scale", _swap(helpers.Settings.__init__, "__defaults__", (0.5,))),
     "property": ("x = x * helpers.Settings().twice", _edit(helpers.Settings, "twice", property(lambda self: 0.5))),
-    "enum": ("x = x * helpers.Mode.USUAL.value", _edit(helpers, "Mode", enum.Enum("Mode", {"USUAL": 0.5}))),
+    "enum": ("x = x * helpers.Mode.USUAL.value", _edit(helpers, "Mode", _ANOTHER_MODE)),
+    "enum-by-name": ("x = x * helpers.Mode['USUAL'].value", _edit(helpers, "Mode", _ANOTHER_MODE)),
     "class-attribute": ("x = x * helpers.Holder().scale", _edit(helpers.Holder, "scale", 0.5)),
     "private-attribute": ("x = helpers.Holder.apply(x)", _edit(helpers.Holder, "_hidden", 0.5)),
     "function-of-torch": ("x = torch.tanh(x)", _edit(torch, "tanh", torch.sin)),

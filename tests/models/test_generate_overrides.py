@@ -68,3 +68,13 @@ def test_the_cache_is_freed_without_the_cycle_collector():
         assert caches and all(cache() is None for cache in caches)
     finally:
         gc.enable()
+
+
+def test_a_patched_processor_of_the_librarys_sees_eagers_scores():
+    model, results, kind = compiled_copy(eager := one_layer()), [], transformers.RepetitionPenaltyLogitsProcessor
+    for each in model, eager:
+        seen = []
+        with mock.patch.object(kind, "__call__", lambda self, ids, x, seen=seen: (seen.append(x.clone()), x)[1]):
+            results.append((generate(each, repetition_penalty=1.2), seen))
+    assert_same(*results)
+    assert results[0][1] and stats(model).packed_calls

@@ -152,3 +152,46 @@ def test_finishing_repeats_no_write():
     got, want = ([each(**batch) for _ in range(2)] for each in (model, eager))
     assert all(map(lacks_rows, got))
     assert_same([*got, model.calls], [*want, eager.calls])
+
+
+CONVERSIONS = {
+    "a module's cast": lambda module: module.bfloat16(),
+    "a wider cast": lambda module: module.double(),
+    "new data": lambda module: setattr(module[0], "data", module[0].data.half()),
+}
+COPIED_TOGETHER = {
+    "a first column": lambda x: {"first": x[:, 0], "all": x},
+    "each sequence": list,
+    "a nested view": lambda x: [(x[0, :2],), x.mT],
+}
+
+
+def both_outputs():
+    model, batch = compiled_copy(eager := Encoder(layers=1)), batches()[0]
+    got = model(**batch)
+    assert lacks_rows(got)
+    return got, eager(**batch)
+
+
+@MAY_READ
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_parameter_made_from_an_output_can_change_its_type(name):
+    modules = [torch.nn.ParameterList([torch.nn.Parameter(x.clone())]) for x in both_outputs()]
+    for module in modules:
+        CONVERSIONS[name](module)
+    assert_same(*(module[0] * 1 for module in modules), tolerance=2e-2)
+
+
+@MAY_READ
+@pytest.mark.parametrize("name", COPIED_TOGETHER)
+def test_a_deep_copy_has_every_row_though_a_plain_view_came_first(name):
+    assert_same(*(copy.deepcopy(COPIED_TOGETHER[name](x)) for x in both_outputs()))
+
+
+@MAY_READ
+@pytest.mark.parametrize("dtype, scale", [(torch.float32, 100), (torch.float64, 1)])
+def test_a_row_that_an_added_mask_hides_whole_still_shows_its_scores(dtype, scale):
+    keep = batches()[0]["attention_mask"].to(dtype)
+    mask = -1e9 * (1 - keep[:, :, None] * keep[:, None])
+    sums = [(x.to(dtype) @ x.to(dtype).mT * scale + mask) - mask for x in both_outputs()]
+    torch.testing.assert_close(sums[0] + 0, sums[1], rtol=1e-3, atol=64 if dtype == torch.float32 else 1e-3)

@@ -6,6 +6,7 @@ have changed, a step runs every sequence and copies the cache.
 """
 
 import contextvars
+import inspect
 import sys
 import threading
 import traceback
@@ -51,8 +52,12 @@ class Promises(NamedTuple):
 
 
 def _are_the_librarys(items: Iterable[Any]) -> bool:
-    """Returns whether all the items are defined in transformers, so that we know what they read."""
-    return all(_compat.is_from(item, "transformers") for item in items)
+    """Returns whether all the items are transformers' own and unpatched, so that we know what they read."""
+    return all(_compat.is_from(item, "transformers") and not _has_a_patched_call(item) for item in items)
+
+
+def _has_a_patched_call(item: Any) -> bool:
+    return inspect.isfunction(call := type(item).__call__) and not _compat.is_from(call, *_KNOWN_HOMES)
 
 
 def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
