@@ -120,6 +120,7 @@ with features.CORE.needs():
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (
         answer_questions,
+        helpers_of,
         leave_backwards_to_eager,
         settle_flag,
         substitute,

@@ -62,7 +62,8 @@ class Describer:
         own = []
         if inspect.isfunction(item):
             defaults = [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()]
-            own = [digest_of_code(item.__code__), *map(repr, filter(_is_constant, defaults))]
+            # Functions that one factory has made, as torch's poolings are, differ only in their names.
+            own = [item.__name__, digest_of_code(item.__code__), *map(repr, filter(_is_constant, defaults))]
         return own + self._function(vars(item).get("__wrapped__"))
 
     def _patches_of_torch(self, kind: type) -> list[tuple[str, list[str]]]:
@@ -94,6 +95,7 @@ class Describer:
             if bases and issubclass(kind, enum.Enum):  # Dynamo looks a member up by its name or value with no guard.
                 constants += [(name, self.describe(member.value)) for name, member in kind.__members__.items()]
             methods += [[(name, [repr(x)]) for name, x in constants]] * bool(constants)
+            methods += [[("bases", list(map(self._name, kind.__mro__[1:])))]] * bool(bases)
             if others := [*self._patches_of_torch(kind), *self._field_defaults(kind)]:
                 methods.append(others)
             self._classes[kind] = self._name(kind) + f" {digest(methods)}" * bool(methods)

@@ -13,6 +13,7 @@ import torch
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
 from ragged_compile._compat.graphs import holds_a_tensor
+from ragged_compile._compat.unguarded_reads import error_filters
 
 with SUBSTITUTES.needs():
     from torch._dynamo.source import AttrSource
@@ -32,9 +33,7 @@ def _with_categories(stock: Callable[..., Any]) -> Callable[..., Any]:
         if variable.value is not warnings.warn or "message" not in given:
             return stock(variable, tx, args, kwargs)
         category = given["category"].as_python_constant() if "category" in given else UserWarning
-        if any(
-            action == "error" and issubclass(category or UserWarning, kind) for action, _, kind, *_ in warnings.filters
-        ):
+        if issubclass(category or UserWarning, tuple(error_filters())):
             return stock(variable, tx, [variable], {})  # It may raise, and the model may catch that.
         result = stock(variable, tx, [given["message"].realize()], {})
         tx.debug_locals[-1][1].extend([given["category"]] if "category" in given else [])

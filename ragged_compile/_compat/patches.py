@@ -138,8 +138,15 @@ EFFECTS = _substitutes(
     Lifetime.TRACE, "_dynamo.side_effects:SideEffects", "check_allowed_side_effect",
     "Traces through transformers' checkpoints, but through no other with a side effect",
 )  # fmt: skip
+CHECKPOINTS = _substitutes(
+    Lifetime.TRACE, "_dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable", "_call_function",
+    "Leaves a reentrant checkpoint to eager where its gradients would differ",
+)  # fmt: skip
 
 FLOATS = _few_recompiles(Lifetime.TRACE, _BUILDER, "_wrap", "Keeps a float constant until this model changes it")
+LAZY_FLOATS = _few_recompiles(
+    Lifetime.TRACE, "_dynamo.variables.lazy:LazyConstantVariable", "supported_types", "Lets a float become a symbol"
+)
 FIXED_SIZES = _few_recompiles(
     Lifetime.TRACE,
     "_dynamo.variables.tensor:SymNodeVariable",

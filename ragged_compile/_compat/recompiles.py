@@ -3,7 +3,7 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,13 +30,18 @@ class Floats:
         # The key is a frame and a source. The value is None once the float has changed.
         self._seen: dict[Any, float | None] = {}
 
-    def varying(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def varying(self) -> Iterator[None]:
         """Has Dynamo trace a float that has changed as a symbol, until the block ends."""
-        return patches.FLOATS.applied(self._watching)
+        # Dynamo would otherwise take a float for a constant before it has asked what that float is.
+        without_floats = patches.LAZY_FLOATS.applied(lambda kinds: tuple(kind for kind in kinds if kind is not float))
+        with without_floats, patches.FLOATS.applied(self._watching):
+            yield
 
     def _watching(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def wrap(builder: Any, value: Any) -> Any:
             if type(value) is float:
+                builder.allow_lazy_constant = False
                 code = builder.tx.output.root_tx.f_code
                 key = code.co_filename, code.co_firstlineno, builder.name
                 if self._seen.setdefault(key, value) != value:

@@ -1,5 +1,6 @@
 """Gets Dynamo through calls that would break the graph, for our backend alone."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from ragged_compile._compat.unguarded_reads import preceded_by
 
 with SUBSTITUTES.needs():
     from torch._dynamo.exc import unimplemented
-    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.polyfills import getattr_and_trace
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
@@ -85,6 +86,12 @@ def substitute_method(original: Callable[..., Any], ours: Callable[..., Any], on
     patches.METHODS.install(wrap)
 
 
+def helpers_of(function: Any) -> dict[tuple[str, str], Any]:
+    """Returns the functions that a function names among its globals, each by its module's name and its own."""
+    names = (inner := inspect.unwrap(function)).__globals__
+    return {(names["__name__"], x): names[x] for x in inner.__code__.co_names if inspect.isfunction(names.get(x))}
+
+
 def wrap_functions(choose: Callable[[Any], Callable[..., Any] | None]) -> None:
     """Has Dynamo trace `ours(function, ...)` in place of each function for which `choose` returns such an `ours`."""
 
@@ -92,6 +99,8 @@ def wrap_functions(choose: Callable[[Any], Callable[..., Any] | None]) -> None:
         def inline(tx: Any, function: Any, args: Any, *rest: Any, **named: Any) -> Any:
             ours = choose(vars(function).get("fn"))
             if ours and tx.f_code is not ours.__code__ and SUBSTITUTES.is_on and is_our_compile(tx):
+                for home, name in helpers_of(function.fn):  # It is `choose` that has looked at these, and not Dynamo.
+                    install_guard(AttrSource(tx.import_source(home), name).make_guard(GuardBuilder.CLOSURE_MATCH))
                 function, args = _variable_of(ours, tx), [function, *args]
             return stock(tx, function, args, *rest, **named)
 

@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ with SAVING.needs():
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, is_from_local_source
     from torch._dynamo.variables import PythonModuleVariable, SkipFunctionVariable, TorchInGraphFunctionVariable
+    from torch.utils._contextlib import _DecoratorContextManager
 
 _MISSES_CLASS_CONSTANTS = torch.torch_version.TorchVersion(torch.__version__) < "2.13"
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
@@ -71,6 +73,14 @@ class FoldedCall(NamedTuple):
             return _ADDRESS.sub("", repr(self.function(*self.args, **dict(self.kwargs))))
         except Exception as error:
             return f"a {type(error).__name__}"
+
+
+def error_filters() -> list[type[Warning]]:
+    """Lists the kinds of warning that may be raised as errors. A trace can't put off a warning of those kinds."""
+    return [kind for action, _, kind, *_ in warnings.filters if action == "error"]
+
+
+_ERROR_FILTERS = FoldedCall(error_filters, (), ())
 
 
 class Definition(NamedTuple):
@@ -179,7 +189,7 @@ def has_patched_tensor_methods() -> bool:
 def _may_change(read: Read) -> bool:
     """Tells whether a read's result may change within a process, as torch's own state and the environment do."""
     if isinstance(read, FoldedCall):
-        return str(getattr(read.function, "__module__", "")).startswith("torch")
+        return str(getattr(read.function, "__module__", "")).startswith(("torch", "ragged_compile"))
     return not isinstance(read, NameRead) or read.module is None
 
 
@@ -210,6 +220,9 @@ def recording_reads() -> Iterator[Reads]:
         is_lookup = len(args) > 1 and _looks_a_name_up(function) and args[1].is_python_constant()
         if is_lookup and isinstance(args[0].realize(), PythonModuleVariable):
             note(args[0].value.__name__, str(args[1].as_python_constant()))
+        _guard_decorator(function.realize())
+        if vars(function.realize()).get("value") is warnings.warn:
+            reads[_ERROR_FILTERS] = _ERROR_FILTERS.fact()
         if definition := _definition_of(function):
             reads[definition] = definition.fact()
 
@@ -234,6 +247,15 @@ def recording_reads() -> Iterator[Reads]:
         patches.CLASS_CONSTANTS.applied(_guarding_constants) if _MISSES_CLASS_CONSTANTS else contextlib.nullcontext(),
     ):
         yield reads
+
+
+def _guard_decorator(called: Any) -> None:
+    """Guards the kind of a decorator such as `torch.no_grad()`, of which Dynamo checks only that it has a method."""
+    decorator = getattr(vars(called).get("value"), "__self__", None)
+    if called.source and isinstance(decorator, _DecoratorContextManager):
+        install_guard((source := AttrSource(called.source, "__self__")).make_guard(GuardBuilder.TYPE_MATCH))
+        if hasattr(decorator, "mode"):
+            install_guard(AttrSource(source, "mode").make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
 def _guarding_aliases(stock: Callable[..., Any]) -> Callable[..., Any]:

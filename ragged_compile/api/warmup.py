@@ -1,6 +1,5 @@
 """`warmup`, which compiles graphs and captures CUDA graphs before traffic arrives, from variations of one call."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -11,13 +10,12 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.api.compile import stats
+from ragged_compile.api.model_state import keeping_state
 from ragged_compile.api.recipes import recipe_of
 from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.running import unrecorded, warming_up
-from ragged_compile.frontend.entry import uncompiled
-from ragged_compile.frontend.function_copies import models_of
 from ragged_compile.frontend.model import find
-from ragged_compile.integrations.libraries import targets_of, usual_call
+from ragged_compile.integrations.libraries import usual_call
 
 log = logging.getLogger("ragged_compile")
 
@@ -130,20 +128,6 @@ def _generating(model: Any, settings: Any) -> Callable[..., Any]:
     return functools.partial(model.generate, **kept, min_new_tokens=_STEPS, max_new_tokens=_STEPS)
 
 
-@contextlib.contextmanager
-def keeping_buffers(model: Any) -> Iterator[None]:
-    """Undoes what made-up calls write to a model's buffers, such as a batch norm's statistics in training mode."""
-    modules = targets_of(_compat.original_module(model)) or models_of(uncompiled(model))
-    kept = [(x, x.clone()) for module in modules for x in module.buffers() if type(x) is Tensor and not x.is_meta]
-    try:
-        yield
-    finally:
-        for buffer, old in kept:
-            if buffer.layout == torch.strided and buffer.shape == old.shape and not torch.equal(buffer, old):
-                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                    buffer.copy_(old)
-
-
 def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """Compiles a compiled model's graphs, and on CUDA captures every token bucket, from one example call.
 
@@ -160,7 +144,7 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
         others = [each for other in ((args, kwargs), *others) for each in _with_and_without_padding(other)]
     with torch.no_grad(), warming_up(), RandomState(_compat.tree_leaves((args, kwargs))):
         call(*args, **kwargs)
-        with keeping_buffers(model):
+        with keeping_state(model):
             for other in others:
                 _try(call, *other)
             with unrecorded():

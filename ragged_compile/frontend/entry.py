@@ -25,7 +25,7 @@ from ragged_compile.frontend.backend import Backend
 from ragged_compile.frontend.calls import NO_ATTENTION, RECOMPILE_LIMIT, ModelCall
 from ragged_compile.frontend.function_copies import Function, FunctionCopies, models_of
 from ragged_compile.frontend.handover import name_outputs
-from ragged_compile.frontend.layouts import with_originals, with_plain_layouts, write_back
+from ragged_compile.frontend.layouts import share_memory_again, with_plain_layouts, write_back
 from ragged_compile.frontend.preparation import prepare_torch, replaced_function
 from ragged_compile.frontend.rare_calls import DEFERRED, RareCalls
 from ragged_compile.frontend.repeats import KEEPS_COMPILING, Repeats
@@ -130,7 +130,8 @@ class Entry:
                     raise
                 finally:
                     write_back(copies)
-                result = with_originals(result, copies) if copies else result
+                if copies:
+                    share_memory_again(result, copies)
                 self._first_call = _NO_LOCK if call.may_wait else self._first_call
                 if call.progress or call.is_deferred or self.store.prospects.is_open:
                     self._learn_from(call, time.perf_counter() - start)

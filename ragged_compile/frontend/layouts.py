@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import _compat
+from ragged_compile.frontend.checking.compare import tensors_in
 
 _COPIED = (torch.int64, torch.int32, torch.bool)
 
@@ -58,9 +59,9 @@ def write_back(copies: list[Copy]) -> None:
             original.as_strided_(plain.shape, [strides.get(stride, 1) for stride in plain.stride()])
 
 
-def with_originals(result: Any, copies: list[Copy]) -> Any:
-    """Returns the model's result with the caller's own tensor in place of any copy that it has handed back."""
-    originals = {id(plain): original for original, plain in copies}
-    if not any(id(leaf) in originals for leaf in _compat.tree_leaves(result)):
-        return result
-    return _compat.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
+def share_memory_again(result: Any, copies: list[Copy]) -> None:
+    """Points each copy that the model has handed back at the caller's own memory, so that a write reaches both."""
+    returned = {id(x) for _, x in tensors_in(result, "")}
+    for original, plain in copies:
+        if id(plain) in returned:
+            plain.data = original

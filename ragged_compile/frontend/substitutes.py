@@ -21,6 +21,8 @@ def ctc_loss(
     blank: int = 0, reduction: str = "mean", zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
     """Computes `F.ctc_loss` through an op that Dynamo can trace, and that shows which frames it reads."""
+    if isinstance(input_lengths, Tensor) != isinstance(target_lengths, Tensor):
+        raise TypeError("ctc_loss takes both kinds of length as tensors, or both as tuples")
     frames, labels = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
     if torch.is_autocast_enabled(log_probs.device.type) and log_probs.dtype != torch.float64:
         log_probs = log_probs.float()

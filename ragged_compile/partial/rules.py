@@ -136,6 +136,8 @@ def _sum(op: Any, given: NamedArguments) -> Effect:
         return Effect(flags)
     least, largest = _extremes(terms[0], flags)
     (draft,) = (x for x in (given["self"], given["other"]) if type(x) is Draft)
+    if not draft.tensor.is_floating_point():
+        return Effect(flags)
     draft.memory.clean()
     # The sum must round the operand away. Its real rows stand for the missing ones here.
     precision = torch.finfo(torch.result_type(draft.tensor, terms[0])).eps

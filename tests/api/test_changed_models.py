@@ -13,7 +13,7 @@ from torch import nn
 
 import ragged_compile
 from tests.fuzz.situations import PROCESSES
-from tests.support.checks import assert_same, compiled_copy, run_both, traced_graphs
+from tests.support.checks import assert_same, compiled_copy, run_both, step_of, traced_graphs
 from tests.support.models import DECODER, WIDTH, Encoder, Layer, batches, stock
 
 
@@ -194,4 +194,37 @@ def test_an_object_that_is_both_a_global_and_an_attribute(kind, replaced, monkey
     else:
         model.own = eager.own = make(3.0)
     run_both(eager, model, batches()[:1])
+    assert ragged_compile.stats(model).packed_calls == 2
+
+
+@pytest.mark.parametrize("use", [lambda k: k if k > 0 else 1.0, lambda k: min(k, 4.0), lambda k: max(0.0, k)])
+def test_a_float_that_changes_and_is_compared(use):
+    class Annealed(Encoder):
+        def forward(self, **batch):
+            return super().forward(**batch) * use(self.factor)
+
+    model = compiled_copy(eager := Annealed(head=pooled, layers=1), strict=True)
+    for model.factor in 0.5, 1.5, 5.0, -1.0:
+        eager.factor = model.factor
+        run_both(eager, model, batches()[:1])
+    assert ragged_compile.stats(model).packed_calls == 4
+
+
+@pytest.mark.parametrize(
+    "before, after", [(torch.no_grad(), torch.enable_grad()), (torch.enable_grad(), torch.no_grad())]
+)
+def test_another_decorator_for_gradients(before, after):
+    def helper(x):
+        return x.tanh()
+
+    class Decorated(Encoder):
+        def forward(self, **batch):
+            x = super().forward(**batch)
+            return (x + self.helper(x)).square().mean()
+
+    model = compiled_copy(eager := Decorated(head=pooled, layers=1))
+    batch = batches()[0]
+    for decorator in before, after:
+        model.helper = eager.helper = decorator(helper)
+        assert_same(step_of(model, batch), step_of(eager, batch), tolerance=1e-3)
     assert ragged_compile.stats(model).packed_calls == 2

@@ -162,7 +162,6 @@ def test_a_slice_that_the_model_reshapes_or_hands_back_is_the_callers_own(name):
         whole = copy.deepcopy(batch)
         given = {key: x[:, :-1] for key, x in whole.items()}
         first, mask = each(**given)
-        assert mask is given["attention_mask"]
-        results.append((first, mask.add_(1), whole))
+        results.append((first, mask.add_(1), given, whole))
     torch.testing.assert_close(*results)
     assert ragged_compile.stats(model).graphs

@@ -333,8 +333,7 @@ def test_a_causal_flag_that_compares_sizes_makes_no_break(entry):
     assert ragged_compile.stats(model).graphs == 1
 
 
-@pytest.mark.parametrize("action", ["error", "ignore"])
-def test_a_warning_that_is_an_error_reaches_the_models_own_handler(action):
+def test_a_warning_that_is_an_error_reaches_the_models_own_handler():
     def between(x, keep):
         try:
             warnings.warn("a slow path", RuntimeWarning, stacklevel=1)
@@ -343,9 +342,10 @@ def test_a_warning_that_is_an_error_reaches_the_models_own_handler(action):
         return x
 
     model, batch = compiled_copy(eager := Encoder(between=between)), batches()[0]
-    with warnings.catch_warnings(action=action, category=RuntimeWarning):
-        assert_same(model(**batch), eager(**batch))
-    assert ragged_compile.stats(model).packed_calls == 1
+    for action in "ignore", "error", "ignore":
+        with warnings.catch_warnings(action=action, category=RuntimeWarning):
+            assert_same(model(**batch), eager(**batch))
+    assert ragged_compile.stats(model).packed_calls == 3
 
 
 def test_warnings_and_log_messages_make_no_break_and_are_still_given():

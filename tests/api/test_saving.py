@@ -296,10 +296,19 @@ class WithStatistics(Encoder):
         super().__init__(layers=1)
         self.norm = torch.nn.BatchNorm1d(32)
         self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("mean", torch.zeros(32))
+        self.register_buffer("table", torch.zeros(32), persistent=False)
+        self.is_filled = False
 
     def forward(self, input_ids, attention_mask):
-        self.calls += self.training
-        return self.norm(super().forward(input_ids, attention_mask)[:, 0])
+        if not self.is_filled:
+            self.table.fill_(2)
+            self.is_filled = True
+        first = super().forward(input_ids, attention_mask)[:, 0] * self.table
+        if self.training:
+            self.calls += 1
+            self.mean = 0.9 * self.mean + 0.1 * first.mean(0)
+        return self.norm(first)
 
 
 @pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
@@ -310,6 +319,7 @@ def test_made_up_calls_leave_a_training_models_buffers_alone(tmp_path):
     stale = ragged_compile.load(copy.deepcopy(eager).train(), path, cudagraphs="off")
     assert ragged_compile.stats(stale).calls == 0 and find(stale).store.warmups
     torch.testing.assert_close(stale.state_dict(), eager.state_dict())
+    torch.testing.assert_close(stale.eval()(**batch), eager(**batch))
     ragged_compile.warmup(model.train(), **batch)
     eager.train()(**batch)  # The example itself is a real call.
     torch.testing.assert_close(model.state_dict(), eager.state_dict())

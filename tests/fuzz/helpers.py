@@ -44,6 +44,17 @@ class Mode(enum.Enum):
     USUAL = 1.5
 
 
+class Base:
+    pass
+
+
+class Derived(Base):
+    pass
+
+
+pool = torch.nn.functional.max_pool1d
+
+
 class Holder:
     scale, _hidden = 1.5, 1.5
 

@@ -138,6 +138,7 @@ def _swap(owner, name, new):
 _HALVES = (lambda x: x * 0.5).__code__
 # Each is a line of the model, and an edit that its user makes before the next run, which finds the cache.
 _ANOTHER_MODE = enum.Enum("Mode", {"USUAL": 0.5}, module=helpers.__name__)
+_UNDERIVED = type("Derived", (), {"__module__": helpers.__name__})
 EDITS = {
     "global": ("x = x * helpers.SCALE", _with_another_scale),
     "memoised": ("x = x * helpers.remembered()", _with_another_scale),
@@ -160,6 +161,11 @@ EDITS = {
     "property": ("x = x * helpers.Settings().twice", _edit(helpers.Settings, "twice", property(lambda self: 0.5))),
     "enum": ("x = x * helpers.Mode.USUAL.value", _edit(helpers, "Mode", _ANOTHER_MODE)),
     "enum-by-name": ("x = x * helpers.Mode['USUAL'].value", _edit(helpers, "Mode", _ANOTHER_MODE)),
+    "base-class": (
+        "x = x * (1.5 if isinstance(helpers.Derived(), helpers.Base) else 0.5)",
+        _edit(helpers, "Derived", _UNDERIVED),
+    ),
+    "pooling": ("x = x + helpers.pool(x, 2).mean(2, True)", _edit(helpers, "pool", F.adaptive_max_pool1d)),
     "class-attribute": ("x = x * helpers.Holder().scale", _edit(helpers.Holder, "scale", 0.5)),
     "private-attribute": ("x = helpers.Holder.apply(x)", _edit(helpers.Holder, "_hidden", 0.5)),
     "function-of-torch": ("x = torch.tanh(x)", _edit(torch, "tanh", torch.sin)),

@@ -70,11 +70,15 @@ def test_the_cache_is_freed_without_the_cycle_collector():
         gc.enable()
 
 
+def watching_the_scores(seen):
+    return lambda self, ids, scores: (seen.append(scores.clone()), scores)[1]
+
+
 def test_a_patched_processor_of_the_librarys_sees_eagers_scores():
     model, results, kind = compiled_copy(eager := one_layer()), [], transformers.RepetitionPenaltyLogitsProcessor
     for each in model, eager:
         seen = []
-        with mock.patch.object(kind, "__call__", lambda self, ids, x, seen=seen: (seen.append(x.clone()), x)[1]):
+        with mock.patch.object(kind, "__call__", watching_the_scores(seen)):
             results.append((generate(each, repetition_penalty=1.2), seen))
     assert_same(*results)
     assert results[0][1] and stats(model).packed_calls

@@ -116,7 +116,7 @@ def _patches(layer):
     }
 
 
-@pytest.mark.parametrize("name", slow_except(["the layer", "the rule", "its helper"], "the rule"))
+@pytest.mark.parametrize("name", slow_except(["the layer", "the rule", "its helper"], "the rule", "its helper"))
 def test_a_users_patch_of_the_library_is_followed(name, monkeypatch):
     model, batch = compiled_copy(eager := hybrid()), batch_of(keep_of([9, 2, 5], side="left")) | {"use_cache": False}
     before = model(**batch).logits[:, -1]

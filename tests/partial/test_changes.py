@@ -188,6 +188,11 @@ def test_a_deep_copy_has_every_row_though_a_plain_view_came_first(name):
     assert_same(*(copy.deepcopy(COPIED_TOGETHER[name](x)) for x in both_outputs()))
 
 
+def test_flags_plus_a_float_mask():
+    mask = torch.where(batches()[0]["attention_mask"].bool(), 0.0, -1e30)
+    assert_same(*((x[..., 0] > 0) + mask for x in both_outputs()))
+
+
 @MAY_READ
 @pytest.mark.parametrize("dtype, scale", [(torch.float32, 100), (torch.float64, 1)])
 def test_a_row_that_an_added_mask_hides_whole_still_shows_its_scores(dtype, scale):

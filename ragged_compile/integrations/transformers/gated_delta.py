@@ -55,6 +55,5 @@ def substitute_for(function: Any) -> Callable[..., Any] | None:
     ours = _SUBSTITUTES.get(getattr(function, "__name__", ""))
     if not (ours and inspect.isfunction(function) and _compat.is_from(function, "transformers")):
         return None
-    names = (inner := inspect.unwrap(function)).__globals__
-    helpers = [names[name] for name in inner.__code__.co_names if inspect.isfunction(names.get(name))]
-    return ours if _LOOP in names and all(_compat.is_from(x, "transformers", "torch") for x in helpers) else None
+    is_unpatched = all(_compat.is_from(x, "transformers", "torch") for x in _compat.helpers_of(function).values())
+    return ours if is_unpatched and _LOOP in inspect.unwrap(function).__globals__ else None
