@@ -75,7 +75,7 @@ class FoldedCall(NamedTuple):
             return f"a {type(error).__name__}"
 
 
-def error_filters() -> list[type[Warning]]:
+def error_filters() -> list[Any]:
     """Lists the kinds of warning that may be raised as errors. A trace can't put off a warning of those kinds."""
     return [kind for action, _, kind, *_ in warnings.filters if action == "error"]
 
