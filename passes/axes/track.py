@@ -159,11 +159,8 @@ class Axes:
             # In a batch of one sequence, any table over positions looks like tokens.
             if layout and tokens.space.spans(layout) and (tokens.layout.sequence or source in self._data):
                 self._label(source, Tokens(tokens.space, layout))
-        if (
-            node.target is aten.slice.Tensor
-            and operand(node).meta.get("is_partial")
-            and operand(node) not in self.tokens
-        ):
+        is_slice_of_partial = node.target is aten.slice.Tensor and operand(node).meta.get("is_partial")
+        if is_slice_of_partial and operand(node) not in self.tokens:
             self._label_sliced(node, tokens)
         if node in self.routes and node is self.routes[node].sink and operand(node) in self._data:
             self._label(operand(node), tokens)

@@ -76,8 +76,8 @@ def operand(node: fx.Node, position: int = 0) -> fx.Node:
 def number(item: Any) -> float | None:
     """Returns the value of a Python number or of a constant tensor with one element, and None for anything else."""
     if isinstance(item, fx.Node) and item.target is aten.full.default and set(shape(item)) <= {1}:
-        fill = item.args[1]
-        item = fill if isinstance(fill, fx.Node) else torch.full((), fill, dtype=value(item).dtype, device="cpu").item()  # type: ignore[arg-type]
+        fill: Any = item.args[1]
+        item = fill if isinstance(fill, fx.Node) else torch.full((), fill, dtype=value(item).dtype, device="cpu").item()
     return float(item) if isinstance(item, int | float) else None
 
 

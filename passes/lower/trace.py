@@ -155,10 +155,9 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
     """
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call_")):
-        foreign = node.op != "call_method" and (
-            node.op == "call_module" or not _compat.is_from(node.target, *untraced.OP_HOMES)
-        )
-        if foreign or _ATTENTION_WORDS.search(f"{node.target} {getattr(node.target, '__name__', '')}"):
+        is_foreign = node.op == "call_function" and not _compat.is_from(node.target, *untraced.OP_HOMES)
+        names = f"{node.target} {getattr(node.target, '__name__', '')}"
+        if is_foreign or node.op == "call_module" or _ATTENTION_WORDS.search(names):
             return True
     return False
 

@@ -64,9 +64,8 @@ class AttentionPlan(PlanSpec):
     mask: Mask
     queries: Space
     keys: Space
-    sequence_pitch: (
-        Any  # It is None unless the keys and values are read in place, as `Attention._sequence_pitch` explains.
-    )
+    # It is None unless the keys and values are read in place, as `Attention._sequence_pitch` explains.
+    sequence_pitch: Any
 
     @staticmethod
     def _keys_read(needs: Needs, mixers: Sequence[Any]) -> Need:

@@ -47,7 +47,6 @@ HOOKS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*graph-break")
 @pytest.mark.parametrize(
     "entry, name", [*(("compile", name) for name in HOOKS), ("backend", "forward"), ("backend", "with keywords")]
 )
@@ -60,7 +59,7 @@ def test_a_late_hook_fires_until_it_is_removed(entry, name):
     assert_still_packs(compiled, eager)
 
 
-@pytest.mark.filterwarnings("ignore:.*(graph-break|gradients|no-attention)")
+@pytest.mark.filterwarnings("ignore:.*(gradients|no-attention)")
 def test_a_late_backward_hook_fires():
     (compiled, eager), seen = pair("backend"), []
     with torch.enable_grad():
@@ -96,7 +95,7 @@ def test_a_second_instance_with_a_hook_gets_its_own_graph():
     assert_still_packs(second, eager)
 
 
-@pytest.mark.filterwarnings("ignore:.*(graph-break|gradients|pad-rows-kept)")
+@pytest.mark.filterwarnings("ignore:.*gradients")
 @pytest.mark.slow
 def test_captums_layer_attributions():
     captum = pytest.importorskip("captum.attr")

@@ -12,7 +12,6 @@ pytestmark = pytest.mark.thorough
 IMAGE, VISION_START = 95, 96
 
 
-@pytest.mark.filterwarnings("ignore:.*graph-break")
 def test_moonshine():
     sizes = dict(hidden_size=32, intermediate_size=32, vocab_size=97)
     for side in ("encoder", "decoder"):

@@ -94,7 +94,6 @@ def test_ctc_reads_only_the_frames_before_each_length(entry):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*graph-break:ragged_compile.FallbackWarning")
 def test_attention_after_a_packed_lstm_packs():
     def forward(self, input_ids, attention_mask):
         packed = pack_padded_sequence(self.token(input_ids), attention_mask.sum(1), True, enforce_sorted=False)

@@ -77,7 +77,6 @@ def random_keep(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*no-rule")  # reinterpreting can put tokens into a linear layer's features
-@pytest.mark.filterwarnings("ignore:.*pad-rows-kept")
 @pytest.mark.parametrize("seed", slow_except(range(24), *range(6)))
 @pytest.mark.thorough
 def test_random_graphs_match_eager(seed):
@@ -99,6 +98,6 @@ def test_random_graphs_match_eager(seed):
 
     stats = ragged_compile.stats(compiled)
     reads_all = {*ACROSS_TOKENS.values(), *READ_EVERY_ROW.values()}
-    assert set(stats.fallbacks) <= {"all-rows-needed", "no-rule", "nothing-to-skip", "pad-rows-kept"}
-    full = sum(stats.fallbacks.get(reason, 0) for reason in ("nothing-to-skip", "pad-rows-kept"))
+    assert set(stats.fallbacks) <= {"all-rows-needed", "no-rule", "nothing-to-skip"}
+    full = stats.fallbacks.get("nothing-to-skip", 0)
     assert stats.packed_calls + full == len(given) or not reads_all.isdisjoint(head_ops)
