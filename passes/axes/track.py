@@ -11,7 +11,6 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import fx
 
@@ -21,7 +20,17 @@ from ragged_compile.passes import rules
 from ragged_compile.passes.axes.routes import routes_in
 from ragged_compile.passes.axes.shifts import Shift, shifts_of
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import Builder, argument, is_tensor, operand, packet, shape, tensor_of, value
+from ragged_compile.passes.graph.nodes import (
+    Builder,
+    argument,
+    is_tensor,
+    operand,
+    packet,
+    shape,
+    symbols_in,
+    tensor_of,
+    value,
+)
 from ragged_compile.passes.rules import Op, is_a
 
 
@@ -107,7 +116,7 @@ class Axes:
         self.spaces = list(dict.fromkeys(space.root for pair in self._spaces.values() for space in pair))
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
         self.is_step = any(space.is_step for space in self.spaces)
-        self._token_symbols = _symbols(size for space in self.spaces for size in (space.sequences, space.columns))
+        self._token_symbols = symbols_in(size for space in self.spaces for size in (space.sequences, space.columns))
         self.operand_layouts = {node: found for node in self.tokens if (found := self._check(node))}
         self.convolutions = set(filter(self._can_pack_convolution, self.shifts))
         self.fitting = {mixer for mixer in mixers if self._fits(mixer)}  # Their sizes allow packing.
@@ -309,7 +318,7 @@ class Axes:
         It can't if the size depends on the sequences, the columns or a tensor's values. Nor can it for any symbolic
         size in a decode step, where that may follow the cache's length.
         """
-        symbols = _symbols([expr])
+        symbols = symbols_in([expr])
         if symbols & self._token_symbols or (symbols and self.is_step) or not self._build.can_compute(expr):
             return False
         for symbol in symbols:
@@ -333,7 +342,3 @@ def takes_scalar_as_tensor(node: fx.Node, scalar: fx.Node) -> bool:
     if node.target not in arithmetic or node.args[1] is not scalar or scalar in node.kwargs.values():
         return False
     return value(operand(node)).is_floating_point()
-
-
-def _symbols(sizes: Iterable[Any]) -> set[sympy.Symbol]:
-    return {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}

@@ -155,6 +155,16 @@ def source_line(node: fx.Node) -> str:
     return ":".join(users[-1]) if users else ""
 
 
+def example_of(node: fx.Node) -> Any:
+    """Returns the fake value of a node of Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+def symbols_in(sizes: Iterable[Any]) -> set[sympy.Symbol]:
+    """Returns the symbols that these sizes depend on."""
+    return {symbol for size in sizes for symbol in getattr(expression(size), "free_symbols", ())}
+
+
 def attribute_path(source: str) -> str:
     """Turns a source of Dynamo's, such as `L['self']._modules['head']._parameters['weight']`, into `head.weight`."""
     path = _compat.with_dots(source)

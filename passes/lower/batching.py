@@ -4,12 +4,13 @@ vmap(vmap(lambda b, key: keep[b, key], (None, 0)), (0, None))(sequences, keys)  
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
 from ragged_compile import _compat
 from ragged_compile.core.autocast import autocast_state
+from ragged_compile.passes.graph.nodes import example_of
 
 
 class VmapRegion(NamedTuple):
@@ -19,11 +20,6 @@ class VmapRegion(NamedTuple):
     inputs: list[fx.Node]
     results: list[fx.Node]
     plain: fx.GraphModule  # This computes `results` from `inputs` without `vmap`.
-
-
-def example_of(node: fx.Node) -> Any:
-    """Returns the fake value of a node of Dynamo's graph."""
-    return node.meta.get("example_value")
 
 
 def _is_plain(node: fx.Node) -> bool:

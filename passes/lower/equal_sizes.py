@@ -15,7 +15,7 @@ from torch import fx
 from ragged_compile import _compat
 from ragged_compile._compat import aten, expression, size_hint
 from ragged_compile.passes import rules
-from ragged_compile.passes.graph.nodes import argument, is_sdpa, is_tensor, operand, packet, value
+from ragged_compile.passes.graph.nodes import argument, is_sdpa, is_tensor, operand, packet, symbols_in, value
 
 Pairs = Iterator[tuple[Any, Any]]
 
@@ -28,13 +28,9 @@ def _of_attention(node: fx.Node) -> Pairs:
         yield key[-2], value(mask).shape[-1]
 
 
-def _symbols(sizes: Any) -> set[sympy.Symbol]:
-    return {symbol for size in sizes for symbol in sympy.sympify(expression(size)).free_symbols}
-
-
 def _unshared(first: Any, second: Any, inputs: dict[Any, torch.SymInt]) -> Pairs:
     """Pairs each symbol that only `first` has with one that only `second` has, and whose example value is the same."""
-    own, others = _symbols(first), _symbols(second)
+    own, others = symbols_in(first), symbols_in(second)
     candidates = [size for symbol, size in inputs.items() if symbol in others - own]
     for size in [size for symbol, size in inputs.items() if symbol in own - others]:
         at = next((at for at, other in enumerate(candidates) if size_hint(other) == size_hint(size)), None)
@@ -60,7 +56,7 @@ def _simplify_broadcast(node: fx.Node) -> None:
     for sizes in zip(*reversed_shapes, strict=False):
         plain = [size for size in sizes if isinstance(expression(size), sympy.Symbol) and size_hint(size) > 1]
         for size in sizes if plain else ():
-            is_sum = isinstance(expression(size), sympy.Add) and _symbols([size]) == _symbols(plain[:1])
+            is_sum = isinstance(expression(size), sympy.Add) and symbols_in([size]) == symbols_in(plain[:1])
             if is_sum and size_hint(size) == size_hint(plain[0]):
                 _compat.write_as(size, plain[0])
 
@@ -71,7 +67,7 @@ def _simplify_features(linear: fx.Node) -> None:
     Frames that were stacked by `reshape(B, S // 8, -1)` have a width that only seems to vary with S.
     """
     given, taken = (value(operand(linear, at)).shape[-1] for at in (0, 1))
-    if isinstance(taken, int) and size_hint(given) == taken and _symbols([given]) and not expression(given).is_Symbol:
+    if isinstance(taken, int) and size_hint(given) == taken and symbols_in([given]) and not expression(given).is_Symbol:
         _compat.write_as(given, taken)
 
 

@@ -17,8 +17,7 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile.core.autocast import autocast_state
-from ragged_compile.passes.graph.nodes import arguments
-from ragged_compile.passes.lower.batching import example_of
+from ragged_compile.passes.graph.nodes import arguments, example_of
 
 
 def is_flex_attention(target: Any) -> bool:

@@ -24,7 +24,7 @@ from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import attention as attention_ops
 from ragged_compile.ops.eager_calls import eagerly
 from ragged_compile.passes.graph.gradients import refuse_unseen_writes
-from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, packet, source_line
+from ragged_compile.passes.graph.nodes import argument, attribute_path, checkpoint_of, example_of, packet, source_line
 from ragged_compile.passes.lower import flex, untraced
 from ragged_compile.passes.lower.batching import VmapRegion, vmap_regions
 from ragged_compile.passes.lower.checkpoints import checkpointed
@@ -163,9 +163,7 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
 
 
 def _records_gradients(module: fx.GraphModule) -> bool:
-    if "records_gradients" in module.meta:  # This graph is one that we made, so it has no example values.
-        return module.meta["records_gradients"]
-    examples = (node.meta.get("example_value") for node in _nodes(module) if node.op != "placeholder")
+    examples = (example_of(node) for node in _nodes(module) if node.op != "placeholder")
     return any(isinstance(x, Tensor) and x.grad_fn is not None for x in _compat.tree_leaves(list(examples)))
 
 

@@ -41,8 +41,8 @@ from ragged_compile.passes.graph.nodes import (
 )
 from ragged_compile.passes.masks.broadcast import KEY, QUERY
 from ragged_compile.passes.masks.terms import Mask, MaskReader
-from ragged_compile.passes.mixers.attention_operands import Operands, find_attention
-from ragged_compile.passes.mixers.attention_patterns import on_last_axis
+from ragged_compile.passes.mixers.attention_operands import find_attention
+from ragged_compile.passes.mixers.attention_patterns import Operands, on_last_axis
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.builder import PackedBuilder

@@ -22,36 +22,9 @@ from ragged_compile.passes.graph.nodes import (
     source_line,
     value,
 )
-from ragged_compile.passes.mixers.attention_patterns import Spelled, spelled_attention
+from ragged_compile.passes.mixers.attention_patterns import Operands, spelled_attention
 
 _LOWEST_SINK = -1000  # At or below this, a sink can't be trusted to outweigh the keys that a finite fill hides.
-
-
-@dataclasses.dataclass(frozen=True)
-class Operands:
-    """One attention's operands and settings.
-
-    `node`, which is its result, and the operands are [sequences, heads, tokens, size]. `key` and `value` may have fewer
-    heads.
-    """
-
-    node: fx.Node
-    query: fx.Node
-    key: fx.Node
-    value: fx.Node
-    mask: fx.Node | None
-    scale: float
-    is_causal: bool = False
-    softcap: float = 0.0
-    sinks: fx.Node | None = None
-    dropout: fx.Node | None = None  # This op holds the dropout's rate and its seeds.
-    fill: float = float("-inf")  # This is the highest value with which the model hides a key.
-    # It is set if the attention is spelled out. A query that sees no key then gives NaN, not zeros.
-    softmax: fx.Node | None = None
-    zeroed: tuple[fx.Node, ...] = ()  # These boolean masks mark the weights that are zeroed after the softmax.
-    # This [1, 1] flag says whether a sink is so low that a hidden key's score rivals it.
-    has_low_sink: fx.Node | None = None
-    problem: Remark | None = None  # If set, it says why this attention can never be packed.
 
 
 def before_repeat(node: fx.Node) -> fx.Node:
@@ -120,15 +93,14 @@ def standard_result(product: fx.Node, sizes: tuple[Any, ...], dtype: torch.dtype
     return node
 
 
-def _from_spelled(product: fx.Node, found: Spelled, build: Builder) -> Operands:
+def _from_spelled(found: Operands, build: Builder) -> Operands:
     sizes = (*shape(found.query)[:3], shape(found.value)[3])
-    node = standard_result(product, sizes, value(found.query).dtype, build)
-    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    found.node = standard_result(found.node, sizes, value(found.query).dtype, build)
     if found.sinks:
-        build.before(node)
+        build.before(found.node)
         are_high = build.call(aten.all.default, build.call(aten.gt.Scalar, found.sinks, _LOWEST_SINK))
-        fields["has_low_sink"] = build.reshape(build.call(aten.logical_not.default, are_high), [1, 1])
-    return Operands(node, **fields)
+        found.has_low_sink = build.reshape(build.call(aten.logical_not.default, are_high), [1, 1])
+    return found
 
 
 def _hands_out_a_step(attention: Operands, returned: set[fx.Node]) -> bool:
@@ -150,7 +122,7 @@ def find_attention(build: Builder) -> list[Operands]:
         if is_sdpa(node):
             attention = _from_sdpa(node)
         elif spelled := spelled_attention(node, build):
-            attention = _from_spelled(node, spelled, build)
+            attention = _from_spelled(spelled, build)
         else:
             continue
         returned = learned.intersection(build.graph.output_node().all_input_nodes)

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from ragged_compile._compat import SAFE_SOFTMAX, aten, size_hint
+from ragged_compile.core.remarks import Remark
 from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes import rules
@@ -35,20 +36,30 @@ _LONGEST_CHAIN = 16
 
 
 @dataclasses.dataclass
-class Spelled:
-    """What has been learnt of a spelled-out attention. The operands are [sequences, heads, tokens, size]."""
+class Operands:
+    """One attention's operands and settings.
 
-    softmax: fx.Node
+    `node`, which is its result, and the operands are [sequences, heads, tokens, size]. `key` and `value` may have fewer
+    heads.
+    """
+
+    node: fx.Node
     query: fx.Node
     key: fx.Node
     value: fx.Node
     mask: fx.Node | None = None
     scale: float = 1.0
+    is_causal: bool = False
     softcap: float = 0.0
     sinks: fx.Node | None = None
     dropout: fx.Node | None = None  # This op holds the dropout's rate and its seeds.
-    fill: float = float("-inf")  # This is the highest fill or floor. It must still hide its keys after any later step.
+    fill: float = float("-inf")  # This is the highest value with which the model hides a key.
+    # It is set if the attention is spelled out. A query that sees no key then gives NaN, not zeros.
+    softmax: fx.Node | None = None
     zeroed: tuple[fx.Node, ...] = ()  # These boolean masks mark the weights that are zeroed after the softmax.
+    # This [1, 1] flag says whether a sink is so low that a hidden key's score rivals it.
+    has_low_sink: fx.Node | None = None
+    problem: Remark | None = None  # If set, it says why this attention can never be packed.
 
 
 def _constant(item: Any) -> float | None:
@@ -121,7 +132,7 @@ def head_count(query: fx.Node) -> Any:
 
 
 class ScoreRebuilder:
-    """Folds the steps between the product of queries and keys and the softmax into a `Spelled`, one at a time."""
+    """Folds the steps between the product of queries and keys and the softmax into `Operands`, one at a time."""
 
     def __init__(self, build: Builder, batch: Any, heads: Any) -> None:
         self.build, self.batch, self.heads = build, batch, heads
@@ -135,15 +146,15 @@ class ScoreRebuilder:
             sizes = ((1, 1) if sizes[0] == 1 else (self.batch, self.heads)) + sizes[1:]
         return self.build.reshape(node, sizes)
 
-    def _add(self, found: Spelled, term: fx.Node) -> None:
+    def _add(self, found: Operands, term: fx.Node) -> None:
         found.mask = term if found.mask is None else self.build.call(aten.add.Tensor, found.mask, term)
 
-    def _multiply(self, found: Spelled, factor: float) -> None:
+    def _multiply(self, found: Operands, factor: float) -> None:
         found.scale, found.softcap = found.scale * factor, found.softcap * factor
         if found.mask is not None and factor != 1:
             found.mask = self.build.call(aten.mul.Tensor, found.mask, factor)
 
-    def first(self, found: Spelled, product: fx.Node) -> None:
+    def first(self, found: Operands, product: fx.Node) -> None:
         """Folds in the product itself, which brings a scale and a bias if it is a `baddbmm`."""
         if packet(product) is aten.baddbmm:
             if beta := argument(product, "beta"):
@@ -151,7 +162,7 @@ class ScoreRebuilder:
                 self._multiply(found, beta)
             found.scale = float(argument(product, "alpha"))
 
-    def step(self, found: Spelled, node: fx.Node, scores: fx.Node) -> bool:
+    def step(self, found: Operands, node: fx.Node, scores: fx.Node) -> bool:
         """Folds `node`, which reads `scores`, into `found`. Returns False if the step can't be expressed there."""
         op, call, rank = packet(node), self.build.call, len(shape(node))
         other: Any = next((item for item in arguments(node)[op is aten.where :] if item is not scores), None)
@@ -191,7 +202,7 @@ class ScoreRebuilder:
         found.mask = call(aten.where.ScalarSelf, hidden, float("-inf"), found.mask or zero)
         return True
 
-    def _scale(self, found: Spelled, factor: Any, divides: bool, rank: int) -> bool:
+    def _scale(self, found: Operands, factor: Any, divides: bool, rank: int) -> bool:
         """Folds a constant factor into the scale, or a tensor one into the queries. Returns whether it could."""
         if (constant := _constant(factor)) is not None:
             constant = 1 / constant if divides and constant else constant
@@ -207,7 +218,7 @@ class ScoreRebuilder:
         found.query = self.build.cast(scaled, value(found.query).dtype)
         return True
 
-    def _sinks(self, found: Spelled, column: fx.Node) -> bool:
+    def _sinks(self, found: Operands, column: fx.Node) -> bool:
         """Takes a column that is appended to the scores as attention sinks, if it has one value for each head."""
         column = operand(column) if packet(column) is aten.expand else column
         if (1, *shape(column))[-4:] != (1, self.heads, 1, 1):
@@ -248,7 +259,7 @@ def _weights(product: fx.Node) -> _Weights | None:
     return _Weights(node, dropped, dropout, zeroings, dtypes) if is_known else None
 
 
-def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
+def spelled_attention(product: fx.Node, build: Builder) -> Operands | None:
     """Returns the attention that ends in this matrix product, if there is one."""
     weights = _weights(product) if packet(product) in PRODUCTS else None
     chain = _chain(operand(weights.softmax)) if weights else None
@@ -279,7 +290,8 @@ def spelled_attention(product: fx.Node, build: Builder) -> Spelled | None:
     query, keys, values = (replay.four_axes(node, len(shape(node))) for node in (query, keys, values))
     if shape(query)[:2] != (replay.batch, replay.heads):  # The sequences may share learned queries.
         query = build.call(aten.expand.default, query, build.sizes((replay.batch, replay.heads, *shape(query)[2:])))
-    found = Spelled(weights.softmax, query, keys, build.cast(values, value(query).dtype), dropout=weights.dropout)
+    values = build.cast(values, value(query).dtype)
+    found = Operands(product, query, keys, values, softmax=weights.softmax, dropout=weights.dropout)
     found.zeroed = tuple(replay.four_axes(operand(node, 1), len(shape(node))) for node in weights.zeroings)
     replay.first(found, chain[0])
     understood = all(replay.step(found, node, scores) for scores, node in itertools.pairwise(chain))

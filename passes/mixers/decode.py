@@ -42,7 +42,8 @@ from ragged_compile.passes.graph.nodes import (
 from ragged_compile.passes.lower.mutation import final_writes, whole_of
 from ragged_compile.passes.lower.recurrent_steps import spell_out_steps
 from ragged_compile.passes.mixers.attention import Attention
-from ragged_compile.passes.mixers.attention_operands import Operands, before_repeat
+from ragged_compile.passes.mixers.attention_operands import before_repeat
+from ragged_compile.passes.mixers.attention_patterns import Operands
 from ragged_compile.passes.mixers.gated_delta import GatedDelta
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs

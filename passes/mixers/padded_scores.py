@@ -42,8 +42,8 @@ from ragged_compile.passes.mixers.attention import NO_HIDDEN_KEY, VARYING_HEAD_S
 from ragged_compile.passes.mixers.attention_operands import standard_result
 from ragged_compile.passes.mixers.attention_patterns import (
     PRODUCTS,
+    Operands,
     ScoreRebuilder,
-    Spelled,
     head_count,
     on_last_axis,
     score_operands,
@@ -91,14 +91,14 @@ def _has_a_product(node: fx.Node) -> bool:
     return any(is_a(source, Op.MATMUL) for source in ancestors([node]))
 
 
-def _mask_of(scores: fx.Node, replay: ScoreRebuilder) -> Spelled | None:
+def _mask_of(scores: fx.Node, replay: ScoreRebuilder) -> Operands | None:
     """Reads the mask from the longest run of steps before the softmax that `replay` understands."""
     chain = [scores]
     while len(chain) < _LONGEST and (sources := score_operands(chain[0])):
         chain.insert(0, max(sources, key=_has_a_product))
     for first in range(len(chain) - 1):
         stand_in = replay.four_axes(scores, len(shape(scores)))
-        found = Spelled(scores, stand_in, stand_in, stand_in)
+        found = Operands(scores, stand_in, stand_in, stand_in)
         understood = all(replay.step(found, node, before) for before, node in itertools.pairwise(chain[first:]))
         if understood and found.mask is not None and found.sinks is None:
             return found
@@ -113,7 +113,7 @@ class _NoPlan(PlanSpec):
 class PaddedScores(MaskedAttention):
     """One attention whose scores stay padded. `steps` lead from its softmax to the weights of its last product."""
 
-    def __init__(self, product: fx.Node, steps: list[fx.Node], found: Spelled, replay: ScoreRebuilder) -> None:
+    def __init__(self, product: fx.Node, steps: list[fx.Node], found: Operands, replay: ScoreRebuilder) -> None:
         self.steps, self.given_mask, self.mask = steps, found.mask, Mask()
         scores, values = operand(steps[0]), operand(product, 1)
         self.scores = replay.four_axes(scores, len(shape(scores)))  # [sequences, heads, queries, keys]

@@ -140,13 +140,13 @@ class Assembler:
             self._made[key] = self.emit(op, self.new(view.shape, dtype), value, precision=precision)
         return self._made[key]
 
-    def copied(self, value: BufferView, dtype: torch.dtype = torch.float32) -> BufferView:
-        """Returns the value in a new buffer, with its features in order and any owed cast made."""
-        if value.owed not in (None, dtype):
-            if value.owed == torch.bfloat16 and dtype == torch.float32:
-                return self._once(Opcode.COPY, value, dtype, value.owed)
+    def copied(self, value: BufferView) -> BufferView:
+        """Returns the value in a new fp32 buffer, with its features in order and any owed cast made."""
+        if value.owed == torch.bfloat16:
+            return self._once(Opcode.COPY, value, torch.float32, value.owed)
+        if value.owed not in (None, torch.float32):
             value = self._once(Opcode.COPY, value, value.owed, torch.float32)
-        return self._once(Opcode.COPY, value, dtype, torch.float32)
+        return self._once(Opcode.COPY, value, torch.float32, torch.float32)
 
     def floats(self, value: BufferView | float) -> BufferView:
         """Returns a value or a number as dense fp32, which is how every instruction but `COPY` takes its operands."""

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from ragged_compile import _compat
 from ragged_compile._compat import expression
-from ragged_compile.passes.graph.nodes import is_tensor, shape, value
+from ragged_compile.passes.graph.nodes import example_of, is_tensor, shape, value
 from ragged_compile.passes.needs.analysis import Analysis
 from ragged_compile.passes.pack.row_sets import RowSets
 from ragged_compile.passes.rules import Op, is_a, quotient, summed_length
@@ -61,19 +61,15 @@ def unlowered_work(graph: fx.Graph) -> PaddedWork:
     """Counts the work in a graph of Dynamo's that wasn't lowered, from the products that take a parameter directly."""
     counts = []
     for node in graph.nodes:
-        result = _example_of(node)
+        result = example_of(node)
         if getattr(node.target, "__name__", node.target) not in _LAYER_NAMES or not isinstance(result, Tensor):
             continue
-        for weight in map(_example_of, node.all_input_nodes):
+        for weight in map(example_of, node.all_input_nodes):
             if isinstance(weight, torch.nn.Parameter) and weight.ndim > 1:
                 outputs = result.shape[1 if weight.ndim == 3 else -1]
                 product = math.prod(map(expression, (*result.shape, *weight.shape)))
                 counts.append(quotient(product, expression(outputs)) or 0)
-    return PaddedWork.of(counts, [_example_of(node) for node in graph.find_nodes(op="placeholder")])
-
-
-def _example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
+    return PaddedWork.of(counts, [example_of(node) for node in graph.find_nodes(op="placeholder")])
 
 
 def work_per_token(row_sets: RowSets) -> list[int]:

@@ -15,27 +15,3 @@ from ragged_compile.passes.rules.table import (
     rule_of,
     varies_along,
 )
-
-__all__ = [
-    "BROADCAST",
-    "DECLARED",
-    "MIXED",
-    "PROPERTIES",
-    "RULES",
-    "Aligned",
-    "Link",
-    "Op",
-    "along",
-    "broadcast",
-    "declared",
-    "is_a",
-    "links_of",
-    "one_of_several",
-    "pointwise",
-    "quotient",
-    "reduction",
-    "reshape",
-    "rule_of",
-    "summed_length",
-    "varies_along",
-]

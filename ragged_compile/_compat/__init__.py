@@ -45,7 +45,6 @@ with features.CORE.needs():
         varlen_flash_backward,
     )
     from ragged_compile._compat.dynamo import (
-        RECOMPILE_LIMIT,
         Miss,
         between_compiles,
         is_skipped,

@@ -74,8 +74,6 @@ if hasattr(os, "register_at_fork"):
 class _RetraceError(Exception):
     """The backend wants the frame traced again, with graph breaks at tensors' values."""
 
-    pass
-
 
 @contextlib.contextmanager
 def _tracing_through_values() -> Iterator[None]:

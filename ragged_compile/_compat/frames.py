@@ -198,7 +198,8 @@ def hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Any]]:
 
 def with_dots(source: str) -> str:
     """Rewrites the name of one of Dynamo's sources with dots, so that `x._modules['a'][0]` becomes `x.a.0`."""
-    return re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", source)
+    by_attribute = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", source)
+    return re.sub(r"(?:\._modules|\._parameters|\._buffers)?\['?([^'\]]+)'?\]", r".\1", by_attribute)
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

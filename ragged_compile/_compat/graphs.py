@@ -71,8 +71,7 @@ def is_model_state(placeholder: fx.Node, example: Any) -> bool:
 
 def _outlives_the_call(source: Any) -> bool:
     try:
-        origin = getattr(source, "guard_source", None)
-        origin = getattr(origin() if callable(origin) else origin, "name", "")
+        origin = source.guard_source.name if source else ""
     except NotImplementedError:  # The source is a temporary of Dynamo's own.
         return False
     return "MODULE" in origin or "GLOBAL" in origin
@@ -86,8 +85,7 @@ def input_source(placeholder: fx.Node) -> str:
 
 def _name_of(source: Any) -> str:
     try:
-        name = getattr(source, "name", "")
-        return name() if callable(name) else name
+        return source.name if source else ""
     except NotImplementedError:  # The source is a temporary of Dynamo's own.
         return ""
 

@@ -59,6 +59,20 @@ class Patch:
             yield
 
 
+def preceded_by(observe: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a patch that shows a method's arguments to `observe`, and then calls the method unchanged."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            observe(*args, **kwargs)
+            return stock(*args, **kwargs)
+
+        return method
+
+    return wrap
+
+
 PATCHES: list[Patch] = []
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import QUICK_TRACING
+from ragged_compile._compat.tensors import storage_id
 
 with QUICK_TRACING.needs():
     from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
@@ -29,10 +30,6 @@ _ALIAS = torch.ops.aten.alias.default
 
 class _Unusual(Exception):
     """An operand is of a kind that isn't described, so its op is worked out afresh."""
-
-
-def _storage(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
 
 
 def _is_plain(x: Any) -> bool:
@@ -77,7 +74,7 @@ def _key_of(target: Any, args: Any, kwargs: Any) -> tuple[Hashable, list[Tensor]
     try:
         with torch._C.DisableTorchFunction():
             operands = _described((*args, *kwargs.items()), tensors)
-            storages = list(map(_storage, tensors))
+            storages = list(map(storage_id, tensors))
     except _Unusual:
         return None, tensors
     # An op with no tensor operand may follow the default device.
@@ -115,7 +112,7 @@ class _Result(NamedTuple):
                 return None
             if any(x is other for other in earlier):
                 return None
-            base = next((at for at, other in enumerate(earlier) if _storage(other) == _storage(x)), None)
+            base = next((at for at, other in enumerate(earlier) if storage_id(other) == storage_id(x)), None)
             # A repeat is made as a view, so it would require a gradient as its base does, even after `detach`.
             if base is not None and (earlier[base].dtype != x.dtype or earlier[base].requires_grad):
                 return None

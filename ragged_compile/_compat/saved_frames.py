@@ -25,7 +25,7 @@ import torch
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SAVING
 from ragged_compile._compat.identity import Describer, Unportable, digest, digest_of_code
-from ragged_compile._compat.unguarded_reads import Reads, add_guard, preceded_by, recording_reads
+from ragged_compile._compat.unguarded_reads import Reads, add_guard, recording_reads
 
 with SAVING.needs():
     from torch._dynamo import convert_frame, guards, output_graph, utils
@@ -240,7 +240,7 @@ def recording_guards() -> Iterator[list[_Guards | Exception]]:
 
     with (
         patches.FINISHED_GUARDS.applied(lambda stock: lambda *given: record(stock, *given)),
-        patches.UNGUARDED_VALUES.applied(preceded_by(note_value)),
+        patches.UNGUARDED_VALUES.applied(patches.preceded_by(note_value)),
         recording_reads() as reads,
     ):
         yield found

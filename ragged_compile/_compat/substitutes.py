@@ -9,7 +9,6 @@ import torch
 from ragged_compile._compat import patches
 from ragged_compile._compat.features import SUBSTITUTES
 from ragged_compile._compat.frames import acting_package, is_our_backend
-from ragged_compile._compat.unguarded_reads import preceded_by
 
 with SUBSTITUTES.needs():
     from torch._dynamo.exc import unimplemented
@@ -150,7 +149,7 @@ def _breaking(why: str, applies: Callable[[Any, Any], bool]) -> Callable[..., An
         if applies(variable, tx) and SUBSTITUTES.is_on and is_our_compile(tx) and not tx.output.root_tx.one_graph:
             unimplemented(gb_type=why, context="", explanation="Only eager gets that right.", hints=[])
 
-    return preceded_by(before)
+    return patches.preceded_by(before)
 
 
 def leave_backwards_to_eager() -> None:

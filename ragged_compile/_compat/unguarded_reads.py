@@ -240,9 +240,9 @@ def recording_reads() -> Iterator[Reads]:
             note(home, instruction.argval)
 
     with (
-        patches.ENVIRONMENT_READS.applied(preceded_by(before_inlining)),
+        patches.ENVIRONMENT_READS.applied(patches.preceded_by(before_inlining)),
         patches.MODULE_READS.applied(around_call),
-        patches.BUILTIN_READS.applied(preceded_by(before_builtin)),
+        patches.BUILTIN_READS.applied(patches.preceded_by(before_builtin)),
         patches.ALIASES.applied(_guarding_aliases),
         patches.CLASS_CONSTANTS.applied(_guarding_constants) if _MISSES_CLASS_CONSTANTS else contextlib.nullcontext(),
     ):
@@ -281,19 +281,6 @@ def _guarding_constants(stock: Callable[..., Any]) -> Callable[..., Any]:
         return found
 
     return var_getattr
-
-
-def preceded_by(observe: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Returns a patch that shows a method's arguments to `observe`, and then calls the method unchanged."""
-
-    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            observe(*args, **kwargs)
-            return stock(*args, **kwargs)
-
-        return method
-
-    return wrap
 
 
 def _looks_a_name_up(function: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ragged_compile import _compat
 from ragged_compile.api import recipes
 from ragged_compile.api.compile import compile
-from ragged_compile.api.model_state import keeping_state
+from ragged_compile.api.model_state import keeping_state, modules_of
 from ragged_compile.api.warmup import warmup
 from ragged_compile.core import availability, running
 from ragged_compile.core.options import Options, parse_options
@@ -97,7 +97,7 @@ def _warm_again(model: Any, warmups: Any) -> None:
     for recipe in warmups:
         try:
             modes, args, kwargs = recipes.call_of(recipe)
-            with modes.entered(), running.unrecorded(), keeping_state(model):
+            with modes.entered(), running.unrecorded(), keeping_state(modules_of(model)):
                 warmup(model, *args, **kwargs)
         except Exception as error:  # The dummy values may not suit the model. The first real call will compile it.
             log.info("a saved warm-up couldn't be repeated (%s)", first_line(error))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ragged_compile import _compat
 from ragged_compile.api.compile import stats
-from ragged_compile.api.model_state import keeping_state
+from ragged_compile.api.model_state import keeping_state, modules_of
 from ragged_compile.api.recipes import recipe_of
 from ragged_compile.core.random_state import RandomState
 from ragged_compile.core.running import unrecorded, warming_up
@@ -144,7 +144,7 @@ def warmup(model: Any, /, *args: Any, **kwargs: Any) -> None:
         others = [each for other in ((args, kwargs), *others) for each in _with_and_without_padding(other)]
     with torch.no_grad(), warming_up(), RandomState(_compat.tree_leaves((args, kwargs))):
         call(*args, **kwargs)
-        with keeping_state(model):
+        with keeping_state(modules_of(model)):
             for other in others:
                 _try(call, *other)
             with unrecorded():

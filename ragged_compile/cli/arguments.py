@@ -69,7 +69,6 @@ def parser() -> argparse.ArgumentParser:
     job = "list the cached graphs, or remove them"
     cache = choices.add_parser("cache", help=job, description=job, allow_abbrev=False).add_argument
     cache("action", nargs="?", choices=("list", "clear"), default="list", help="(list)")
-    cache("--clear", action="store_true", help="the same as clear")
     cache("--folder", help="the folder that was given as cache=, if not the usual one")
     cache("--json", action="store_true", help="print the result as JSON")
     return top

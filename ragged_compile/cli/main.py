@@ -177,7 +177,7 @@ def _build(flags: argparse.Namespace) -> _Reply:
 
 def _cache(flags: argparse.Namespace) -> _Reply:
     cache = Cache.named(flags.folder or True) or Cache(disk_cache.folder())  # It may be off, and still hold files.
-    entries, clears = cache.entries(), flags.clear or flags.action == "clear"
+    entries, clears = cache.entries(), flags.action == "clear"
     total = f"{counted(len(entries), 'graph')}, {sum(each['bytes'] for each in entries) / 2**20:.1f} MiB"
     data = {"folder": str(cache.folder), "removed" if clears else "entries": entries}
     if clears:

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ragged_compile import _compat
 from ragged_compile.api.compile import options_of, require_function, stats
+from ragged_compile.api.model_state import keeping_state
 from ragged_compile.core.stand_in import StandIn, meant_plain
 from ragged_compile.frontend.entry import compiled_stand_in, uncompiled
 from ragged_compile.integrations.libraries import targets_of, usual_call
@@ -19,37 +19,6 @@ from ragged_compile.integrations.transformers.models import add_overrides
 # Takes an uncompiled `forward`, and returns what to call in its place.
 Substitute = Callable[[Callable[..., Any]], Callable[..., Any]]
 _one_at_a_time = threading.RLock()
-
-
-def _plain_state(module: nn.Module) -> dict[str, Any]:
-    """Returns the module's own buffers, and its attributes that are numbers, tensors or None."""
-    attributes = {name: item for name, item in vars(module).items() if isinstance(item, int | float | Tensor | None)}
-    return attributes | dict(module.named_buffers(recurse=False))
-
-
-@contextlib.contextmanager
-def keeping_state(modules: list[nn.Module]) -> Iterator[None]:
-    """Undoes a call's writes to buffers, such as statistics and caches, and to the numbers that describe them."""
-    saved = [(part, type(part), _plain_state(part), set(dir(part))) for module in modules for part in module.modules()]
-    buffers = [buffer for module in modules for buffer in module.buffers() if buffer.layout == torch.strided]
-    contents = [buffer.clone() for buffer in buffers]
-    try:
-        yield
-    finally:
-        for part, kind, before, known in saved:
-            if type(part) is kind:  # A lazy module changes class on its first call, and keeps what that call built.
-                now = _plain_state(part)
-                for name in now.keys() - before.keys():
-                    if name in known and not hasattr(kind, name):  # This was a buffer that held None.
-                        setattr(part, name, None)
-                    else:
-                        delattr(part, name)
-                for name in (name for name, item in before.items() if now.get(name, item) is not item):
-                    setattr(part, name, before[name])
-        for buffer, old in zip(buffers, contents, strict=True):
-            if not buffer.is_meta and not torch.equal(buffer, old):
-                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                    buffer.copy_(old)
 
 
 @contextlib.contextmanager

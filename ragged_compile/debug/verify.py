@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile.api.model_state import keeping_state
 from ragged_compile.core import running
 from ragged_compile.core.autocast import ambient_state
 from ragged_compile.core.rounding import tolerance_for
 from ragged_compile.core.stats import Ledger
 from ragged_compile.debug.render_text import counted, printable
-from ragged_compile.debug.trial_call import Subject, keeping_state
+from ragged_compile.debug.trial_call import Subject
 from ragged_compile.frontend.calls import ModelCall
 from ragged_compile.frontend.checking.compare import differs, tensors_in
 from ragged_compile.frontend.checking.first_mismatch import first_difference

@@ -16,7 +16,7 @@ from ragged_compile.frontend.repeats import Trace
 from ragged_compile.integrations.transformers.models import is_handed_to_caller
 from ragged_compile.kernels.attention.dispatch import KERNEL_NAMES
 from ragged_compile.partial.tensor import Partial
-from ragged_compile.passes.graph.nodes import outputs
+from ragged_compile.passes.graph.nodes import example_of, outputs
 from ragged_compile.passes.lower.quantized import expose_parts
 from ragged_compile.passes.needs.analysis import Surroundings
 
@@ -35,7 +35,7 @@ def _sizes_attention_by_values(module: fx.GraphModule) -> bool:
 
     Such an attention can't pack. After a graph break at the `.item()`, its sizes are ordinary ones.
     """
-    examples = [node.meta.get("example_value") for node in module.graph.nodes if _may_be_masked_attention(node)]
+    examples = [example_of(node) for node in module.graph.nodes if _may_be_masked_attention(node)]
     results = (x for x in _compat.tree_leaves(examples) if isinstance(x, Tensor) and x.ndim > 2)
     broke_in_attention = bool(_GUARD_IN_ATTENTION.search(_compat.break_message(module)))
     return broke_in_attention or any(map(_compat.is_sized_by_values, results))

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from ragged_compile import _compat
 from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.passes.graph.nodes import example_of
 from ragged_compile.passes.lower.trace import may_hold_attention
 
 _MOST_SIZES = 8
@@ -27,7 +28,7 @@ class Trace(NamedTuple):
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> "Trace":
-        examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+        examples = (example_of(node) for node in module.graph.find_nodes(op="placeholder"))
         sizes = (n for x in examples if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) for n in x.shape)
         return cls(may_hold_attention(module), frozenset(int(size) for size in sizes if is_concrete_int(size)) - {0, 1})
 

@@ -231,7 +231,7 @@ class Family(Generic[KernelCall]):
         gpu, names = cuda.of(self.device(trial)), [kernel.name for kernel in rivals]
         software = str(torch.__version__), build.identity(), gpu and gpu.name
         cached = disk_cache.CachedFile("choice-{}.txt", (self.name, timing_key, names, software))
-        winner = next((kernel for kernel in rivals if kernel.name.encode() == cached.read()), None)
+        winner = {kernel.name.encode(): kernel for kernel in rivals}.get(cached.read() or b"")
         if not all(self._passes(kernel, trial, configuration) for kernel in ([winner] if winner else rivals)):
             return None, {}
         if winner is None:

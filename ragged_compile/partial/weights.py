@@ -81,44 +81,27 @@ def _state_of(module: nn.Module) -> list[Tensor]:
 
 
 @torch.compiler.disable
-def _before_converting(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Finishes the outputs that borrow a module's weights, if `convert` would really move them.
+def _before_converting(module: nn.Module, fn: Callable[[Tensor], Tensor], *unused: Any, **settings: Any) -> None:
+    """Finishes the outputs that borrow a module's weights, if `fn` would really move them.
 
     Libraries often call `.to()` with the device that a model is already on, so a sample tensor is converted first.
     """
     kinds = {(x.dtype, x.device) for x in _state_of(module)} if unfinished() else ()
     for dtype, device in kinds:
         address = (sample := torch.zeros(1, dtype=dtype, device=device)).data_ptr()
-        if convert(sample) is not sample or sample.data_ptr() != address:
+        if fn(sample) is not sample or sample.data_ptr() != address:
             return before_changing(_state_of(module), "before its weights were moved")
 
 
 @torch.compiler.disable
-def _before_loading(module: nn.Module) -> None:
+def _before_loading(module: nn.Module, *unused: Any, **settings: Any) -> None:
     before_changing(_state_of(module) if unfinished() else (), "before load_state_dict")
 
 
 @functools.cache
 def watch_weights() -> None:
     """Hooks into optimiser steps, `load_state_dict` and conversions such as `.to()`, once for the process."""
-
-    def converting(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        def convert(module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-            _before_converting(module, fn)
-            return stock(module, fn, *args, **kwargs)
-
-        return convert
-
-    def loading(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        def load(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            _before_loading(module)
-            return stock(module, *args, **kwargs)
-
-        return load
-
-    _compat.patches.CONVERTING.install(converting)
-    _compat.patches.LOADING.install(loading)
+    _compat.patches.CONVERTING.install(_compat.patches.preceded_by(_before_converting))
+    _compat.patches.LOADING.install(_compat.patches.preceded_by(_before_loading))
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
     register_optimizer_step_post_hook(torch.compiler.disable(_Steps.count))

@@ -76,13 +76,16 @@ class MixerRun:
         return [results] if isinstance(results, Tensor) else [results[at] for at in self.step.results]
 
 
-@dataclasses.dataclass(frozen=True)
-class StepMaker:
-    """What binds the steps of one program to their functions."""
+Show = Callable[[str, fx.GraphModule], None]  # It is given each module that will run, for a debugger.
 
-    program: Program
-    compiler: str
-    show: Callable[[str, fx.GraphModule], None]  # It is given each module that will run, for a debugger.
+
+class BoundProgram:
+    """A program whose steps all have their functions."""
+
+    def __init__(self, program: Program, compiler: str, show: Show) -> None:
+        self.program, self._compiler = program, compiler
+        self.steps = [self._bind(number, step, show) for number, step in enumerate((*program.head, *program.body))]
+        self.head, self.body = self.steps[: len(program.head)], self.steps[len(program.head) :]
 
     def _piece_function(self, step: PieceStep, piece: Piece) -> Callable[..., Any]:
         """Wraps a piece in what its step asks for: frozen weights, the C++ kernels, both or neither."""
@@ -93,35 +96,26 @@ class StepMaker:
 
         if step.native is None:
             return in_torch(piece)
-        uncompiled = Piece.of(dataclasses.replace(step, to_compile=None), self.compiler)
+        uncompiled = Piece.of(dataclasses.replace(step, to_compile=None), self._compiler)
         return NativePiece(step.native, in_torch(piece), in_torch(uncompiled), step.packs_ahead)
 
-    def bind(self, number: int, step: Step) -> BoundStep:
+    def _bind(self, number: int, step: Step, show: Show) -> BoundStep:
         bound = BoundStep(step.kind, tuple, step.inputs, step.outputs, step.row_set, step.frees, step.checkpoint)
         if isinstance(step, EagerStep):
             module = as_module(step.code)
-            self.show(f"ragged_eager_{number}", module)  # This may replace the module's `forward`.
+            show(f"ragged_eager_{number}", module)  # This may replace the module's `forward`.
             bound.function, bound.narrowing = module.forward, step.narrowing
         elif isinstance(step, SelectStep):
             select, arguments = self.program.selector.select, step.arguments
             bound.function = lambda *inputs: (select(*filled(arguments, inputs)),)
         elif isinstance(step, PieceStep):
-            bound.piece = Piece.of(step, self.compiler)
-            self.show(f"ragged_piece_{bound.piece.number}", bound.piece.module)
+            bound.piece = Piece.of(step, self._compiler)
+            show(f"ragged_piece_{bound.piece.number}", bound.piece.module)
             bound.function = self._piece_function(step, bound.piece)
         else:
             assert isinstance(step, RunStep)
             bound.function = bound.run = MixerRun(step)
         return bound
-
-
-class BoundProgram:
-    """A program whose steps all have their functions."""
-
-    def __init__(self, program: Program, compiler: str, show: Callable[[str, fx.GraphModule], None]) -> None:
-        maker, self.program = StepMaker(program, compiler, show), program
-        self.steps = [maker.bind(number, step) for number, step in enumerate((*program.head, *program.body))]
-        self.head, self.body = self.steps[: len(program.head)], self.steps[len(program.head) :]
 
     def select(self, arguments: Sequence[Any]) -> tuple[list[Any], Selection]:
         """Finds a call's rows. Nothing has been written yet, so the call may still run padded instead."""

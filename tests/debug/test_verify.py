@@ -9,7 +9,7 @@ from ragged_compile.kernels.attention import dispatch
 from ragged_compile.partial import memory
 from ragged_compile.passes import rules
 from tests.support.checks import compiled_copy, lacks_rows
-from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, stock
+from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, key_mask, stock, with_forward
 
 BATCH = batch_of(keep_of([13, 2, 6]))
 
@@ -70,3 +70,25 @@ def test_every_forward_of_generate_is_compared_with_its_cache():
     model = compiled_copy(stock("llama", "AutoModelForCausalLM", **DECODER))
     result = verify(model.generate, **batches("left")[0], min_new_tokens=2, max_new_tokens=2, do_sample=False)
     assert result.packed and not result.zeroed_rows and result.tensors >= 10
+
+
+@pytest.mark.parametrize("tool", [verify, ragged_compile.explain])
+def test_a_trial_call_undoes_a_resized_buffer_and_keeps_what_a_lazy_layer_built(tool):
+    def forward(self, input_ids, attention_mask):
+        first = self.hidden(self.note(input_ids), key_mask(attention_mask.bool()))[:, 0]
+        return self.norm(first)
+
+    class Note(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("highest", torch.zeros(1))
+
+        @torch.compiler.disable
+        def forward(self, ids):
+            self.highest.resize_(len(ids)).copy_(ids.amax(1))
+            return ids
+
+    model = with_forward(forward, {"note": Note(), "norm": torch.nn.LazyBatchNorm1d()})
+    result = tool(model, **BATCH)
+    assert result.packed if tool is verify else "2 of 2 attentions packed" in str(result)
+    assert model.note.highest.tolist() == [0] and model.norm.num_features == 32

@@ -1,34 +1,25 @@
 """The fixed addresses from which captured graphs read what eager steps give them."""
 
-import collections
-
 import torch
 from torch import Tensor
 
 from ragged_compile.program import Spec
 
-
-class Buffers:
-    """The input buffers that all buckets of a stretch share. None is freed or moved, as graphs hold their addresses."""
-
-    def __init__(self) -> None:
-        self._all: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
-
-    def lease(self) -> "Lease":
-        return Lease(self._all)
+# All buckets of a stretch share these input buffers. None is freed or moved, as graphs hold their addresses.
+Buffers = dict[tuple[torch.dtype, torch.device], list[Tensor]]
 
 
 class Lease:
     """One recording's use of the buffers. A buffer that is given back serves a later layer."""
 
-    def __init__(self, buffers: dict[tuple[torch.dtype, torch.device], list[Tensor]]) -> None:
+    def __init__(self, buffers: Buffers) -> None:
         self._all = buffers
         self._taken: dict[int, Tensor] = {}
 
     def take(self, slot: int, spec: Spec, tokens: int) -> Tensor:
         """Returns a buffer for a slot: a view of the smallest free one that is large enough, or of a new one."""
         shape = torch.Size(spec.sizes(tokens))
-        kin = self._all[spec.dtype, spec.device]
+        kin = self._all.setdefault((spec.dtype, spec.device), [])
         free = [b for b in kin if b.numel() >= shape.numel() and all(b is not t for t in self._taken.values())]
         with torch.inference_mode(False):
             if not free:  # Each size is a power of two, so growing buckets at most double the total.

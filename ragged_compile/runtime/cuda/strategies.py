@@ -12,6 +12,7 @@ from typing import Any
 from ragged_compile.core.remarks import Remark
 from ragged_compile.kernels.attention.plan import Plan
 from ragged_compile.ops.select import Selection
+from ragged_compile.runtime.cuda.buffers import Lease
 from ragged_compile.runtime.cuda.capture import Recorder, UncapturableKernel, checked_capture
 from ragged_compile.runtime.cuda.stretch import Recordings, Stretch
 from ragged_compile.runtime.steps import BoundStep
@@ -64,7 +65,7 @@ class Strategy(abc.ABC):
 
         def capture() -> tuple[list[BoundStep], list[Any]]:
             values = list(call.values)
-            steps = self.capture(Recorder(stretch.program, stretch.gpu, stretch.buffers.lease(), values, sizes), call)
+            steps = self.capture(Recorder(stretch.program, stretch.gpu, Lease(stretch.buffers), values, sizes), call)
             return steps, [values[slot] for slot in stretch.summary.outputs]
 
         assert call.recordings is not None
