@@ -193,7 +193,7 @@ class _ConfiguredCallback:
                 ):
                     result = self._torchdynamo_orig_backend(*args, **kwargs)
                 break
-            except (exc.TorchDynamoException, AssertionError, GuardOnDataDependentSymNode) as error:
+            except (exc.TorchDynamoException, AssertionError, IndexError, GuardOnDataDependentSymNode) as error:
                 if isinstance(getattr(error, "inner_exception", None), _RetraceError):
                     continue
                 if attempt is attempts[-1] or isinstance(error, exc.BackendCompilerFailed):

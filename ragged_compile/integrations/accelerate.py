@@ -105,13 +105,20 @@ def _loading_hook(module: nn.Module) -> Any:
     return loading[0] if len(loading) == 1 and is_plain else None
 
 
+def _runs_childs_hook(function: Any) -> bool:
+    return function.__code__.co_qualname.startswith("force_accelerate_hooks")
+
+
 def _with_childs_weights(module: nn.Module) -> _WithChildsWeights | None:
     """Returns a stand-in if transformers has decorated the module's `forward` to run the hook of one child."""
     hooked: Any = vars(module).get("_old_forward")
-    if not (inspect.ismethod(hooked) and hooked.__code__.co_qualname.startswith("force_accelerate_hooks")):
+    # The package `kernels` adds a decorator that only chooses among equal forms of the layer's functions.
+    if not (inspect.ismethod(hooked) and _compat.is_from(hooked, "transformers", "kernels")):
         return None
-    names = inspect.getclosurevars(hooked).nonlocals.get("child_module_names", ())
-    bare = types.MethodType(vars(hooked.__func__)["__wrapped__"], module)
+    if not _runs_childs_hook(wrapper := inspect.unwrap(hooked.__func__, stop=_runs_childs_hook)):
+        return None
+    names = inspect.getclosurevars(wrapper).nonlocals.get("child_module_names", ())
+    bare = types.MethodType(wrapper.__wrapped__, module)
     return _WithChildsWeights(getattr(module, names[0]), hooked, bare) if len(names) == 1 else None
 
 

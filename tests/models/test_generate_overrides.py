@@ -1,6 +1,7 @@
 """A user's method that `generate` calls sees eager's values at every step, and `generate` keeps nothing alive."""
 
 import gc
+import threading
 import weakref
 from unittest import mock
 
@@ -53,7 +54,17 @@ def test_it_sees_eagers_values(name, by):
     assert stats(model).packed_calls
 
 
-def test_the_cache_is_freed_without_the_cycle_collector():
+@pytest.fixture(params=["alone", "beside a thread"])
+def company(request):
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: done.wait(None if request.param != "alone" else 0))
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+def test_the_cache_is_freed_without_the_cycle_collector(company):
     model, caches, stock = compiled_copy(one_layer()), [], transformers.DynamicCache.__init__
     generate(model, ends=None)
 

@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 
-import ragged_compile
 from ragged_compile import stats
 from ragged_compile.core import running
 from tests.models.test_generate import cache_of, generate, going_on
@@ -95,10 +94,8 @@ def test_generate_in_few_graphs_and_for_the_compiled_model_alone():
         assert_same(generate(model, batch, 1), generate(eager, batch, 1), tolerance=5e-4)
     assert_same(generate(model, batch, 4), generate(eager, batch, 4), tolerance=5e-4)
     assert stats(model).graphs <= 4 and stats(model).packed_tokens < 0.65 * stats(model).padded_tokens
-    layers = [each.model.layers[0].linear_attn for each in (eager, model, copy.deepcopy(model))]
-    assert "forward" not in vars(layers[0]) and layers[2].forward.module is layers[2]
+    assert not any("forward" in vars(each.model.layers[0].linear_attn) for each in (eager, model))
     assert b"ragged_compile" not in pickle.dumps(model)
-    assert "forward" not in vars(ragged_compile.restore(model).model.layers[0].linear_attn)
 
 
 def _patches(layer):

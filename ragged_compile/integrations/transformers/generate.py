@@ -72,13 +72,15 @@ def _runs_known_code(helper: Any, names: Iterable[str]) -> bool:
 def _has_users_method(model: Any) -> bool:
     """Tells whether a subclass or a patch has replaced a method that `generate` calls, and so sees each step."""
     names = vars(sys.modules[_HOME].GenerationMixin).keys() - {"generate", "get_compiled_call"} | {"_reorder_cache"}
-    methods = (getattr(model, name, None) for name in names if not name.startswith("__"))
+    found = (getattr(model, name, None) for name in names if not name.startswith("__"))
+    methods = (method.original if isinstance(method, StandIn) else method for method in found)
     return not all(_compat.is_from(method, *_KNOWN_HOMES, "peft") for method in methods if callable(method))
 
 
 def _runs_alone() -> bool:
     """Tells whether no other thread could change the model. Only code that we don't know could start one that does."""
-    others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    # This is a list because a generator would hold our own frame too, and that cycle would keep the cache alive.
+    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
     homes = (frame.f_globals.get("__name__", "") for top in others for frame, _ in traceback.walk_stack(top))
     return all(home.startswith(_HARMLESS_THREADS) for home in homes)
 
