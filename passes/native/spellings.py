@@ -111,7 +111,7 @@ def _layer_norm(
 ) -> BufferView:  # fmt: skip
     flat = _flattened(new, x, len(normalized_shape))
     y = _reshape(new, new.emit(Opcode.NORMALIZE, new.new(flat.view.shape), flat, new.floats(eps)), x.view.shape)
-    if weight and bias:
+    if weight and bias and weight.view.numel() > 1:  # That instruction never broadcasts a single number.
         return new.apply(Opcode.MULTIPLY_ADD, y, weight, bias)
     y = new.apply(Opcode.MULTIPLY, y, weight) if weight else y
     return new.apply(Opcode.ADD, y, bias) if bias else y

@@ -22,6 +22,7 @@ with features.CORE.needs():
         in_backward,
         in_dispatch_mode,
         in_forward_mode,
+        in_func_transform,
         in_transform,
         indexing_under_vmap,
         is_being_traced,

@@ -83,6 +83,10 @@ def in_dispatch_mode() -> bool:
     return _len_torch_dispatch_stack() > 0
 
 
+def in_func_transform() -> bool:
+    return _are_functorch_transforms_active()
+
+
 def in_transform() -> bool:
     """Tells whether this thread is inside a `torch.func` transform, or a dispatch mode that must see every op."""
     modes = _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else ()

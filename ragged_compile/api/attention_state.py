@@ -165,6 +165,8 @@ class AttentionState:
         inputs may have spare rows up to that bound, which come back as zeros. A CUDA graph capture needs all
         `max_tokens` rows.
         """
+        if not torch.compiler.is_compiling() and (_compat.in_forward_mode() or _compat.in_func_transform()):
+            raise NotImplementedError("run has no forward-mode derivative and takes no torch.func transform")
         if self._is_paged:
             k, v = self._rows_of_pages(k, v)
         if self._plan is None:

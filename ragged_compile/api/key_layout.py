@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ragged_compile.ops import attention_plan
 
+_FARTHEST = 1 << 40  # No sequence is this long, and a position plus this can't overflow.
+
 Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -31,9 +33,9 @@ class Reach:
     def bounds(self, position: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the first key that a query at each position sees, and the key after its last."""
         first, end = torch.zeros_like(position), position + 1 if self.causal else length
-        if self.window:
+        if self.window and self.window < _FARTHEST:
             first, end = first.maximum(position - self.window + 1), end.minimum(position + self.window)
-        if self.chunk:
+        if self.chunk and self.chunk < _FARTHEST:
             start = position // self.chunk * self.chunk
             first, end = first.maximum(start), end.minimum(start + self.chunk)
         return first, end

@@ -19,6 +19,7 @@ _TEXT_NAMES = ("text", "texts", "sentence", "content", "body", "document", "pass
 _ONE_COLUMN = "\x1f"  # A delimiter that ordinary text never holds, so each line is one cell.
 _DELIMITERS = _ONE_COLUMN + "\t;|,"  # In a tie, the first wins.
 _SEPARATOR_LINE = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
+_NUMBER = re.compile(r"\W*\d[\d\W]*")  # This matches dates and times too.
 _MOST_LINES_ABOVE = 100
 
 Tell = Callable[[str], None]  # Reports each guess about the file to the user, so that none is silent.
@@ -70,6 +71,8 @@ def _json_items(whole: Any, column: str | None, tell: Tell) -> list[Any]:
     """Returns the file's items: its top-level list, the one list that its top-level object holds, or its one value."""
     if isinstance(whole, dict):
         named = [] if (at := _find(list(whole), column)) is None else [list(whole)[at]]
+        if named and isinstance(whole[named[0]], dict):  # pandas writes each column as an object, by row number.
+            return [{named[0]: text} for text in whole[named[0]].values()]
         lists = [name for name in named or whole if isinstance(whole[name], list)]
         if len(lists) == 1:
             tell(f"its items are the list {lists[0][:40]!r}")
@@ -124,8 +127,8 @@ def _lines_above_the_header(lines: list[str], column: str | None) -> int:
         cells = [cell for cell in next(reader) if cell]
         # A row of data may hold the column's name too. It gives itself away by a number in one of its cells, or by
         # having as many cells as several rows above it.
-        is_data = at > first and (any(map(str.isdecimal, cells)) or (len(cells) > 1 and widths.count(len(cells)) > 1))
-        if _find(cells, column) is not None and not is_data:
+        is_data = any(map(_NUMBER.fullmatch, cells)) or (len(cells) > 1 and widths.count(len(cells)) > 1)
+        if _find(cells, column) is not None and (at == first or not is_data):
             return at
         widths.append(len(cells))
     return first

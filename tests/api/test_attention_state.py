@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import sys
 import weakref
 
 import pytest
@@ -206,3 +207,25 @@ def test_neither_autocast_nor_the_default_device_changes_it():
             state.plan(offsets)
         out = state.run(q, k, v)
     assert_attends(out, q, k, v, lengths, causal=True, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"window": sys.maxsize}, {"window": 2**64}, {"chunk": 2**70}])
+def test_a_boundless_window_hides_nothing(settings):
+    (state := AttentionState(2, 72, num_kv_heads=1, **settings)).plan([0, 3, 9])
+    q, k, v = operands(9)
+    assert_attends(state.run(q, k, v), q, k, v, [3, 6], False, 1e-5)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2])
+def test_a_scale_that_isnt_positive_leaves_later_keys_hidden(scale):
+    (state := AttentionState(2, 72, num_kv_heads=1, causal=True, scale=scale, kernel="torch")).plan([0, 140])
+    q, k, v = operands(140)
+    scores = (q.transpose(0, 1) @ k.permute(1, 2, 0) * scale).masked_fill(torch.ones(140, 140).triu(1) > 0, -torch.inf)
+    torch.testing.assert_close(state.run(q, k, v), (scores.softmax(-1) @ v[:, 0]).transpose(0, 1))
+
+
+def test_a_forward_mode_derivative_is_refused_rather_than_dropped():
+    (state := AttentionState(2, 72, num_kv_heads=1)).plan([0, 5])
+    q, k, v = operands(5)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda q: state.run(q, k, v), (q,), (q,))

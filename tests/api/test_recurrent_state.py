@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from ragged_compile import RecurrentState
 from tests.support import recurrence
 from tests.support.recurrence import Server, delta_inputs
 
@@ -99,3 +100,14 @@ def test_a_bad_plan_leaves_the_states_and_the_last_plan(plan, message):
     assert server.states.isnan().all()
     server.layer(*server.inputs(2))
     assert server.states.flatten(1).isfinite().all(1).tolist() == [False] * 4 + [True, False]
+
+
+@pytest.mark.parametrize("gate", [-1e4, -1e9, -torch.inf])
+def test_a_gate_that_resets_the_state_does_so_in_a_prefill_too(gate):
+    state, pools, steps = RecurrentState(1), torch.zeros(2, 1, 1, 4, 4), []
+    inputs = *torch.randn(3, 20, 1, 4), -torch.rand(20, 1).index_fill(0, torch.tensor([3]), -gate), torch.rand(20, 1)
+    for at in range(20):
+        state.plan([0, 1], [0], [at + 1])
+        steps.append(state.run(*(x[at : at + 1] for x in inputs), pools[0]))
+    state.plan([0, 20], [0], [20])
+    close((state.run(*inputs, pools[1]), pools[1]), (torch.cat(steps), pools[0]))

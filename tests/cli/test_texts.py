@@ -39,6 +39,8 @@ def test_files_as_people_save_them(tmp_path, encoding, ending):
         ("a.csv", b'text\n"two\nlines"\n', None, ["two\nlines"]),
         ("a.csv", b"title,review\na,b\n", None, "choose one of 'title', 'review' with --column"),
         ("a.csv", b"id,type,message\n1,text,hello\n2,image,x\n", None, "choose one of 'id', 'type', 'message'"),
+        ("a.csv", b"sent,kind,message\n2024-01-01,text,hello\n", None, "choose one of 'sent', 'kind', 'message'"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}', None, ["a", "b"]),
         ("a.csv", b"id,text\n1,one, two\n", None, "line 2 has 3 fields, not 2"),
         ("a.csv", b'id,text\n1,"one\n2,two\n', None, "quote"),
         ("a.csv", b'id,text\n1,"one\n2,two\n3,so "bad" too\n', None, "the quotes from line 2 on"),

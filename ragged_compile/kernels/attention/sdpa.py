@@ -108,6 +108,8 @@ def _gather(heads: Tensor, rows: Tensor) -> Tensor:
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Returns the fused kernel's output and log-sum-exp. q, k and v are [batch, heads, tokens, size]."""
+    if causal and scale <= 0:  # torch hides the later keys first, and this scale would undo that.
+        q, scale = q * scale, 1.0
     return _compat.cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=added, scale=scale)
 
 

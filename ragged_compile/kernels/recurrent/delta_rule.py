@@ -78,14 +78,14 @@ def chunked(inputs: Inputs, state: Tensor, normalize: bool, plan: RecurrentPlan)
     chunks = Chunks(*plan.derive(tables.chunks, size, out.device))
     q, k, v, g, beta = (_in_chunks(x, chunks) for x in _prepared(inputs, normalize))
     decayed = g.cumsum(2)[..., None]  # It is the log of the decay since the chunk began.
-    later = torch.ones(size, size, dtype=torch.bool, device=out.device).triu(1)
-    between = (decayed - decayed.mT).masked_fill_(later, float("-inf")).exp_()
+    # The decay between two tokens is summed afresh. A difference of `decayed` would lose it after a very low gate.
+    between = g[..., None].expand(*g.shape, size).tril(-1).cumsum_(2).exp_().tril_()
     gated_k = k * beta[..., None]
     known = torch.cat([v * beta[..., None], gated_k * decayed.exp()], 3)
     solved = torch.linalg.solve_triangular(gated_k @ k.mT * between, known, upper=False, unitriangular=True)
     own_change, from_state = solved.split([v.shape[3], k.shape[3]], 3)
-    within, to_end = q @ k.mT * between, decayed[:, :, -1:]
-    q, k, kept = q * decayed.exp(), k * (to_end - decayed).exp(), to_end.exp()
+    within = q @ k.mT * between
+    q, k, kept = q * decayed.exp(), k * between[:, :, -1, :, None], decayed[:, :, -1:].exp()
 
     state, results, first = final[chunks.order], torch.empty_like(v), 0
     for active in chunks.active:

@@ -177,7 +177,7 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
       auto *words = (Int8Multiplier::Element *)out;
       SIMD for (int64_t i = 0; i < width; i++) {
         const float x = nearbyintf(a.values[i] * scale);
-        const float raised = x > low ? x : low;
+        const float raised = x > low ? x : (x == x ? low : 0);  // torch casts a NaN to 0.
         words[i] = int32_t(raised < high ? raised : high);
       }
       return Product<Int8Multiplier>::end_words(words, width);
