@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import fx
 
-from ragged_compile._compat import OpOverload
+from ragged_compile._compat import OpOverload, aten
 from ragged_compile.kernels.cpu.instructions import RowProgram
-from ragged_compile.passes.graph.nodes import operand, outputs
+from ragged_compile.passes.graph.nodes import operand, outputs, packet
 from ragged_compile.passes.native.translate import translate
 from ragged_compile.passes.split.cpu_linear import use_linear_op
 from ragged_compile.passes.split.freeze import freeze
@@ -74,6 +74,13 @@ def _specs(graph: fx.Graph) -> tuple[Spec, ...]:
     return tuple(node.meta["spec"] for node in graph.find_nodes(op="placeholder"))
 
 
+def _is_inexact_in_inductor(node: fx.Node) -> bool:
+    """Tells whether Inductor computes the op by a shortcut that can be far off, as `exp(x) - 1` is for a small x."""
+    if packet(node) in (aten.floor_divide, aten.remainder) or node.kwargs.get("rounding_mode") == "floor":
+        return (spec := node.meta.get("spec")) is None or spec.dtype.is_floating_point
+    return packet(node) in (aten.expm1, aten.special_expm1, aten.atanh, aten.acosh, aten.softshrink)
+
+
 class _Emitter:
     """Turns the parts of a split graph into steps, and numbers the slots. The graph's arguments take the first ones."""
 
@@ -127,6 +134,7 @@ class _Emitter:
         self.specs.update(zip(inputs, _specs(graph), strict=True))
         last, is_weight, prepare = graph.output_node().prev.meta, [slot in self.weights for slot in inputs], None
         native = self._translated(graph) if is_native else None
+        fuses_well = not any(map(_is_inexact_in_inductor, graph.nodes))
         if self.tuning.freezes and any(is_weight):
             weights_graph, main_graph = freeze(graph, is_weight)
             if _code(weights_graph).operations:
@@ -137,7 +145,7 @@ class _Emitter:
             graph = join_projections(graph)
         graph = with_enough_integer_rows(graph)
         specs, to_compile = _specs(graph), None
-        if (self.tuning.compiles_native if native else self.tuning.compiles) and not last["tiny"]:
+        if (self.tuning.compiles_native if native else self.tuning.compiles) and not last["tiny"] and fuses_well:
             to_compile = _code(with_checked_indices(graph) if specs[0].device.type == "cpu" else graph)
         own = {"code": _code(graph), "specs": specs, "to_compile": to_compile, "prepare": prepare, "native": native}
         own["packs_ahead"] = bool(self.tuning.freezes and native and all(is_weight[at] for at in native.weights))

@@ -7,7 +7,7 @@ import ragged_compile
 from ragged_compile import _compat
 from ragged_compile.ops.experts import expert_matmul
 from tests.support.checks import assert_same, compiled_copy, run_both
-from tests.support.models import DECODER, ENCODER, HYBRID, batches, stock
+from tests.support.models import DECODER, ENCODER, HYBRID, batches, key_mask, stock, with_forward
 
 pytestmark = pytest.mark.thorough
 
@@ -77,3 +77,21 @@ def test_training(ran):
             )
         assert_same((losses[0], got), (losses[1], want), tolerance=1e-3)
     assert ragged_compile.stats(model).packed_calls == 3 and torch.ops.aten.cross_entropy_loss in ran
+
+
+SHORTCUTS = {
+    "a cast and back": lambda x: (x - x.half().float()) * 1000,
+    "a product in bf16": lambda x: ((x * 300).bfloat16() * torch.linspace(0.1, 1, 32).bfloat16()).float().sin(),
+    "expm1": lambda x: (x * 1e-8).expm1() * 1e8,
+    "floor division": lambda x: x.round() // 0.1,
+}
+
+
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_fused_code_takes_no_shortcut_that_eager_doesnt(name, ran):
+    def forward(self, input_ids, attention_mask):
+        x = SHORTCUTS[name](self.token(input_ids))
+        return x, self.hidden(input_ids, key_mask(attention_mask.bool())) + x
+
+    check(with_forward(forward), batches()[:1])
+    assert torch.ops.aten.layer_norm in ran
