@@ -27,6 +27,7 @@ from ragged_compile.passes.lower.experts import unsort_experts
 from ragged_compile.passes.lower.losses import separate_reductions
 from ragged_compile.passes.lower.memory_order import keep_layouts
 from ragged_compile.passes.lower.mutation import make_mutation_explicit, write_caches_in_place
+from ragged_compile.passes.lower.pooling import spell_out_pooling
 from ragged_compile.passes.lower.quantized import has_quantized_weights, simplify_quantization
 from ragged_compile.passes.lower.simplify import simplify
 from ragged_compile.passes.lower.skews import recognise_skews
@@ -98,6 +99,7 @@ def analyse(dynamo_graph: fx.GraphModule, inputs: Sequence[Any], around: Surroun
             simplify(build, trains=bool(learned_values(graph)))
             simplify_quantization(build)
             separate_reductions(build)
+            spell_out_pooling(build, trains=bool(learned_values(graph)))
             separate_histories(build)
             recognise_skews(build)
             widen_sub_batches(build)

@@ -113,6 +113,7 @@ class Axes:
             self._spread(self._pending.popleft())
         self._join_caches(masked)
         self.tokens = {node: Tokens(space.root, layout) for node, (space, layout) in self.tokens.items()}
+        self.shifts = {node: self._of_whole_axes(shifts) for node, shifts in self.shifts.items()}
         self.spaces = list(dict.fromkeys(space.root for pair in self._spaces.values() for space in pair))
         self.spaces += dict.fromkeys(t.space for t in self.tokens.values() if t.space not in self.spaces)
         self.is_step = any(space.is_step for space in self.spaces)
@@ -217,6 +218,12 @@ class Axes:
         if by_sequence and shape(node)[0] != tokens.space.sequences:
             return {}
         return shifts if self._build.can_compute(*(shift.offset for shift in shifts.values())) else {}
+
+    def _of_whole_axes(self, shifts: dict[fx.Node, Shift]) -> dict[fx.Node, Shift]:
+        """Leaves out each operand whose axis holds several blocks of its columns, as a shift counts along all of it."""
+        found = {source: self.tokens[source] for source in shifts if source in self.tokens}
+        in_blocks = {x for x, (space, layout) in found.items() if not is_whole_axis(x, layout.column, space.columns)}
+        return {source: shift for source, shift in shifts.items() if source not in in_blocks}
 
     def _label_shifted(self, node: fx.Node, tokens: Tokens, shift: Shift) -> None:
         """Labels the node on the other side of a shift.

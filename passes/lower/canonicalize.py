@@ -7,7 +7,6 @@ A node that read only `x`'s size would otherwise make all of `x`'s rows needed. 
 
 import itertools
 import operator
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +30,7 @@ from ragged_compile.passes.graph.nodes import (
     shape,
     value,
 )
+from ragged_compile.passes.lower.einsums import as_matmul
 
 # A rewrite returns the node's replacement, or None to leave it as it is.
 Rewrite = Callable[[fx.Node, Builder], fx.Node | None]
@@ -136,29 +136,6 @@ def _repeat(node: fx.Node, build: Builder) -> fx.Node | None:
     return build.call(aten.clone.default, repeated, memory_format=torch.contiguous_format)
 
 
-def _einsum(node: fx.Node, build: Builder) -> fx.Node | None:
-    """Rewrites a batched matrix product, such as "bqhd,bkhd->bhqk", as `matmul`."""
-    equation, sources = arguments(node)[:2]
-    *texts, result = re.split(",|->", equation.replace(" ", ""))
-    if "->" not in equation or "." in equation or len(sources) != 2 or any(len(set(t)) < len(t) for t in texts):
-        return None
-    batch = [letter for letter in result if all(letter in text for text in texts)]
-    free = [letter for letter in result if letter not in batch]
-    summed = {letter for text in texts for letter in text if letter not in result}
-    if not batch or len(free) != 2 or len(summed) != 1 or any(len(text) != len(batch) + 2 for text in texts):
-        return None
-    if free[0] not in texts[0]:
-        texts, sources = texts[::-1], sources[::-1]
-    orders = [*batch, free[0], *summed], [*batch, *summed, free[1]]
-    if any(set(order) != set(text) for order, text in zip(orders, texts, strict=True)):
-        return None
-    left, right = (build.call(aten.permute.default, sources[i], [*map(texts[i].index, orders[i])]) for i in (0, 1))
-    if shape(left)[-1] != shape(right)[-2]:
-        return None
-    product = build.call(aten.matmul.default, left, right)
-    return build.call(aten.permute.default, product, [*map((batch + free).index, result)])
-
-
 def _masked_write(node: fx.Node, build: Builder) -> fx.Node | None:
     """Rewrites `x[mask] = fill` as `where`, if every marked place gets the same value."""
     target, (mask, *others), fill = arguments(node)[:3]
@@ -214,7 +191,7 @@ _FAMILIES: list[tuple[Rewrite, tuple[Any, ...]]] = [
     (_reshape, (aten.flatten, aten.unflatten, aten.ravel)),
     (_reshape, (aten.unsqueeze, aten.squeeze, aten.unsqueeze_, aten.squeeze_)),
     (_repeat, (aten.repeat, aten.tile, aten.repeat_interleave)),
-    (_einsum, (aten.einsum,)),
+    (as_matmul, (aten.einsum,)),
     (_masked_write, (aten.index_put,)),
     (_expand, (aten.expand_as, aten.broadcast_to)),
     (_permute, (aten.transpose, aten.t, aten.mT, aten.numpy_T, aten.movedim, aten.moveaxis, aten.swapaxes)),

@@ -38,8 +38,9 @@ _UPDATES_STATISTICS = {aten.batch_norm: "training", aten.instance_norm: "use_inp
 _AUTOGRAD_CALLS = ("register_hook", "retain_grad", "backward", "grad", "call_hook", "trampoline_autograd_apply")
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
 _SYNONYM_NAMES = """multiply divide subtract negative absolute fix not_equal greater greater_equal less less_equal
-arctan arctanh special_expit special_erf special_log1p concat concatenate"""
-# These ops are other names for usual ones, as which they are traced.
+arctan arctanh special_expit special_erf special_log1p concat concatenate
+broadcast_tensors take_along_dim l1_loss kl_div"""
+# These ops are other names for one or a few usual ones, as which they are traced.
 _SYNONYMS = [op for name in _SYNONYM_NAMES.split() for op in _compat.overloads_of(getattr(aten, name))]
 _SYNONYMS += aten.min.other, aten.max.other
 _checkpoints = itertools.count(1)

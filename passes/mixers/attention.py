@@ -33,6 +33,7 @@ from ragged_compile.passes.graph.nodes import (
     argument,
     descendants,
     is_tensor,
+    number,
     operand,
     packet,
     shape,
@@ -43,6 +44,7 @@ from ragged_compile.passes.masks.broadcast import KEY, QUERY
 from ragged_compile.passes.masks.terms import Mask, MaskReader
 from ragged_compile.passes.mixers.attention_operands import find_attention
 from ragged_compile.passes.mixers.attention_patterns import Operands, on_last_axis
+from ragged_compile.passes.needs.partial_reads import Reader
 from ragged_compile.passes.needs.propagate import Needs
 from ragged_compile.passes.needs.row_expressions import SelectInputs
 from ragged_compile.passes.pack.builder import PackedBuilder
@@ -109,10 +111,10 @@ class MaskedAttention(Mixer):
         return needs.inputs.visible_keys(self.mask, needs.axes.spaces_of(self)[1])
 
     def _outliers(self, needs: Needs, score_limit: float) -> Need:
-        """Returns the hidden keys that enter the first layer with large values, such as -9999 for padding.
+        """Returns the hidden keys that enter a layer with large values, such as -9999 for padding.
 
         Their scores are never computed, and could outweigh a finite fill. A value whose tokens aren't the keys' own
-        counts as a whole.
+        counts as a whole. The model may also write such a value itself, by a mask.
         """
         analysis, keys, found = needs.analysis, needs.axes.spaces_of(self)[1], NONE
         ports = [port.node for port in self.ports() if port.is_key] if score_limit else []
@@ -122,6 +124,11 @@ class MaskedAttention(Mixer):
             own = needs.axes.tokens.get(node)
             tokens = own if own and own.space is keys else Tokens(keys, Layout(None, None))
             found |= needs.inputs.marked(node, tokens, least=largest_input(score_limit))
+        for node in (x for x in sorted(layers & analysis.computed) if packet(x) in (aten.masked_fill, aten.where)):
+            is_large = any(abs(number(item) or 0) >= largest_input(score_limit) for item in node.args[1:])
+            for source in analysis.computed.intersection(node.all_input_nodes) if is_large else ():
+                if source in needs.axes.tokens and needs.axes.tokens[source].space is keys:
+                    found |= needs.inputs.outside(Reader(node, source, analysis, needs.inputs).rows_unmasked(), keys)
         return found & needs.inputs.outside(self._visible_keys(needs), keys)
 
     def _refuse_outliers(self, builder: PackedBuilder, score_limit: float, mask_index: int | None) -> None:

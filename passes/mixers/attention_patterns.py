@@ -193,8 +193,8 @@ class ScoreRebuilder:
                 self._add(found, term if op is aten.add else call(aten.neg.default, term))
             return is_tensor(other) or other == 0
         fill = number(arguments(node)[2] if op is aten.masked_fill else other)
-        if fill is None or fill > HIDES:
-            return False
+        if fill is None or fill > HIDES or -math.inf < fill < torch.finfo(value(node).dtype).min:
+            return False  # A fill that the scores' type can't hold is an error in eager.
         found.fill = max(found.fill, fill)
         hidden = self.four_axes(operand(node, int(op is aten.masked_fill)), rank)
         hidden = call(aten.logical_not.default, hidden) if op is aten.where and node.args[1] is scores else hidden

@@ -207,11 +207,14 @@ class PaddedScores(MaskedAttention):
 
         softmax, (queries, keys) = self.steps[0], needs.axes.spaces_of(self)
         scores, unread = builder.padded[self.scores], builder.ask(Selection.dropped, queries, needs.of[self.output])
+        hidden = builder.ask(Selection.dropped, keys, self._visible_keys(needs))
+        if queries.columns == 1:  # One query's scores are per-token, so the hidden keys lack even their fill.
+            marks = reshaped(hidden, (keys.sequences, 1, 1, keys.columns))
+            scores = builder.call(aten.masked_fill.Scalar, scores, marks, -math.inf)
         if limit := self._score_limit:
             self._refuse_outliers(builder, limit, None)
             scores = builder.call(require_small, scores, unread, limit, source_line(softmax))
         weights = builder.call(softmax.target, scores, -1, *softmax.args[2:], **softmax.kwargs)
-        hidden = builder.ask(Selection.dropped, keys, self._visible_keys(needs))
         weights = reshaped(builder.call(require_hidden, weights, unread, hidden, source_line(softmax)), shape(softmax))
         for before, step in itertools.pairwise(self.steps):
             args, kwargs = fx.map_arg((step.args, step.kwargs), (builder.padded | {before: weights}).__getitem__)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from torch import fx
 
 from ragged_compile import _compat
+from ragged_compile._compat import aten
 from ragged_compile.ops.dropout import attend_and_drop, drop
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import ancestors, descendants, is_random, is_tensor
+from ragged_compile.passes.graph.nodes import ancestors, descendants, is_random, is_tensor, shape, symbols_in, value
 from ragged_compile.passes.needs.aliases import Aliases
 from ragged_compile.passes.rules import Op, is_a
 
@@ -71,9 +72,23 @@ def moved_from(node: fx.Node) -> set[fx.Node]:
     return {node}.union(*(part.all_input_nodes for part in moves))
 
 
+def _lists_lengths(node: fx.Node) -> bool:
+    """Tells whether the node is `torch.tensor(lengths)`, for a list of the call's own integers that aren't sizes."""
+    parts = node.all_input_nodes if node.target is aten.stack.default and len(shape(node)) == 1 else []
+    if len(parts) < 2 or any(part.target is not aten.full.default for part in parts):
+        return False
+    sizes = (size for x in node.graph.find_nodes(op="placeholder") if is_tensor(x) for size in shape(x))
+    return bool(symbols_in(value(number) for part in parts for number in part.all_input_nodes) - symbols_in(sizes))
+
+
 def input_values(graph: fx.Graph) -> set[fx.Node]:
-    """Returns the nodes that depend on the call's tensors, and not only on weights and sizes."""
-    return descendants(graph, lambda n: n.op == "placeholder" and is_tensor(n) and not n.meta["is_state"])
+    """Returns the nodes that depend on the call's tensors or lists of lengths, and not only on weights and sizes."""
+
+    def is_given(node: fx.Node) -> bool:
+        is_argument = node.op == "placeholder" and is_tensor(node) and not node.meta["is_state"]
+        return is_argument or any(map(_lists_lengths, node.users))
+
+    return descendants(graph, is_given)
 
 
 def activations(graph: fx.Graph, data: set[fx.Node]) -> set[fx.Node]:

@@ -143,13 +143,15 @@ class Reader:
         return self._masked_by(others[0], False, (aten.expand, aten.to, aten.reshape)) if len(others) == 1 else None
 
     def weighted_sum(self, need: Need) -> Need | None:
-        """Handles `keep[:, None, :] @ x`, a masked sum over the columns."""
-        weights, rank = operand(self.node), len(shape(self.source))
-        if self.node.args[1] is not self.source or weights not in self.analysis.data or len(shape(weights)) != rank:
+        """Handles `keep[:, None, :] @ x` and `x.mT @ keep[:, :, None]`, which are masked sums over the columns."""
+        is_left, rank = self.node.args[0] is self.source, len(shape(self.source))
+        weights = operand(self.node, int(is_left))
+        if weights not in self.analysis.data or len(shape(weights)) != rank:
             return None
-        if self.column_dim != rank - 2 or shape(weights)[:-2] != shape(self.source)[:-2]:
+        if self.column_dim != rank - 2 + is_left or shape(weights)[:-2] != shape(self.source)[:-2]:
             return None
-        return self._marked_through(rules.Aligned((*range(rank - 2), rank - 1, rules.MIXED)), weights)
+        last_two = (rules.MIXED, rank - 2) if is_left else (rank - 1, rules.MIXED)
+        return self._marked_through(rules.Aligned((*range(rank - 2), *last_two)), weights)
 
     def masked_fill(self, need: Need) -> Need | None:
         filled, mask, fill = self.node.args

@@ -90,6 +90,7 @@ PROPERTIES: dict[Any, Op] = {
     aten.one_hot: Op.INDEXES,
     aten.mul: Op.KEEPS_ZEROS,
     aten.neg: Op.KEEPS_ZEROS,
+    aten.nan_to_num: Op.KEEPS_ZEROS,
     aten.relu: Op.KEEPS_ZEROS,
     aten.gelu: Op.KEEPS_ZEROS,
     aten.silu: Op.KEEPS_ZEROS,

@@ -69,6 +69,19 @@ def loss(node: fx.Node) -> Links | None:
     return [(scores, Aligned((0, *range(2, _rank(scores))))), (target, _except(node, [])), *weights]
 
 
+def unreduced(node: fx.Node) -> Links | None:
+    """Links the operands of a loss that compares each element with its own target, unless it sums them up."""
+    return pointwise(node) if argument(node, "reduction") == 0 else None
+
+
+def cosine(node: fx.Node) -> Links | None:
+    sources = _tensors(node)
+    if len({shape(source) for source in sources}) > 1:
+        return None
+    kept = Aligned(tuple(dim for dim in range(_rank(node) + 1) if dim != argument(node, "dim") % (_rank(node) + 1)))
+    return [(source, kept) for source in sources]
+
+
 def reshape(node: fx.Node) -> Links:
     return [(operand(node), Reshaped(shape(operand(node)), shape(node)))]
 
@@ -268,6 +281,9 @@ _FAMILIES: list[tuple[Rule, tuple[Any, ...]]] = [
     (pointwise, _UNTAGGED),
     (pointwise, (drop,)),
     (loss, (aten.cross_entropy_loss, aten.nll_loss_nd)),
+    (unreduced, (aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss)),
+    (unreduced, (aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits)),
+    (cosine, (aten.cosine_similarity,)),
     (reshape, (aten.reshape,)),
     (permute, (aten.permute,)),
     (along("dim"), (aten.slice, aten.slice_scatter, aten.glu, aten.topk, aten.sort)),

@@ -64,7 +64,8 @@ def convolve(
     if windows.taken.ndim == 2:
         long = x.movedim(dim, 1)[windows.taken.unbind()]
     else:
-        long = x.index_select(0, windows.taken) if len(x) else x.new_zeros(len(windows.taken), *features)
+        # With no rows at all, a blank one is joined on, so that the layers before still get their gradients of zero.
+        long = (x if len(x) else torch.cat([x, x.new_zeros(1, *x.shape[1:])])).index_select(0, windows.taken)
     long = long.index_fill_(0, windows.blank, 0).view(-1, *features)
     if weight.ndim == 3:  # Treated as an image one pixel high, the input can keep its channels innermost.
         image = long[None, None].permute(0, 3, 1, 2)

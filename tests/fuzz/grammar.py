@@ -79,6 +79,8 @@ ATTENTIONS = {  # makes `y` from q, k, v and `allowed` or `added`
     "where": f"{_SCORES}; s = torch.where(allowed, s, -1e9); {_MIX}",
     "einsum": "s = torch.einsum('bhqd,bhkd->bhqk', q, k) / 3 + added; "
     "y = torch.einsum('bhqk,bhkd->bhqd', s.softmax(-1), v)",
+    "multi-query-einsum": "s = torch.einsum('b...qd,bkd->b...qk', q, k[:, 0]) / 3 + added; "
+    "y = torch.einsum('bhqk,bkd->bhqd', s.softmax(-1), v[:, 0])",
     "baddbmm": "s = torch.baddbmm(added.expand(B, 2, S, S).flatten(0, 1), q.flatten(0, 1), k.flatten(0, 1).mT, "
     "alpha=0.3); y = (s.softmax(-1) @ v.flatten(0, 1)).view(B, 2, S, 8)",
     "soft-cap": f"{_SCORES}; s = (s / 2).tanh() * 2 + added; {_MIX}",
@@ -156,6 +158,9 @@ LAYERS = {  # rebind `x`
     "checkpoint-that-counts": "x = checkpoint(self.counted, x, use_reentrant=False)",
     "custom-backward": "x = Reversed.apply(x)",
     "tensor-hook": "x = x * 1; x.requires_grad and x.register_hook(lambda gradient: gradient * 3 + 0.01)",
+    "in-blocks": "t = torch.stack([x, x.tanh()], 1); u = torch.stack([keep, keep.flip(1)], 1)[:, :, None]; "
+    "t = F.pad(self.a(sdpa(t, t, t, u).flatten(1, 2)), (0, 0, 1, 0))[:, None]; "
+    "x = x + sdpa(t, t, t, F.pad(u.flatten(1), (1, 0), value=True)[:, None, None])[:, 0, :1]",
     "graph-break": "torch._dynamo.graph_break()",
 }
 MIXING_LAYERS = {  # these read every row
@@ -204,6 +209,8 @@ OUTPUTS = {  # Each gives `out`.
     "masked-maximum": f"out = x.masked_fill(~{_REAL}, -9.0).amax(1)",
     "mean": "out = x.mean(1)",
     "pooled-by-a-query": ("out = (self.a.bias[None, None] @ x.mT).masked_fill(~keep[:, None], -1e9).softmax(-1) @ x"),
+    "pooled-by-scores": "out = (self.b(x)[..., :1].masked_fill(~keep[..., None], -1e9).softmax(1) * x).sum(1)",
+    "squared-error": f"out = (F.mse_loss(self.b(x).float(), x.float().tanh(), reduction='none') * {_REAL}).sum()",
     "loss": "out = F.cross_entropy(self.b(x).float().mT, (ids % 16).masked_fill(~keep, -100))",
     "chunked-loss": (
         "t, u = self.b(x).flatten(0, 1).float(), (ids % 16).masked_fill(~keep, -100).flatten(); "

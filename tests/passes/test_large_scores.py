@@ -170,6 +170,33 @@ def test_such_features_are_noticed_after_other_steps(name):
         assert_same(compiled(x, keep), encode(x, keep))
 
 
+def assigned(x, keep):
+    x = x.clone()
+    x[~keep] = -9999
+    return x
+
+
+WRITES = {
+    "masked_fill": lambda x, keep: x.masked_fill(~keep[..., None], -1e9),
+    "where": lambda x, keep: torch.where(keep[..., None], x, 9999.0),
+    "assignment": assigned,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_large_values_that_the_model_writes_to_its_pad_rows_are_noticed(name):
+    eager, batch = Encoder(between=WRITES[name], head=pooled, attend=SPELLINGS["added"]).double(), batches()[0]
+    with too_large():
+        assert_same(compiled_copy(eager)(**batch), eager(**batch))
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+def test_a_fill_that_the_scores_type_cant_hold_raises_as_in_eager():
+    model = compiled_copy(Encoder(attend=lambda q, k, v, m: (q @ k.mT).masked_fill(~m, -1e9).softmax(-1) @ v).half())
+    with pytest.raises(RuntimeError, match="without overflow"):
+        model(**batches()[0])
+
+
 def test_such_features_pack_under_a_strong_mask_that_is_known_only_by_value():
     def encode(x, mask):
         heads = project(x)[:, None]

@@ -14,9 +14,21 @@ from tests.support.checks import (
     compiled_copy,
     reading_pad_rows,
     run_both,
+    step_of,
     work_of,
 )
-from tests.support.models import WIDTH, Encoder, TwoTowers, batch_of, batches, keep_of, key_mask, tower_batch
+from tests.support.models import (
+    WIDTH,
+    Encoder,
+    TwoTowers,
+    batch_of,
+    batches,
+    keep_of,
+    key_mask,
+    labelled,
+    tower_batch,
+    with_forward,
+)
 
 
 def last_real(keep):
@@ -42,6 +54,9 @@ READ_SOME_ROWS = {
     "where": lambda x, keep: torch.where(keep[..., None], x, 0).sum(1),
     "where-not": lambda x, keep: torch.where(~keep[..., None], 1.0, x).sum(1),
     "weighted-sum": lambda x, keep: keep[:, None].float() @ x,
+    "weighted-sum-on-the-right": lambda x, keep: x.mT @ keep[..., None].float(),
+    "weighted-sum-by-einsum": lambda x, keep: torch.einsum("bsd,bs->bd", x, keep.float()),
+    "take-along": lambda x, keep: x.take_along_dim(last_real(keep)[:, None, None], 1),
     "assembled": assembled,
     "first-column": lambda x, keep: x[:, 0],
     "last-column": lambda x, keep: x[:, -1],
@@ -271,3 +286,48 @@ def test_a_token_joined_in_front_shifts_the_need():
             return self.layers[0](x, key_mask(F.pad(attention_mask, (1, 0), value=1).bool()))[:, 0]
 
     check_packs(Model(), batches("left"), real=None)
+
+
+JOINS = {
+    "a first token": lambda x, keep: (torch.cat([x[:, :1] * 0 + 1, x], 1), F.pad(keep, (1, 0), value=True)),
+    "padding": lambda x, keep: (F.pad(x, (0, 0, 2, 0)), F.pad(keep, (2, 0), value=True)),
+    "a convolution": lambda x, keep: (F.conv1d(x.mT, torch.ones(WIDTH, 1, 3), padding=1, groups=WIDTH).mT, keep),
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_blocks_that_attend_apart_are_not_taken_for_one_run_of_columns(name):
+    def encode(words, keep):  # Each sentence attends to itself, as a head would, and then all attend together.
+        x = first(words)
+        x, keep = JOINS[name](second(sdpa(x, x, x, keep[:, :, None]).flatten(1, 2)), keep.flatten(1))
+        return sdpa(*[third(x)[:, None]] * 3, key_mask(keep))[:, 0, 0]
+
+    sdpa, (first, second, third) = F.scaled_dot_product_attention, (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+    keep = torch.arange(4) < torch.tensor([[4, 4], [1, 3], [2, 4]])[..., None]
+    words, compiled = torch.randn(3, 2, 4, WIDTH), compiled_copy(encode)
+    torch._dynamo.mark_static(words, (1, 3))
+    assert_same(compiled(words, keep), encode(words, keep))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+
+
+def test_lengths_in_a_list_make_padding():
+    def forward(self, input_ids, lengths):
+        return self.hidden(input_ids, key_mask(torch.arange(input_ids.shape[1]) < torch.tensor(lengths)[:, None]))
+
+    model = compiled_copy(eager := with_forward(forward))
+    for lengths in [13, 2, 6], [4, 9, 3]:
+        ids = batch_of(keep := keep_of(lengths))["input_ids"]
+        assert_same(model(ids, lengths), eager(ids, lengths), keep)
+    stats = ragged_compile.stats(model)
+    assert (stats.graphs, stats.packed_tokens) == (1, 21 + 16)
+
+
+def test_a_convolution_over_no_rows_still_gives_gradients():
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.hidden(input_ids, key_mask(attention_mask.bool()))
+        return F.cross_entropy(self.convolution(hidden.mT), labels, reduction="sum")
+
+    eager = with_forward(forward, {"convolution": nn.Conv1d(WIDTH, 97, 3, padding=1)})
+    model, batch = compiled_copy(eager), labelled(batch_of(keep_of([0, 0], 8)))
+    torch.testing.assert_close(step_of(model, batch), step_of(eager, batch))
+    assert ragged_compile.stats(model).packed_calls == 1

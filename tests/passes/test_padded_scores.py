@@ -31,8 +31,12 @@ def masked_by_product(q, k, v, mask):
     return ((q @ k.mT).masked_fill(~mask, -1e9).softmax(-1) * mask) @ v
 
 
+def without_nans(q, k, v, mask):
+    return (q @ k.mT).masked_fill(~mask, -torch.inf).softmax(-1).nan_to_num(0) @ v
+
+
 @pytest.mark.parametrize(
-    "attend", slow_except([by_convolutions, by_einsum, by_distance, masked_by_product], by_convolutions)
+    "attend", slow_except([by_convolutions, by_einsum, by_distance, masked_by_product, without_nans], by_convolutions)
 )
 def test_the_layers_around_it_pack(attend):
     eager, given = Encoder(attend=attend), batches("left")[1:]

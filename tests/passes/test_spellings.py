@@ -49,6 +49,16 @@ def with_einsum(q, k, v, mask):
     return torch.einsum("bhqk,bhkd->bqhd", torch.where(mask, scores, -1e9).softmax(-1), v).transpose(1, 2)
 
 
+def with_dots(q, k, v, mask):
+    scores = torch.einsum("...id,...jd->...ij", q, k).masked_fill(~mask, -1e9)
+    return torch.einsum("b...ij,b...jd->b...id", scores.softmax(-1), v)
+
+
+def with_one_key_head(q, k, v, mask):
+    scores = torch.einsum("bhid,bjd->bhij", q, k[:, 0]).masked_fill(~mask, -1e9)
+    return torch.einsum("bjd,bhij->bhid", v[:, 1], scores.softmax(-1))
+
+
 def with_sinks(q, k, v, mask):
     scores = torch.cat([(q @ k.mT).masked_fill(~mask, -INF), PER_HEAD.view(1, -1, 1, 1).expand(*q.shape[:3], 1)], -1)
     return (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
@@ -83,6 +93,8 @@ SPELLINGS = {
     "bmm": with_bmm,
     "baddbmm": with_baddbmm,
     "einsum": with_einsum,
+    "einsum-with-dots": with_dots,
+    "einsum-multi-query": with_one_key_head,
     "sinks": with_sinks,
     "log-sum-exp": with_log_sum_exp,
     "in-place": in_place,

@@ -119,6 +119,16 @@ PER_TOKEN = {
     "baddbmm": lambda x, keep: torch.baddbmm(VECTOR, x.flatten(0, 1)[None], MATRIX[None]).view(x.shape),
     "inner-autocast": inner_autocast,
     "losses": losses,
+    "regression-losses": lambda x, keep: sum(
+        loss(x, VECTOR.expand_as(x), reduction="none").tanh()
+        for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+    ),
+    "binary-losses": lambda x, keep: (
+        F.binary_cross_entropy(x.tanh() / 3 + 0.5, VECTOR.sigmoid().expand_as(x), reduction="none")
+        + F.binary_cross_entropy_with_logits(x, x.sigmoid(), pos_weight=VECTOR.exp(), reduction="none")
+        + F.kl_div(x.log_softmax(-1), x.sin().softmax(-1), reduction="none")
+    ),
+    "cosine": lambda x, keep: x + F.cosine_similarity(x, x.cos(), -1)[..., None],
 }
 ACROSS_TOKENS = {
     "mean": lambda x, keep: x - x.mean(1, keepdim=True),
@@ -143,6 +153,8 @@ ACROSS_TOKENS = {
     "sort": lambda x, keep: x.sort(1).values,
     "running-maximum": lambda x, keep: x.cummax(1).values,
     "median-of-all": lambda x, keep: x + x.median() + x.kthvalue(2, 1, True).values,
+    "cosine-over-time": lambda x, keep: x + F.cosine_similarity(x, x.cos(), 1)[:, None],
+    "mean-loss": lambda x, keep: x + F.mse_loss(x, x.cos()),
     "zero-pads": lambda x, keep: x.masked_fill(~keep[..., None], 0),
     "shifted-in-place": shifted_in_place,
     "set-first-column": set_first_column,
