@@ -54,6 +54,8 @@ def fresh_state(request):
 def without_dynamo(monkeypatch):
     """Has `compiled_copy` give the passes a graph from `make_fx`, in half the time."""
     monkeypatch.setattr(checks, "DEFAULT_ENTRY", "fx")
+    # That tracing counts as the call's own time, which on a busy machine would seem to show nothing to gain.
+    monkeypatch.setattr("ragged_compile.frontend.prospects._LEAST_SECONDS", float("inf"))
 
 
 @pytest.fixture

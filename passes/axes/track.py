@@ -253,6 +253,7 @@ class Axes:
         whole = is_whole_axis(operand(node), column, source.space.columns)
         space, layout = self.tokens.get(node, source)  # It may have been labelled from elsewhere.
         agrees = (space.sequences, layout) == (source.space.sequences, source.layout)
+        agrees = agrees and (node not in self.tokens or space.columns == width)
         return on_columns and whole and agrees and width != 1 and self._build.can_compute(width)
 
     def _check(self, node: fx.Node) -> dict[fx.Node, Layout] | None:

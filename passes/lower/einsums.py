@@ -8,7 +8,7 @@ import re
 from torch import fx
 
 from ragged_compile._compat import aten
-from ragged_compile.passes.graph.nodes import Builder, arguments, shape
+from ragged_compile.passes.graph.nodes import Builder, arguments, shape, value
 
 _UNNAMED = "0123456789"  # These letters stand for the axes under "...".
 _ONE_ROW = "^"  # This stands for the rows of a left operand that is a vector.
@@ -30,6 +30,8 @@ def as_matmul(node: fx.Node, build: Builder) -> fx.Node | None:
     equation, sources = arguments(node)[:2]
     if "->" not in equation or len(sources) != 2 or not build.can_compute(*shape(sources[0]), *shape(sources[1])):
         return None
+    if value(sources[0]).dtype != value(sources[1]).dtype:
+        return None
     *texts, result = map(_spelled_out, re.split(",|->", equation.replace(" ", "")), [*sources, node])
     shared = [letter for letter in result if all(letter in text for text in texts)]
     free = [letter for letter in result if letter not in shared]
@@ -41,11 +43,15 @@ def as_matmul(node: fx.Node, build: Builder) -> fx.Node | None:
         texts, sources = texts[::-1], sources[::-1]
     rows, columns = next((letter for letter in reversed(free) if letter in texts[0]), _ONE_ROW), free[-1]
     batch = [letter for letter in result if letter not in (rows, columns)]
-    # An axis that only one operand has, as the heads of multi-query attention, makes `matmul` repeat the other. That
-    # would be wasteful for a weight, or for many axes.
-    is_plain = len(free) == 2 and rows in free
-    if not is_plain and (len(batch) > 2 or len({text[0] for text in (*texts, result)}) > 1):
+    if (len(free) != 2 or rows not in free) and (len(batch) > 2 or len({text[0] for text in (*texts, result)}) > 1):
         return None
+    # An axis that only one operand has makes `matmul` repeat the other. That is worth it only for the heads of
+    # multi-query attention, which are fewer than the tokens, unless there is only one token.
+    sizes = dict(zip(result, shape(node), strict=True))
+    tokens = sizes.get(rows, 0)
+    for heads in (sizes[letter] for letter in batch if letter in free):
+        if not isinstance(heads, int) or (isinstance(tokens, int) and tokens != 1 and heads > tokens):
+            return None
     (inner,) = summed
     if len({shape(source)[text.index(inner)] for source, text in zip(sources, texts, strict=True)}) > 1:
         return None

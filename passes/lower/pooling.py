@@ -41,19 +41,27 @@ def _only_moves(node: fx.Node) -> bool:
     return bool(is_like) and shape(node)[0] == shape(operand(node))[0]
 
 
-def _as_row(node: fx.Node, build: Builder) -> fx.Node:
-    """Builds the node again in the shape [B, 1, S], along with the steps before it that may apply a mask."""
-    if _only_moves(node):
-        return _as_row(operand(node), build)
+def _scores_as_row(node: fx.Node, build: Builder) -> fx.Node:
+    """Builds the scores again in the shape [B, 1, S], along with the steps that may apply a mask to them.
+
+    A step that something else uses is only reshaped, so that it keeps its gradient.
+    """
     sources = list(filter(is_tensor, node.all_input_nodes))
-    lines_up = all(shape(x) == shape(node) or not shape(x) for x in sources)
-    if packet(node) is aten.softmax and argument(node, "dim") % len(shape(node)) == _column_axis(node):
-        return build.call(node.target, _as_row(operand(node), build), -1, *node.args[2:], **node.kwargs)
-    if packet(node) in _STEPS and lines_up:
-        rows = {x: _as_row(x, build) for x in sources if shape(x)}
+    if len(node.users) == 1 and _only_moves(node):
+        return _scores_as_row(operand(node), build)
+    if len(node.users) == 1 and packet(node) in _STEPS and all(shape(x) in (shape(node), ()) for x in sources):
+        rows = {x: _scores_as_row(x, build) for x in sources if shape(x)}
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: rows.get(x, x))
         return build.call(node.target, *args, **kwargs)
     return build.reshape(node, [shape(node)[0], 1, math.prod(shape(node)[1:])])
+
+
+def _weights_as_row(weights: fx.Node, build: Builder) -> fx.Node:
+    """Builds weights that `_is_a_softmax` has accepted again, in the shape [B, 1, S]."""
+    if packet(weights) is not aten.softmax:
+        return build.cast(_weights_as_row(operand(weights), build), value(weights).dtype)
+    scores = _scores_as_row(operand(weights), build)
+    return build.call(weights.target, scores, -1, *weights.args[2:], **weights.kwargs)
 
 
 def _is_a_softmax(weights: fx.Node, trains: bool) -> bool:
@@ -96,7 +104,7 @@ def spell_out_pooling(build: Builder, trains: bool) -> None:
         for weights, values, dim in _weighted_sums(node):
             is_attention = packet(node) is not aten.sum and packet(weights) is aten.softmax and dim == 1
             if not is_attention and build.can_compute(*shape(values)) and _is_a_softmax(weights, trains):
-                row = _as_row(weights, build.before(node))
+                row = _weights_as_row(weights, build.before(node))
                 columns = values if dim == 1 else build.call(aten.permute.default, values, [0, 2, 1])
                 replace(node, build.reshape(build.call(aten.matmul.default, row, columns), shape(node)))
                 break

@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import Any, Self
 
+import torch
 from torch import fx
 
 from ragged_compile._compat import SAFE_SOFTMAX, aten
@@ -20,6 +21,7 @@ from ragged_compile.ops.layout import Place
 from ragged_compile.ops.padded_scores import require_hidden, require_small
 from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.select import Selection
+from ragged_compile.ops.visibility import HIDES
 from ragged_compile.passes import rules
 from ragged_compile.passes.axes.track import Tokens
 from ragged_compile.passes.graph.mixer import Packing, PairRead, PlanSpec, Port, RowRead
@@ -208,9 +210,12 @@ class PaddedScores(MaskedAttention):
         softmax, (queries, keys) = self.steps[0], needs.axes.spaces_of(self)
         scores, unread = builder.padded[self.scores], builder.ask(Selection.dropped, queries, needs.of[self.output])
         hidden = builder.ask(Selection.dropped, keys, self._visible_keys(needs))
-        if queries.columns == 1:  # One query's scores are per-token, so the hidden keys lack even their fill.
+        if queries.columns == 1:
+            # One query's scores are per-token, so the hidden keys lack even their fill. They get the strongest one,
+            # which equals the model's own unless the visible scores are nearly as low as that.
             marks = reshaped(hidden, (keys.sequences, 1, 1, keys.columns))
             scores = builder.call(aten.masked_fill.Scalar, scores, marks, -math.inf)
+            scores = builder.call(require_small, scores, unread, limit_for(HIDES, torch.float32), source_line(softmax))
         if limit := self._score_limit:
             self._refuse_outliers(builder, limit, None)
             scores = builder.call(require_small, scores, unread, limit, source_line(softmax))

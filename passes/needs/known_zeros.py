@@ -40,8 +40,9 @@ class Zeros:
 
     def _may_be_infinite(self, factor: fx.Node) -> bool:
         """Tells whether a factor is worked out in a way that could give infinity, and so turn a zero into NaN."""
-        while is_a(factor, Op.MOVES) and not is_a(factor, Op.JOIN) and factor not in self.analysis.computed:
-            factor = operand(factor)
+        joins = is_a(factor, Op.JOIN) or packet(factor) is aten.stack
+        if is_a(factor, Op.MOVES) and not joins and factor not in self.analysis.computed:
+            return self._may_be_infinite(operand(factor))
         is_trusted = factor in self.analysis.computed or factor.meta.get("is_state") or number(factor) is not None
         return not is_trusted and is_tensor(factor) and value(factor).is_floating_point()
 

@@ -56,6 +56,7 @@ READ_SOME_ROWS = {
     "weighted-sum": lambda x, keep: keep[:, None].float() @ x,
     "weighted-sum-on-the-right": lambda x, keep: x.mT @ keep[..., None].float(),
     "weighted-sum-by-einsum": lambda x, keep: torch.einsum("bsd,bs->bd", x, keep.float()),
+    "stacked-masks": lambda x, keep: (x[:, :, None] * torch.stack([keep, keep], 2)[..., None]).sum(1),
     "take-along": lambda x, keep: x.take_along_dim(last_real(keep)[:, None, None], 1),
     "assembled": assembled,
     "first-column": lambda x, keep: x[:, 0],
@@ -331,3 +332,13 @@ def test_a_convolution_over_no_rows_still_gives_gradients():
     model, batch = compiled_copy(eager), labelled(batch_of(keep_of([0, 0], 8)))
     torch.testing.assert_close(step_of(model, batch), step_of(eager, batch))
     assert ragged_compile.stats(model).packed_calls == 1
+
+
+def test_a_slice_that_is_cut_into_blocks_is_no_plain_window():
+    def forward(self, input_ids, attention_mask):
+        x, keep = self.token(input_ids), attention_mask.bool()
+        halves = x[:, 1:].reshape(len(x), 2, -1, WIDTH)
+        blocks = F.scaled_dot_product_attention(*[self.head(halves)] * 3, key_mask(keep[:, 1:7] | keep[:, 7:]))
+        return self.hidden(input_ids, key_mask(keep))[:, 0], blocks[:, :, 0]
+
+    check_packs(with_forward(forward), batches()[:1], real=None, share=0.9, entry="backend")

@@ -73,3 +73,25 @@ def test_an_empty_sequence_averages_its_pad_rows():
 @pytest.mark.usefixtures("without_dynamo")
 def test_a_pooling_that_reads_pad_rows_stays_padded(name):
     check_padded(Encoder(head=LOOKALIKES[name], layers=1), batches(), "all-rows-needed")
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min])
+def test_scores_as_low_as_the_fill_give_the_pad_rows_weight(fill):
+    def head(x, keep):
+        scores = scores_of(x).squeeze(-1).masked_fill(x[:, :1, 0] < 99, fill)
+        return (scores.masked_fill(~keep, fill).softmax(1)[..., None] * x).sum(1)
+
+    eager, batch = Encoder(head=head, layers=1), batches()[0]
+    with pytest.warns(match="large-scores|hidden-row"):
+        assert_same(compiled_copy(eager)(**batch), eager(**batch))
+
+
+@torch.enable_grad()
+def test_scores_that_are_returned_keep_their_gradient():
+    def head(x, keep):
+        scores = scores_of(x).squeeze(-1) / 2
+        return (scores.masked_fill(~keep, -1e9).softmax(1)[..., None] * x).sum(1).square().sum(), scores
+
+    model, batch = compiled_copy(eager := Encoder(head=head, layers=1)), batches()[0]
+    assert_same(*(torch.autograd.grad(*each(**batch)) for each in (model, eager)))
+    assert ragged_compile.stats(model).packed_calls == 1

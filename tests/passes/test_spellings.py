@@ -234,3 +234,13 @@ def test_cross_attention_and_pooling_pack_the_keys_side():
             return [self.cross(queries, x, x, attention_mask == 0)[0] for queries in (probes, probes[:, :1])]
 
     check_packs(Model().eval(), [*batches("left"), batch_of(keep_of([60, 3, 9]))], real=None, share=0.44, strict=True)
+
+
+@pytest.mark.parametrize("entry", ["compile", "backend"])
+def test_an_einsum_over_tokens_and_heads_repeats_no_operand_for_each_token(entry, rewrites):
+    def head(x, keep):
+        x = x * keep[..., None]
+        return torch.einsum("bshc,btc->bsht", x.unflatten(2, (4, 8)), x[..., :8]).sum((1, 3))
+
+    check_packs(Encoder(head=head, layers=1), batches()[:1], real=None, entry=entry)
+    assert torch.ops.aten.einsum.default in {node.target for node in rewrites[0][0].analysis.module.graph.nodes}
