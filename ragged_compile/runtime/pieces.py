@@ -31,7 +31,7 @@ class Piece:
 
     def __init__(self, step: PieceStep, compiler: str) -> None:
         self.module, self.specs, self._compiler = as_module(step.code, takes_size=True), step.specs, compiler
-        self._to_compile = step.to_compile
+        self._to_compile, self._has_native_form = step.to_compile, step.native is not None
         self.number = next(_numbers)  # It names the piece in profiles and dumps.
         self._loose = [position for position, spec in enumerate(step.specs) if spec.stride is None]
         self._forms: dict[Learned, BySize] = {}
@@ -45,7 +45,7 @@ class Piece:
         """Returns the piece for a step. Steps with equal code share one, so equal layers compile once."""
         settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
         # The code's `repr` tells 1 from 1.0 and True, which `==` doesn't.
-        key = repr(step.code), step.specs, step.to_compile and compiler, settings
+        key = repr(step.code), step.specs, step.to_compile and compiler, step.native is None, settings
         return _pieces.get(key) or _pieces.setdefault(key, Piece(step, compiler))
 
     def __call__(self, size: int, *tensors: Tensor) -> Any:
@@ -66,9 +66,13 @@ class Piece:
         return self._forms[learned].find(size)(size, *arguments)
 
     def _uncompiled(self, size: int, *tensors: Tensor) -> Any:
-        """Runs the piece's ops eagerly after Inductor has failed, and reports that on each call."""
+        """Runs the piece's ops eagerly after Inductor has failed, and reports that on each call.
+
+        A piece with a native form runs here only if these very ops were timed as the faster, so nothing is amiss.
+        """
         assert self._failure
-        running.report(self._failure)
+        if not self._has_native_form:
+            running.report(self._failure)
         return self.module.forward(size, *tensors)
 
     def _compile(self, learned: Learned, mode: _compat.FakeTensorMode, sizes: list[Any]) -> Callable[..., Any]:

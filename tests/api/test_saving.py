@@ -71,6 +71,7 @@ LOADS = """
 import copy, sys, torch, ragged_compile
 from tests.support.checks import run_both
 from tests.support.models import ENCODER, batches, stock
+from ragged_compile.kernels import registry
 from ragged_compile.kernels.cpu import cpp_pieces
 torch.set_grad_enabled(False), torch.set_num_threads(3)
 stock("roberta", **ENCODER)  # a process may hold other models
@@ -79,6 +80,11 @@ run_both(eager, model := ragged_compile.load(copy.deepcopy(eager), sys.argv[1]),
 stats = ragged_compile.stats(model)
 assert stats.packed_calls == 3 and not stats.fallbacks and cpp_pieces.functions.cache_info().currsize, stats
 assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
+registry.forget()  # Now torch's ops win each timing, as they may on a busy machine.
+registry.Family._fastest = lambda self, rivals, *rest: (rivals[-1], {})
+torch._dynamo.reset()
+run_both(eager, model := ragged_compile.load(copy.deepcopy(eager), sys.argv[1]), batches())
+assert not ragged_compile.stats(model).fallbacks
 """
 
 
