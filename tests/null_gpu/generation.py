@@ -34,7 +34,9 @@ def generate(model, keep, tokens, on_step, live=lambda step: True, **settings):
     # These two read the mask from the device, where no kernel has written it.
     sees_padding = mock.patch.object(rare_calls, "_padding_of", lambda arguments: (not keep.all(), len(keep)))
     hides = mock.patch.object(caches, "_hides", lambda *given, real=caches._hides: real(*given) or True)
-    with stack, sees_padding, hides, mock.patch.object(model, "_has_unfinished_sequences", goes_on):
+    # `goes_on` stands in for the library's own method, so it mustn't count as a user's, which could read any row.
+    is_stock = mock.patch("ragged_compile.integrations.transformers.generate._has_users_method", lambda model: False)
+    with stack, sees_padding, hides, is_stock, mock.patch.object(model, "_has_unfinished_sequences", goes_on):
         stack.enter_context(device.Values())
         batch = {"input_ids": torch.ones_like(keep).long(), "attention_mask": keep.long()}
         batch = {name: tensor.to(device.DEVICE) for name, tensor in batch.items()}
