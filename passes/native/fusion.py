@@ -23,8 +23,9 @@ def _joined(chain: Sequence[RowOp], constants: Sequence[float]) -> RowOp | None:
     ops, last = [step.op for step in chain], chain[-1]
     if ops[-4:] == [Opcode.MULTIPLY, Opcode.ROUND, Opcode.CLAMP, Opcode.TO_WORDS] and last.precision == torch.int8:
         (x, scale), bounds = chain[-4].places[1:], chain[-2].places[2:]
+        # The kernel clamps before it rounds, and takes a NaN as 0, so the bounds must be integers on either side of 0.
         fits = all(at.buffer.home == CONSTANTS and constants[at.offset] in range(-128, 128) for at in bounds)
-        if fits and (x.step, scale.step) == (1, 0) and constants[bounds[0].offset] <= constants[bounds[1].offset]:
+        if fits and (x.step, scale.step) == (1, 0) and constants[bounds[0].offset] <= 0 <= constants[bounds[1].offset]:
             return last._replace(op=Opcode.QUANTIZE, places=(last.places[0], x, scale, *bounds))
     if ops[-3:] == [Opcode.MULTIPLY, Opcode.MULTIPLY, Opcode.ADD]:
         operands = *chain[-3].places[1:], chain[-2].places[2], last.places[2]

@@ -20,11 +20,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ragged_compile._compat import patches
 from ragged_compile._compat.dynamo import tracing_alone
 
-# ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
-_OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "fallback_random": True}
-_OPTIONS["emulate_precision_casts"] = (
-    True  # Otherwise a fused kernel skips the rounding of bf16 and fp16, even a cast's.
-)
+_OPTIONS: dict[str, Any] = {
+    "triton.cudagraphs": False,
+    # ATen draws the random numbers, so a forward with no gradients drops just what one with them does.
+    "fallback_random": True,
+    # Otherwise a fused kernel skips the rounding of bf16 and fp16, even a cast's.
+    "emulate_precision_casts": True,
+}
 
 
 @contextlib.contextmanager

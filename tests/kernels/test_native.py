@@ -152,6 +152,23 @@ def test_more_rows_than_a_block_on_several_threads(three_threads):
     assert_runs(*PRODUCTS["quantised"], row_counts=(500,))
 
 
+def test_a_row_that_isnt_finite_is_quantised_as_torch_does_it(processor):
+    def inputs(rows):
+        x, *weights = PRODUCTS["quantised"][1](rows)
+        x[0, 3], x[-1, 50] = math.nan, math.inf
+        return [x, *weights]
+
+    assert_runs(quantized, inputs, 1e-6, row_counts=(2, 17))
+
+
+def test_a_norm_of_one_feature():
+    def function(x, gain, bias, weight):
+        return (F.linear(F.layer_norm(x.reshape(-1, 6, 1), (1,), gain, bias).reshape(-1, 6) + x, weight),)
+
+    inputs = lambda rows: [torch.randn(sizes) for sizes in ((rows, 6), (1,), (1,), (4, 6))]  # noqa: E731
+    assert_runs(function, inputs, 1e-3, row_counts=(1, 17))
+
+
 def test_the_steps_around_an_integer_product_are_fused():
     code = program_of(*PRODUCTS["quantised"][:2]).code
     count, size = struct.unpack_from("q", code)[0], 8 * (4 + 5 * 6)

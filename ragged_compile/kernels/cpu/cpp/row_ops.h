@@ -100,6 +100,8 @@ INLINE float reduce(const float *a, int64_t width, float result, Term term, Comb
 
 constexpr auto SAME = [](auto x) { return x; };
 constexpr auto PLUS = [](auto x, auto y) { return x + y; };
+constexpr auto LARGER = [](auto x, auto y) { return x > y ? x : y; };  // If either is NaN, these two give y.
+constexpr auto SMALLER = [](auto x, auto y) { return x < y ? x : y; };
 
 // Returns the largest or smallest value. A plain comparison is fast but loses NaN, so a sum of squares looks for that.
 template <typename Pick>
@@ -159,8 +161,7 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
     case CLAMP:
       each_vector(out, a.values, width,
                   [low = splat(*operand(what.b).values), high = splat(*operand(what.c).values)](Floats x) {
-                    x = low > x ? low : x;
-                    return high < x ? high : x;
+                    return SMALLER(high, LARGER(low, x));
                   });
       break;
     case RESCALE: {
@@ -176,9 +177,8 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
       const float high = *operand(what.d).values;
       auto *words = (Int8Multiplier::Element *)out;
       SIMD for (int64_t i = 0; i < width; i++) {
-        const float x = nearbyintf(a.values[i] * scale);
-        const float raised = x > low ? x : (x == x ? low : 0);  // torch casts a NaN to 0.
-        words[i] = int32_t(raised < high ? raised : high);
+        const float x = a.values[i] * scale;
+        words[i] = int32_t(nearbyintf(SMALLER(high, LARGER(low, x == x ? x : 0))));  // torch casts a NaN to 0.
       }
       return Product<Int8Multiplier>::end_words(words, width);
     }
@@ -208,11 +208,11 @@ INLINE void run_group(const Instruction &what, Table table, int64_t row, int64_t
       width = 1;
       break;
     case LARGEST:
-      *out = extreme(a.values, width, -INFINITY, [](auto x, auto y) { return x > y ? x : y; });
+      *out = extreme(a.values, width, -INFINITY, LARGER);
       width = 1;
       break;
     case SMALLEST:
-      *out = extreme(a.values, width, INFINITY, [](auto x, auto y) { return x < y ? x : y; });
+      *out = extreme(a.values, width, INFINITY, SMALLER);
       width = 1;
       break;
     case NORMALIZE:
