@@ -11,9 +11,21 @@ from ragged_compile._compat import aten
 from ragged_compile.ops.dropout import attend_and_drop, drop
 from ragged_compile.passes.axes.track import Axes
 from ragged_compile.passes.graph.mixer import Mixer
-from ragged_compile.passes.graph.nodes import ancestors, descendants, is_random, is_tensor, shape, symbols_in, value
+from ragged_compile.passes.graph.nodes import (
+    ancestors,
+    descendants,
+    is_random,
+    is_tensor,
+    packet,
+    shape,
+    symbols_in,
+    value,
+)
 from ragged_compile.passes.needs.aliases import Aliases
-from ragged_compile.passes.rules import Op, is_a
+from ragged_compile.passes.rules import Op, is_a, pointwise, rule_of
+
+_READ_SIGNS = aten.atan2, aten.arctan2, aten.angle, aten.copysign, aten.signbit
+_PAIR_UP = aten.complex, aten.view_as_complex
 
 
 class Surroundings(NamedTuple):
@@ -56,6 +68,20 @@ class Analysis:
         """The activations whose elements some mixer takes as keys or values."""
         keys = (port.node for mixer in self.each_mixer for port in mixer.ports() if port.is_key)
         return self.computed.intersection(x for node in keys for x in moved_from(node))
+
+    @functools.cached_property
+    def leads_to_gradients(self) -> set[fx.Node]:
+        """The nodes that a backward pass may use: those with a gradient, and all that they are made from."""
+        return ancestors(self.learned)
+
+    @functools.cached_property
+    def shows_signs(self) -> set[fx.Node]:
+        """The nodes in which -0 and 0 lead to different results, as they do in a phase."""
+
+        def keeps_signs(node: fx.Node) -> bool:
+            return is_a(node, Op.MOVES) or rule_of(node) is pointwise or packet(node) in _READ_SIGNS + _PAIR_UP
+
+        return ancestors((node for node in self.computed if packet(node) in _READ_SIGNS), keeps_signs)
 
     @functools.cached_property
     def aliases(self) -> Aliases:

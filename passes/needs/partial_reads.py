@@ -140,7 +140,9 @@ class Reader:
 
     def product(self, need: Need) -> Need | None:
         others = [item for item in self.node.args if item is not self.source]
-        return self._masked_by(others[0], False, (aten.expand, aten.to, aten.reshape)) if len(others) == 1 else None
+        if len(others) != 1 or self.node in self.analysis.shows_signs:  # A product with 0 keeps its factor's sign.
+            return None
+        return self._masked_by(others[0], False, (aten.expand, aten.to, aten.reshape))
 
     def weighted_sum(self, need: Need) -> Need | None:
         """Handles `keep[:, None, :] @ x` and `x.mT @ keep[:, :, None]`, which are masked sums over the columns."""

@@ -38,9 +38,8 @@ from ragged_compile.passes.needs.known_zeros import Zeros
 from ragged_compile.passes.needs.outputs import HandedOut, Policy
 from ragged_compile.passes.needs.partial_reads import Reader
 from ragged_compile.passes.needs.row_expressions import SelectInputs
+from ragged_compile.passes.needs.singularities import may_be_singular
 from ragged_compile.passes.rules import Op, is_a
-
-_SUMS_AND_CHOICES = (aten.add, aten.sub, aten.where, aten.masked_fill)
 
 
 class Needs:
@@ -211,7 +210,8 @@ class Needs:
         if need != ALL and self._is_linear_layer(node):
             self.refused[node] = Remark(Reason.NO_RULE, f"{packet(node)} has no packed form here", source_line(node))
         passes_on = need != ALL and node in self.analysis.computed
-        per_token = passes_on and axes.is_per_token(node) and not self._sums_gradients(node)
+        per_token = passes_on and axes.is_per_token(node)
+        per_token = per_token and not (self._sums_gradients(node) or self._may_spoil_gradients(node))
         if not (per_token or (passes_on and (node in axes.shifts or node in axes.windows))):
             need = ALL
         # Slices and joins leave each row right or zero.
@@ -223,7 +223,8 @@ class Needs:
             elif per_token:
                 layout = carry(axes.links[node][source].to_operand, axes.tokens[node])
                 lines_up = layout and axes.tokens[source] == Tokens(axes.tokens[node].space, layout)
-                self._read(node, source, need if lines_up else ALL, tolerant=True)
+                checks_its_range = packet(node) is aten.binary_cross_entropy
+                self._read(node, source, need if lines_up else ALL, tolerant=not checks_its_range)
             else:
                 rows = Reader(node, source, self.analysis, self.inputs).rows_read(need) if is_tensor(source) else ALL
                 self._read(node, source, rows)
@@ -336,11 +337,12 @@ class Needs:
             self._read_pairs(node, *read)
         return bool(read)
 
-    def _is_singular_at_zero(self, node: fx.Node) -> bool:
-        """Returns whether zeros in unneeded rows could make the node's backward NaN, as 0 / 0 in a cosine would."""
-        is_linear = is_a(node, Op.MOVES | Op.MATMUL | Op.INDEXES | Op.KEEPS_ZEROS) or packet(node) in _SUMS_AND_CHOICES
-        is_scaling = packet(node) is aten.div and node.args[1] not in self.analysis.computed
-        return node in self.analysis.learned and not (is_linear or is_scaling)
+    def _may_spoil_gradients(self, node: fx.Node) -> bool:
+        """Returns whether wrong values in unneeded rows could make a gradient NaN, as 0 / 0 in a cosine would.
+
+        The backward multiplies those rows by zero and sums over them, and a NaN survives that.
+        """
+        return node in self.analysis.leads_to_gradients and may_be_singular(node, self.analysis.computed)
 
     def _visit_pairs(self, node: fx.Node) -> None:
         """Visits a step towards a bias or a softmax, which runs padded.
@@ -351,7 +353,7 @@ class Needs:
         if node.target is skew and own and operand(node) in self.axes.shifts.get(node, ()):
             rows = (dict(sides).get(own, ALL) for sides in self._pairs[node])
             return self._visit(node, self._add(node, node, functools.reduce(operator.or_, rows)))
-        links = self.axes.links.get(node, {}) if is_tensor(node) and not self._is_singular_at_zero(node) else {}
+        links = self.axes.links.get(node, {}) if is_tensor(node) and not self._may_spoil_gradients(node) else {}
         for source in node.all_input_nodes:
             for sides in self._pairs[node]:
                 carried = [(t.space, source in links and carry(links[source].to_operand, t), need) for t, need in sides]
