@@ -3,6 +3,7 @@
 einsum("bqhd,bkhd->bhqk", q, k)   ->   permute(q) @ permute(k)
 """
 
+import math
 import re
 
 from torch import fx
@@ -41,13 +42,17 @@ def as_matmul(node: fx.Node, build: Builder) -> fx.Node | None:
     # The operand that gives the result's last free axis goes on the right.
     if free[-1] not in texts[1]:
         texts, sources = texts[::-1], sources[::-1]
-    rows, columns = next((letter for letter in reversed(free) if letter in texts[0]), _ONE_ROW), free[-1]
+    # Of the left operand's own axes the tokens give the rows, wherever the heads lie.
+    sizes, columns = dict(zip(result, shape(node), strict=True)), free[-1]
+    own = [letter for letter in reversed(free) if letter in texts[0]]
+    rows = max(
+        own, key=lambda x: sizes[x] if isinstance(sizes[x], int) and sizes[x] != 1 else math.inf, default=_ONE_ROW
+    )
     batch = [letter for letter in result if letter not in (rows, columns)]
     if (len(free) != 2 or rows not in free) and (len(batch) > 2 or len({text[0] for text in (*texts, result)}) > 1):
         return None
     # An axis that only one operand has makes `matmul` repeat the other. That is worth it only for the heads of
     # multi-query attention, which are fewer than the tokens, unless there is only one token.
-    sizes = dict(zip(result, shape(node), strict=True))
     tokens = sizes.get(rows, 0)
     for heads in (sizes[letter] for letter in batch if letter in free):
         if not isinstance(heads, int) or (isinstance(tokens, int) and tokens != 1 and heads > tokens):

@@ -110,6 +110,11 @@ class MaskedAttention(Mixer):
     def _visible_keys(self, needs: Needs) -> Need:
         return needs.inputs.visible_keys(self.mask, needs.axes.spaces_of(self)[1])
 
+    @property
+    def _makers_of_scores(self) -> list[fx.Node]:
+        """The nodes through which a hidden key's row affects its score, apart from the mask itself."""
+        return [*(port.node for port in self.ports() if port.is_key), *self.mask.biases]
+
     def _outliers(self, needs: Needs, score_limit: float) -> Need:
         """Returns the hidden keys that enter a layer with large values, such as -9999 for padding.
 
@@ -117,8 +122,8 @@ class MaskedAttention(Mixer):
         counts as a whole. The model may also write such a value itself, by a mask.
         """
         analysis, keys, found = needs.analysis, needs.axes.spaces_of(self)[1], NONE
-        ports = [port.node for port in self.ports() if port.is_key] if score_limit else []
-        layers = ancestors(ports, lambda x: x in analysis.computed and x not in analysis.mixers)
+        makers = self._makers_of_scores if score_limit else []
+        layers = ancestors(makers, lambda x: x in analysis.computed and x not in analysis.mixers)
         entering = {x for node in layers for x in node.all_input_nodes} & analysis.data - analysis.computed
         for node in (x for x in sorted(entering) if is_tensor(x) and value(x).is_floating_point()):
             own = needs.axes.tokens.get(node)

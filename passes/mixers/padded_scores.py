@@ -18,7 +18,7 @@ from ragged_compile.core.remarks import Remark
 from ragged_compile.ops.dropout import drop
 from ragged_compile.ops.large_scores import limit_for
 from ragged_compile.ops.layout import Place
-from ragged_compile.ops.padded_scores import require_hidden, require_small
+from ragged_compile.ops.padded_scores import hide, require_hidden, require_small
 from ragged_compile.ops.row_expressions import ALL, Need
 from ragged_compile.ops.select import Selection
 from ragged_compile.ops.visibility import HIDES
@@ -94,13 +94,16 @@ def _has_a_product(node: fx.Node) -> bool:
 
 
 def _mask_of(scores: fx.Node, replay: ScoreRebuilder) -> Operands | None:
-    """Reads the mask from the longest run of steps before the softmax that `replay` understands."""
+    """Reads the mask from the longest run of steps before the softmax that `replay` understands.
+
+    The result's `node` is the scores as they are before those steps.
+    """
     chain = [scores]
     while len(chain) < _LONGEST and (sources := score_operands(chain[0])):
         chain.insert(0, max(sources, key=_has_a_product))
     for first in range(len(chain) - 1):
         stand_in = replay.four_axes(scores, len(shape(scores)))
-        found = Operands(scores, stand_in, stand_in, stand_in)
+        found = Operands(chain[first], stand_in, stand_in, stand_in)
         understood = all(replay.step(found, node, before) for before, node in itertools.pairwise(chain[first:]))
         if understood and found.mask is not None and found.sinks is None:
             return found
@@ -116,7 +119,7 @@ class PaddedScores(MaskedAttention):
     """One attention whose scores stay padded. `steps` lead from its softmax to the weights of its last product."""
 
     def __init__(self, product: fx.Node, steps: list[fx.Node], found: Operands, replay: ScoreRebuilder) -> None:
-        self.steps, self.given_mask, self.mask = steps, found.mask, Mask()
+        self.steps, self.given, self.mask = steps, found, Mask()
         scores, values = operand(steps[0]), operand(product, 1)
         self.scores = replay.four_axes(scores, len(shape(scores)))  # [sequences, heads, queries, keys]
         self.values = replay.four_axes(values, len(shape(values)))  # [sequences, heads, keys, size]
@@ -154,9 +157,22 @@ class PaddedScores(MaskedAttention):
     # Masks
 
     def read_masks(self, reader: MaskReader) -> None:
-        assert self.given_mask
+        assert self.given.mask
         sizes = shape(self.scores)[QUERY], shape(self.scores)[KEY]
-        self.mask = reader.read(self.given_mask, Mask(), sizes, self.node)
+        self.mask = reader.read(self.given.mask, Mask(), sizes, self.node)
+        if self.mask.biases or self.mask.shifts:  # Only what is added to it can undo the fill of a `masked_fill`.
+            self.mask = dataclasses.replace(self.mask, known_fill=max(self.mask.known_fill, self.given.fill))
+
+    @property
+    def _makers_of_scores(self) -> list[fx.Node]:
+        return [*super()._makers_of_scores, self.given.node]
+
+    def _given_biases(self, needs: Needs) -> list[fx.Node]:
+        """Returns the terms that are added to one query's scores and that no layer computes, if the fill is finite."""
+        if needs.axes.spaces_of(self)[0].columns != 1 or not self._score_limit:
+            return []
+        terms = *self.mask.biases, *(term for _, term in self.mask.shifts), self.given.node
+        return [term for term in terms if term not in needs.analysis.computed]
 
     @property
     def may_be_causal(self) -> bool:
@@ -189,6 +205,7 @@ class PaddedScores(MaskedAttention):
         self._outliers(needs, self._score_limit)
         sides = (Tokens(queries, queries.layout(0, QUERY)), need), (Tokens(keys, keys.layout(0, KEY)), visible)
         others = {source for step in self.steps[1:] for source in step.all_input_nodes}.difference(self.steps)
+        others.update(self._given_biases(needs))
         padded = [
             PairRead(self.scores, sides[queries.columns == 1 :]),
             PairRead(self.values, ((Tokens(keys, keys.layout(0, _TOKENS)), visible),)),
@@ -213,8 +230,8 @@ class PaddedScores(MaskedAttention):
         if queries.columns == 1:
             # One query's scores are per-token, so the hidden keys lack even their fill. They get the strongest one,
             # which equals the model's own unless the visible scores are nearly as low as that.
-            marks = reshaped(hidden, (keys.sequences, 1, 1, keys.columns))
-            scores = builder.call(aten.masked_fill.Scalar, scores, marks, -math.inf)
+            biases = map(builder.padded.get, self._given_biases(needs))
+            scores = builder.call(hide, scores, hidden, self.mask.fill, source_line(softmax), *biases)
             scores = builder.call(require_small, scores, unread, limit_for(HIDES, torch.float32), source_line(softmax))
         if limit := self._score_limit:
             self._refuse_outliers(builder, limit, None)

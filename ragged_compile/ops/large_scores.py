@@ -31,6 +31,11 @@ def largest_input(score_limit: float) -> float:
     return score_limit / _MARGIN
 
 
+def require_small_bias(bias: Tensor, fill: float, source: str) -> None:
+    if fill > strong_fill(bias.dtype) and bias.numel() and bias.max() > -fill / 2:
+        raise Refusal(Reason.UNSUPPORTED_ATTENTION, "a bias is large enough to undo the mask", source)
+
+
 @functools.cache
 def _count_on(device: torch.device) -> Tensor:
     """Returns the device's counter of attentions whose scores passed their limit.

@@ -1,5 +1,8 @@
 """Run-time checks for an attention whose scores stay padded while the layers around it are packed."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
@@ -15,6 +18,13 @@ def require_small(scores: Tensor, unread_queries: Tensor, limit: float, source: 
     if (largest.masked_fill(unread_queries, 0) > limit).any():
         raise large_scores.refusal(source)
     return scores
+
+
+def hide(scores: Tensor, hidden_keys: Tensor, fill: float, source: str, *biases: Tensor) -> Tensor:
+    """Returns `scores` with -inf in place of the mask's `fill`, or refuses the call if the biases could undo that."""
+    if biases:
+        large_scores.require_small_bias(torch.stack([bias.amax() for bias in biases]).relu().sum(), fill, source)
+    return scores.masked_fill(hidden_keys[:, None, None], -math.inf)
 
 
 def require_hidden(weights: Tensor, unread_queries: Tensor, hidden_keys: Tensor, source: str) -> Tensor:

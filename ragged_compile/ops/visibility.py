@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops import host_transfer
-from ragged_compile.ops.large_scores import strong_fill
+from ragged_compile.ops.large_scores import require_small_bias, strong_fill
 from ragged_compile.ops.row_expressions import ALL, Evaluator, Need, Ref
 
 HIDES = -9000  # An additive term this low hides its key. bf16 rounds the customary -10000 to -9984.
@@ -193,8 +193,7 @@ class Visibility:
         if not terms:
             return allowed
         total = functools.reduce(torch.add, terms)
-        if self.spec.fill > strong_fill(total.dtype) and total.numel() and total.max() > -self.spec.fill / 2:
-            raise Refusal(Reason.UNSUPPORTED_ATTENTION, "a bias is large enough to undo the mask", self.spec.source)
+        require_small_bias(total, self.spec.fill, self.spec.source)
         may_blind = is_computed and self.spec.must_see_a_key.terms and total.numel() and total.amin() <= HIDES
         if may_blind and self.blinds_a_needed_query(total > HIDES):
             raise Refusal(Reason.HIDDEN_ROW, "a bias hides every key of a row that the model reads", self.spec.source)

@@ -206,3 +206,49 @@ def test_such_features_pack_under_a_strong_mask_that_is_known_only_by_value():
     x, mask = torch.randn(3, 8, 8).masked_fill(~keep[..., None], -9999), additive(key_mask(keep), -torch.inf)
     assert_same(compiled(x, mask), encode(x, mask))
     assert ragged_compile.stats(compiled).packed_calls == 1
+
+
+def pool(scores, x):
+    return (scores.softmax(1)[..., None] * x).sum(1)
+
+
+# Each takes the encoder's output, a score for each token from a layer on other features, and the mask.
+SIDE_SCORES = {
+    "pooling": lambda x, side, keep: pool(side + ~keep * -1e4, x),
+    "pooling after a fill": lambda x, side, keep: pool(x[..., 0].masked_fill(~keep, -1e4) + side, x),
+    "a bias": lambda x, side, keep: pooled(sdpa(x, x, x, (side + ~keep * -1e4)[:, None]), keep),
+}
+
+
+def encoded(x, keep, project):
+    heads = project(x)[:, None]
+    return sdpa(heads, heads, heads, key_mask(keep))[:, 0]
+
+
+@pytest.mark.parametrize("name", SIDE_SCORES)
+def test_a_sentinel_that_reaches_only_the_scores_is_noticed(name):
+    def model(x, side, keep):
+        return SIDE_SCORES[name](encoded(x, keep, project), side @ weight, keep)
+
+    project, weight, keep = torch.nn.Linear(8, 8), torch.full((4,), -0.25), keep_of([9, 5, 3])
+    compiled, x, side = compiled_copy(model), torch.randn(3, 9, 8), torch.randn(3, 9, 4)
+    assert_same(compiled(x, side, keep), model(x, side, keep))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    side[~keep] = -9999
+    with too_large():
+        assert_same(compiled(x, side, keep), model(x, side, keep))
+
+
+@pytest.mark.parametrize("masked", [lambda s, keep: s.masked_fill(~keep, -1e4), lambda s, keep: s + ~keep * -1e4])
+def test_a_bias_that_undoes_a_poolings_fill_is_noticed(masked):
+    def model(x, bias, keep):
+        x = encoded(x, keep, project)
+        return pool(masked(x[..., 0], keep) + bias, x)
+
+    project, keep = torch.nn.Linear(8, 8), keep_of([9, 5, 3])
+    compiled, x, bias = compiled_copy(model), torch.randn(3, 9, 8), torch.randn(3, 9)
+    assert_same(compiled(x, bias, keep), model(x, bias, keep))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    bias[1, -1] = 1e4
+    with pytest.warns(ragged_compile.FallbackWarning, match="undo the mask"):
+        assert_same(compiled(x, bias, keep), model(x, bias, keep))

@@ -54,6 +54,11 @@ def with_dots(q, k, v, mask):
     return torch.einsum("b...ij,b...jd->b...id", scores.softmax(-1), v)
 
 
+def with_heads_last(q, k, v, mask):
+    scores = torch.einsum("bihd,bjd->bhij", q.transpose(1, 2), k[:, 0]).masked_fill(~mask, -1e9)
+    return torch.einsum("bhij,bjd->bihd", scores.softmax(-1), v[:, 1]).transpose(1, 2)
+
+
 def with_one_key_head(q, k, v, mask):
     scores = torch.einsum("bhid,bjd->bhij", q, k[:, 0]).masked_fill(~mask, -1e9)
     return torch.einsum("bjd,bhij->bhid", v[:, 1], scores.softmax(-1))
@@ -95,6 +100,7 @@ SPELLINGS = {
     "einsum": with_einsum,
     "einsum-with-dots": with_dots,
     "einsum-multi-query": with_one_key_head,
+    "einsum-multi-query-heads-last": with_heads_last,
     "sinks": with_sinks,
     "log-sum-exp": with_log_sum_exp,
     "in-place": in_place,
