@@ -48,6 +48,9 @@ with features.CORE.needs():
     from ragged_compile._compat.dynamo import (
         Miss,
         between_compiles,
+        blame_the_input,
+        forget_graphs_of,
+        inductors_threads,
         is_skipped,
         keep_address,
         may_vary,
@@ -119,6 +122,7 @@ with features.CORE.needs():
     from ragged_compile._compat.saved_frames import CompiledFrame, Mismatch, SavedFrame, dumps
     from ragged_compile._compat.sharding import ShardedUnit, is_fully_sharded, local_shape, probe_sharding, sharded_unit
     from ragged_compile._compat.substitutes import (
+        accept_byte_conditions,
         answer_questions,
         helpers_of,
         leave_backwards_to_eager,

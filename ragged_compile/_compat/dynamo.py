@@ -16,7 +16,7 @@ import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor
-from torch._dynamo import convert_frame, exc, external_utils, trace_rules
+from torch._dynamo import convert_frame, eval_frame, exc, external_utils, trace_rules
 from torch._dynamo.backends.registry import _BACKENDS
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -59,6 +59,12 @@ def between_compiles() -> Iterator[bool]:
     finally:
         if is_free:
             convert_frame.compile_lock.release()
+
+
+def inductors_threads() -> list[int]:
+    """Returns the ids of the threads in which Inductor builds kernels. They stay, idle, once it has built one."""
+    pool = (module := sys.modules.get("torch._inductor.async_compile")) and module.AsyncCompile.pool
+    return [thread.ident for thread in list(pool()._threads)] if pool and pool.cache_info().currsize else []
 
 
 def _after_fork() -> None:
@@ -153,11 +159,12 @@ class _ConfiguredCallback:
         self._torchdynamo_orig_backend = convert  # Dynamo follows this name to match cache entries.
         self._on_trouble = on_trouble  # It takes Dynamo's own error, or None at the recompile limit.
         self._floats, self._fixed_sizes = Floats(), FixedSizes()
+        self.rejected: set[int] = set()  # Each is the id of a code in which a fake op has raised an error.
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         return self._on_miss(Miss(frame, lambda: self._convert(frame, *args, **kwargs)))
 
-    def _convert(self, *args: Any, **kwargs: Any) -> Any:
+    def _convert(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         """Traces a frame. Each time that Dynamo fails, it tries again with more cautious settings."""
         config = torch._dynamo.config
         settings: dict[str, Any] = {
@@ -191,7 +198,7 @@ class _ConfiguredCallback:
                     features.SUBSTITUTES.optional(allowing_undone_effects),
                     _tracing_through_values() if attempt is through_values else contextlib.nullcontext(),
                 ):
-                    result = self._torchdynamo_orig_backend(*args, **kwargs)
+                    result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
                 break
             except (exc.TorchDynamoException, AssertionError, IndexError, GuardOnDataDependentSymNode) as error:
                 if isinstance(getattr(error, "inner_exception", None), _RetraceError):
@@ -200,8 +207,9 @@ class _ConfiguredCallback:
                     raise
                 if attempt is as_stock:
                     self._on_trouble(error)
-                    # The input was probably bad, so later calls start afresh.
-                    if isinstance(error, exc.TorchRuntimeError):
+                    # The input was probably bad. If the eager run raises too, later calls start afresh.
+                    if isinstance(error, exc.TorchRuntimeError) and id(frame.f_code) not in self.rejected:
+                        self.rejected.add(id(frame.f_code))
                         return Miss.run_eagerly()
         if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
             self._on_trouble(None)
@@ -216,6 +224,12 @@ def optimizer(
     if hasattr(context, "callback"):  # It is absent when Dynamo is disabled.
         context.callback = _ConfiguredCallback(context.callback, on_trouble, on_miss)
     return context
+
+
+def blame_the_input(context: Any) -> None:
+    """Tells an `optimizer` that a call has raised an error, so that it holds no failed trace against the code."""
+    if isinstance(callback := getattr(context, "callback", None), _ConfiguredCallback):
+        callback.rejected.clear()
 
 
 def offer_backend(name: str, target: str) -> None:
@@ -270,6 +284,10 @@ def watch_frames(on_miss: Callable[[Miss, Any], Any], on_replaced: Callable[[Any
         return convert
 
     patches.FRAMES.install(watching)
+
+
+def forget_graphs_of(code: types.CodeType) -> None:
+    eval_frame.reset_code(code)
 
 
 def keep_address(tensor: Tensor) -> None:

@@ -133,7 +133,7 @@ METHODS = _substitutes(
 )
 FLAGS = _substitutes(
     Lifetime.PROCESS, "_dynamo.variables:TorchInGraphFunctionVariable", "_get_handlers",
-    "Lets a comparison of sizes be attention's `is_causal`",
+    "Lets a comparison of sizes be attention's `is_causal`, and bytes be the condition of `where`",
 )  # fmt: skip
 CUSTOM_BACKWARDS = _substitutes(
     Lifetime.PROCESS, "_dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable", "call_function",

@@ -17,6 +17,7 @@ import pickle
 import sys
 import types
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -304,6 +305,24 @@ class _Body(NamedTuple):
     reads: Reads
 
 
+@functools.cache
+def _manager_that_can_be_freed() -> Any:
+    """Returns a builder of guards that doesn't stay alive as long as the classes and functions that they name.
+
+    Dynamo's own does, and a worker may adopt a frame for each of its tasks.
+    """
+    is_exiting = sys.is_finalizing  # By then, the globals of this module and of Dynamo's may be gone.
+
+    class Manager(guards.CheckFunctionManager):
+        def id_ref(self, obj: object, obj_str: str) -> int:
+            with contextlib.suppress(TypeError):  # Some objects, such as True, take no weak reference.
+                watcher = weakref.ref(obj, lambda _: None if is_exiting() else self.invalidate(obj_str))
+                vars(self).setdefault("watchers", []).append(self._weakrefs.setdefault(id(obj), watcher))
+            return id(obj)
+
+    return Manager
+
+
 class Mismatch(NamedTuple):
     """Why a saved frame doesn't fit a call. `in_model` is true if the arguments fit, so the model has changed."""
 
@@ -356,7 +375,8 @@ class SavedFrame:
         with compile_context(CompileContext(compile_id)), utils.get_metrics_context():
             shapes = guards.ShapeCodeParts(texts, texts, None, True, [])
             output = output_graph.OutputGraphCommon(known)
-            manager = guards.CheckFunctionManager(frame.f_code, output, shape_code_parts=shapes)
+            manager = _manager_that_can_be_freed()(frame.f_code, output, shape_code_parts=shapes)
+        manager.guard_manager.ragged_owner = manager  # Its watchers must last as long as the guards.
         if not manager.guard_manager.check(scope["L"]):
             return Mismatch(str(manager.guard_manager.check_verbose(scope["L"]).verbose_code_parts[:1]), False)
         add_guard(manager.guard_manager, body.reads, serves)
@@ -367,7 +387,7 @@ class SavedFrame:
         utils.CleanupManager.instance[code] = [cleanup]
         utils.orig_code_map[code] = frame.f_code
         convert_frame.input_codes.add(frame.f_code)  # `torch.compiler.reset` clears only these.
-        return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))  # type: ignore[arg-type]
+        return wrap_guarded_code(GuardedCode(code, manager.guard_manager, compile_id))
 
 
 def _first_difference(saved: Sequence[_SavedGuard], scope: Any, describer: Describer, cache: Any) -> str | None:

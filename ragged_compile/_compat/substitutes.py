@@ -16,7 +16,7 @@ with SUBSTITUTES.needs():
     from torch._dynamo.polyfills import getattr_and_trace
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
-    from torch._dynamo.variables.tensor import SymNodeVariable
+    from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
     from torch.nn.modules.transformer import _detect_is_causal_mask
 
 _HAS_MPS = torch.backends.mps.is_available()
@@ -127,16 +127,38 @@ def answer_questions() -> None:
     substitute(torch.backends.mps.is_available, _mps_is_available, None)
 
 
-def settle_flag(function: Callable[..., Any], name: str) -> None:
-    """Lets a function of torch's take a comparison of sizes as its keyword `name`, by guarding on the outcome."""
+def _mend_arguments(function: Callable[..., Any], mend: Callable[[Any, Any, Any], tuple[Any, Any] | None]) -> None:
+    """Has Dynamo call a function of torch's with the arguments that `mend` returns, unless that is None."""
 
     def handler(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (SUBSTITUTES.is_on and isinstance(flag := kwargs.get(name), SymNodeVariable) and is_our_compile(tx)):
-            return stock and stock(variable, tx, *args, **kwargs)
-        return variable.call_function(tx, args, kwargs | {name: ConstantVariable.create(flag.evaluate_expr(tx.output))})
+        if SUBSTITUTES.is_on and is_our_compile(tx) and (mended := mend(tx, args, kwargs)):
+            return variable.call_function(tx, *mended)
+        return stock and stock(variable, tx, *args, **kwargs)
 
     handlers = patches.FLAGS.target()()
     stock, handlers[function] = handlers.get(function), handler
+
+
+def settle_flag(function: Callable[..., Any], name: str) -> None:
+    """Lets a function of torch's take a comparison of sizes as its keyword `name`, by guarding on the outcome."""
+
+    def settled(tx: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if not isinstance(flag := kwargs.get(name), SymNodeVariable):
+            return None
+        return args, kwargs | {name: ConstantVariable.create(flag.evaluate_expr(tx.output))}
+
+    _mend_arguments(function, settled)
+
+
+def accept_byte_conditions() -> None:
+    """Lets `torch.where` take a uint8 condition, as in eager. pytorch-crf's masks are of that type."""
+
+    def as_bool(tx: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if not (args and isinstance(args[0], TensorVariable) and args[0].dtype is torch.uint8):
+            return None
+        return [args[0].call_method(tx, "bool", [], {}), *args[1:]], kwargs
+
+    _mend_arguments(torch.where, as_bool)
 
 
 def _breaking(why: str, applies: Callable[[Any, Any], bool]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from torch import nn
 from ragged_compile import _compat
 from ragged_compile.core import availability
 from ragged_compile.core.options import Options, parse_options
-from ragged_compile.core.stats import PROCESS, Stats
+from ragged_compile.core.stats import PROCESS, Ledger, Stats
 from ragged_compile.frontend.calls import ledger_of
 from ragged_compile.frontend.entry import uncompiled
 from ragged_compile.frontend.model import CompiledModel, decorate, find, release, switch_off
@@ -29,9 +29,9 @@ def _compile(model: Any, options: Options) -> Any:
         require_function(model, "compile")
         return decorate(uncompiled(model), Store(options))
     release(model)
-    compiled = CompiledModel(Store(options))
+    store, ledger = Store(options), Ledger(PROCESS)
     for target in targets:
-        compiled.take_over(target)
+        CompiledModel(store, ledger).take_over(target)
     return model
 
 

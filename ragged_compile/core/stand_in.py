@@ -175,6 +175,11 @@ def _twin_of(module: nn.Module) -> nn.Module:
     return give_own_stand_ins(twin)
 
 
+def is_pickling_for_a_worker() -> bool:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_globals.get("__name__", "").endswith(_SENDERS) for frame, _ in frames)
+
+
 def _reduced(module: nn.Module, protocol: int) -> Any:
     """Serves as a module's `__reduce_ex__`.
 
@@ -188,8 +193,7 @@ def _reduced(module: nn.Module, protocol: int) -> Any:
         return reduced
     state = {name: x for name, x in reduced[2].items() if not isinstance(x, StandIn) or x.shadows or name != x.name}
     attached = {name: state.pop(name) for name, x in list(state.items()) if isinstance(x, Attachment)}
-    senders = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(caller))
-    if attached and any(name.endswith(_SENDERS) for name in senders):
+    if attached and is_pickling_for_a_worker():
         setups = [setup for attachment in attached.values() if (setup := attachment.for_a_worker())]
         return *reduced[:2], (state, setups), None, None, _arrive
     return *reduced[:2], state, *reduced[3:]

@@ -28,11 +28,12 @@ from ragged_compile.frontend.handover import name_outputs
 from ragged_compile.frontend.layouts import share_memory_again, with_plain_layouts, write_back
 from ragged_compile.frontend.preparation import prepare_torch, replaced_function
 from ragged_compile.frontend.rare_calls import DEFERRED, RareCalls
-from ragged_compile.frontend.repeats import KEEPS_COMPILING, Repeats
+from ragged_compile.frontend.repeats import Repeats
 from ragged_compile.frontend.saving.background import Background, kind_of
 from ragged_compile.frontend.saving.store import Store
 from ragged_compile.integrations.callers import caller_masks_in_numpy
 from ragged_compile.integrations.distributed import Distribution
+from ragged_compile.integrations.quantizers import SETTLING, unsettled_layers
 from ragged_compile.integrations.transformers.generate import after_generating, prepare_call
 from ragged_compile.integrations.transformers.hooks import models_behind, traceable_hooks
 from ragged_compile.integrations.transformers.problem_type import filled_in, unset_classifier
@@ -80,6 +81,7 @@ class Entry:
         self._first_call: contextlib.AbstractContextManager[Any] = threading.RLock()
         self._why_no_graph, self._background = NO_ATTENTION, None
         self._rare_calls, self._repeats = RareCalls(), Repeats()
+        self._settled: set[int] = set()
         if self.options.background and availability.is_on(_compat.features.SAVING):
             self._background = Background(store, lambda: functools.partial(_compile_alone, self.function, self.options))
 
@@ -113,6 +115,7 @@ class Entry:
             else:
                 kwargs, call.promises = prepare_call(function := self.function, self.options, call.ledger, kwargs)
                 _compat.note_calling_thread()
+                self._repeats.calls += 1
                 args, kwargs, copies = with_plain_layouts(args, kwargs)
                 call.arguments, call.may_wait = (args, kwargs), not self._background or running.is_warming_up()
                 # Threads take turns at the first call, or each would compile a graph of its own.
@@ -154,6 +157,7 @@ class Entry:
 
     def _note_error(self, call: ModelCall) -> None:
         """Forgets the compile failures that a call caused, as they came from its own bad inputs."""
+        _compat.blame_the_input(self.context)
         if self._background and not call.may_wait:
             self._background.note_error(call.arguments)
         if call.remarks.get(Reason.INTERNAL_ERROR) is self._why_no_graph:
@@ -189,8 +193,11 @@ class Entry:
             return adopted
         if not is_own and self._repeats.is_pointless(miss) and not call.explaining:
             return miss.pass_over()
-        if self._repeats.has_had_enough(miss, kind := kind_of(call.arguments)):
-            return self._eagerly(miss, call, KEEPS_COMPILING)
+        if why := self._repeats.why_no_more(miss, kind := kind_of(call.arguments)):
+            return self._eagerly(miss, call, why)
+        if is_own and (layers := unsettled_layers(self._models(call)) - self._settled):
+            self._settled |= layers  # A layer that this call doesn't reach must not hold up the next.
+            return self._eagerly(miss, call, SETTLING)
         call.traced.clear()
         found = self._compiled(miss, call if is_own else None)
         self._repeats.note(miss, kind, call.traced)
@@ -268,7 +275,7 @@ def entry_behind(function: Any) -> Entry | None:
     function = getattr(function, "__func__", function)
     # `functools.wraps` copies attributes to another decorator's wrapper, so the mark names its own function.
     marked, entry = getattr(function, "__dict__", {}).get("_ragged", (None, None))
-    return function if isinstance(function, Entry) else entry if marked and marked() is function else None
+    return function if isinstance(function, Entry) else entry if marked is function else None
 
 
 def uncompiled(function: Any) -> Function:

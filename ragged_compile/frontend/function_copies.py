@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,8 @@ def _private_copy(function: Function) -> Function:
     code, names = function.__code__.replace(), function.__globals__
     clone = types.FunctionType(code, names, function.__name__, function.__defaults__, function.__closure__)
     clone.__kwdefaults__ = function.__kwdefaults__
+    # Dynamo's own tables would keep the code, and so its graphs, for the life of the process.
+    weakref.finalize(clone, _compat.forget_graphs_of, code).atexit = False
     return clone
 
 

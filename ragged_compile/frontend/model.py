@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ragged_compile.core.options import Options
-from ragged_compile.core.stand_in import Attachment, StandIn
+from ragged_compile.core.stand_in import Attachment, StandIn, is_pickling_for_a_worker
 from ragged_compile.core.stats import PROCESS, Ledger
 from ragged_compile.frontend.entry import Entry, compiled_stand_in, entry_behind
 from ragged_compile.frontend.function_copies import Function
@@ -30,11 +30,12 @@ _IMPORTED_IN = os.getpid()
 
 
 class CompiledModel(Attachment):
-    """The state of one compiled model. Each module that it has taken over holds it as an attribute."""
+    """The state of one compiled module, which holds it as an attribute. A wrapper's models share a store and ledger."""
 
     def __init__(self, store: Store, ledger: Ledger | None = None) -> None:
         self.options, self.store, self.ledger = store.options, store, ledger or Ledger(PROCESS)
-        self._installed: list[tuple[nn.Module, list[StandIn | Watcher]]] = []
+        self._module: nn.Module | None = None
+        self._added: list[StandIn | Watcher] = []
 
     def entry_for(self, original: Function) -> Entry:
         """Returns a new entry that shares this model's store and ledger."""
@@ -43,7 +44,7 @@ class CompiledModel(Attachment):
     def take_over(self, module: nn.Module) -> None:
         """Puts an entry in place of the module's `forward`, and replaces what its library needs replaced."""
         vars(module)[_ATTRIBUTE] = self
-        added: list[StandIn | Watcher] = []
+        self._module, added = module, self._added
         if not calls_the_backbone_itself(module):
             added.append(StandIn.install(module, "forward", self.entry_for(module.forward)))
         added += StandIn.keep_from_replicas(module)
@@ -51,7 +52,6 @@ class CompiledModel(Attachment):
         added += pack_encoder_in_generate(module, self.entry_for)
         added += load_weights_in_graph(module)
         added += watch_layers(module, self.store, self.ledger)
-        self._installed.append((module, added))
 
     def for_a_worker(self) -> Callable[[nn.Module], None]:
         """Sends all the graphs that the model has so far along with it."""
@@ -60,16 +60,16 @@ class CompiledModel(Attachment):
     def release(self, module: nn.Module) -> None:
         """Undoes `take_over`. A shallow copy has only its `forward` to give back, as its layers are the original's."""
         del vars(module)[_ATTRIBUTE]
-        own = next((added for owner, added in self._installed if owner is module), None)
-        self._installed = [pair for pair in self._installed if pair[0] is not module]
-        for added in own or ():
-            added.remove()
-        if own is None and (forward := compiled_stand_in(module)):
+        if module is self._module:
+            for added in self._added:
+                added.remove()
+            self._module, self._added = None, []
+        elif forward := compiled_stand_in(module):
             forward.remove(module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
         clone = memo[id(self)] = CompiledModel(*copy.deepcopy((self.store, self.ledger), memo))
-        clone._installed = copy.deepcopy(self._installed, memo)
+        clone._module, clone._added = copy.deepcopy((self._module, self._added), memo)
         return clone
 
     def __reduce__(self) -> Any:
@@ -77,11 +77,21 @@ class CompiledModel(Attachment):
         return operator.getitem, ((None,), 0)
 
 
-def _arrive(options: Options, bundle: Bundle, module: nn.Module) -> None:
+def _store_in_a_worker(options: Options, bundle: Bundle) -> Store:
     if os.getpid() != _IMPORTED_IN:  # This is a fork, in which OpenMP crashes if its parent has used several threads.
         torch.set_num_threads(1)
     bundle.install(store := Store(options))
-    CompiledModel(store).take_over(module)
+    return store
+
+
+def _arrive(options: Options, bundle: Bundle, module: nn.Module) -> None:
+    CompiledModel(_store_in_a_worker(options, bundle)).take_over(module)
+
+
+def _unpickled_entry(original: Function, options: Options, bundle: Bundle | None, is_enabled: bool) -> Entry:
+    entry = _DecoratedEntry(original, _store_in_a_worker(options, bundle) if bundle else Store(options))
+    entry.is_enabled = is_enabled
+    return entry
 
 
 class _DecoratedEntry(Entry):
@@ -105,6 +115,11 @@ class _DecoratedEntry(Entry):
         is_restored = not self.is_enabled or (isinstance(owner, nn.Module) and owner in self.restored)
         return None if is_restored else self.ledger_of(owner)
 
+    def __reduce__(self) -> Any:
+        """dill and cloudpickle send a script's function with all that it closes over. A worker gets the graphs too."""
+        bundle = Bundle.of(self.store.export()[0]) if is_pickling_for_a_worker() else None
+        return _unpickled_entry, (self._original, self.options, bundle, self.is_enabled)
+
 
 def decorate(original: Function, store: Store) -> Callable[..., Any]:
     """Returns a real function, so that it can be a method and keeps the original's name and signature."""
@@ -114,7 +129,7 @@ def decorate(original: Function, store: Store) -> Callable[..., Any]:
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return (original if torch.compiler.is_dynamo_compiling() else entry)(*args, **kwargs)
 
-    compiled._ragged = weakref.ref(compiled), entry  # type: ignore[attr-defined]
+    compiled._ragged = compiled, entry  # type: ignore[attr-defined]
     return compiled
 
 

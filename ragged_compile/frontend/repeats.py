@@ -1,6 +1,7 @@
-"""Stops a model from compiling again and again, where a loop or a cache of its own makes each size a new graph."""
+"""Stops a model from compiling again and again, where each size, or each call, needs a new graph."""
 
 import collections
+import dataclasses
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,12 +10,18 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from ragged_compile import _compat
+from ragged_compile.core import running
 from ragged_compile.core.remarks import Reason, Remark
 from ragged_compile.passes.graph.nodes import example_of
 from ragged_compile.passes.lower.trace import may_hold_attention
 
-_MOST_SIZES = 8
-KEEPS_COMPILING = Remark(
+_MOST_SIZES, _MOST_IN_A_ROW = 8, 16
+_EACH_CALL = Remark(
+    Reason.RECOMPILE_LIMIT,
+    f"each of {_MOST_IN_A_ROW} calls in a row has needed a new graph, as a Python value that the model reads keeps "
+    "changing, so further such calls run eagerly",
+)
+_EACH_SIZE = Remark(
     Reason.RECOMPILE_LIMIT,
     f"one kind of call has been compiled for {_MOST_SIZES} different sizes, so it runs eagerly at any other",
 )
@@ -33,6 +40,21 @@ class Trace(NamedTuple):
         return cls(may_hold_attention(module), frozenset(int(size) for size in sizes if is_concrete_int(size)) - {0, 1})
 
 
+@dataclasses.dataclass
+class _Streak:
+    """A run of calls in each of which one frame had no graph that fitted."""
+
+    first_call: int
+    last_call: int
+    traced_in: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether to give the last call no graph. One is tried each time the run doubles, in case it has settled."""
+        length, tries = self.last_call - self.first_call, len(self.traced_in - {self.last_call}) - _MOST_IN_A_ROW
+        return tries >= 0 and length < _MOST_IN_A_ROW << tries + 1
+
+
 class Repeats:
     """The traces that one entry's frames have had."""
 
@@ -40,9 +62,20 @@ class Repeats:
         self._traced: set[types.CodeType] = set()
         self._with_attention: set[types.CodeType] = set()  # The attention may come after a break in the function.
         self._sizes: dict[Any, set[frozenset[int]]] = collections.defaultdict(set)
+        self._streaks: dict[int, _Streak] = {}
+        self.calls = 0  # The entry counts its calls here.
+
+    def _streak(self, miss: _compat.Miss) -> _Streak:
+        streak = self._streaks.get(id(miss.code))
+        if streak is None or streak.last_call < self.calls - 1:
+            streak = self._streaks[id(miss.code)] = _Streak(self.calls, self.calls)
+        streak.last_call = self.calls
+        return streak
 
     def note(self, miss: _compat.Miss, kind: str, traces: Sequence[Trace]) -> None:
         self._traced.add(miss.code)
+        if not running.is_warming_up():
+            self._streak(miss).traced_in.add(self.calls)
         self._sizes[id(miss.code), kind].update(trace.fixed_sizes for trace in traces)
         if any(trace.has_attention for trace in traces):
             self._with_attention.add(miss.whole_code)
@@ -51,6 +84,8 @@ class Repeats:
         """Tells whether this frame's function had no attention when it was traced, so that a graph gained nothing."""
         return miss.code in self._traced and miss.whole_code not in self._with_attention
 
-    def has_had_enough(self, miss: _compat.Miss, kind: str) -> bool:
-        """Tells whether this frame already has a graph for too many sizes of this kind of call."""
-        return len(self._sizes[id(miss.code), kind]) >= _MOST_SIZES
+    def why_no_more(self, miss: _compat.Miss, kind: str) -> Remark | None:
+        """Returns a reason not to trace this frame again, for this kind of call."""
+        if len(self._sizes[id(miss.code), kind]) >= _MOST_SIZES:
+            return _EACH_SIZE
+        return _EACH_CALL if self._streak(miss).is_hopeless and not running.is_warming_up() else None

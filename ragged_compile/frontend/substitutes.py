@@ -139,5 +139,6 @@ def install() -> None:
         _compat.substitute(_compat.FUSED_ENCODER_LAYER, SPELLED_OUT[_compat.FUSED_ENCODER_LAYER], None)
     _compat.wrap_functions(gated_delta.substitute_for)
     _compat.answer_questions()
+    _compat.accept_byte_conditions()
     _compat.leave_backwards_to_eager()
     _compat.settle_flag(F.scaled_dot_product_attention, "is_causal")

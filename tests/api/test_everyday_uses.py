@@ -1,12 +1,17 @@
 """Taggers, evaluation harnesses, workers, and models that would need a graph for each size."""
 
+import gc
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import ragged_compile
-from tests.support.checks import compiled_copy, reading_pad_rows, run_both
+from ragged_compile.frontend import repeats
+from tests.support.checks import assert_same, compiled_copy, reading_pad_rows, run_both, traced_graphs
 from tests.support.models import Encoder, batch_of, batches, keep_of, key_mask, with_forward
 
 
@@ -45,6 +50,57 @@ def test_a_model_that_needs_a_graph_for_each_size_stops_compiling_and_says_why()
         run_both(eager, compiled, wider_and_wider(10))
     stats = ragged_compile.stats(compiled)
     assert stats.graphs == 8 and stats.packed_calls == 8 and stats.fallbacks == {"recompile-limit": 2}
+
+
+def test_a_model_that_needs_a_graph_for_each_call_stops_compiling_until_it_settles(monkeypatch):
+    def forward(self, input_ids, attention_mask):
+        self.steps += self.counts
+        return self.hidden(input_ids, key_mask(attention_mask.bool())) * self.steps
+
+    monkeypatch.setattr(repeats, "_MOST_IN_A_ROW", 3)
+    compiled = compiled_copy(eager := with_forward(forward, {"steps": 0, "counts": 1}))
+    with pytest.warns(ragged_compile.FallbackWarning, match="in a row has needed a new graph"):
+        run_both(eager, compiled, batches() * 3)
+    assert ragged_compile.stats(compiled).graphs == 4
+    eager.counts = compiled.counts = 0
+    run_both(eager, compiled, batches() * 2)
+    stats = ragged_compile.stats(compiled)
+    assert (stats.graphs, stats.packed_calls) == (5, 7)
+
+
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_a_tagger_may_choose_by_bytes():
+    eager = Encoder(head=lambda x, keep: torch.where(keep.byte()[..., None], x, 0).sum(1), layers=1)
+    run_both(eager, compiled := compiled_copy(eager, strict=True), batches(), real=None)
+    assert ragged_compile.stats(compiled).packed_calls == 3
+
+
+@torch.library.custom_op("ragged_tests::untraceable", mutates_args=())
+def untraceable(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@untraceable.register_fake
+def _(x):
+    raise RuntimeError("only the fake op objects")
+
+
+def test_an_op_that_fails_only_in_a_trace_isnt_traced_on_every_call():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Encoder(layers=1)
+
+        def forward(self, **batch):
+            return untraceable(self.encoder(**batch)[:, 0])
+
+    compiled = compiled_copy(eager := Tagger())
+    with pytest.warns(ragged_compile.FallbackWarning, match="Dynamo failed on a frame"):
+        run_both(eager, compiled, batches()[:2], real=None)
+    with traced_graphs() as traced:
+        run_both(eager, compiled, batches(), real=None)
+    stats = ragged_compile.stats(compiled)
+    assert not traced and stats.packed_calls == 4 and stats.fallbacks["internal-error"] == 2
 
 
 @pytest.mark.thorough
@@ -134,6 +190,40 @@ def test_a_model_packs_in_the_workers_that_datasets_forks():
     mapped = table.map(embed, batched=True, num_proc=2)[:]
     torch.testing.assert_close(torch.tensor(mapped["first"][:3]), eager(**batch)[:, 0], rtol=1e-4, atol=1e-4)
     assert min(mapped["packed_calls"]) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compiled_function_packs_in_those_workers_too(is_warm):
+    datasets, eager, batch = pytest.importorskip("datasets"), Encoder(layers=1), batches()[0]
+    compiled = ragged_compile.compile(lambda **batch: eager(**batch), compiler="eager")
+    if is_warm:
+        first_rows(compiled, batch)
+
+    def embed(rows):
+        first, packed_calls = first_rows(compiled, {name: torch.tensor(rows[name]) for name in batch})
+        return {"first": first, "packed_calls": [packed_calls] * len(first)}
+
+    table = datasets.Dataset.from_dict({name: rows.tolist() * 2 for name, rows in batch.items()})
+    mapped = table.map(embed, batched=True, num_proc=2)[:]
+    assert_same(torch.tensor(mapped["first"][:3]), eager(**batch)[:, 0])
+    assert min(mapped["packed_calls"]) == 1
+
+
+def test_a_worker_that_gets_the_model_with_each_task_frees_each_copys_graphs():
+    def alive():
+        for _ in range(3):
+            gc.collect()
+        return sum(type(x).__name__ in ("LoadedGraph", "GuardManagerWrapper") for x in gc.get_objects())
+
+    model, batch = compiled_copy(Encoder(layers=1)), batches()[0]
+    wanted, before = first_rows(model, batch)[0], alive()
+    with traced_graphs() as traced:
+        for _ in range(4):
+            rows, packed_calls = first_rows(pickle.loads(ForkingPickler.dumps(model)), batch)
+            assert torch.equal(rows, wanted) and packed_calls == 1
+    assert not traced and alive() <= before + 2  # Dynamo may keep what it ran last.
 
 
 class Labelled(torch.Tensor):

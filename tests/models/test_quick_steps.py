@@ -224,3 +224,23 @@ def test_the_models_guards_are_checked_anew_for_each_generate():
         with spying(_compat.HeldFrame, "_thinned") as checks, spying(_compat.HeldFrame, "serving") as steps:
             assert torch.equal(generate(model, PROMPTS, None), generate(eager, PROMPTS, None))
         assert (checks.call_count, steps.call_count) == (1, 10)
+
+
+def test_inductors_idle_threads_dont_slow_the_steps_but_a_timer_does():
+    from torch._inductor.async_compile import AsyncCompile
+
+    def quick_steps():
+        with spying(_compat.HeldFrame, "serving") as steps:
+            assert torch.equal(generate(model, PROMPTS, None), generate(eager, PROMPTS, None))
+        return steps.call_count
+
+    model = compiled_copy(eager := scaled())
+    AsyncCompile.pool.cache_clear()
+    with torch._inductor.config.patch(compile_threads=2):
+        AsyncCompile.pool().submit(int).result()
+    assert quick_steps() == 10
+    (timer := threading.Timer(600, print)).start()
+    try:
+        assert quick_steps() == 0
+    finally:
+        timer.cancel()

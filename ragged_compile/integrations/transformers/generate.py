@@ -38,7 +38,7 @@ _LONGEST_MASKED = 1024
 _SHORTEST_PREFIX = 16  # It is also put back if two prompts share this many tokens.
 _ONLY_PASSING_ON = "ragged_compile.", "torch.", "accelerate.hooks", "accelerate.utils.operations"
 _KNOWN_HOMES = "transformers", "torch", "contextlib"  # The last two only decorate the library's methods.
-_HARMLESS_THREADS = "threading", "tqdm.", "torch._inductor.", "ragged_compile."  # None of these touches a model.
+_HARMLESS_THREADS = "tqdm.", "torch._inductor.", "ragged_compile."  # None of these touches a model.
 _CACHE_NAMES = "cache", "past_key_values"
 
 
@@ -77,12 +77,17 @@ def _has_users_method(model: Any) -> bool:
     return not all(_compat.is_from(method, *_KNOWN_HOMES, "peft") for method in methods if callable(method))
 
 
+def _is_harmless(top: types.FrameType) -> bool:
+    """A thread that has only `threading` on its stack, such as a timer, may be about to run anything."""
+    homes = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top)} - {"threading"}
+    return bool(homes) and all(home.startswith(_HARMLESS_THREADS) for home in homes)
+
+
 def _runs_alone() -> bool:
     """Tells whether no other thread could change the model. Only code that we don't know could start one that does."""
+    known = {threading.get_ident(), *_compat.inductors_threads()}
     # This is a list because a generator would hold our own frame too, and that cycle would keep the cache alive.
-    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
-    homes = (frame.f_globals.get("__name__", "") for top in others for frame, _ in traceback.walk_stack(top))
-    return all(home.startswith(_HARMLESS_THREADS) for home in homes)
+    return all(map(_is_harmless, [top for thread, top in sys._current_frames().items() if thread not in known]))
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
