@@ -1,7 +1,7 @@
 """Finds the modules that a library's `encode`, `predict` or `generate` really calls."""
 
 import functools
-import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from ragged_compile.integrations import sentence_transformers
 from ragged_compile.integrations.targets import is_a
 
 _DEEPEST = 3  # A model is looked for this many attributes deep in a wrapper.
+_LONGEST = 1000  # A longer list or dict holds data, and isn't searched.
 
 
 def _unwrapped(model: Any) -> Any:
@@ -29,17 +30,32 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
-def _held_by(wrapper: Any, depth: int = _DEEPEST) -> list[nn.Module]:
+def _contents(item: Any, nesting: int = _DEEPEST + 1) -> list[Any]:
+    """Returns the item, or all that it holds if it is a list, a tuple or a dict."""
+    if not issubclass(type(item), list | tuple | dict):
+        return [item]
+    parts = dict.values(item) if isinstance(item, dict) else item
+    return [x for part in parts for x in _contents(part, nesting - 1)] if nesting and len(parts) <= _LONGEST else []
+
+
+def _may_be_a_wrapper(item: Any) -> bool:
+    """Anything that can be called is taken for a function, unless it is pydantic's, as LlamaIndex's embedders are."""
+    kind = type(item)
+    return not issubclass(kind, types.ModuleType) and (not callable(item) or hasattr(kind, "__pydantic_private__"))
+
+
+def _held_by(wrapper: Any) -> list[nn.Module]:
     """Returns the models that another library's object holds, as an embedder of LangChain's does.
 
-    Anything that can be called is taken for a function instead, unless it is one of pydantic's, as LlamaIndex's are.
+    A module with no weights, such as a loss, is no model.
     """
-    private = getattr(wrapper, "__pydantic_private__", None) or {}
-    if not depth or inspect.ismodule(wrapper) or (callable(wrapper) and not private):
-        return []
-    parts = [*getattr(wrapper, "__dict__", {}).values(), *private.values()]
-    models = [model for part in parts if isinstance(model := _unwrapped(part), nn.Module)]
-    return list(dict.fromkeys(models or [model for part in parts for model in _held_by(part, depth - 1)]))
+    seen, newest = {id(wrapper): wrapper}, [wrapper]
+    for _ in range(_DEEPEST):
+        states = (object.__getstate__(holder) for holder in newest if _may_be_a_wrapper(holder))
+        parts = {id(part): _unwrapped(part) for state in states for part in _contents(state) if id(part) not in seen}
+        seen, newest = seen | parts, list(parts.values())
+    models = (x for x in seen.values() if issubclass(type(x), nn.Module))
+    return list(dict.fromkeys(x for x in models if next(x.parameters(), None) is not None))
 
 
 def targets_of(model: Any) -> list[nn.Module]:

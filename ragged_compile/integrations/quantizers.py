@@ -5,17 +5,23 @@ Each takes one row at a time. bitsandbytes' 8-bit product is left out, since it 
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ragged_compile import _compat
+from ragged_compile.core.remarks import Reason, Remark
+from ragged_compile.integrations.targets import is_a
 from ragged_compile.ops.define import define
 from ragged_compile.passes import rules
 
 _PRODUCTS = "bitsandbytes::gemm_4bit", "bitsandbytes::gemv_4bit", "quanto::qbytes_mm", *_compat.PACKED_PRODUCTS
+_PEFT = "peft.utils.integrations"
+SETTLING = Remark(
+    Reason.COMPILING, "bitsandbytes casts its layers' biases in their first call, so this one ran eagerly"
+)
 
 
 def _product(A: Tensor, packed: Tensor, scales: Tensor, shape: list[int], block: int, kind: str, dtype: Any) -> Tensor:
@@ -55,15 +61,30 @@ def _matmul_4bit(A: Tensor, B: Tensor, quant_state: Any, out: Any = None, bias: 
     return result if bias is None else result + bias
 
 
+def _weight_of(module: nn.Module) -> Tensor:
+    """Takes the place of PEFT's `dequantize_module_weight`, whose test of the weight's type breaks DoRA's graph."""
+    if not hasattr(module, "W_q") and type(module.weight) is nn.Parameter:
+        return module.weight
+    return sys.modules[_PEFT].dequantize_module_weight(module)
+
+
+def unsettled_layers(models: Sequence[nn.Module]) -> set[int]:
+    """Returns the ids of the 4-bit layers that have yet to cast their bias in place, which Dynamo can't trace."""
+    layers: list[Any] = [
+        part for model in models for part in model.modules() if is_a(part, "bitsandbytes", "Linear4bit")
+    ]
+    return {id(layer) for layer in layers if layer.bias is not None and layer.bias.dtype != layer.compute_dtype}
+
+
 def _declare(op: Any) -> None:
     rules.RULES.setdefault(op, rules.declared([_compat.schema(op).arguments[0].name], 1))
     rules.PROPERTIES[op.overloadpacket] = rules.Op.MATMUL
 
 
 @functools.cache
-def _substitute(matmul_4bit: Callable[..., Tensor]) -> None:
-    _declare(_linear_4bit)
-    _compat.substitute_method(matmul_4bit, _matmul_4bit)
+def _substitute(original: Callable[..., Tensor], ours: Callable[..., Tensor]) -> None:
+    if _compat.is_from(original, "bitsandbytes", "peft"):  # A user's patch is traced as it is.
+        _compat.substitute_method(original, ours)
 
 
 def notice_quantizers() -> None:
@@ -72,4 +93,7 @@ def notice_quantizers() -> None:
         if op := getattr(getattr(torch.ops, namespace), name, None):
             _declare(op.default)
     if (library := sys.modules.get("bitsandbytes")) and hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
-        _substitute(library.matmul_4bit)
+        _declare(_linear_4bit)
+        _substitute(library.matmul_4bit, _matmul_4bit)
+    if dequantize := getattr(sys.modules.get(_PEFT), "dequantize_module_weight", None):
+        _substitute(dequantize, _weight_of)

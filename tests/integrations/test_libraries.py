@@ -1,9 +1,12 @@
 """Real checkpoints, called the way that their libraries are."""
 
 import copy
+import dataclasses
+import gc
 import subprocess
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -214,6 +217,57 @@ def test_a_wrapper_has_the_model_inside_it_compiled():
     torch.testing.assert_close(wrapper._client.model(**batch)[:, 0], eager(**batch)[:, 0], rtol=1e-4, atol=1e-4)
     assert ragged_compile.stats(wrapper).packed_calls == 1
     assert "forward" not in vars(ragged_compile.restore(wrapper)._client.model)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    model: object
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+def in_a_cycle(model):
+    (wrapper := Holder(model=model, items=[])).items.extend([wrapper, wrapper.items])
+    return wrapper
+
+
+def in_pydantics(model):
+    base = pytest.importorskip("pydantic").BaseModel
+    return Holder(schema=base, client=type("Embedder", (base,), {"__call__": print}, extra="allow")(client=model))
+
+
+Holder = types.SimpleNamespace
+WRAPPERS = {
+    "under a loss": lambda model: Holder(loss=torch.nn.CrossEntropyLoss(), inner=Holder(model=model)),
+    "under another model": lambda model: Holder(reranker=Encoder(layers=1), inner=Holder(model=model)),
+    "in a dict": lambda model: Holder(models={"en": [model]}, texts=["a"] * 100_000),
+    "in a slot": Slotted,
+    "beside settings": lambda model: Holder(settings=Settings(size=1), inner=Holder(model=model)),
+    "in a cycle": in_a_cycle,
+    "in pydantic's": in_pydantics,
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrappers_model_is_found_however_it_is_held(name):
+    wrapper = ragged_compile.compile(WRAPPERS[name](model := Encoder(layers=1)))
+    assert "forward" in vars(model) and "forward" not in vars(getattr(wrapper, "loss", Holder()))
+    ragged_compile.restore(wrapper)
+    assert "forward" not in vars(model)
+
+
+def test_a_wrappers_models_share_their_counts_and_nothing_else():
+    wrapper, batch = (
+        ragged_compile.compile(Holder(a=Encoder(layers=1), b=Encoder(layers=1)), compiler="eager"),
+        batches()[0],
+    )
+    wrapper.b(**batch)
+    assert ragged_compile.stats(wrapper).packed_calls == 1
+    other = weakref.ref(vars(wrapper).pop("a"))
+    gc.collect()
+    assert other() is None
 
 
 def test_an_object_that_we_cant_handle_says_what_to_pass():

@@ -4,18 +4,20 @@ import pytest
 import torch
 
 import ragged_compile
-from tests.support.checks import compiled_copy, real_of, run_both, step_of
+from tests.support.checks import check_trains, compiled_copy, real_of, run_both, step_of
 from tests.support.models import DECODER, Encoder, batch_of, batches, keep_of, labelled, stock
 
 pytestmark = pytest.mark.thorough
 
 
-def loaded_twice(folder, **settings):
+def loaded_twice(folder, has_biases=False, **settings):
     pytest.importorskip("bitsandbytes")
     import transformers
 
     stock(
-        "llama", "AutoModelForCausalLM", **DECODER | dict(hidden_size=64, intermediate_size=128, head_dim=32)
+        "llama",
+        "AutoModelForCausalLM",
+        **DECODER | dict(hidden_size=64, intermediate_size=128, head_dim=32, attention_bias=has_biases),
     ).save_pretrained(folder)
     config, load = transformers.BitsAndBytesConfig(**settings), transformers.AutoModelForCausalLM.from_pretrained
     return [load(folder, quantization_config=config, device_map="cpu", use_cache=False) for _ in range(2)]
@@ -37,6 +39,23 @@ def test_qlora_has_eagers_gradients_and_packs(tmp_path, quantises_scales):
         got, want = (step_of(each, batch, lambda out: out.loss) for each in (compiled, eager))
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
     assert ragged_compile.stats(compiled).packed_calls == 3
+
+
+def test_4_bit_layers_that_cast_their_biases_pack_from_the_second_call(tmp_path):
+    pair = loaded_twice(tmp_path, has_biases=True, load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    eager, compiled = (model.train() for model in pair)
+    run_both(eager, ragged_compile.compile(compiled, compiler="eager"), batches(), real_of, tolerance=0.1)
+    stats = ragged_compile.stats(compiled)
+    assert stats.packed_calls == 2 and stats.fallbacks == {"compiling": 1}
+    assert [x.dtype for x in compiled.parameters()] == [x.dtype for x in eager.parameters()]
+
+
+def test_dora_has_eagers_gradients_and_packs():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, use_dora=True)
+    with torch.enable_grad():
+        eager = peft.get_peft_model(stock("llama", "AutoModelForCausalLM", **DECODER, use_cache=False), config).train()
+    check_trains(eager, list(map(labelled, batches())), 0.6, lambda out: out.loss, strict=True)
 
 
 @pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
