@@ -249,4 +249,18 @@ def test_an_einsum_over_tokens_and_heads_repeats_no_operand_for_each_token(entry
         return torch.einsum("bshc,btc->bsht", x.unflatten(2, (4, 8)), x[..., :8]).sum((1, 3))
 
     check_packs(Encoder(head=head, layers=1), batches()[:1], real=None, entry=entry)
+    nodes = rewrites[0][0].analysis.module.graph.nodes
+    *_, product = (node for node in nodes if node.target is torch.ops.aten.matmul.default)
+    # `matmul` repeats an operand over the axes before the last two. Those must be the sequences and the heads.
+    left, right = (source.meta["val"].shape for source in product.args)
+    assert (len(left), left[1], right[1]) == (4, 4, 1)
+
+
+def test_an_einsum_stays_if_a_matmul_would_repeat_an_operand_over_a_size_that_changes(rewrites):
+    def head(x, keep):
+        x = x * keep[..., None]
+        pairs = x[:, :, None, :8] * x[:, None, :, 8:16]
+        return torch.einsum("bsuc,btc->bsut", pairs, x[..., :8]).sum((1, 2, 3))
+
+    check_packs(Encoder(head=head, layers=1), batches()[:1], real=None, entry="compile")
     assert torch.ops.aten.einsum.default in {node.target for node in rewrites[0][0].analysis.module.graph.nodes}
