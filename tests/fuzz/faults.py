@@ -1,11 +1,13 @@
 """Faults to plant, one at a time. A fuzzer that misses them proves nothing."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+from ragged_compile.kernels import registry
 from ragged_compile.ops import late_gradients
 from ragged_compile.partial import rules, source
 from ragged_compile.partial.arguments import Arguments
@@ -20,8 +22,16 @@ _step = ScoreRebuilder.step
 
 
 class Fault(NamedTuple):
-    planted: Callable  # gives a context manager
+    patch: Callable  # gives a context manager
     may_show_in: Callable  # tells the recipes that are worth a try, where time is short
+
+    @contextlib.contextmanager
+    def planted(self):
+        try:
+            with self.patch():
+                yield
+        finally:
+            registry.forget()  # A kernel that the fault has made fail would otherwise stay marked as broken.
 
 
 def _forgets_the_maximum(replay, *arguments):
