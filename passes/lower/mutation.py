@@ -7,6 +7,7 @@ functionalization isn't used because it decomposes `linear` and SDPA.
 """
 
 import collections
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ragged_compile import _compat
 from ragged_compile._compat import aten
 from ragged_compile.core.remarks import Reason, Refusal
 from ragged_compile.ops.caches import write_columns, write_columns_in_place, write_slice
+from ragged_compile.passes.graph.gradients import learned_values
 from ragged_compile.passes.graph.nodes import (
     Builder,
     argument,
@@ -24,6 +26,7 @@ from ragged_compile.passes.graph.nodes import (
     is_tensor,
     mutates,
     operand,
+    packet,
     replace,
     shape,
     source_line,
@@ -128,6 +131,21 @@ def _result(node: fx.Node, op: Any, build: Builder) -> fx.Node:
     return build.call(aten.clone.default, build.cast(source, value(target).dtype))
 
 
+def _keeping_gradient(node: fx.Node, base: fx.Node, result: fx.Node, build: Builder) -> fx.Node:
+    """Ties the `result` of a write that replaces all of `base` to the old contents, if a gradient flows through those.
+
+    Autograd gives them zeros. Without the tie their weights would get no gradient, and an optimiser would skip those.
+    """
+    old = operand(node)
+    replaces_all = packet(node) in (aten.copy_, aten.fill_, aten.zero_) and math.prod(shape(old)) == math.prod(
+        shape(base)
+    )
+    if not (replaces_all and old in learned_values(build.graph)):
+        return result
+    always = build.call(aten.full.default, [], True, dtype=torch.bool, device=value(old).device)
+    return build.call(aten.where.self, always, result, old)
+
+
 def _cant_overlap(views: list[fx.Node]) -> bool:
     first = views[0]
     if first.target is aten.slice.Tensor:
@@ -184,7 +202,8 @@ def make_mutation_explicit(build: Builder, trains: bool) -> None:
         if versions.latest:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), versions.read)
         if mutates(node):
-            versions.write(target, _result(node, op, build))
+            result = _result(node, op, build)
+            versions.write(target, _keeping_gradient(node, versions.base(target), result, build) if trains else result)
             replace(node, target)
 
 

@@ -116,7 +116,7 @@ class MaskedAttention(Mixer):
         return [*(port.node for port in self.ports() if port.is_key), *self.mask.biases]
 
     def _outliers(self, needs: Needs, score_limit: float) -> Need:
-        """Returns the hidden keys that enter a layer with large values, such as -9999 for padding.
+        """Returns the hidden keys that enter a layer or the attention with large values, such as -9999.
 
         Their scores are never computed, and could outweigh a finite fill. A value whose tokens aren't the keys' own
         counts as a whole. The model may also write such a value itself, by a mask.
@@ -124,7 +124,8 @@ class MaskedAttention(Mixer):
         analysis, keys, found = needs.analysis, needs.axes.spaces_of(self)[1], NONE
         makers = self._makers_of_scores if score_limit else []
         layers = ancestors(makers, lambda x: x in analysis.computed and x not in analysis.mixers)
-        entering = {x for node in layers for x in node.all_input_nodes} & analysis.data - analysis.computed
+        own_keys = set(makers).difference(self.mask.biases)  # They may come straight from an input, through no layer.
+        entering = own_keys.union(*(node.all_input_nodes for node in layers)) & analysis.data - analysis.computed
         for node in (x for x in sorted(entering) if is_tensor(x) and value(x).is_floating_point()):
             own = needs.axes.tokens.get(node)
             tokens = own if own and own.space is keys else Tokens(keys, Layout(None, None))

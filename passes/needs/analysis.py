@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -16,6 +16,7 @@ from ragged_compile.passes.graph.nodes import (
     descendants,
     is_random,
     is_tensor,
+    number,
     packet,
     shape,
     symbols_in,
@@ -76,12 +77,16 @@ class Analysis:
 
     @functools.cached_property
     def shows_signs(self) -> set[fx.Node]:
-        """The nodes in which -0 and 0 lead to different results, as they do in a phase."""
+        """The nodes in which -0 and 0 lead to different results, as they do in a phase or a divisor."""
 
         def keeps_signs(node: fx.Node) -> bool:
             return is_a(node, Op.MOVES) or rule_of(node) is pointwise or packet(node) in _READ_SIGNS + _PAIR_UP
 
-        return ancestors((node for node in self.computed if packet(node) in _READ_SIGNS), keeps_signs)
+        def keeps_zeros(node: fx.Node) -> bool:
+            return (is_a(node, Op.MOVES | Op.KEEPS_ZEROS) and not is_a(node, Op.MATMUL)) or packet(node) is aten.div
+
+        phases = ancestors((node for node in self.computed if packet(node) in _READ_SIGNS), keeps_signs)
+        return phases | ancestors(self.computed.intersection(map(_divisor, self.computed)), keeps_zeros)
 
     @functools.cached_property
     def aliases(self) -> Aliases:
@@ -90,6 +95,14 @@ class Analysis:
     @property
     def quantizes(self) -> bool:
         return bool(self.module.graph.find_nodes(op="call_function", target=_compat.INT_MM))
+
+
+def _divisor(node: fx.Node) -> Any:
+    """Returns the operand that the node divides by, or None if it doesn't divide."""
+    op = packet(node)
+    if op in (aten.reciprocal, aten.rsqrt) or (op is aten.pow and (number(node.args[1]) or -1) < 0):
+        return node.args[0]
+    return node.args[1] if op in (aten.div, aten.true_divide) else None
 
 
 def moved_from(node: fx.Node) -> set[fx.Node]:

@@ -244,7 +244,7 @@ class Selection:
 
     def require_no_outliers(self, space: int, need: int, mask: int | None, source: str) -> None:
         """Refuses the call if `need`, the hidden rows with large inputs, has any, and the mask's fill may be weak."""
-        if self.kept(space, need).any() and (mask is None or self.masks[mask].may_be_outweighed()):
+        if (mask is None or self.masks[mask].may_be_outweighed()) and self.kept(space, need).any():
             raise large_scores.refusal(source)
 
     def padded_backward(self) -> PaddedBackward:

@@ -107,6 +107,8 @@ ATTENTIONS = {  # makes `y` from q, k, v and `allowed` or `added`
     "cosine": f"s = q @ k.mT / k.norm(dim=-1)[:, :, None] + added; {_MIX}",
     "flex": "y = flex(q, k, v, allowed)",
     "whole-divisor": f"s = q @ k.mT / torch.full((), 2.9, dtype=torch.long) + added; {_MIX}",
+    "keys-with-a-sentinel": "t = torch.where(keep, ids / 50, -9999.0)[:, None, :, None].expand_as(k); "
+    "y = sdpa(q - 2, t.to(q.dtype), v, added.to(q.dtype))",
     "weights-masked-again": f"{_SCORES} + added; y = (s.softmax(-1) * allowed) @ v",
 }
 _REAL = "keep[..., None]"
@@ -151,6 +153,7 @@ LAYERS = {  # rebind `x`
     "noise-like-a-chunk": "x = x + torch.randn_like((x.mT.contiguous().float() * 2).chunk(2, 1)[1]).mT.mean(2, True)",
     "coin": "x = x * torch.empty(B, 1, 1).bernoulli_(0.5).add_(1)",
     "written-twice": "x = torch.empty_like(x).copy_(torch.empty_like(x).copy_(x) + x.detach() * 0.1)",
+    "overwritten-layer": "x = F.linear(x, self.bias[0]).copy_(x)",
     "rounded-experts": "t = (torch.stack([self.a.weight, self.b.weight]) * 9)[ids.flatten() % 2].to(torch.int8); "
     "x = torch.bmm(x.reshape(B * S, 1, 16), t.to(x.dtype)).view(B, S, 16) / 9",
     "sizes-as-a-tensor": "x = x / torch.tensor([B, S]).detach_().sum()",
@@ -197,6 +200,9 @@ OUTPUTS = {  # Each gives `out`.
     "large-under-a-mask": f"out = (self.b(x).float() * 1e7 + (~{_REAL}) * -1e9) / 1e7",
     "zeroed-then-projected": f"t = x * {_REAL}; out = t, F.linear(t, self.b.weight).sum(1)",
     "zero-times-infinity": f"out = (x * {_REAL} * {_REAL}.float().reciprocal()).sum(1).isnan()",
+    # It has an attention of its own, because a masked zero keeps its sign only within that attention's graph.
+    "divided-by-zeros": "t = self.token(ids)[:, None]; t = sdpa(t, t, t, keep[:, None, None])[:, 0].float().detach(); "
+    f"out = x[:, 0] + (1 / ((t.tanh() - 2) * {_REAL})).clamp(-9, 9).mean(1)",
     "added-soft-mask": f"out = self.b(x) - (~{_REAL}) * 1e4",
     "blended": f"out = self.b(x) * {_REAL} + 5 * ~{_REAL}",
     "with-a-view": "out = self.b(x); out = out, out[:, 1:], out[:, 0]",
@@ -250,7 +256,7 @@ NEAR_MISSES = {
         "list",
         "buffer",
     ),
-    "mean",
+    *("mean", "keys-with-a-sentinel", "divided-by-zeros"),
 }
 AUTOCASTS = ("none", "caller", "layers", "attention", "head", "all-but-attention")
 _BF16, _FP32 = 'with torch.autocast("cpu", torch.bfloat16):', 'with torch.autocast("cpu", enabled=False):'

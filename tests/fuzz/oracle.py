@@ -120,7 +120,10 @@ def _run(recipe, model, ids, mask, chain, compiled):
             terms = [x.float().masked_fill(x.abs() > 50, 0) * torch.randn(x.shape) for x in seen if x.requires_grad]
             weights = [*model.parameters(), *caller.weights]
             model.zero_grad()
-            sum((term.sum() for term in terms), 0 * sum(x.sum() for x in weights)).backward()
+            sum((term.sum() for term in terms), torch.zeros((), requires_grad=True)).backward()
+            # A weight that gets a gradient in eager, even one of zeros, must get one. NaN stands for none.
+            seen.append(torch.tensor([math.nan if x.grad is None else 0.0 for x in weights]))
+            (0 * sum(x.sum() for x in weights)).backward()
             seen += [
                 torch.cat([x.grad.flatten() for x in weights]),
                 *(x.grad for x in caller.retained if x.grad is not None),

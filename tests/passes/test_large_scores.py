@@ -252,3 +252,49 @@ def test_a_bias_that_undoes_a_poolings_fill_is_noticed(masked):
     bias[1, -1] = 1e4
     with pytest.warns(ragged_compile.FallbackWarning, match="undo the mask"):
         assert_same(compiled(x, bias, keep), model(x, bias, keep))
+
+
+KEYS_OF_AN_INPUT = {
+    "as they are": lambda q, memory, added: sdpa(q, memory, memory, added),
+    "scaled": lambda q, memory, added: sdpa(q, memory * 2, memory.tanh(), added),
+    "spelled out": lambda q, memory, added: (q @ memory.mT + added).softmax(-1) @ memory,
+    "split into heads": lambda q, memory, added: sdpa(
+        *(x[:, 0].unflatten(2, (2, 4)).transpose(1, 2) for x in (q, memory, memory)), added
+    ).mean(1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", KEYS_OF_AN_INPUT)
+def test_a_sentinel_in_keys_that_pass_through_no_layer_is_noticed(name):
+    def model(x, memory, keep):
+        return pooled(KEYS_OF_AN_INPUT[name](project(x)[:, None] - 3, memory, ~key_mask(keep) * -1e4)[:, 0], keep)
+
+    project, keep = torch.nn.Linear(8, 8), keep_of([9, 5, 3])
+    compiled, x, memory = compiled_copy(model), torch.randn(3, 9, 8), torch.randn(3, 1, 9, 8)
+    assert_same(compiled(x, memory, keep), model(x, memory, keep))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    memory[:, 0][~keep] = -9999
+    with too_large():
+        assert_same(compiled(x, memory, keep), model(x, memory, keep))
+
+
+STEPS_WITH_WEAK_FILLS = {
+    "given": lambda q, keys, values, added: sdpa(q, keys, values, added),
+    "its own": lambda q, keys, values, added: (q @ keys.mT + torch.where(added == 0, 0.0, -1e4)).softmax(-1) @ values,
+}
+
+
+@pytest.mark.parametrize("name", STEPS_WITH_WEAK_FILLS)
+def test_a_sentinel_in_the_hidden_entries_of_a_cache_is_noticed(name):
+    def step(x, keys, values, mask):
+        q, k, v = project(x).view(-1, 1, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+        return STEPS_WITH_WEAK_FILLS[name](q - 3, keys, values, mask), keys, values
+
+    project, compiled, shown = torch.nn.Linear(5, 48), compiled_copy(step), torch.arange(10) > torch.arange(4)[:, None]
+    given = torch.randn(4, 1, 5), torch.randn(4, 2, 9, 8), torch.randn(4, 2, 9, 8), additive(key_mask(shown), -1e4)
+    assert_same(compiled(*given), step(*given))
+    assert ragged_compile.stats(compiled).packed_calls == 1
+    given[1][2, 1, 0] = -9999
+    with too_large():
+        assert_same(compiled(*given), step(*given))

@@ -69,3 +69,36 @@ def test_a_masked_value_keeps_the_sign_of_its_zeros(phase):
 
     eager, batch = Encoder(head=head, layers=1), batches()[0]
     assert_same(compiled_copy(eager)(**batch), eager(**batch))
+
+
+INVERSES = {
+    "a reciprocal": lambda x: 1 / x,
+    "a quotient": lambda x: torch.ones(x.shape[-1]) / (-x / 2).mT.mT,
+    "a negative power": lambda x: x.tanh() ** -1,
+}
+
+
+@pytest.mark.filterwarnings("ignore::ragged_compile.FallbackWarning")
+@pytest.mark.parametrize("name", INVERSES)
+@pytest.mark.usefixtures("without_dynamo")
+def test_a_division_by_a_masked_value_gives_the_infinity_of_its_sign(name):
+    def head(x, keep):
+        return INVERSES[name](x * keep[..., None]).clamp(-1, 1).mean(1)
+
+    eager, batch = Encoder(head=head, layers=1), batches()[0]
+    assert_same(compiled_copy(eager)(**batch), eager(**batch))
+
+
+@pytest.mark.usefixtures("without_dynamo")
+def test_a_divisor_that_cant_be_a_masked_zero_still_packs():
+    def head(x, keep):
+        return (1 / (1 + (x * keep[..., None]).exp())).mean(1)
+
+    check_packs(Encoder(head=head, layers=1), batches()[:1], real=None)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="A partial tensor times zero is a plain tensor of +0.")
+def test_a_callers_division_by_a_masked_value_gives_the_infinity_of_its_sign():
+    eager, batch = Encoder(layers=1), batches()[0]
+    got, want = (1 / (each(**batch) * batch["attention_mask"][..., None]) for each in (compiled_copy(eager), eager))
+    assert_same(got.clamp(-1, 1), want.clamp(-1, 1))

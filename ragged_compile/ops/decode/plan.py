@@ -95,6 +95,7 @@ class CachePlan(NamedTuple):
     column: int
     scores: dict[str, Any]  # The arguments that `ragged::run` needs for a bias, or for a weak fill.
     cascade: Cascade | None
+    weakly_hidden: Tensor | None  # The rows of the keys that only a finite fill hides from a live sequence.
 
     @property
     def plan(self) -> Plan:
@@ -143,9 +144,12 @@ class DecodePlan:
             scores = {"bias": self.sight.bias, "q_places": asking, "k_places": self._upload(places.contiguous())}
         elif shared and all(counts) and not self.sight.score_limit:
             key_rows, cascade = self._cascade(shared, seen, places, key_rows, pitch)
-        scores |= {"score_limit": self.sight.score_limit} if self.sight.score_limit else {}
+        weakly_hidden = None
+        if self.sight.score_limit:
+            scores["score_limit"], (sequences, columns) = self.sight.score_limit, (live & ~seen).nonzero().T
+            weakly_hidden = self._upload(torch.add(columns, sequences, alpha=pitch))
         table, header = plan_groups([1] * len(counts), counts, self._size, key_rows)
-        return CachePlan(self._upload(table), header, column, scores, cascade)
+        return CachePlan(self._upload(table), header, column, scores, cascade, weakly_hidden)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return host_transfer.to_device(tensor, self._device)

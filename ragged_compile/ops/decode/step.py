@@ -8,7 +8,7 @@ from torch import Tensor
 from ragged_compile.core import running
 from ragged_compile.kernels.attention import cascade
 from ragged_compile.kernels.attention.call import AttentionCall
-from ragged_compile.ops import attention
+from ragged_compile.ops import attention, large_scores
 from ragged_compile.ops.caches import cache_rows, pitch_of
 from ragged_compile.ops.decode.plan import DecodePlan
 from ragged_compile.ops.decode.rooms import active_step
@@ -46,6 +46,8 @@ def run(
         elif new is not None:
             cache.select(2, own.column).index_copy_(0, plan.sequences, new[: plan.count])
     k, v = cache_rows(keys, pitch), cache_rows(values, pitch)
+    if own.weakly_hidden is not None:  # Their scores aren't computed, so the keys' own sizes stand in for those.
+        large_scores.note_scores(k[own.weakly_hidden], large_scores.largest_input(plan.sight.score_limit))
     out = q.new_empty(q.shape[0], q.shape[1], v.shape[2]) if out is None else out
     if own.cascade and not running.is_explaining():
         cascade.attend(own.cascade, AttentionCall.of(q, k, v, own.plan, scale, out, None, **scores), kernel)
